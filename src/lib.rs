@@ -1,0 +1,6 @@
+//! An ONNX Runtime plugin that runs `MatMulNBits`, `QMoE` and `MoE` on its own kernels.
+
+pub mod error;
+pub mod float;
+pub mod problem;
+pub mod quant;

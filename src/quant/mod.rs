@@ -1,0 +1,7 @@
+//! Weight layouts: those that ONNX files hold, read a channel at a time, and the back ends' own.
+
+mod order;
+mod source;
+
+pub use order::Order;
+pub use source::{Bits, Channel, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};
