@@ -1,0 +1,1 @@
+"""The operator tests and their float64 reference."""
