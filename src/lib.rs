@@ -2,5 +2,6 @@
 
 pub mod error;
 pub mod float;
+pub mod plan;
 pub mod problem;
 pub mod quant;

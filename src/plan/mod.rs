@@ -1,0 +1,5 @@
+//! Problem and device facts -> kernel, tile and scratch size. Pure, so it is tested without a GPU.
+
+pub mod tile;
+#[path = "../../kernels/cuda/variants.rs"]
+pub mod variants;
