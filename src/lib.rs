@@ -2,6 +2,7 @@
 
 pub mod error;
 pub mod float;
+pub mod gpu;
 pub mod plan;
 pub mod problem;
 pub mod quant;

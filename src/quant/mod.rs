@@ -1,5 +1,10 @@
 //! Weight layouts: those that ONNX files hold, read a channel at a time, and the back ends' own.
 
+pub mod gpu;
+mod gpu_fragments;
+mod gpu_strip;
+#[cfg(test)]
+mod gpu_tests;
 mod order;
 mod source;
 

@@ -1,0 +1,205 @@
+//! The GPUs that a kernel library finds, each with its memory and its compute stream.
+
+use std::ffi::CStr;
+use std::sync::{Mutex, OnceLock};
+
+use super::abi::{self, Queue};
+use super::library::{Library, beside_plugin};
+use super::pool::{Driver, MemoryStats, Pool};
+use super::scratch::SharedBlocks;
+use super::{Kind, Pointer, Stream, lock};
+use crate::error::{Error, Result};
+use crate::plan::tile::{self, Machine};
+
+/// The devices that our kernels run on: at least one, or the reason why there is none.
+pub fn devices(kind: Kind) -> Result<&'static [Device]> {
+    static CUDA: OnceLock<Result<Vec<Device>>> = OnceLock::new();
+    let (found, file) = match kind {
+        Kind::Cuda => (&CUDA, "libnibble_cuda.so"),
+    };
+    found.get_or_init(|| enumerate(Library::open(&beside_plugin(file)?)?)).as_deref().map_err(Clone::clone)
+}
+
+/// The device that the calling thread has selected.
+pub fn current_device(kind: Kind) -> Result<&'static Device> {
+    let devices = devices(kind)?;
+    let (library, mut ordinal) = (devices[0].library, 0);
+    // SAFETY: it only writes `ordinal`.
+    library.check(unsafe { (library.current_device)(&mut ordinal) })?;
+    let device = devices.iter().find(|device| device.ordinal == ordinal);
+    device.ok_or_else(|| Error::Runtime(format!("the kernel library holds no code that GPU {ordinal} runs")))
+}
+
+pub(super) fn enumerate(library: &'static Library) -> Result<Vec<Device>> {
+    let mut count = 0;
+    // SAFETY: it only writes `count`.
+    library.check(unsafe { (library.device_count)(&mut count) })?;
+    let (mut devices, mut reasons) = (Vec::new(), String::new());
+    for ordinal in 0..count {
+        match Device::new(library, ordinal) {
+            Ok(device) => devices.push(device),
+            Err(error) => reasons += &format!("; GPU {ordinal}: {error}"),
+        }
+    }
+    if devices.is_empty() { Err(Error::Runtime(format!("no usable GPU was found{reasons}"))) } else { Ok(devices) }
+}
+
+struct Heap {
+    library: &'static Library,
+    ordinal: i32,
+}
+
+impl Driver for Heap {
+    fn allocate(&self, bytes: usize) -> Result<Pointer> {
+        let mut pointer = Pointer::NULL;
+        // SAFETY: it only writes `pointer`.
+        self.library.check(unsafe { (self.library.allocate)(self.ordinal, bytes, &mut pointer) })?;
+        Ok(pointer)
+    }
+
+    fn free(&self, pointer: Pointer) {
+        // This fails only once the device or the process is going down, and the memory goes with them.
+        // SAFETY: the pool frees each of its allocations once.
+        unsafe { (self.library.free)(self.ordinal, pointer) };
+    }
+}
+
+pub struct Device {
+    pub(super) library: &'static Library,
+    pub(super) machine: Machine,
+    pub(super) scratch_blocks: SharedBlocks,
+    ordinal: i32,
+    name: String,
+    stream: Mutex<Option<Stream>>,
+    pool: Mutex<Pool<Heap>>,
+}
+
+impl Device {
+    fn new(library: &'static Library, ordinal: i32) -> Result<Self> {
+        // SAFETY: the structure holds only integers, and the call only writes it.
+        let info = unsafe {
+            let mut info: abi::DeviceInfo = std::mem::zeroed();
+            library.check((library.device_info)(ordinal, &mut info))?;
+            info
+        };
+        let name = CStr::from_bytes_until_nul(&info.name).unwrap_or_default().to_string_lossy().into_owned();
+        if info.has_kernels == 0 {
+            let capability = info.capability;
+            return Err(Error::Runtime(format!("the kernel library holds no code for {name} (sm_{capability})")));
+        }
+        let machine = Machine {
+            capability: info.capability as usize,
+            multiprocessors: info.multiprocessors as usize,
+            shared_bytes_per_block: info.shared_bytes_per_block as usize,
+            shared_bytes_per_multiprocessor: info.shared_bytes_per_multiprocessor as usize,
+        };
+        let pool = Mutex::new(Pool::new(Heap { library, ordinal }));
+        Ok(Self { library, machine, scratch_blocks: SharedBlocks::default(), ordinal, name, stream: None.into(), pool })
+    }
+
+    /// The driver's number for the device. [`devices`] leaves out those without kernels, so it is no index into that.
+    pub fn index(&self) -> usize {
+        self.ordinal as usize
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn variant_names(&self) -> Vec<String> {
+        tile::variant_names(&self.machine)
+    }
+
+    /// The one compute stream of all our provider's sessions. Its order is what makes the reuse of pooled memory safe.
+    pub fn stream(&self) -> Result<Stream> {
+        let mut slot = lock(&self.stream);
+        if let Some(stream) = *slot {
+            return Ok(stream);
+        }
+        let mut stream = Stream(0);
+        // SAFETY: it only writes `stream`.
+        self.library.check(unsafe { (self.library.stream_create)(self.ordinal, &mut stream) })?;
+        Ok(*slot.insert(stream))
+    }
+
+    /// Pooled, aligned to 256 bytes and never null. Work on [`Self::stream`] may still be using the block.
+    pub fn allocate(&self, bytes: usize) -> Result<Pointer> {
+        lock(&self.pool).allocate(bytes)
+    }
+
+    /// Returns a block to the pool at once; work that is already on [`Self::stream`] may go on using it.
+    pub fn free(&self, pointer: Pointer) {
+        lock(&self.pool).free(pointer);
+    }
+
+    /// Gives cached blocks back to the driver.
+    pub fn trim(&self) {
+        lock(&self.pool).trim();
+    }
+
+    pub fn stats(&self) -> MemoryStats {
+        lock(&self.pool).stats()
+    }
+
+    /// Enqueues a copy; either side may be host memory.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this device, and both ranges stay valid until it has done the copy.
+    pub unsafe fn copy(&self, stream: Stream, to: Pointer, from: Pointer, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        self.library.check(unsafe { (self.library.copy)(self.queue(stream), to, from, bytes) })
+    }
+
+    /// # Safety
+    /// `stream` is a live stream of this device.
+    pub unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.library.check(unsafe { (self.library.stream_synchronize)(self.queue(stream)) })
+    }
+
+    pub(super) fn queue(&self, stream: Stream) -> Queue {
+        Queue { device: self.ordinal, stream }
+    }
+}
+
+/// Device memory of an exact size that is never cached. Dropping it waits for the device.
+pub(super) struct Allocation {
+    device: &'static Device,
+    pointer: Pointer,
+    bytes: usize,
+}
+
+impl Allocation {
+    pub fn new(device: &'static Device, bytes: usize) -> Result<Self> {
+        Ok(Self { device, pointer: lock(&device.pool).allocate_exact(bytes)?, bytes })
+    }
+
+    pub fn pointer(&self) -> Pointer {
+        self.pointer
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Copies `data` to `offset`, and returns once it has arrived.
+    pub fn upload(&self, offset: usize, data: &[u8]) -> Result<()> {
+        assert!(offset + data.len() <= self.bytes, "an upload overruns its allocation");
+        let stream = self.device.stream()?;
+        let from = Pointer(data.as_ptr().expose_provenance());
+        // SAFETY: the stream is ours, the range was checked, and `data` outlives the wait.
+        unsafe {
+            self.device.copy(stream, self.pointer.at(offset), from, data.len())?;
+            self.device.synchronize(stream)
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        lock(&self.device.pool).free_exact(self.pointer, self.bytes);
+    }
+}

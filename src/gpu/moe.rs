@@ -1,0 +1,144 @@
+//! A prepared `QMoE` or `MoE`: route, FC1 with its activation, FC2, and the weighted sum.
+
+use super::gemm::{Gemms, Grouping, NO_ACTIVATION, Source};
+use super::rows::Rows;
+use super::scratch::Scratch;
+use super::{Context, Device, Pointer, abi, int};
+use crate::error::{Error, Result};
+use crate::float::Float;
+use crate::plan::scratch::{MoeLayout, chunks, tile_slots};
+use crate::problem::{self, Routing};
+use crate::quant::Projection;
+
+pub struct Moe {
+    device: &'static Device,
+    problem: problem::Moe,
+    gemms: Gemms<2>,
+    chunk_tokens: usize,
+    scratch: Scratch,
+}
+
+/// The tensors of the tokens that go through together.
+struct Chunk {
+    x: Rows,
+    logits: Pointer,
+    /// Null unless the routing reads them.
+    given_weights: Pointer,
+    y: Rows,
+}
+
+impl Moe {
+    pub fn new(
+        device: &'static Device,
+        problem: problem::Moe,
+        fc1: &Projection,
+        fc2: &Projection,
+        forced: &[String],
+    ) -> Result<Self> {
+        let sources = [
+            Source { label: "fc1", projection: fc1, activation: problem.activation },
+            Source { label: "fc2", projection: fc2, activation: NO_ACTIVATION },
+        ];
+        let gemms = Gemms::new(device, problem.float, sources, problem.top_k, forced)?;
+        Ok(Self {
+            device,
+            problem,
+            gemms,
+            chunk_tokens: MoeLayout::chunk_tokens(&problem),
+            scratch: Scratch::default(),
+        })
+    }
+
+    /// Enqueues the work, and neither allocates nor waits once it has run with as many tokens on this stream.
+    ///
+    /// # Safety
+    /// The stream is the device's. `x` and `y` are `[tokens, hidden]` on it and the others `[tokens, experts]`, aligned
+    /// to their element, until the stream has done the work.
+    pub unsafe fn run(
+        &self,
+        context: &Context,
+        tokens: usize,
+        x: Pointer,
+        logits: Pointer,
+        given_weights: Option<Pointer>,
+        y: Pointer,
+    ) -> Result<()> {
+        let problem::Moe { float, hidden, experts, routing, .. } = self.problem;
+        for range in chunks(tokens, self.chunk_tokens) {
+            let rows = |tensor, width| Rows::of_tensor(tensor, float, width, &range);
+            let given_weights = match (routing, given_weights) {
+                (Routing::Given { .. }, Some(weights)) => rows(weights, experts).pointer,
+                (Routing::Given { .. }, None) => return Err(Error::Invalid("router_weights is missing".into())),
+                _ => Pointer::NULL,
+            };
+            let chunk =
+                Chunk { x: rows(x, hidden), logits: rows(logits, experts).pointer, given_weights, y: rows(y, hidden) };
+            // SAFETY: the caller's promise, for some of the tokens.
+            unsafe { self.run_chunk(context, &chunk) }?;
+        }
+        Ok(())
+    }
+
+    unsafe fn run_chunk(&self, context: &Context, chunk: &Chunk) -> Result<()> {
+        let (device, stream, library) = (self.device, context.stream, self.device.library);
+        let problem::Moe { float, hidden, inter, top_k, .. } = self.problem;
+        let tokens = chunk.x.count;
+        let layout = MoeLayout::new(&self.problem, tokens);
+        let lease = self.scratch.lease(device, stream, layout.bytes)?;
+        let scratch = lease.pointer();
+
+        let [fc1, fc2] = self.gemms.choose(tokens);
+        let route = self.route(chunk, scratch, &layout, fc1.tile_rows());
+        let tile_slots = route.tile_slots as usize;
+        let gathered = Grouping { tiles: route.tiles, tile_slots, gather: route.tokens_of_rows, settled: false };
+        let sorted = Grouping { gather: Pointer::NULL, settled: true, ..gathered };
+        let inner = Rows::padded(scratch.at(layout.inner), float, inter, tokens * top_k);
+        // In f32, because one expert's output may pass the f16 range although its weighted share does not.
+        let outputs = Rows::padded(scratch.at(layout.outputs), Float::F32, hidden, tokens * top_k);
+
+        // SAFETY: as `run`, and the lease covers the layout.
+        unsafe {
+            let input = chunk.x.for_gemm(device, stream, scratch, layout.input)?;
+            library.check((library.route)(device.queue(stream), &route))?;
+            fc1.launch(context, input, gathered, inner)?;
+            fc2.launch(context, inner.for_gemm(device, stream, scratch, layout.staged_inner)?, sorted, outputs)?;
+            library.check((library.combine)(device.queue(stream), &combine(&route, outputs, chunk.y)))
+        }
+    }
+
+    fn route(&self, chunk: &Chunk, scratch: Pointer, layout: &MoeLayout, tile_rows: usize) -> abi::Route {
+        let problem::Moe { float, experts, top_k, routing, .. } = self.problem;
+        let (mode, normalize) = abi::route_codes(routing);
+        abi::Route {
+            logits: chunk.logits,
+            given_weights: chunk.given_weights,
+            weights: scratch.at(layout.weights),
+            experts_of_routes: scratch.at(layout.experts_of_routes),
+            rows_of_routes: scratch.at(layout.rows_of_routes),
+            tokens_of_rows: scratch.at(layout.tokens_of_rows),
+            tiles: scratch.at(layout.tiles),
+            logit_type: abi::type_code(float),
+            tokens: int(chunk.x.count),
+            experts: int(experts),
+            top_k: int(top_k),
+            mode,
+            normalize,
+            tile_rows: int(tile_rows),
+            tile_slots: int(tile_slots(chunk.x.count * top_k, tile_rows, experts)),
+        }
+    }
+}
+
+fn combine(route: &abi::Route, outputs: Rows, y: Rows) -> abi::Combine {
+    abi::Combine {
+        input: outputs.pointer,
+        weights: route.weights,
+        rows_of_routes: route.rows_of_routes,
+        output: y.pointer,
+        output_type: abi::type_code(y.float),
+        tokens: route.tokens,
+        top_k: route.top_k,
+        width: int(y.width),
+        input_stride: int(outputs.stride),
+    }
+}

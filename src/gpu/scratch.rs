@@ -1,0 +1,77 @@
+//! Memory between the launches of one run.
+//!
+//! Operators share blocks, but only on one stream, whose order keeps their runs apart. An operator keeps every block
+//! that it has used, since a captured CUDA graph may hold the address.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::device::{Allocation, Device};
+use super::{Pointer, Stream, lock};
+use crate::error::Result;
+use crate::plan::scratch::block_bytes;
+
+struct Block {
+    memory: Allocation,
+    stream: Stream,
+    /// Set while a thread is enqueueing a run that uses the block.
+    taken: AtomicBool,
+}
+
+impl Block {
+    fn try_take(&self, stream: Stream, bytes: usize) -> bool {
+        self.stream == stream && self.memory.bytes() >= bytes && !self.taken.swap(true, Ordering::Acquire)
+    }
+}
+
+/// The blocks of all operators on a device.
+#[derive(Default)]
+pub struct SharedBlocks(Mutex<Vec<Weak<Block>>>);
+
+impl SharedBlocks {
+    fn take(&self, device: &'static Device, stream: Stream, bytes: usize) -> Result<Arc<Block>> {
+        let mut blocks = lock(&self.0);
+        blocks.retain(|block| block.strong_count() > 0);
+        if let Some(block) = blocks.iter().filter_map(Weak::upgrade).find(|block| block.try_take(stream, bytes)) {
+            return Ok(block);
+        }
+        let memory = Allocation::new(device, block_bytes(bytes))?;
+        let block = Arc::new(Block { memory, stream, taken: AtomicBool::new(true) });
+        blocks.push(Arc::downgrade(&block));
+        Ok(block)
+    }
+}
+
+/// The blocks that one operator has used.
+#[derive(Default)]
+pub struct Scratch(Mutex<Vec<Arc<Block>>>);
+
+impl Scratch {
+    /// At least `bytes`, for launches on `stream` that are all enqueued before the lease is dropped.
+    pub fn lease(&self, device: &'static Device, stream: Stream, bytes: usize) -> Result<Lease> {
+        let mut used = lock(&self.0);
+        if let Some(block) = used.iter().find(|block| block.try_take(stream, bytes)) {
+            return Ok(Lease(Arc::clone(block)));
+        }
+        let block = device.scratch_blocks.take(device, stream, bytes)?;
+        // Another thread may have released one of ours since the search above.
+        if !used.iter().any(|ours| Arc::ptr_eq(ours, &block)) {
+            used.push(Arc::clone(&block));
+        }
+        Ok(Lease(block))
+    }
+}
+
+pub struct Lease(Arc<Block>);
+
+impl Lease {
+    pub fn pointer(&self) -> Pointer {
+        self.0.memory.pointer()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.taken.store(false, Ordering::Release);
+    }
+}

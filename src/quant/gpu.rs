@@ -1,0 +1,161 @@
+//! A projection in the layout that every GPU kernel reads; `NibbleWeights` in `nibble_kernels.h` defines it.
+
+use std::num::NonZero;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+
+use super::gpu_strip::Packer;
+use super::{Format, Projection};
+use crate::error::{Error, Result};
+use crate::float::Float;
+
+/// Channels that are stored together.
+pub const STRIP: usize = 16;
+/// The depth is padded to a multiple of this.
+pub const ATOM: usize = 64;
+/// Puts every depth in group 0.
+const PER_CHANNEL_SHIFT: u32 = 30;
+const SECTION_ALIGNMENT: usize = 256;
+/// What one thread packs before it hands the bytes over, which bounds the host memory that a load needs.
+const PIECE_BYTES: usize = 4 << 20;
+/// More threads than this only queue for the bus.
+const MAX_THREADS: usize = 16;
+
+/// The arrays of a projection, in the order in which they lie in its one allocation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Section {
+    Values,
+    Scales,
+    Zeros,
+    Multipliers,
+    Biases,
+}
+
+pub(super) const SECTIONS: usize = 5;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Layout {
+    pub format: Format,
+    /// The kernels' 16-bit type.
+    pub element: Float,
+    pub experts: usize,
+    /// Padded.
+    pub channels: usize,
+    /// Padded.
+    pub depth: usize,
+    pub group_shift: u32,
+    pub groups: usize,
+    pub(super) strip_bytes: [usize; SECTIONS],
+}
+
+/// Which of the optional arrays turned out to change the result.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Needs {
+    pub multipliers: bool,
+    pub biases: bool,
+}
+
+impl Layout {
+    pub fn new(projection: &Projection, element: Float) -> Self {
+        let format = projection.format();
+        let depth = projection.depth().next_multiple_of(ATOM);
+        let block = match format {
+            Format::Int(int) => int.block,
+            Format::Float(_) => None,
+        };
+        let group_shift = block.map_or(PER_CHANNEL_SHIFT, |block| block.ilog2().min(PER_CHANNEL_SHIFT));
+        let groups = ((depth - 1) >> group_shift) + 1;
+        let [values, scales, zeros] = match format {
+            Format::Int(int) => [depth * int.bits.count() / 8, groups * 2, groups * usize::from(int.has_zeros)],
+            Format::Float(_) => [depth * 2, 0, 0],
+        };
+        // Multipliers always get room: whether any is needed shows only once every scale has been read.
+        let channel_bytes = [values, scales, zeros, 4, 4 * usize::from(projection.has_bias())];
+        Self {
+            format,
+            element,
+            experts: projection.experts(),
+            channels: projection.channels().next_multiple_of(STRIP),
+            depth,
+            group_shift,
+            groups,
+            strip_bytes: channel_bytes.map(|bytes| bytes * STRIP),
+        }
+    }
+
+    /// The size of the allocation.
+    pub fn bytes(&self) -> usize {
+        self.bytes_before(SECTIONS)
+    }
+
+    /// Where a section starts, if these weights have it.
+    pub fn offset(&self, section: Section) -> Option<usize> {
+        (self.strip_bytes[section as usize] > 0).then(|| self.bytes_before(section as usize))
+    }
+
+    fn bytes_before(&self, section: usize) -> usize {
+        let size = |strip_bytes: &usize| (strip_bytes * self.strips()).next_multiple_of(SECTION_ALIGNMENT);
+        self.strip_bytes[..section].iter().map(size).sum()
+    }
+
+    /// Of all experts together.
+    fn strips(&self) -> usize {
+        self.experts * self.channels / STRIP
+    }
+
+    /// Converts `projection` on several threads, and gives `write` each piece with its offset in the allocation.
+    pub fn pack(&self, projection: &Projection, write: &(dyn Fn(usize, &[u8]) -> Result<()> + Sync)) -> Result<Needs> {
+        self.pack_in_pieces(projection, PIECE_BYTES, write)
+    }
+
+    pub(super) fn pack_in_pieces(
+        &self,
+        projection: &Projection,
+        piece_bytes: usize,
+        write: &(dyn Fn(usize, &[u8]) -> Result<()> + Sync),
+    ) -> Result<Needs> {
+        let strips = self.strips();
+        let piece_strips = (piece_bytes / self.strip_bytes[Section::Values as usize]).clamp(1, strips);
+        let next = AtomicUsize::new(0);
+        let take_piece = || {
+            let first = next.fetch_add(piece_strips, Relaxed);
+            (first < strips).then(|| first..strips.min(first + piece_strips))
+        };
+        let work = || {
+            let mut packer = Packer::new(self, projection, piece_strips)?;
+            while let Some(piece) = take_piece() {
+                self.write_piece(&mut packer, piece, write).inspect_err(|_| next.store(strips, Relaxed))?;
+            }
+            Ok(packer.needs())
+        };
+        on_threads(strips.div_ceil(piece_strips), &work)
+    }
+
+    fn write_piece(
+        &self,
+        packer: &mut Packer,
+        strips: Range<usize>,
+        write: &dyn Fn(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        for (section, bytes) in packer.pack(strips.clone()).into_iter().enumerate() {
+            if !bytes.is_empty() {
+                write(self.bytes_before(section) + strips.start * self.strip_bytes[section], bytes)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Runs `work` on this thread and on as many others, up to `wanted` in all, as can be started.
+fn on_threads(wanted: usize, work: &(dyn Fn() -> Result<Needs> + Sync)) -> Result<Needs> {
+    let threads = wanted.min(MAX_THREADS).min(thread::available_parallelism().map_or(1, NonZero::get));
+    thread::scope(|scope| {
+        let others: Vec<_> =
+            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        others.into_iter().try_fold(work()?, |all, other| {
+            let one = other.join().map_err(|_| Error::Runtime("repacking weights for the GPU panicked".into()))??;
+            Ok(Needs { multipliers: all.multipliers || one.multipliers, biases: all.biases || one.biases })
+        })
+    })
+}

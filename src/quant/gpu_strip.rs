@@ -1,0 +1,212 @@
+//! Converts strips of channels to the GPU layout: padding, scales in the kernels' type, and multipliers.
+
+use std::ops::Range;
+
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+
+use super::gpu::{Layout, Needs, SECTIONS, STRIP};
+use super::gpu_fragments::write_pair;
+use super::{Bits, Channel, Format, IntFormat, Projection};
+use crate::error::{Error, Result};
+use crate::float::Float;
+
+/// One thread's buffers for a piece of the layout.
+pub struct Packer<'a> {
+    sections: [Vec<u8>; SECTIONS],
+    rows: Rows<'a>,
+}
+
+/// The buffers in which channels are made ready.
+struct Rows<'a> {
+    layout: &'a Layout,
+    projection: &'a Projection<'a>,
+    needs: Needs,
+    /// A channel's scales, or its unquantized weights.
+    floats: Vec<f32>,
+    narrowed: Vec<u16>,
+    zeros: Vec<u8>,
+    unshuffled: Vec<u8>,
+    /// The padded codes of an even channel and of the one after it.
+    codes: [Vec<u8>; 2],
+}
+
+fn zeroed<T: Clone + Default>(length: usize) -> Result<Vec<T>> {
+    let mut buffer = Vec::new();
+    buffer.try_reserve_exact(length).map_err(|_| {
+        Error::OutOfMemory(format!("out of host memory: repacking weights needs {} bytes", length * size_of::<T>()))
+    })?;
+    buffer.resize(length, T::default());
+    Ok(buffer)
+}
+
+impl<'a> Packer<'a> {
+    pub fn new(layout: &'a Layout, projection: &'a Projection<'a>, most_strips: usize) -> Result<Self> {
+        let mut sections: [Vec<u8>; SECTIONS] = Default::default();
+        for (section, strip_bytes) in sections.iter_mut().zip(layout.strip_bytes) {
+            *section = zeroed(strip_bytes * most_strips)?;
+        }
+        let (floats, code_bytes) = match layout.format {
+            Format::Int(int) => (layout.groups, layout.depth * int.bits.count() / 8),
+            Format::Float(_) => (layout.depth, 0),
+        };
+        let rows = Rows {
+            layout,
+            projection,
+            needs: Needs::default(),
+            floats: zeroed(floats)?,
+            narrowed: zeroed(floats)?,
+            zeros: zeroed(layout.groups)?,
+            unshuffled: zeroed(code_bytes)?,
+            codes: [zeroed(code_bytes)?, zeroed(code_bytes)?],
+        };
+        Ok(Self { sections, rows })
+    }
+
+    /// Over all that was packed so far.
+    pub fn needs(&self) -> Needs {
+        self.rows.needs
+    }
+
+    /// Each section's bytes for `strips`, which are numbered through all experts.
+    pub fn pack(&mut self, strips: Range<usize>) -> [&[u8]; SECTIONS] {
+        let sizes = self.rows.layout.strip_bytes;
+        for (index, strip) in strips.clone().enumerate() {
+            let mut sizes = sizes.iter();
+            let sections = self.sections.each_mut().map(|section| {
+                let size = sizes.next().copied().unwrap_or_default();
+                &mut section[index * size..][..size]
+            });
+            self.rows.pack_strip(strip, sections);
+        }
+        std::array::from_fn(|section| &self.sections[section][..strips.len() * sizes[section]])
+    }
+}
+
+impl Rows<'_> {
+    fn pack_strip(&mut self, strip: usize, [values, scales, zeros, multipliers, biases]: [&mut [u8]; SECTIONS]) {
+        let (layout, projection) = (self.layout, self.projection);
+        let (expert, first) = (strip * STRIP / layout.channels, strip * STRIP % layout.channels);
+        for slot in 0..STRIP {
+            let channel = (first + slot < projection.channels()).then(|| projection.channel(expert, first + slot));
+            let multiplier = match layout.format {
+                Format::Float(_) => {
+                    self.pack_floats(channel, &mut values[slot * layout.depth * 2..][..layout.depth * 2])
+                }
+                Format::Int(int) => {
+                    self.pack_zeros(int, channel, slot, zeros);
+                    self.pack_codes(int.bits, channel, slot, values);
+                    self.pack_scales(int, channel, slot, scales)
+                }
+            };
+            multipliers.as_chunks_mut().0[slot] = multiplier.to_le_bytes();
+            self.needs.multipliers |= multiplier != 1.0;
+            if let Some(bytes) = biases.as_chunks_mut().0.get_mut(slot) {
+                let bias = channel.map_or(0.0, |channel| channel.bias());
+                *bytes = bias.to_le_bytes();
+                self.needs.biases |= bias != 0.0;
+            }
+        }
+    }
+
+    /// Returns the channel's multiplier. `None` is a channel of padding, here and below.
+    fn pack_floats(&mut self, channel: Option<Channel>, out: &mut [u8]) -> f32 {
+        let Some(weights) = channel.map(|channel| channel.floats()) else {
+            out.fill(0);
+            return 1.0;
+        };
+        if weights.kind == self.layout.element {
+            let (real, padding) = out.split_at_mut(weights.bytes.len());
+            real.copy_from_slice(weights.bytes);
+            padding.fill(0);
+            return 1.0;
+        }
+        weights.read(0, &mut self.floats[..self.projection.depth()]);
+        let multiplier = self.narrow(weights.kind, 1);
+        for (bytes, weight) in out.as_chunks_mut().0.iter_mut().zip(&self.narrowed) {
+            *bytes = weight.to_le_bytes();
+        }
+        multiplier
+    }
+
+    fn pack_zeros(&mut self, int: IntFormat, channel: Option<Channel>, slot: usize, out: &mut [u8]) {
+        self.zeros.fill(int.bits.midpoint());
+        if let Some(channel) = channel {
+            channel.read_zeros(&mut self.zeros[..int.groups(self.projection.depth())]);
+        }
+        for (group, zero) in out.as_chunks_mut::<STRIP>().0.iter_mut().zip(&self.zeros) {
+            group[slot] = *zero;
+        }
+    }
+
+    /// Follows `pack_zeros`, because padding holds its group's zero point.
+    fn pack_codes(&mut self, bits: Bits, channel: Option<Channel>, slot: usize, out: &mut [u8]) {
+        let codes = &mut self.codes[slot % 2];
+        let mut depth = 0;
+        if let Some(channel) = channel {
+            depth = self.projection.depth();
+            let bytes = (depth * bits.count()).div_ceil(8);
+            codes[..bytes].copy_from_slice(&channel.codes(&mut self.unshuffled)[..bytes]);
+        }
+        for k in depth..self.layout.depth {
+            let zero = self.zeros[k >> self.layout.group_shift];
+            match bits {
+                Bits::Eight => codes[k] = zero,
+                Bits::Four if k % 2 == 0 => codes[k / 2] = zero,
+                Bits::Four => codes[k / 2] = codes[k / 2] & 15 | zero << 4,
+            }
+        }
+        if slot % 2 == 1 {
+            write_pair(bits, &self.codes[0], &self.codes[1], slot / 2, out);
+        }
+    }
+
+    /// Returns the channel's multiplier.
+    fn pack_scales(&mut self, int: IntFormat, channel: Option<Channel>, slot: usize, out: &mut [u8]) -> f32 {
+        match channel {
+            Some(channel) => channel.read_scales(&mut self.floats[..int.groups(self.projection.depth())]),
+            None => self.floats.fill(0.0),
+        }
+        let largest_code = if int.has_zeros { u8::MAX >> (8 - int.bits.count()) } else { int.bits.midpoint() };
+        let multiplier = self.narrow(int.scale_type, largest_code);
+        for (group, scale) in out.as_chunks_mut().0.as_chunks_mut::<STRIP>().0.iter_mut().zip(&self.narrowed) {
+            group[slot] = scale.to_le_bytes();
+        }
+        multiplier
+    }
+
+    /// Fills `narrowed` with `floats` over the multiplier that it returns.
+    fn narrow(&mut self, source: Float, largest_code: u8) -> f32 {
+        let largest = f64::from(largest_finite(&self.floats)) * f64::from(largest_code);
+        let multiplier = multiplier(largest, source, self.layout.element);
+        if multiplier != 1.0 {
+            self.floats.iter_mut().for_each(|value| *value /= multiplier);
+        }
+        match self.layout.element {
+            Float::Bf16 => self.narrowed.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(&self.floats),
+            _ => self.narrowed.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&self.floats),
+        }
+        multiplier
+    }
+}
+
+/// Infinities and NaNs are stored as they are, and spoil their own channel as they do on any device.
+fn largest_finite(values: &[f32]) -> f32 {
+    // Magnitudes order as their bits do, and integer maxima vectorize.
+    let magnitudes = values.iter().map(|value| if value.is_finite() { value.abs().to_bits() } else { 0 });
+    f32::from_bits(magnitudes.fold(0, u32::max))
+}
+
+/// The power of two by which a channel whose weights reach `largest` is divided to be stored as `element`.
+fn multiplier(largest: f64, source: Float, element: Float) -> f32 {
+    // bf16 has the range of the f32 sums, so raising its weights would gain nothing and could overflow those.
+    let (limit, top_exponent, may_underflow) = match element {
+        Float::Bf16 => (bf16::MAX.to_f64(), 126, false),
+        _ => (f16::MAX.to_f64(), 14, source != element),
+    };
+    if largest == 0.0 || (largest <= limit && !may_underflow) {
+        return 1.0;
+    }
+    let exponent = (largest.to_bits() >> 52) as i32 - 1023;
+    2f32.powi((exponent - top_exponent).max(f32::MIN_EXP - 1))
+}
