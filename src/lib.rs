@@ -1,5 +1,6 @@
 //! An ONNX Runtime plugin that runs `MatMulNBits`, `QMoE` and `MoE` on its own kernels.
 
+pub mod cpu;
 pub mod error;
 pub mod float;
 pub mod gpu;

@@ -1,5 +1,6 @@
 //! Weight layouts: those that ONNX files hold, read a channel at a time, and the back ends' own.
 
+pub(crate) mod cpu;
 pub mod gpu;
 mod gpu_fragments;
 mod gpu_strip;

@@ -1,0 +1,74 @@
+//! `MatMulNBits`.
+
+use super::disjoint::Bands;
+use super::rows::{self, F32Run, Int8Run, Rows, Run};
+use super::schedule::{Grid, even_bands};
+use super::tile::{MAX_ROWS, Product, Tile, max_panels};
+use super::variant::{self, Variant};
+use super::{Context, Threads, check_size};
+use crate::error::Result;
+use crate::problem;
+use crate::quant::cpu::{PANEL, Packed};
+use crate::quant::{Format, Projection};
+
+#[derive(Debug)]
+pub struct Dense {
+    problem: problem::Dense,
+    weights: Packed,
+    variant: &'static Variant,
+}
+
+impl Dense {
+    pub fn new(mut problem: problem::Dense, weights: &Projection, forced: &[String]) -> Result<Self> {
+        assert_eq!((weights.channels(), weights.depth()), (problem.n, problem.k));
+        problem.int8_activations &= matches!(weights.format(), Format::Int(_));
+        Ok(Self { problem, weights: Packed::new(weights)?, variant: variant::choose(forced) })
+    }
+
+    pub fn run(&self, context: &Context, rows: usize, x: &[u8], y: &mut [u8]) -> Result<()> {
+        check_size("the input", x, rows, self.problem.k, self.problem.float)?;
+        check_size("the output", y, rows, self.problem.n, self.problem.float)?;
+        match (rows, self.problem.int8_activations) {
+            (0, _) => Ok(()),
+            (_, false) => self.run_as::<F32Run>(context, rows, x, y),
+            (_, true) => self.run_as::<Int8Run>(context, rows, x, y),
+        }
+    }
+
+    fn run_as<R: Run>(&self, context: &Context, rows: usize, x: &[u8], y: &mut [u8]) -> Result<()> {
+        let problem::Dense { float, n, k, .. } = self.problem;
+        if let Some(log) = context.log {
+            log(&format!("variant={} activations={} rows={rows} n={n} k={k}", self.variant.name, R::NAME));
+        }
+        let pass = Rows::<R>::tokens_per_pass(rows, k);
+        let mut input = Rows::<R>::new(pass, k)?;
+        for (x, y) in x.chunks(pass * k * float.bytes()).zip(y.chunks_mut(pass * n * float.bytes())) {
+            input.load(context.threads, self.variant, float, x)?;
+            self.multiply(context.threads, &input, y)?;
+        }
+        Ok(())
+    }
+
+    fn multiply<R: Run>(&self, threads: &dyn Threads, x: &Rows<R>, y: &mut [u8]) -> Result<()> {
+        let problem::Dense { float, n, k, .. } = self.problem;
+        let count = y.len() / (n * float.bytes());
+        let (indices, starts) = (Vec::from_iter(0..count as u32), even_bands(count, MAX_ROWS));
+        let grid = Grid {
+            jobs: starts.len() - 1,
+            units: self.weights.shape.panels,
+            widest: max_panels(count),
+            cost: count * n * k,
+        };
+        let output = Bands { data: y, stride: n * float.bytes(), starts: &starts, unit_columns: PANEL * float.bytes() };
+        output.fill(
+            threads,
+            grid,
+            || Tile::new(count, grid.widest),
+            |tile, band, panels, mut window| {
+                let product =
+                    Product { weights: &self.weights, panels, x, rows: &indices[starts[band]..starts[band + 1]] };
+                tile.each_row(self.variant, &product, |row, sums| rows::store(float, sums, window.row(row)));
+            },
+        )
+    }
+}

@@ -1,0 +1,68 @@
+//! Lets several threads write to separate parts of one matrix.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::Threads;
+use super::schedule::{self, Grid};
+use crate::error::Result;
+
+/// A row-major matrix, cut into a grid: a job owns a band of rows, and a unit a band of columns.
+pub struct Bands<'a, T> {
+    pub data: &'a mut [T],
+    pub stride: usize,
+    /// Job `j` owns the rows `starts[j]..starts[j + 1]`.
+    pub starts: &'a [usize],
+    /// The columns of each unit. The last unit may have fewer.
+    pub unit_columns: usize,
+}
+
+/// The rectangle that one piece of work may write.
+pub struct Window<'a, T> {
+    /// The matrix's rows that it covers.
+    rows: Range<usize>,
+    columns: Range<usize>,
+    matrix: &'a Shared<'a, T>,
+}
+
+struct Shared<'a, T> {
+    data: *mut T,
+    stride: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: the data is reached only through windows, which never overlap.
+unsafe impl<T: Send> Sync for Shared<'_, T> {}
+
+impl<T> Window<'_, T> {
+    /// The window's part of its row `index`, counted from its top.
+    #[inline]
+    pub fn row(&mut self, index: usize) -> &mut [T] {
+        assert!(index < self.rows.len());
+        let start = (self.rows.start + index) * self.matrix.stride + self.columns.start;
+        // SAFETY: `fill` keeps every window inside the matrix and apart from the others; `&mut self` is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.matrix.data.add(start), self.columns.len()) }
+    }
+}
+
+impl<T: Send> Bands<'_, T> {
+    /// Runs `work(state, job, units, window)` over `grid`, as [`schedule::run`] does.
+    pub fn fill<S>(
+        self,
+        threads: &dyn Threads,
+        grid: Grid,
+        state: impl Fn() -> Result<S> + Sync,
+        work: impl Fn(&mut S, usize, Range<usize>, Window<T>) + Sync,
+    ) -> Result<()> {
+        let Self { data, stride, starts, unit_columns } = self;
+        assert!(starts.is_sorted() && starts[grid.jobs] <= data.len() / stride);
+        let matrix = Shared { data: data.as_mut_ptr(), stride, borrow: PhantomData };
+        let column = |unit: usize| unit.saturating_mul(unit_columns).min(stride);
+        // The schedule hands out each unit of each job once, which is what keeps the windows apart.
+        schedule::run(threads, grid, state, |state, job, units| {
+            let (rows, columns) = (starts[job]..starts[job + 1], column(units.start)..column(units.end));
+            work(state, job, units, Window { rows, columns, matrix: &matrix });
+        })
+    }
+}

@@ -1,0 +1,159 @@
+//! `QMoE` and `MoE`, in two parallel regions: FC1 with the activation, then FC2 with the combine.
+
+use super::disjoint::Bands;
+use super::routing::Routes;
+use super::rows::{self, F32Run, Int8Run, Rows, Run};
+use super::schedule::Grid;
+use super::tile::{Product, Tile, max_panels};
+use super::variant::{self, Variant};
+use super::{Context, Threads, check_size};
+use crate::error::{Error, Result};
+use crate::float::Floats;
+use crate::problem::{self, Routing};
+use crate::quant::cpu::{PANEL, Packed, RUN, zeroed};
+use crate::quant::{Format, Projection};
+
+#[derive(Debug)]
+pub struct Moe {
+    problem: problem::Moe,
+    fc1: Packed,
+    fc2: Packed,
+    variant: &'static Variant,
+}
+
+/// One call's inputs, a row per token.
+#[derive(Clone, Copy)]
+struct Inputs<'a> {
+    x: &'a [u8],
+    logits: &'a [u8],
+    given: Option<&'a [u8]>,
+}
+
+impl Moe {
+    pub fn new(mut problem: problem::Moe, fc1: &Projection, fc2: &Projection, forced: &[String]) -> Result<Self> {
+        let problem::Moe { experts, hidden, inter, .. } = problem;
+        let sizes = |weights: &Projection| (weights.experts(), weights.channels(), weights.depth());
+        assert_eq!(sizes(fc1), (experts, inter * channels_per_value(&problem), hidden));
+        assert_eq!(sizes(fc2), (experts, hidden, inter));
+        problem.int8_activations &= [fc1, fc2].iter().all(|weights| matches!(weights.format(), Format::Int(_)));
+        Ok(Self { problem, fc1: Packed::new(fc1)?, fc2: Packed::new(fc2)?, variant: variant::choose(forced) })
+    }
+
+    pub fn run(
+        &self,
+        context: &Context,
+        tokens: usize,
+        x: &[u8],
+        logits: &[u8],
+        given_weights: Option<&[u8]>,
+        y: &mut [u8],
+    ) -> Result<()> {
+        let problem::Moe { float, experts, hidden, routing, .. } = self.problem;
+        check_size("the input", x, tokens, hidden, float)?;
+        check_size("router_probs", logits, tokens, experts, float)?;
+        check_size("the output", y, tokens, hidden, float)?;
+        if tokens == 0 {
+            return Ok(());
+        }
+        match given_weights {
+            Some(given) => check_size("router_weights", given, tokens, experts, float)?,
+            None if matches!(routing, Routing::Given { .. }) => {
+                return Err(Error::Invalid("router_weights is missing".into()));
+            }
+            None => {}
+        }
+        let inputs = Inputs { x, logits, given: given_weights };
+        if self.problem.int8_activations {
+            self.run_as::<Int8Run>(context, tokens, inputs, y)
+        } else {
+            self.run_as::<F32Run>(context, tokens, inputs, y)
+        }
+    }
+
+    fn run_as<R: Run>(&self, context: &Context, tokens: usize, inputs: Inputs, y: &mut [u8]) -> Result<()> {
+        let problem::Moe { float, experts, hidden, inter, top_k, .. } = self.problem;
+        if let Some(log) = context.log {
+            log(&format!("variant={} activations={} tokens={tokens} top_k={top_k}", self.variant.name, R::NAME));
+        }
+        let pass = Rows::<R>::tokens_per_pass(tokens, hidden + top_k * inter);
+        let (mut input, mut inner) = (Rows::<R>::new(pass, hidden)?, Rows::<R>::new(pass * top_k, inter)?);
+        let row_bytes = hidden * float.bytes();
+        for (index, (x, y)) in inputs.x.chunks(pass * row_bytes).zip(y.chunks_mut(pass * row_bytes)).enumerate() {
+            let skipped = index * pass * experts * float.bytes();
+            let logits = Floats { kind: float, bytes: &inputs.logits[skipped..] };
+            let given = inputs.given.map(|given| Floats { kind: float, bytes: &given[skipped..] });
+            let routes = Routes::new(&self.problem, x.len() / row_bytes, logits, given)?;
+            input.load(context.threads, self.variant, float, x)?;
+            self.expand(context.threads, &routes, &input, &mut inner)?;
+            self.combine(context.threads, &routes, &inner, y)?;
+        }
+        Ok(())
+    }
+
+    /// FC1 and the activation. A unit of work is one run of one expert's results, so it can be quantized at once.
+    fn expand<R: Run>(&self, threads: &dyn Threads, routes: &Routes, x: &Rows<R>, inner: &mut Rows<R>) -> Result<()> {
+        let problem::Moe { hidden, inter, activation, .. } = self.problem;
+        let (panels, run_channels) = (self.fc1.shape.panels, RUN * channels_per_value(&self.problem));
+        let (run_panels, busiest) = (run_channels / PANEL, routes.busiest());
+        let grid = Grid {
+            jobs: routes.experts.len(),
+            units: inter.div_ceil(RUN),
+            widest: max_panels(busiest) / run_panels,
+            cost: routes.tokens.len() * panels * PANEL * hidden,
+        };
+        inner.bands(&routes.starts, 1).fill(
+            threads,
+            grid,
+            || Tile::new(busiest, max_panels(busiest)),
+            |tile, job, runs, mut window| {
+                let panel = |run: usize| routes.experts[job] * panels + panels.min(run * run_panels);
+                let rows = &routes.tokens[routes.slots(job)];
+                let product = Product { weights: &self.fc1, panels: panel(runs.start)..panel(runs.end), x, rows };
+                tile.each_row(self.variant, &product, |row, sums| {
+                    for ((run, out), sums) in runs.clone().zip(window.row(row)).zip(sums.chunks(run_channels)) {
+                        let mut values = [0.0; RUN];
+                        (self.variant.activate)(&activation, sums, &mut values);
+                        values[RUN.min(inter - run * RUN)..].fill(0.0);
+                        *out = R::encode(self.variant, &values);
+                    }
+                });
+            },
+        )
+    }
+
+    /// FC2 and the weighted sum. A unit of work is one panel of every expert, added in the order of their indices.
+    fn combine<R: Run>(&self, threads: &dyn Threads, routes: &Routes, inner: &Rows<R>, y: &mut [u8]) -> Result<()> {
+        let problem::Moe { float, hidden, inter, top_k, .. } = self.problem;
+        let (slots, units) = (Vec::from_iter(0..routes.tokens.len() as u32), self.fc2.shape.panels);
+        let tokens = slots.len() / top_k;
+        let grid = Grid { jobs: 1, units, widest: max_panels(tokens), cost: slots.len() * hidden * inter };
+        let stride = hidden * float.bytes();
+        Bands { data: y, stride, starts: &[0, tokens], unit_columns: PANEL * float.bytes() }.fill(
+            threads,
+            grid,
+            || Ok((Tile::new(routes.busiest(), grid.widest)?, zeroed::<f32>(tokens * grid.widest * PANEL)?)),
+            |(tile, totals), _, panels, mut window| {
+                let columns = panels.len() * PANEL;
+                let totals = &mut totals[..tokens * columns];
+                totals.fill(0.0);
+                for (job, expert) in routes.experts.iter().enumerate() {
+                    let panels = expert * units + panels.start..expert * units + panels.end;
+                    let product = Product { weights: &self.fc2, panels, x: inner, rows: &slots[routes.slots(job)] };
+                    tile.each_row(self.variant, &product, |row, sums| {
+                        let slot = routes.starts[job] + row;
+                        let (token, share) = (routes.tokens[slot] as usize, routes.shares[slot]);
+                        totals[token * columns..].iter_mut().zip(sums).for_each(|(total, sum)| *total += share * sum);
+                    });
+                }
+                for (token, totals) in totals.chunks_exact(columns).enumerate() {
+                    rows::store(float, totals, window.row(token));
+                }
+            },
+        )
+    }
+}
+
+/// FC1 channels per activated value.
+fn channels_per_value(problem: &problem::Moe) -> usize {
+    if problem.activation.gate.is_some() { 2 } else { 1 }
+}

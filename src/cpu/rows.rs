@@ -1,0 +1,175 @@
+//! Activations in the form that the kernels read, and conversion from and to the model's float type.
+
+use bytemuck::Zeroable;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+
+use super::Threads;
+use super::disjoint::Bands;
+use super::schedule::{Grid, even_bands};
+use super::tile::Product;
+use super::variant::Variant;
+use crate::error::Result;
+use crate::float::Float;
+use crate::quant::Bits;
+use crate::quant::cpu::{RUN, zeroed};
+
+/// The most bytes of activations that one pass over the weights keeps; more tokens take more passes.
+const SCRATCH_BYTES: usize = 32 << 20;
+/// The most tokens in one pass.
+const MAX_TOKENS: usize = 1024;
+/// Converting a value takes about as long as this many multiply-adds.
+const CONVERSION_COST: usize = 4;
+
+/// [`RUN`] neighbouring activations of one row.
+pub trait Run: Zeroable + Send + Sync + Sized {
+    const NAME: &str;
+    fn encode(variant: &Variant, values: &F32Run) -> Self;
+    fn multiply(variant: &Variant, product: &Product<Self>, sums: &mut [f32]);
+}
+
+pub type F32Run = [f32; RUN];
+
+impl Run for F32Run {
+    const NAME: &str = "f32";
+
+    fn encode(_: &Variant, values: &F32Run) -> Self {
+        *values
+    }
+
+    fn multiply(variant: &Variant, product: &Product<Self>, sums: &mut [f32]) {
+        (variant.multiply_f32)(product, sums);
+    }
+}
+
+/// `value = code * scale`, with codes within 127 of zero.
+#[derive(Debug, Clone, Copy, Zeroable)]
+#[repr(C)]
+pub struct Int8Run {
+    pub codes: [i8; RUN],
+    /// NaN if a value is not finite, so that it reaches the output.
+    pub scale: f32,
+    /// What a zero point of 1 adds to a dot product: over the first half, the second half and the whole run.
+    /// Each is split as `vpmaddubsw` splits it, into the first two and the last two of every four codes.
+    pub offsets: [[i16; 2]; 3],
+    /// The whole run's offset times the default zero point of 4-bit weights.
+    pub midpoint_offset: [i16; 2],
+}
+
+impl Int8Run {
+    /// Inlined, so that each variant compiles it for its own instruction set.
+    #[inline(always)]
+    pub fn new(values: &F32Run) -> Self {
+        // Adding this leaves the nearest integer in the low bits.
+        const ROUND: f32 = (3 << 22) as f32;
+        // As integers, magnitudes keep their order and NaN is the largest.
+        let largest = f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
+        let inverse = if (127.0 / largest).is_finite() { 127.0 / largest } else { 0.0 };
+        let mut codes = [0; RUN];
+        if largest.is_finite() {
+            for (code, value) in codes.iter_mut().zip(values) {
+                *code = (value * inverse + ROUND).to_bits() as i8;
+            }
+        }
+        let mut offsets = [[0; 2]; 3];
+        for (k, &code) in codes.iter().enumerate() {
+            offsets[k / (RUN / 2)][k / 2 % 2] -= i16::from(code);
+        }
+        offsets[2] = [offsets[0][0] + offsets[1][0], offsets[0][1] + offsets[1][1]];
+        let midpoint_offset = offsets[2].map(|offset| offset * i16::from(Bits::Four.midpoint()));
+        Self { codes, scale: if largest.is_finite() { largest / 127.0 } else { f32::NAN }, offsets, midpoint_offset }
+    }
+}
+
+impl Run for Int8Run {
+    const NAME: &str = "int8";
+
+    fn encode(variant: &Variant, values: &F32Run) -> Self {
+        (variant.quantize)(values)
+    }
+
+    fn multiply(variant: &Variant, product: &Product<Self>, sums: &mut [f32]) {
+        (variant.multiply_int8)(product, sums);
+    }
+}
+
+/// A matrix of activations, each row padded with zeros to whole runs.
+pub struct Rows<R> {
+    runs: Vec<R>,
+    stride: usize,
+    width: usize,
+}
+
+impl<R: Run> Rows<R> {
+    pub fn new(rows: usize, width: usize) -> Result<Self> {
+        // An odd stride keeps the rows of a tile out of each other's cache sets.
+        let stride = width.div_ceil(RUN) | 1;
+        Ok(Self { runs: zeroed(rows * stride)?, stride, width })
+    }
+
+    /// How many of `tokens` go in one pass, if each needs `values` activations.
+    pub fn tokens_per_pass(tokens: usize, values: usize) -> usize {
+        let most = (SCRATCH_BYTES / (values.div_ceil(RUN) * size_of::<R>())).clamp(1, MAX_TOKENS);
+        tokens.div_ceil(tokens.div_ceil(most))
+    }
+
+    #[inline]
+    pub fn row(&self, index: usize) -> &[R] {
+        &self.runs[index * self.stride..][..self.width.div_ceil(RUN)]
+    }
+
+    pub fn bands<'a>(&'a mut self, starts: &'a [usize], unit_runs: usize) -> Bands<'a, R> {
+        Bands { data: &mut self.runs, stride: self.stride, starts, unit_columns: unit_runs }
+    }
+
+    /// Replaces the first rows with those of `x`.
+    pub fn load(&mut self, threads: &dyn Threads, variant: &Variant, float: Float, x: &[u8]) -> Result<()> {
+        let row_bytes = self.width * float.bytes();
+        let starts = even_bands(x.len() / row_bytes, 4);
+        let grid =
+            Grid { jobs: starts.len() - 1, units: 1, widest: 1, cost: x.len() / float.bytes() * CONVERSION_COST };
+        self.bands(&starts, usize::MAX).fill(
+            threads,
+            grid,
+            || Ok(()),
+            |(), job, _, mut window| {
+                let rows = x[starts[job] * row_bytes..starts[job + 1] * row_bytes].chunks_exact(row_bytes);
+                for (index, row) in rows.enumerate() {
+                    for (run, bytes) in window.row(index).iter_mut().zip(row.chunks(RUN * float.bytes())) {
+                        *run = R::encode(variant, &read_run(float, bytes));
+                    }
+                }
+            },
+        )
+    }
+}
+
+/// Up to a run of floats, padded with zeros.
+fn read_run(float: Float, bytes: &[u8]) -> F32Run {
+    let (mut values, mut halves) = ([0.0; RUN], [0u16; RUN]);
+    let stored: &mut [u8] =
+        if float == Float::F32 { bytemuck::bytes_of_mut(&mut values) } else { bytemuck::bytes_of_mut(&mut halves) };
+    stored[..bytes.len()].copy_from_slice(bytes);
+    match float {
+        Float::F32 => {}
+        Float::F16 => halves.reinterpret_cast::<f16>().convert_to_f32_slice(&mut values),
+        Float::Bf16 => values = halves.map(|half| f32::from_bits(u32::from(half) << 16)),
+    }
+    values
+}
+
+/// Fills `out` with the first of `values`, rounded to `float`.
+pub fn store(float: Float, values: &[f32], out: &mut [u8]) {
+    if float == Float::F32 {
+        return out.copy_from_slice(&bytemuck::cast_slice(values)[..out.len()]);
+    }
+    let mut halves = [0u16; 4 * RUN];
+    for (values, out) in values.chunks(halves.len()).zip(out.chunks_mut(size_of_val(&halves))) {
+        let halves = &mut halves[..values.len()];
+        match float {
+            Float::F16 => halves.reinterpret_cast_mut::<f16>().convert_from_f32_slice(values),
+            _ => halves.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(values),
+        }
+        out.copy_from_slice(&bytemuck::cast_slice(halves)[..out.len()]);
+    }
+}

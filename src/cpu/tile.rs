@@ -1,0 +1,64 @@
+//! One thread's piece of a matrix product.
+
+use std::ops::Range;
+use std::slice::ChunksExact;
+
+use super::rows::{Rows, Run};
+use super::variant::Variant;
+use crate::error::Result;
+use crate::quant::cpu::{PANEL, Packed, zeroed};
+
+/// The most rows in a product: a slice of their activations and their sums then stay in the L2 cache.
+pub const MAX_ROWS: usize = 192;
+
+/// Some rows of activations times some panels of weights. Its sums are indexed `[row][panel][channel]`.
+pub struct Product<'a, R> {
+    pub weights: &'a Packed,
+    pub panels: Range<usize>,
+    pub x: &'a Rows<R>,
+    /// Indices into `x`.
+    pub rows: &'a [u32],
+}
+
+impl<R> Product<'_, R> {
+    pub fn columns(&self) -> usize {
+        self.panels.len() * PANEL
+    }
+}
+
+/// The most panels in a product. Few rows take more, for longer sequential reads of the weights.
+pub fn max_panels(rows: usize) -> usize {
+    if rows <= 16 { 32 } else { 8 }
+}
+
+/// Room for a product's sums.
+pub struct Tile(Vec<f32>);
+
+impl Tile {
+    pub fn new(rows: usize, panels: usize) -> Result<Self> {
+        zeroed(rows.min(MAX_ROWS) * panels * PANEL).map(Self)
+    }
+
+    /// Calls `finish(index, sums)` for each of the product's rows, with the bias added. Takes any number of rows.
+    pub fn each_row<R: Run>(&mut self, variant: &Variant, product: &Product<R>, mut finish: impl FnMut(usize, &[f32])) {
+        for (band, rows) in product.rows.chunks(MAX_ROWS).enumerate() {
+            let sums = self.multiply(variant, &Product { rows, panels: product.panels.clone(), ..*product });
+            sums.enumerate().for_each(|(row, sums)| finish(band * MAX_ROWS + row, sums));
+        }
+    }
+
+    fn multiply<R: Run>(&mut self, variant: &Variant, product: &Product<R>) -> ChunksExact<'_, f32> {
+        let columns = product.columns();
+        let sums = &mut self.0[..product.rows.len() * columns];
+        sums.fill(0.0);
+        R::multiply(variant, product, sums);
+        // The bias comes last: partial sums that later cancel would round it away.
+        for (column, panel) in product.panels.clone().enumerate() {
+            let Some(bias) = product.weights.panel(panel).bias.first_chunk::<PANEL>() else { break };
+            for row in sums.chunks_exact_mut(columns) {
+                row[column * PANEL..][..PANEL].iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+            }
+        }
+        sums.chunks_exact(columns)
+    }
+}
