@@ -8,6 +8,8 @@ mod portable;
 mod routing;
 mod rows;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod variant;
 

@@ -1,0 +1,147 @@
+use proptest::prelude::*;
+
+use super::weights::{Array, Weights, any_float, any_format};
+use super::{Pool, assert_close, output, rng, seeded, tolerance};
+use crate::cpu::{Context, Dense, variant_names};
+use crate::error::Error;
+use crate::float::Float;
+use crate::problem;
+use crate::quant::cpu::{Packed, zeroed};
+use crate::quant::{Bits, Format, IntFormat, Projection};
+
+fn int(bits: Bits, block: Option<usize>, has_zeros: bool) -> Format {
+    Format::Int(IntFormat { bits, block, scale_type: Float::F16, has_zeros })
+}
+
+fn prepare(weights: &Weights, float: Float, int8_activations: bool, forced: &[String]) -> Dense {
+    let [_, n, k] = weights.sizes;
+    Dense::new(problem::Dense { float, n, k, int8_activations }, &Projection::Whole(weights.matrix()), forced).unwrap()
+}
+
+/// Each variant's name and result.
+fn results(weights: &Weights, x: &Array, int8: bool) -> Vec<(String, Vec<f64>)> {
+    let [_, n, k] = weights.sizes;
+    let rows = x.bytes.len() / x.kind.bytes() / k;
+    let result = |variant: String| {
+        let dense = prepare(weights, x.kind, int8, std::slice::from_ref(&variant));
+        let bytes = output(rows * n * x.kind.bytes(), |context, y| dense.run(context, rows, &x.bytes, y));
+        (variant, Array { kind: x.kind, bytes }.values())
+    };
+    variant_names().into_iter().map(result).collect()
+}
+
+fn check(weights: &Weights, x: &Array, int8: bool, tolerance: f64) {
+    let expected = Vec::from_iter(x.values().chunks(weights.sizes[2]).flat_map(|row| weights.apply(0, row)));
+    for (variant, got) in results(weights, x, int8) {
+        assert_close(&got, &expected, weights.sizes[1], tolerance, &variant);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(192))]
+
+    #[test]
+    fn matches_f64(
+        (format, float) in (any_format(), any_float()),
+        (rows, n, k) in (prop_oneof![0..8usize, 8..30usize], 1..50usize, prop_oneof![1..70usize, 70..600usize]),
+        (bias, int8, seed) in any::<(bool, bool, u8)>(),
+    ) {
+        let rng = &mut rng(seed);
+        let weights = Weights::random(rng, format, [1, n, k], bias);
+        check(&weights, &Array::random(rng, float, rows * k, 0.0, 1.0), int8, tolerance(float, int8));
+    }
+
+    #[test]
+    fn the_repack_keeps_every_weight(format in any_format(), n in 1..40usize, k in 1..80usize, seed: u8) {
+        let weights = Weights::random(&mut rng(seed), format, [1, n, k], false);
+        let identity = Array::new(Float::F32, (0..k * k).map(|at| f32::from(at / k == at % k)));
+        let expected = Vec::from_iter((0..k * n).map(|at| f64::from(weights.weight(at % n, at / n) as f32)));
+        for (variant, got) in results(&weights, &identity, false) {
+            prop_assert_eq!(&got, &expected, "{}", variant);
+        }
+    }
+}
+
+#[test]
+fn many_rows_take_several_passes_and_many_channels_several_repack_batches() {
+    let rng = &mut rng(0);
+    for (rows, n, k) in [(1100, 17, 20), (1, 2100, 1024)] {
+        let weights = Weights::random(rng, int(Bits::Eight, Some(32), true), [1, n, k], true);
+        check(&weights, &Array::random(rng, Float::F32, rows * k, 0.0, 1.0), false, 2e-5);
+    }
+}
+
+#[test]
+fn a_large_mean_costs_no_precision() {
+    let rng = &mut rng(0);
+    for (bits, rows) in [(Bits::Four, 1), (Bits::Eight, 1), (Bits::Eight, 20)] {
+        let mut weights = Weights::random(rng, int(bits, None, false), [1, 16, 8192], false);
+        // Weights of -1, 0 and 1 are small beside their zero point.
+        let near = if bits == Bits::Four { [0x79, 0x88, 0x97] } else { [127, 128, 129] };
+        weights.codes.iter_mut().for_each(|code| *code = near[usize::from(*code) % 3]);
+        check(&weights, &Array::random(rng, Float::F32, rows * 8192, 1e5, 1e3), false, 2e-5);
+    }
+}
+
+#[test]
+fn sums_that_cancel_leave_the_bias() {
+    let mut weights = Weights::random(&mut rng(0), int(Bits::Four, Some(32), false), [1, 16, 4096], true);
+    weights.floats = Array::new(Float::F16, [4.0; 16 * 128]);
+    weights.codes.chunks_mut(1024).enumerate().for_each(|(half, codes)| codes.fill([0xff, 0x11][half % 2]));
+    for rows in [1, 20] {
+        check(&weights, &Array::new(Float::F32, vec![16.0; rows * 4096]), false, 0.0);
+    }
+}
+
+#[test]
+fn extreme_codes_do_not_saturate_int8_sums() {
+    for (bits, has_zeros) in [(Bits::Four, false), (Bits::Four, true), (Bits::Eight, false), (Bits::Eight, true)] {
+        for (code, x, rows) in [(0, 1.0, 1), (0xff, 1.0, 20), (0, -1.0, 20), (0xff, -1.0, 1)] {
+            let mut weights = Weights::random(&mut rng(0), int(bits, Some(128), has_zeros), [1, 16, 128], false);
+            weights.codes.fill(code);
+            weights.zeros.fill(!code);
+            check(&weights, &Array::new(Float::F32, vec![x; rows * 128]), true, 1e-6);
+        }
+    }
+}
+
+#[test]
+fn values_that_are_not_finite_reach_their_own_row_only() {
+    let weights = Weights::random(&mut rng(0), int(Bits::Four, Some(32), false), [1, 20, 70], false);
+    for (bad, int8) in [(f32::NAN, false), (f32::NAN, true), (f32::INFINITY, false), (f32::NEG_INFINITY, true)] {
+        let x = Array::new(Float::F32, (0..3 * 70).map(|at| if at == 70 + 69 { bad } else { 1.0 }));
+        for (variant, got) in results(&weights, &x, int8) {
+            assert!(got.iter().enumerate().all(|(at, y)| y.is_finite() == (at / 20 != 1)), "{variant}: {bad}");
+        }
+    }
+}
+
+#[test]
+fn the_resident_copy_is_close_to_the_file() {
+    for (block, has_zeros) in [(16, true), (32, true), (32, false)] {
+        let weights = Weights::random(&mut rng(0), int(Bits::Four, Some(block), has_zeros), [2, 32, 256], false);
+        let file = weights.codes.len() + weights.floats.bytes.len() + usize::from(has_zeros) * weights.zeros.len();
+        assert!(Packed::new(&Projection::Whole(weights.matrix())).unwrap().bytes() * 100 <= file * 105);
+    }
+}
+
+#[test]
+fn a_forced_variant_is_used_and_logged() {
+    let weights = Weights::random(&mut rng(0), int(Bits::Four, Some(32), false), [1, 1, 1], false);
+    for variant in variant_names() {
+        let dense = prepare(&weights, Float::F32, false, &["quant_other".into(), variant.clone()]);
+        let lines = std::cell::RefCell::new(String::new());
+        let log = |line: &str| lines.borrow_mut().push_str(line);
+        dense.run(&Context { threads: &Pool(1), log: Some(&log) }, 1, &[0; 4], &mut [0; 4]).unwrap();
+        assert!(lines.borrow().contains(&format!("variant={variant} ")));
+    }
+}
+
+#[test]
+fn bad_sizes_are_errors() {
+    let weights = Weights::random(&mut rng(0), int(Bits::Four, Some(32), false), [1, 1, 1], false);
+    let context = Context { threads: &Pool(1), log: None };
+    let result = prepare(&weights, Float::F32, false, &[]).run(&context, usize::MAX, &[0; 4], &mut [0; 4]);
+    assert!(matches!(result, Err(Error::Invalid(_))));
+    assert!(matches!(zeroed::<f32>(usize::MAX / 16), Err(Error::OutOfMemory(_))));
+}
