@@ -1,0 +1,53 @@
+"""Checked access to the values of a JSON settings file."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from .errors import ModelError
+from .files import read_json
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(path, read_json(path))
+
+    def section(self, key: str) -> Self:
+        value = self.values.get(key)
+        if not isinstance(value, dict):
+            raise self._wrong(key, "an object")
+        return type(self)(self.path, value)
+
+    def count(self, key: str, multiple_of: int = 1) -> int:
+        value = self.values.get(key)
+        if type(value) is not int or value <= 0 or value % multiple_of:
+            raise self._wrong(key, "a positive integer" if multiple_of == 1 else f"a multiple of {multiple_of}")
+        return value
+
+    def number(self, key: str) -> float:
+        value = self.values.get(key)
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise self._wrong(key, "a positive number")
+        return float(value)
+
+    def token_ids(self, key: str) -> list[int]:
+        value = self.values.get(key)
+        ids: list[Any] = value if isinstance(value, list) else [value]
+        if not ids or any(type(token) is not int for token in ids):
+            raise self._wrong(key, "a token id or a list of them")
+        return ids
+
+    def require(self, key: str, supported: object) -> None:
+        """For a setting of which one value is supported, and that value is its default."""
+        if self.values.get(key, supported) != supported:
+            raise ModelError(f"{self.path}: {key} = {self.values[key]!r} is not supported, only {supported!r}")
+
+    def _wrong(self, key: str, expected: str) -> ModelError:
+        found = repr(self.values[key]) if key in self.values else "missing"
+        return ModelError(f"{self.path}: {key} must be {expected}, and is {found}")

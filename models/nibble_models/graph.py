@@ -1,0 +1,68 @@
+"""An ONNX graph under construction, whose weights go straight to disk."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from .folder import WEIGHTS_FILE
+
+# What onnxruntime-genai's builder writes. The onnx package's defaults can be newer than ONNX Runtime accepts.
+_IR_VERSION = 10
+_OPSETS = {"": 22, "com.microsoft": 1}
+_PAGE = 4096
+
+
+class Graph:
+    def __init__(self, weights_file: BinaryIO) -> None:
+        self._file = weights_file
+        self._initializers: dict[str, TensorProto] = {}
+        self.nodes: list[NodeProto] = []
+        self.inputs: list[ValueInfoProto] = []
+        self.outputs: list[ValueInfoProto] = []
+
+    def input(self, name: str, element_type: int, shape: Sequence[int | str]) -> str:
+        self.inputs.append(helper.make_tensor_value_info(name, element_type, shape))
+        return name
+
+    def weight(self, name: str, array: NDArray[Any]) -> str:
+        """Appends `array` to the weights file, on a page boundary so that it can be mapped."""
+        self._file.write(bytes(-self._file.tell() % _PAGE))
+        tensor = TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in {"location": WEIGHTS_FILE, "offset": self._file.tell(), "length": array.nbytes}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self._file.write(np.ascontiguousarray(array).data)
+        self._initializers[name] = tensor
+        return name
+
+    def constant(self, value: float | list[int], dtype: type[np.generic]) -> str:
+        """A small value, kept in the graph's own file where shape inference can read it."""
+        name = f"/model/constants/{dtype.__name__}/{value}"
+        self._initializers[name] = numpy_helper.from_array(np.array(value, dtype), name)
+        return name
+
+    def node(
+        self, op: str, name: str, inputs: Sequence[str], outputs: Sequence[str] | None = None, **attributes: Any
+    ) -> str:
+        """Adds a node, whose `op` may start with a domain, and returns its first output."""
+        domain, _, op_type = op.rpartition(".")
+        outputs = outputs or [f"{name}/output_0"]
+        self.nodes.append(helper.make_node(op_type, inputs, outputs, name, domain=domain, **attributes))
+        return outputs[0]
+
+    def branch(self) -> "Graph":
+        """A copy that can be finished in another way, on the same weights file."""
+        other = Graph(self._file)
+        other._initializers = self._initializers.copy()
+        other.nodes, other.inputs, other.outputs = self.nodes.copy(), self.inputs.copy(), self.outputs.copy()
+        return other
+
+    def save(self, path: Path) -> None:
+        graph = helper.make_graph(self.nodes, "main_graph", self.inputs, self.outputs, [*self._initializers.values()])
+        opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="nibble")
+        path.write_bytes(model.SerializeToString())

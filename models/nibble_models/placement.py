@@ -1,0 +1,27 @@
+"""Says where a session's nodes run, from ONNX Runtime's own record."""
+
+from collections import Counter
+
+from onnxruntime import InferenceSession, get_ep_devices
+
+from onnxruntime_ep_nibble import get_ep_names
+
+_OPERATORS = ("QMoE", "MoE", "MatMulNBits")
+
+
+def describe_device(session: InferenceSession, index: int) -> str:
+    provider = session.get_providers()[0]
+    device = [entry for entry in get_ep_devices() if entry.ep_name == provider][index]
+    return f"{device.ep_metadata['name']} ({provider})"
+
+
+def describe_nodes(session: InferenceSession) -> str:
+    """For example "24 of 24 QMoE, 49 of 49 MatMulNBits"."""
+    everywhere: Counter[str] = Counter()
+    ours: Counter[str] = Counter()
+    for subgraph in session.get_provider_graph_assignment_info():
+        operators = [node.op_type for node in subgraph.get_nodes()]
+        everywhere.update(operators)
+        if subgraph.ep_name in get_ep_names():
+            ours.update(operators)
+    return ", ".join(f"{ours[op]} of {everywhere[op]} {op}" for op in _OPERATORS if everywhere[op])
