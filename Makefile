@@ -1,0 +1,43 @@
+PYTHON ?= python3
+PROMPT ?= What is the capital of France?
+DEVICE ?= auto
+MAX_NEW_TOKENS ?= 256
+
+# The prompt reaches the program through the environment, unexpanded, so that it may hold quotes and dollar signs.
+override PROMPT := $(value PROMPT)
+export PROMPT
+export ORT_DISABLE_TELEMETRY := 1
+export PYTHONPATH := python:models
+
+BIN := .venv/bin
+VENV := .venv/requirements.txt
+CARGO := $(BIN)/python scripts/cargo.py
+NATIVE_SOURCES = $(shell find kernels tests -regextype egrep -regex '.*\.(c|cc|cpp|cu|cuh|h|hpp)')
+
+.PHONY: build run test lint
+
+build: $(VENV)
+	$(CARGO) build --release --locked
+
+run: build
+	@$(BIN)/python -m nibble_models run --prompt="$$PROMPT" --device="$(DEVICE)" --max-new-tokens="$(MAX_NEW_TOKENS)"
+
+test: build lint
+	$(CARGO) test --release --locked
+	$(BIN)/python -m pytest
+
+# Clippy compiles no CUDA, and has a folder of its own so that it leaves the build's kernel libraries alone.
+lint: $(VENV)
+	cargo fmt --check
+	NIBBLE_BACKENDS=cpu cargo clippy --release --locked --all-targets --target-dir target/clippy -- -D warnings
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy $(wildcard python models bench scripts)
+
+# The copy of the pins is made last, so an interrupted install starts again.
+$(VENV): requirements.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Nibble needs Python 3.11 or newer: set PYTHON")'
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --requirement $<
+	cp $< $@
