@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from .errors import ModelError
 from .files import read_json, read_text
@@ -23,7 +24,7 @@ class Chat:
         self._config = read_json(folder / _CONFIG)
         definition = read_text(folder / _TOKENIZER)
         try:
-            self.tokenizer = Tokenizer.from_str(definition).compile()
+            self.tokenizer = Tokenizer.from_str(definition)
         except Exception as error:  # tokenizers has no exception type of its own.
             raise ModelError(f"{folder / _TOKENIZER} is not a tokenizer: {error}") from error
 
@@ -36,9 +37,9 @@ class Chat:
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
         """Yields text as the tokens arrive, holding back a character until all of its bytes have."""
-        stream = self.tokenizer.decode_stream(skip_special_tokens=True)
+        stream = DecodeStream(skip_special_tokens=True)
         for token in tokens:
-            if text := stream.step(token):
+            if text := stream.step(self.tokenizer, token):
                 yield text
 
     def _template(self) -> str | None:

@@ -40,5 +40,5 @@ def _scales(blocks: NDArray[np.float32]) -> NDArray[np.float32]:
 
 def _packed_codes(blocks: NDArray[np.float32], scales: NDArray[np.float32]) -> NDArray[np.uint8]:
     steps = np.rint(blocks / np.where(scales == 0, 1, scales)[:, None])
-    codes: NDArray[np.uint8] = (steps.clip(-_ZERO, _ZERO - 1) + _ZERO).astype(np.uint8)
-    return codes[:, 0::2] | (codes[:, 1::2] << BITS)
+    codes = (steps.clip(-_ZERO, _ZERO - 1) + _ZERO).astype(np.uint8)
+    return np.asarray(codes[:, 0::2] | (codes[:, 1::2] << BITS), np.uint8)

@@ -1,0 +1,132 @@
+"""The Python helpers, and the tiny decoder through the plugin."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import onnxruntime_ep_nibble as nibble
+from nibble_models.chat import Chat
+from nibble_models.cli import main
+from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, Folder
+from nibble_models.generate import Decoder, greedy
+from nibble_models.placement import describe_nodes
+from tests.ops.reference import worst_row_error
+
+from . import real_layer, tiny
+from .running import all_logits, plain_session, python
+
+ALL_NODES = "2 of 2 QMoE, 5 of 5 MatMulNBits"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, exported):
+    try:
+        nibble.session(exported / GRAPH_FILE, request.param)
+    except RuntimeError as error:
+        if "there is no device cuda" not in str(error):
+            raise
+        pytest.skip("needs an NVIDIA GPU")
+    return request.param
+
+
+def custom_op_session(model, **config):
+    options = ort.SessionOptions()
+    options.register_custom_ops_library(nibble.get_library_path())
+    for key, value in config.items():
+        options.add_session_config_entry(f"nibble.{key}", value)
+    return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def assert_matches_transformers(exported, open_session, limit):
+    expected = np.load(tiny.ANSWER_FILE)
+    assert worst_row_error(all_logits(exported, tiny.TOKENS, open_session), expected) < limit
+    decoder = Decoder(open_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
+    steps = [decoder.feed(tiny.TOKENS[:5]), *(decoder.feed([token]) for token in tiny.TOKENS[5:])]
+    assert worst_row_error(np.array(steps), expected[4:]) < limit
+
+
+def test_the_provider_runs_the_decoder(exported, device):
+    assert describe_nodes(nibble.session(exported / GRAPH_FILE, device)) == ALL_NODES
+    # A GPU multiplies f32 with a 10-bit mantissa.
+    limit = tiny.TOLERANCE if device == "cpu" else 1e-2
+    assert_matches_transformers(exported, lambda model: nibble.session(model, device), limit)
+
+
+def test_the_custom_ops_run_the_decoder(exported):
+    assert_matches_transformers(exported, custom_op_session, tiny.TOLERANCE)
+    # Only our kernels read this option, so the error shows that they are the ones in use.
+    with pytest.raises(Exception, match="no_such_variant"):
+        custom_op_session(exported / GRAPH_FILE, variant="no_such_variant")
+
+
+def test_nodes_elsewhere_are_not_counted_as_ours(exported):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = ort.InferenceSession(exported / GRAPH_FILE, options, ["CPUExecutionProvider"])
+    assert describe_nodes(session) == "0 of 2 QMoE, 0 of 5 MatMulNBits"
+
+
+def test_run_streams_the_answer_and_reports(exported, capsys):
+    chat, decoder = Chat(exported), Decoder(plain_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
+    expected = "".join(chat.decode(greedy(decoder, decoder.feed(chat.encode("Hi")), 20)))
+    assert main(["run", str(exported), "--prompt", "Hi", "--max-new-tokens", "20", "--device", "cpu"]) == 0
+    out, err = capsys.readouterr()
+    assert expected
+    assert out == expected + "\n"
+    for part in ("(NibbleCpuExecutionProvider)", ALL_NODES, "Prompt: 9 tokens at", "Answer: 19 tokens at", "cut short"):
+        assert part in err
+
+
+def test_a_captured_layer_matches_the_reference(exported, device, tmp_path):
+    real_layer.capture(exported, tiny.TOKENS, 1, tmp_path / "layer")
+    assert real_layer.check(tmp_path / "layer", device)
+
+
+def test_options_reach_the_provider(exported):
+    def logits(**options):
+        return all_logits(exported, tiny.TOKENS, lambda model: nibble.session(model, "cpu", **options))
+
+    assert not np.array_equal(logits(accuracy_level=4), logits())
+    with pytest.raises(Exception, match="no_such_option"):
+        logits(no_such_option=1)
+
+
+def test_sessions_open_from_many_threads(exported):
+    with ThreadPoolExecutor(4) as pool:
+        sessions = list(pool.map(nibble.session, [exported / GRAPH_FILE] * 8))
+    assert all(session.get_providers()[0] in nibble.get_ep_names() for session in sessions)
+
+
+def test_a_bad_device_is_named(exported):
+    with pytest.raises(ValueError, match="unknown device 'tpu': choose from auto, cuda, cpu"):
+        nibble.session(exported / GRAPH_FILE, "tpu")
+    with pytest.raises(RuntimeError, match=r"no device cuda:99 \(found: .*cpu:0\)"):
+        nibble.session(exported / GRAPH_FILE, "cuda:99")
+
+
+def test_a_registration_under_another_name_is_reused(exported):
+    program = """
+import sys, onnxruntime_ep_nibble as nibble
+assert "onnxruntime" not in sys.modules
+import onnxruntime
+onnxruntime.register_execution_provider_library("mine", nibble.get_library_path())
+nibble.session(sys.argv[1], "cpu")
+print([device.ep_name for device in onnxruntime.get_ep_devices()].count("NibbleCpuExecutionProvider"))
+"""
+    process = python("-c", program, exported / GRAPH_FILE)
+    assert (process.returncode, process.stdout) == (0, "1\n"), process.stderr
+
+
+def test_a_missing_library_is_one_line(exported, tmp_path):
+    missing = str(tmp_path / "missing.so")
+    process = python("-m", "nibble_models", "run", exported, "--prompt", "Hi", NIBBLE_LIBRARY=missing)
+    assert (process.returncode, process.stderr) == (1, f"error: NIBBLE_LIBRARY is {missing}, which is not a file\n")
+
+
+def test_an_unbuilt_checkout_says_how_to_build(tmp_path, monkeypatch):
+    monkeypatch.delenv("NIBBLE_LIBRARY", raising=False)
+    monkeypatch.setenv("CARGO_TARGET_DIR", str(tmp_path))
+    with pytest.raises(FileNotFoundError, match="make build"):
+        nibble.get_library_path()
