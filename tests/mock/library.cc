@@ -1,0 +1,159 @@
+// A kernel library that needs no GPU: all of nibble_kernels.h on host memory, with its rules checked.
+#include <cstdio>
+#include <mutex>
+
+#include "device.h"
+#include "gemm.h"
+#include "route.h"
+#include "rows.h"
+
+namespace {
+
+using mock::Failure;
+using mock::Memory;
+
+struct State {
+  std::mutex mutex;
+  std::map<int, mock::Device> devices;
+  std::vector<mock::Kernel> kernels;
+  int64_t slow_calls = 0;
+};
+
+// Never destroyed: sessions may free their memory while the process exits.
+State& state = *new State;
+thread_local char last_error[512];
+
+int device_count() { return mock::setting("NIBBLE_MOCK_DEVICES", 1); }
+
+mock::Device& device(int index) {
+  REQUIRE(index >= 0 && index < device_count());
+  return state.devices[index];
+}
+
+// For the calls that a stream capture forbids.
+mock::Device& slow_device(int index) {
+  ++state.slow_calls;
+  return device(index);
+}
+
+NibbleStatus guarded(const std::function<void()>& call) {
+  std::lock_guard lock(state.mutex);
+  try {
+    call();
+    return NIBBLE_OK;
+  } catch (const Failure& failure) {
+    std::snprintf(last_error, sizeof last_error, "mock GPU: %s", failure.text.c_str());
+    return failure.status;
+  } catch (const std::bad_alloc&) {
+    std::snprintf(last_error, sizeof last_error, "mock GPU: out of host memory");
+    return NIBBLE_OUT_OF_MEMORY;
+  }
+}
+
+template <class Launch>
+void enqueue(NibbleQueue queue, const Launch& launch, void (*check)(const Launch&),
+             void (*run)(Memory&, const Launch&)) {
+  check(launch);
+  device(queue.device).enqueue(queue.stream, [=](Memory& memory) { run(memory, launch); });
+}
+
+uint8_t* either_side(Memory& memory, const char* name, const void* address, size_t bytes) {
+  REQUIRE(address != nullptr);
+  if (memory.holds(address)) return memory.view<uint8_t>(name, address, bytes, 1);
+  return static_cast<uint8_t*>(const_cast<void*>(address));
+}
+
+}  // namespace
+
+// Not in the header: how often anyone has allocated, freed or waited.
+extern "C" NIBBLE_EXPORT int64_t nibble_mock_slow_calls() {
+  std::lock_guard lock(state.mutex);
+  return state.slow_calls;
+}
+
+int32_t nibble_abi_version() { return NIBBLE_ABI_VERSION; }
+
+const char* nibble_last_error() { return last_error; }
+
+NibbleStatus nibble_device_count(int32_t* count) {
+  return guarded([&] {
+    *count = device_count();
+    if (*count == 0) throw Failure{NIBBLE_FAILED, "no device"};
+  });
+}
+
+NibbleStatus nibble_device_info(int32_t index, NibbleDeviceInfo* info) {
+  return guarded([&] {
+    device(index);
+    // An H100's, so that the planner chooses as it does there.
+    *info = {"Nibble mock GPU", Memory::capacity(), 90, 132, 227 << 10, 228 << 10, 1};
+  });
+}
+
+NibbleStatus nibble_current_device(int32_t* index) {
+  return guarded([&] { device(*index = 0); });
+}
+
+NibbleStatus nibble_allocate(int32_t index, size_t bytes, void** pointer) {
+  return guarded([&] { *pointer = slow_device(index).memory.allocate(bytes); });
+}
+
+NibbleStatus nibble_free(int32_t index, void* pointer) {
+  return guarded([&] { slow_device(index).free(pointer); });
+}
+
+NibbleStatus nibble_stream_create(int32_t index, void** stream) {
+  return guarded([&] { *stream = slow_device(index).create_stream(); });
+}
+
+NibbleStatus nibble_stream_destroy(NibbleQueue queue) {
+  return guarded([&] { slow_device(queue.device).destroy_stream(queue.stream); });
+}
+
+NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
+  return guarded([&] { slow_device(queue.device).synchronize(queue.stream); });
+}
+
+NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* from, size_t bytes) {
+  return guarded([&] {
+    device(queue.device).enqueue(queue.stream, [=](Memory& memory) {
+      std::memmove(either_side(memory, "copy.to", to, bytes), either_side(memory, "copy.from", from, bytes), bytes);
+    });
+  });
+}
+
+NibbleStatus nibble_find_kernel(const char* name, int32_t* kernel) {
+  return guarded([&] {
+    auto& known = state.kernels;
+    auto found = std::find_if(known.begin(), known.end(), [&](const auto& other) { return other.name == name; });
+    *kernel = found - known.begin();
+    if (found == known.end()) known.emplace_back(name);
+  });
+}
+
+NibbleStatus nibble_stage(NibbleQueue queue, const NibbleStage* stage) {
+  return guarded([&] { enqueue(queue, *stage, mock::check_stage, mock::run_stage); });
+}
+
+NibbleStatus nibble_route(NibbleQueue queue, const NibbleRoute* route) {
+  return guarded([&] {
+    enqueue(queue, *route, mock::check_route, mock::run_route);
+    device(queue.device).stream(queue.stream).fresh_tiles = route->tiles;
+  });
+}
+
+NibbleStatus nibble_gemm(NibbleQueue queue, int32_t handle, const NibbleGemm* gemm) {
+  return guarded([&] {
+    REQUIRE(handle >= 0 && static_cast<size_t>(handle) < state.kernels.size());
+    mock::check_gemm(state.kernels[handle], *gemm);
+    const void* fresh_tiles = device(queue.device).stream(queue.stream).fresh_tiles;
+    REQUIRE(!(gemm->tiles_settled && gemm->tiles && gemm->tiles == fresh_tiles));
+    device(queue.device).enqueue(queue.stream, [handle, launch = *gemm](Memory& memory) {
+      mock::Gemm(memory, state.kernels[handle], launch).run();
+    });
+  });
+}
+
+NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine* combine) {
+  return guarded([&] { enqueue(queue, *combine, mock::check_combine, mock::run_combine); });
+}

@@ -1,0 +1,88 @@
+// Device memory. Its addresses lie in pages that fault, so that the host crashes on them as it would beside a real
+// GPU; the bytes are kept elsewhere.
+#ifndef NIBBLE_MOCK_MEMORY_H_
+#define NIBBLE_MOCK_MEMORY_H_
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <map>
+#include <vector>
+
+#include "rules.h"
+
+#ifndef NIBBLE_MOCK_MEMORY_BYTES
+#define NIBBLE_MOCK_MEMORY_BYTES (size_t{8} << 30)
+#endif
+
+namespace mock {
+
+// Read on every use, so that a test can change it while the library is loaded.
+inline size_t setting(const char* name, size_t fallback) {
+  const char* text = std::getenv(name);
+  return text ? std::strtoull(text, nullptr, 10) : fallback;
+}
+
+class Memory {
+ public:
+  static size_t capacity() { return setting("NIBBLE_MOCK_MEMORY_BYTES", NIBBLE_MOCK_MEMORY_BYTES); }
+
+  void* allocate(size_t bytes) {
+    REQUIRE(bytes > 0);
+    if (bytes > capacity() || held_ + bytes > capacity()) throw Failure{NIBBLE_OUT_OF_MEMORY, "out of memory"};
+    std::vector<uint8_t> data(bytes, kPoison);
+    void* address = mmap(nullptr, bytes + kGuardBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (address == MAP_FAILED) throw std::bad_alloc();
+    blocks_[reinterpret_cast<uintptr_t>(address)] = std::move(data);
+    held_ += bytes;
+    return address;
+  }
+
+  void free(void* address) {
+    auto block = blocks_.find(reinterpret_cast<uintptr_t>(address));
+    REQUIRE(block != blocks_.end());
+    munmap(address, block->second.size() + kGuardBytes);
+    held_ -= block->second.size();
+    blocks_.erase(block);
+  }
+
+  bool holds(const void* address) { return find(address) != blocks_.end(); }
+
+  // The `count` elements at `address`, which must lie within one live allocation.
+  template <class T>
+  T* view(const char* name, const void* address, size_t count, size_t alignment = 16) {
+    auto block = find(address);
+    if (block == blocks_.end()) broken(std::string(name) + " is not live device memory");
+    size_t offset = reinterpret_cast<uintptr_t>(address) - block->first;
+    if (offset % alignment != 0) broken(std::string(name) + " is misaligned");
+    if (offset + count * sizeof(T) > block->second.size()) broken(std::string(name) + " overruns its allocation");
+    return reinterpret_cast<T*>(block->second.data() + offset);
+  }
+
+  template <class T>
+  T* view_or_null(const char* name, const void* address, size_t count) {
+    return address ? view<T>(name, address, count) : nullptr;
+  }
+
+ private:
+  using Blocks = std::map<uintptr_t, std::vector<uint8_t>>;
+
+  // NaN in every float type, and -1 as an index.
+  static constexpr uint8_t kPoison = 0xff;
+  static constexpr size_t kGuardBytes = 1 << 16;
+
+  Blocks::iterator find(const void* pointer) {
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+    auto block = blocks_.upper_bound(address);
+    if (block == blocks_.begin()) return blocks_.end();
+    --block;
+    return address - block->first < block->second.size() + kGuardBytes ? block : blocks_.end();
+  }
+
+  Blocks blocks_;
+  size_t held_ = 0;
+};
+
+}  // namespace mock
+
+#endif  // NIBBLE_MOCK_MEMORY_H_

@@ -1,0 +1,31 @@
+// How the mock reports a call that breaks the header's rules.
+#ifndef NIBBLE_MOCK_RULES_H_
+#define NIBBLE_MOCK_RULES_H_
+
+#include <cstdio>
+#include <string>
+
+#include "nibble_kernels.h"
+
+namespace mock {
+
+struct Failure {
+  NibbleStatus status;
+  std::string text;
+};
+
+// Printed as well, in case the status is dropped on its way up.
+[[noreturn]] inline void broken(const std::string& rule) {
+  std::fprintf(stderr, "mock GPU: broken rule: %s\n", rule.c_str());
+  throw Failure{NIBBLE_FAILED, "broken rule: " + rule};
+}
+
+#define REQUIRE(condition) ((condition) ? void() : ::mock::broken(std::string(__func__) + ": " #condition))
+
+constexpr int kMaxRows = 1 << 20;
+
+constexpr int round_up(int value, int multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+}  // namespace mock
+
+#endif  // NIBBLE_MOCK_RULES_H_
