@@ -1,0 +1,272 @@
+"""The one list of operator cases, run on every back end and through both entry points."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+import numpy as np
+
+from . import edits
+from .edits import change, fill, graded, put, scale
+from .layers import BF16, F16, F32, Dense, Experts
+
+TYPES = {"f32": F32, "f16": F16, "bf16": BF16}
+HALF_TYPES = {"f16": F16, "bf16": BF16}
+GPT_OSS = {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 1.25}
+
+
+@dataclass(frozen=True)
+class Case:
+    layer: Dense | Experts
+    rows: tuple = (1, 3, 70)  # one run each, on one session; a tuple gives all the leading axes
+    edit: Callable = lambda tensors: None
+    options: dict = field(default_factory=dict)
+    config: dict = field(default_factory=dict)
+    fed_weights: bool = False
+    skew: int = 0  # elements by which inputs and outputs are off their alignment
+    exact: bool = False
+    unspecified_rows: int = 0  # leading rows whose output is not judged
+    name: str = ""
+
+    def build(self):
+        """The node with its constant inputs, and the other inputs of each run."""
+        rng = np.random.default_rng(zlib.crc32(self.name.encode()))
+        node = self.layer.node(rng)
+        runs = [self.layer.feeds(rng, *np.atleast_1d(lead)) for lead in self.rows]
+        if self.fed_weights:  # new ones each run, so that a cached copy shows
+            runs, node = [feeds | self.layer.node(rng).inputs for feeds in runs], replace(node, inputs={})
+        for tensors in (node.inputs, *runs):
+            self.edit(tensors)
+        return node, runs
+
+
+def dense_formats():
+    for (name, dtype), bits, zeros in product(TYPES.items(), (4, 8), (False, True)):
+        layer = Dense(dtype=dtype, bits=bits, zeros=zeros, bias=not zeros)
+        yield f"{name}-int{bits}-{'zeros' if zeros else 'bias'}", Case(layer)
+    for block, bits in product((16, 64, 128, 256, 512, 1024), (4, 8)):
+        yield f"int{bits}-block{block}", Case(Dense(n=24, k=1280, bits=bits, block=block, zeros=bits == 4))
+    for (name, order), bits in product({"raw": 0, "sm80": 1, "sm90": 2}.items(), (4, 8)):
+        layer = Dense(n=64, k=128, bits=bits, block=64, attributes={"weight_prepacked": order})
+        yield f"int{bits}-{name}", Case(layer)
+        identity = change(A=lambda x: np.eye(*x.shape), scales=np.ones_like)
+        yield f"int{bits}-{name}-identity", Case(layer, (1, 128), identity, exact=True)
+    yield "flat-scales", Case(Dense(zeros=True), edit=change(scales=np.ravel, zero_points=np.ravel))
+    yield "default-bits", Case(Dense(attributes={"bits": None}))
+    for level in (1, 2, 3):
+        yield f"level{level}", Case(Dense(dtype=F32, attributes={"accuracy_level": level}), (3,))
+    for (name, dtype), (bits, block) in product(TYPES.items(), ((4, 16), (4, 32), (4, 128), (8, 64))):
+        layer = Dense(dtype=dtype, bits=bits, block=block, zeros=block != 32, attributes={"accuracy_level": 4})
+        yield f"level4-{name}-int{bits}-block{block}", Case(layer)
+
+
+def dense_shapes():
+    yield "no-rows", Case(Dense(), (0, 2, 0))
+    yield "rank1", Case(Dense(), ((),))
+    yield "rank3", Case(Dense(), ((2, 3), (3, 0), (1, 1)))
+    yield "n1", Case(Dense(n=1), edit=edits.same_signs)
+    yield "n3-k72", Case(Dense(n=3, k=72, zeros=True), (1, 2, 17))
+    yield "k1", Case(Dense(k=1, block=16))
+    yield "one-block", Case(Dense(k=32, zeros=True))
+    for name, dtype in TYPES.items():
+        yield f"{name}-n37-k77", Case(Dense(n=37, k=77, dtype=dtype, zeros=True, bias=True))
+    yield "level4-n37-k77", Case(Dense(n=37, k=77, dtype=F32, zeros=True), options={"accuracy_level": "4"})
+    yield "row-counts", Case(Dense(n=48, k=128), (2, 4, 7, 8, 9, 16, 17, 33, 63, 64, 65, 129))
+    yield "many-rows", Case(Dense(n=24, k=64), (5000,))
+
+
+def dense_numerics():
+    cancelling = change(A=lambda x: np.full_like(x, 256), scales=lambda s: np.full_like(s, 8), B=edits.opposite_halves)
+    yield "sums-past-f16", Case(Dense(n=16, k=4096), (1, 17), cancelling, exact=True)
+    yield "f16-largest-scales", Case(Dense(), edit=scale(scales=2e6, A=1e-3))
+    yield "f16-subnormal-scales", Case(Dense(), edit=scale(scales=1e-4, A=1e3))
+    for name, dtype in (("f32", F32), ("bf16", BF16)):
+        layer = Dense(dtype=dtype)
+        yield f"{name}-graded-rows", Case(layer, edit=change(A=graded(1e20)))
+        yield f"{name}-huge-scales", Case(layer, edit=scale(scales=1e15))
+        yield f"{name}-tiny-scales", Case(layer, edit=scale(scales=1e-15))
+    yield "level4-graded-rows", Case(Dense(dtype=F32), edit=change(A=graded(1e20)), options={"accuracy_level": "4"})
+
+
+def expert_formats():
+    for name, dtype in TYPES.items():
+        yield f"{name}-gpt-oss", Case(Experts(dtype=dtype, top_k=4, bias=True, attributes=GPT_OSS))
+        yield f"{name}-int8", Case(Experts(dtype=dtype, bits=8, zeros=True))
+        yield f"{name}-unquantized", Case(Experts(dtype=dtype, bits=None, bias=True, attributes=GPT_OSS))
+        yield f"{name}-level4", Case(Experts(dtype=dtype, bias=True), options={"accuracy_level": "4"})
+    for block, bits, zeros in product((16, 64, 128, 256, None), (4, 8), (False, True)):
+        layer = Experts(hidden=256, inter=256, experts=3, bits=bits, block=block, zeros=zeros)
+        yield f"int{bits}-{f'block{block}' if block else 'per-channel'}{'-zeros' * zeros}", Case(layer, (1, 40))
+    yield "block512", Case(Experts(hidden=512, inter=512, experts=2, block=512), (1, 20))
+    column = change(fc1_scales=lambda s: s[..., None], fc2_scales=lambda s: s[..., None])
+    yield "per-channel-3d-scales", Case(Experts(block=None), edit=column)
+    yield "per-channel-level4", Case(Experts(block=None, zeros=True), options={"accuracy_level": "4"})
+    for name, dtype in HALF_TYPES.items():
+        yield f"{name}-f32-scales", Case(Experts(dtype=dtype, scale_type=F32))
+
+
+def expert_layouts():
+    unmarked = {"weights_prepacked": None}
+    for bits, block in product((4, 8), (64, None)):
+        yield f"sm80-int{bits}-block{block or 0}", Case(Experts(bits=bits, block=block, cuda_shape=True))
+    yield "sm80-marked", Case(Experts(cuda_shape=True, attributes={"weights_prepacked": 1}))
+    yield "sm80-marked-raw-shape", Case(Experts(attributes={"weights_prepacked": 1}))
+    yield "sm80-halves", Case(Experts(cuda_shape=True, attributes={"swiglu_fusion": 2}))
+    yield "raw-unmarked", Case(Experts(attributes=unmarked))
+    yield "raw-square-fc1", Case(Experts(inter=64, attributes=unmarked))
+    yield "sm80-square-fc1", Case(Experts(inter=64, cuda_shape=True))
+    square = Experts(inter=128, activation="silu", attributes=unmarked)
+    yield "square-f32-is-raw", Case(replace(square, dtype=F32))
+    for layout in ("raw", "cuda"):
+        yield f"square-option-{layout}", Case(square, options={"weights_layout": layout})
+    yield "option-overrides-shape", Case(Experts(cuda_shape=True), options={"weights_layout": "raw"})
+
+
+def expert_activations():
+    for name, bits in (("int4", 4), ("unquantized", None)):
+        layer = Experts(bits=bits, bias=True)
+        for activation in ("relu", "relu2", "gelu", "silu", "identity", "geglu"):
+            yield f"{name}-{activation}", Case(replace(layer, activation=activation), (1, 40))
+        for activation in ("silu", "gelu", "swiglu"):
+            yield f"{name}-{activation}-fc3", Case(replace(layer, activation=activation, fc3=True), (1, 40))
+        for fusion in (0, 2):
+            yield (
+                f"{name}-fusion{fusion}",
+                Case(replace(layer, attributes=GPT_OSS | {"swiglu_fusion": fusion}), (1, 40)),
+            )
+    yield "fc3-zeros", Case(Experts(activation="silu", fc3=True, zeros=True))
+    yield "halves-per-channel-zeros", Case(Experts(block=None, zeros=True, attributes={"swiglu_fusion": 2}))
+    yield "limit-zero", Case(Experts(attributes=GPT_OSS | {"swiglu_limit": 0.0}))
+    defaults = dict.fromkeys(
+        ("k", "activation_type", "swiglu_fusion", "normalize_routing_weights", "expert_weight_bits")
+    )
+    yield "default-attributes", Case(Experts(activation="relu", attributes=defaults))
+    for activation in ("swiglu", "geglu"):  # exp() of the gate overflows
+        yield f"saturated-{activation}", Case(Experts(dtype=F32, activation=activation), edit=scale(input=300))
+
+
+def expert_routing():
+    small = Experts(hidden=64, inter=32, experts=11, top_k=3)
+    plain = replace(small, attributes={"normalize_routing_weights": 0})
+    for name, layer in (("normalized", small), ("unnormalized", plain)):
+        yield name, Case(layer)
+        yield f"{name}-router-weights", Case(replace(layer, router_weights=True))
+        yield f"{name}-masked", Case(layer, edit=change(router_probs=edits.mostly_masked))
+        yield f"{name}-large-logits", Case(layer, edit=scale(router_probs=200))
+        nans = put((1, np.nan), (np.s_[4, 0], np.nan), (np.s_[6, -1], -np.nan))
+        yield f"{name}-nan-logits", Case(layer, (8, 70), change(router_probs=nans))
+    infinities = put((0, -np.inf), (1, np.inf), (np.s_[2, 5], np.inf))
+    yield "infinite-logits", Case(small, (5, 70), change(router_probs=infinities), unspecified_rows=3)
+    yield "ties", Case(small, edit=fill(router_probs=1))
+    yield "ties-of-signed-zeros", Case(small, edit=change(router_probs=edits.signed_zeros))
+    yield "ties-among-many", Case(replace(small, experts=100), edit=change(router_probs=np.round))
+    mixer = replace(small, experts=16, top_k=2, attributes={"use_sparse_mixer": 1, "normalize_routing_weights": 0})
+    yield "sparse-mixer", Case(mixer, edit=change(router_probs=edits.near_rivals))
+    yield "all-to-one-expert", Case(replace(small, top_k=1), (1, 300), change(router_probs=edits.last_experts_win))
+    yield "one-expert", Case(replace(small, experts=1, top_k=1))
+    yield "every-expert", Case(replace(small, top_k=11))
+    yield "top40", Case(replace(small, experts=48, top_k=40), (1, 30))
+    for experts in (128, 257, 1100):
+        yield f"experts{experts}", Case(Experts(hidden=32, inter=32, experts=experts, top_k=8), (1, 150))
+
+
+def expert_shapes():
+    yield "no-tokens", Case(Experts(), (0, 2, 0))
+    yield "rank3", Case(Experts(), ((2, 3), (0, 4), (1, 1)))
+    yield "hidden96", Case(Experts(hidden=96, inter=160), (1, 63, 64, 65))
+    yield "hidden192-block64", Case(Experts(hidden=192, block=64), (1, 63, 64, 65))
+    for name, dtype in TYPES.items():
+        yield f"{name}-hidden50", Case(Experts(hidden=50, inter=38, dtype=dtype, block=None, zeros=True, bias=True))
+        yield f"{name}-unquantized-hidden45", Case(Experts(hidden=45, inter=27, dtype=dtype, bits=None, bias=True))
+    yield "token-counts", Case(Experts(hidden=64, inter=32), (2, 4, 8, 9, 16, 17, 32, 33, 129, 513))
+    for name, bits in (("int4", 4), ("unquantized", None)):
+        yield f"{name}-many-tokens", Case(Experts(hidden=32, inter=32, experts=9, top_k=3, bits=bits), (4500,))
+
+
+def expert_numerics():
+    huge = Experts(hidden=64, inter=64, experts=2, activation="relu", bias=True)
+    yield "expert-output-past-f16", Case(huge, (1, 17), edits.one_huge_expert, exact=True)
+    for name, dtype in (("f32", F32), ("bf16", BF16)):
+        layer = Experts(dtype=dtype, activation="relu")
+        yield f"{name}-graded-rows", Case(layer, edit=change(input=graded(1e20)))
+        yield f"{name}-huge-then-tiny-scales", Case(layer, edit=scale(fc1_scales=1e12, fc2_scales=1e-15))
+        yield f"{name}-graded-experts", Case(layer, edit=change(fc1_scales=graded(1e12)))
+        extreme = scale(fc1_experts_weights=1e-12, fc2_experts_weights=1e15)
+        yield f"{name}-tiny-then-huge-weights", Case(replace(layer, bits=None), edit=extreme)
+    mixed = Experts(activation="relu", scale_type=F32)
+    yield "f16-with-tiny-f32-scales", Case(mixed, edit=scale(input=4e3, fc1_scales=1e-6, fc2_scales=1e3))
+    yield "f16-with-huge-f32-scales", Case(mixed, edit=scale(input=1e-3, fc1_scales=5e6))
+
+
+def every_operator():
+    """Cases that read the same for all three operators."""
+    layers = {
+        "dense": Dense(n=40, k=72, bias=True),
+        "experts": Experts(hidden=48, inter=80, block=16, bias=True, attributes=GPT_OSS),
+        "unquantized": Experts(hidden=72, inter=40, bits=None, activation="relu"),
+    }
+    nans = put((1, np.nan), (np.s_[3, 0], np.nan), (np.s_[5, -1], np.nan))
+    infinities = put((0, np.inf), (np.s_[1, 0], -np.inf))
+    for (kind, base), (name, dtype) in product(layers.items(), TYPES.items()):
+        layer = replace(base, dtype=dtype)
+        yield f"{kind}-{name}-nan-rows", Case(layer, (7, 40), change(A=nans, input=nans))
+        yield (
+            f"{kind}-{name}-infinite-rows",
+            Case(layer, (7,), change(A=infinities, input=infinities), unspecified_rows=2),
+        )
+        yield f"{kind}-{name}-unaligned", Case(layer, (1, 20), skew=1)
+    for kind, layer in layers.items():
+        yield f"{kind}-level4-nan-rows", Case(layer, (7, 40), change(A=nans, input=nans), {"accuracy_level": "4"})
+        yield f"{kind}-zero-rows", Case(replace(layer, bias=False), edit=change(A=put((0, 0)), input=put((0, 0))))
+        yield f"{kind}-fed-weights", Case(layer, (1, 1, 20), fed_weights=True)
+        yield f"{kind}-prepacking-off", Case(layer, config={"session.disable_prepacking": "1"})
+
+
+def tile_edges():
+    """Every compiled form of every GPU variant, where tiles end and pipelines wrap.
+
+    Tiles have up to 128 rows and 256 channels. A pipeline holds up to 2048 of the depth, in steps of 64.
+    """
+    for (name, dtype), bits in product(HALF_TYPES.items(), (4, 8)):
+        form, dense = f"{name}-int{bits}", Dense(dtype=dtype, bits=bits, bias=True)
+        yield f"dense-{form}-shallow", Case(replace(dense, n=277, k=40, block=16), (1, 13, 261))
+        yield f"dense-{form}-wide", Case(replace(dense, n=264, k=328, block=128, zeros=True), (7, 135))
+        yield f"dense-{form}-deep", Case(replace(dense, n=20, k=4200), (1, 19))
+        experts = Experts(experts=3, dtype=dtype, bits=bits, bias=True, attributes=GPT_OSS)
+        yield f"experts-{form}-shallow", Case(replace(experts, hidden=272, inter=16, block=16, zeros=True), (1, 9, 220))
+        yield f"experts-{form}-deep-fc1", Case(replace(experts, hidden=2208, inter=32), (1, 14))
+        yield f"experts-{form}-deep-fc2", Case(replace(experts, hidden=24, inter=2200, block=None), (1, 14))
+    for (name, dtype), gate in product(HALF_TYPES.items(), ("swiglu", "geglu")):
+        form, experts = f"{name}-{gate}", Experts(experts=3, dtype=dtype, bits=None, activation=gate, bias=True)
+        yield f"unquantized-{form}-shallow", Case(replace(experts, hidden=24, inter=140), (1, 9, 220))
+        yield f"unquantized-{form}-wide", Case(replace(experts, hidden=264, inter=72), (30,))
+        yield f"unquantized-{form}-deep", Case(replace(experts, hidden=1100, inter=20), (1, 14))
+
+
+def _named(groups):
+    cases = {}
+    for prefix, sources in groups.items():
+        for source in sources:
+            for suffix, case in source():
+                name = prefix + suffix
+                assert name not in cases, f"two cases are named {name}"
+                cases[name] = replace(case, name=name)
+    return cases
+
+
+CASES = _named(
+    {
+        "dense-": [dense_formats, dense_shapes, dense_numerics],
+        "experts-": [
+            expert_formats,
+            expert_layouts,
+            expert_activations,
+            expert_routing,
+            expert_shapes,
+            expert_numerics,
+        ],
+        "": [every_operator],
+        "tiles-": [tile_edges],
+    }
+)

@@ -1,0 +1,77 @@
+"""Changes that turn a case's random tensors into a particular situation.
+
+Each takes tensors by input name. It is called on the weights and then on each run's inputs, and changes those
+that it finds.
+"""
+
+import numpy as np
+
+
+def change(**functions):
+    """Replaces each named tensor by a function of it. The type stays."""
+
+    def edit(tensors):
+        for name in functions.keys() & tensors.keys():
+            old = tensors[name]
+            tensors[name] = np.ascontiguousarray(functions[name](old.astype(np.float64))).astype(old.dtype)
+
+    return edit
+
+
+def fill(**values):
+    return change(**{name: lambda old, value=value: np.full(old.shape, value) for name, value in values.items()})
+
+
+def scale(**factors):
+    return change(**{name: lambda old, factor=factor: old * factor for name, factor in factors.items()})
+
+
+def graded(largest):
+    """Multiplies the first axis by factors from 1 / `largest` to `largest`."""
+    return lambda old: (old.T * np.geomspace(1 / largest, largest, len(old))).T
+
+
+def put(*entries):
+    """Sets (index, value) pairs."""
+
+    def function(old):
+        for index, value in entries:
+            old[index] = value
+        return old
+
+    return function
+
+
+def signed_zeros(logits):
+    return np.copysign(0.0, logits)
+
+
+def last_experts_win(logits):
+    return np.broadcast_to(np.arange(logits.shape[1]) / 4, logits.shape)
+
+
+def mostly_masked(logits):
+    return np.where(logits < np.sort(logits, axis=1)[:, [-3]], -np.inf, logits)
+
+
+def near_rivals(logits):
+    """Close enough for the sparse mixer to share, of either sign, and on a grid that never meets its threshold."""
+    sizes = np.clip(np.round(128 + 4 * logits), 112, 144) / 32
+    return sizes * np.where(np.arange(len(logits)) % 2, -1, 1)[:, None]
+
+
+def opposite_halves(codes):
+    """Weights of +7 along the first half of K, and -7 along the second."""
+    half = codes.shape[1] // 2
+    return put((np.s_[:, :half], 0xFF), (np.s_[:, half:], 0x11))(codes)
+
+
+def one_huge_expert(tensors):
+    """Expert 0 yields 64 * 16 * 7 * 16 = 114688, past f16's range, and expert 1 zero. Each has half the weight."""
+    fill(fc1_experts_weights=0x88, fc1_experts_bias=16, fc2_scales=16, fc2_experts_bias=0, router_probs=0)(tensors)
+    change(fc2_experts_weights=put((0, 0xFF), (1, 0x88)))(tensors)
+
+
+def same_signs(tensors):
+    """Keeps a sum from cancelling, which a row of a single number could not be judged through."""
+    change(A=np.abs, scales=np.abs, B=lambda codes: codes.astype(np.uint8) | 0x88)(tensors)

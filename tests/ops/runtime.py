@@ -1,0 +1,193 @@
+"""Opens sessions on each back end and entry point, and holds their tensors in that back end's memory."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import math
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+import onnxruntime_ep_nibble as nibble
+
+from .graph import onnx_type
+from .reference import Array
+
+ORT_CUDA = "CUDAExecutionProvider"
+VERBOSE, WARNING = 0, 2
+
+
+class UnavailableError(Exception):
+    """This machine lacks what a target needs."""
+
+
+@functools.cache
+def _plugin_devices() -> list[ort.OrtEpDevice]:
+    ort.register_execution_provider_library("nibble", nibble.get_library_path())
+    return [device for device in ort.get_ep_devices() if device.ep_name in nibble.get_ep_names()]
+
+
+@functools.cache
+def _load_cuda_wheels() -> None:
+    """Loads the libraries that ORT's CUDA provider links to from NVIDIA's wheels, which are on no search path."""
+    wheels = importlib.util.find_spec("nvidia")
+    for root in (wheels and wheels.submodule_search_locations) or []:
+        for name in ("cudart", "nvrtc", "cublasLt", "cublas", "cufft", "curand", "cudnn"):
+            for path in Path(root).glob(f"*/lib/lib{name}.so.*"):
+                with contextlib.suppress(OSError):  # ORT reports any that it then misses
+                    ctypes.CDLL(str(path))
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str  # cpu, cuda, or mock: the CUDA provider in a process whose NIBBLE_LIBRARY has the mock beside it
+    route: str  # ep, custom_op, or ort: ORT's own kernels
+
+    def __str__(self) -> str:
+        return f"{self.backend}-{self.route}"
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.backend != "cpu"
+
+    @property
+    def memory(self) -> str:
+        """ORT's name for where tensors live. Without onnxruntime-gpu, "cuda" means the plugin's allocator."""
+        return "cuda" if self.on_gpu else "cpu"
+
+    def device(self) -> ort.OrtEpDevice:
+        provider = "NibbleCudaExecutionProvider" if self.on_gpu else "NibbleCpuExecutionProvider"
+        for device in _plugin_devices():
+            if device.ep_name == provider:
+                return device
+        if self.backend == "cuda":
+            raise UnavailableError("the plugin finds no CUDA device: no GPU, no driver, or CUDA was not built")
+        raise RuntimeError(f"the plugin does not offer {provider}")
+
+    def require(self) -> None:
+        if self.route != "ort":
+            self.device()
+        if self.on_gpu and self.route != "ep":
+            if ORT_CUDA not in ort.get_available_providers():
+                raise UnavailableError("ORT's CUDA provider needs onnxruntime-gpu")
+            _load_cuda_wheels()
+
+    def variants(self, op: str) -> list[str]:
+        """The kernel variants that can be forced on a node of type `op`."""
+        family = ("float_" if op == "MoE" else "quant_") if self.on_gpu else ""
+        return [name for name in self.device().ep_metadata["variants"].split(",") if name.startswith(family)]
+
+    def session(
+        self,
+        model: bytes | Path,
+        options: Mapping[str, str] | None = None,
+        *,
+        config: Mapping[str, str] | None = None,
+        log_level: int = WARNING,
+        threads: int = 3,
+        fallback: bool = False,
+        cuda_graphs: bool = False,
+    ) -> ort.InferenceSession:
+        """`options` are the plugin's, `config` ORT's. Without `fallback`, ORT's CPU provider may take no node."""
+        self.require()
+        settings, entries, providers = ort.SessionOptions(), dict(config or {}), None
+        settings.log_severity_level = log_level
+        settings.intra_op_num_threads = 1 if self.on_gpu else threads
+        if self.route == "ep":
+            settings.add_provider_for_devices([self.device()], dict(options or {}))
+        elif self.on_gpu:
+            providers = [(ORT_CUDA, {"enable_cuda_graph": str(int(cuda_graphs))})]
+        else:
+            providers = [("CPUExecutionProvider", {})]
+        if not fallback and (self.on_gpu or self.route == "ep"):
+            entries["session.disable_cpu_ep_fallback"] = "1"
+        if self.route == "custom_op":
+            entries |= {f"nibble.{key}": value for key, value in (options or {}).items()}
+        for key, value in entries.items():
+            settings.add_session_config_entry(key, value)
+        if self.route == "custom_op":
+            settings.register_custom_ops_library(nibble.get_library_path())
+        return ort.InferenceSession(model, settings, providers, enable_fallback=False)
+
+
+class Buffer:
+    """A tensor in a target's memory, between two guards. Guards, and a tensor given no values, read as NaN."""
+
+    GUARD = 256
+    POISON = 0xFF
+
+    def __init__(
+        self, target: Target, dtype: np.dtype[Any], shape: tuple[int, ...], values: Array | None = None, skew: int = 0
+    ) -> None:
+        """`skew` moves the tensor that many elements off its alignment."""
+        self._dtype, self._shape, self._where = dtype, shape, target.memory
+        start = self.GUARD + skew * dtype.itemsize
+        self._span = slice(start, start + math.prod(shape) * dtype.itemsize)
+        self._memory = ort.OrtValue.ortvalue_from_numpy(self._image(values), self._where)
+
+    def _image(self, values: Array | None) -> Array:
+        # Bytes, because ORT's Python layer does not convert bfloat16.
+        image = np.full(self._span.stop + self.GUARD, self.POISON, np.uint8)
+        if values is not None:
+            image[self._span] = values.reshape(-1).view(np.uint8)
+        return image
+
+    def write(self, values: Array | None) -> None:
+        self._memory.update_inplace(self._image(values))
+
+    @classmethod
+    def holding(cls, target: Target, values: Array, skew: int = 0) -> Buffer:
+        return cls(target, values.dtype, values.shape, np.ascontiguousarray(values), skew)
+
+    def bind(self, binder: Callable[..., None], name: str) -> None:
+        binder(name, self._where, 0, onnx_type(self._dtype), self._shape, self._memory.data_ptr() + self._span.start)
+
+    def read(self) -> Array:
+        host: Array = self._memory.numpy()
+        if (host[: self._span.start] != self.POISON).any() or (host[self._span.stop :] != self.POISON).any():
+            raise AssertionError("a kernel wrote outside its output")
+        return host[self._span].view(self._dtype).reshape(self._shape).copy()  # on the CPU, `host` dies with `self`
+
+
+def bind(session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> ort.IOBinding:
+    """The buffers must outlive the binding."""
+    binding = session.io_binding()
+    for name, buffer in inputs.items():
+        buffer.bind(binding.bind_input, name)
+    for name, buffer in outputs.items():
+        buffer.bind(binding.bind_output, name)
+    return binding
+
+
+@dataclass
+class Log:
+    text: str = ""
+
+    def variants(self) -> list[str]:
+        """The kernel variants that ran, in order of first use. They are logged at the verbose level."""
+        return list(dict.fromkeys(re.findall(r"\bvariant=(\w+)", self.text)))
+
+
+@contextlib.contextmanager
+def captured_log() -> Iterator[Log]:
+    """What ORT's logger writes to the process's standard error; the text is there once the block ends."""
+    log, stderr = Log(), os.dup(2)
+    with tempfile.TemporaryFile() as file:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            file.seek(0)
+            log.text = file.read().decode(errors="replace")

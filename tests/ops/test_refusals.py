@@ -1,0 +1,179 @@
+"""Malformed nodes, bad options, and nodes that we do not support: each gets a message that names the cause."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from .checks import NODE_NAME, ORT_ERRORS, assert_matches, assert_names, model_of, run, with_attributes
+from .layers import F16, F32, Dense, Experts, random_bytes
+from .runtime import VERBOSE, captured_log
+
+DENSE, EXPERTS = Dense(zeros=True, bias=True), Experts(zeros=True, bias=True)
+UNQUANTIZED = Experts(bits=None, bias=True)
+
+
+def prepared(layer, **changes):
+    """The node and one run's inputs; each of `changes` maps the input of that name, or None, to its replacement."""
+    rng = np.random.default_rng(0)
+    node, feeds = layer.node(rng), layer.feeds(rng, 5)
+    for name, function in changes.items():
+        tensors = feeds if name in feeds else node.inputs
+        if (changed := function(tensors.pop(name, None))) is not None:
+            tensors[name] = np.ascontiguousarray(changed)
+    return node, {name: feeds[name] for name in layer.feeds(rng, 5)}
+
+
+def short(axis):
+    return lambda array: np.delete(array, 0, axis)
+
+
+def g_idx(first):
+    return lambda _: np.concatenate([[first], np.arange(1, DENSE.k) // DENSE.block]).astype(np.int32)
+
+
+# A layer, changes to its inputs, and what the message must name besides the node.
+MALFORMED = {
+    "B-rows": (DENSE, {"B": short(0)}, r"\bB\b"),
+    "B-blocks": (DENSE, {"B": short(1)}, r"\bB\b"),
+    "B-bytes": (DENSE, {"B": short(2)}, r"\bB\b"),
+    "scales": (DENSE, {"scales": lambda scales: scales.ravel()[1:]}, "scales"),
+    "zero-points": (DENSE, {"zero_points": short(1)}, "zero_points"),
+    "bias": (DENSE, {"bias": short(0)}, "bias"),
+    "g_idx-too-large": (DENSE, {"g_idx": g_idx(12)}, "g_idx"),
+    "g_idx-negative": (DENSE, {"g_idx": g_idx(-1)}, "g_idx"),
+    "N-above-B": (with_attributes(DENSE, N=640), {}, r"\b[BN]\b"),
+    "N-negative": (with_attributes(DENSE, N=-80), {}, r"\bN\b"),
+    "N-overflows": (with_attributes(DENSE, N=2**58 + 80), {}, r"\b[BN]\b"),
+    "K-overflows": (with_attributes(DENSE, K=2**63 - 1), {}, r"\b[ABK]\b"),
+    "block-zero": (with_attributes(DENSE, block_size=0), {}, "block_size"),
+    "block-not-a-power-of-two": (Dense(block=48), {}, "block_size"),
+    "block-overflows": (with_attributes(DENSE, block_size=2**62), {}, r"block_size|\bB\b"),
+    "sm80-ragged": (Dense(k=96, attributes={"weight_prepacked": 1}), {}, r"weight_prepacked|\bB\b"),
+    "k-above-experts": (with_attributes(EXPERTS, k=7), {}, r"\bk\b.*(expert|6)"),
+    "k-zero": (with_attributes(EXPERTS, k=0), {}, r"\bk\b"),
+    "sparse-mixer-k3": (with_attributes(EXPERTS, k=3, use_sparse_mixer=1), {}, "use_sparse_mixer"),
+    "fc1-weights": (EXPERTS, {"fc1_experts_weights": short(2)}, "fc1_experts_weights"),
+    "fc2-experts": (EXPERTS, {"fc2_experts_weights": short(0)}, "fc2_experts_weights"),
+    "fc1-scales": (EXPERTS, {"fc1_scales": short(0)}, "fc1_scales"),
+    "fc2-scales": (EXPERTS, {"fc2_scales": short(2)}, "fc2_scales"),
+    "fc2-scales-missing": (EXPERTS, {"fc2_scales": lambda _: None}, "fc2_scales"),
+    "fc1-bias": (EXPERTS, {"fc1_experts_bias": short(1)}, "fc1_experts_bias"),
+    "fc2-zero-points": (EXPERTS, {"fc2_zero_points": short(1)}, "fc2_zero_points"),
+    "fc3-scales": (Experts(activation="silu", fc3=True), {"fc3_scales": short(1)}, "fc3_scales"),
+    "swiglu-without-up": (Experts(activation="relu", attributes={"activation_type": "swiglu"}), {}, "fc[123]_|swiglu"),
+    "layout-ambiguous": (Experts(inter=128, activation="relu", cuda_shape=True), {}, "weights_layout"),
+    "unquantized-fc2": (UNQUANTIZED, {"fc2_experts_weights": short(2)}, "fc[12]_experts_weights"),
+    "unquantized-bias": (UNQUANTIZED, {"fc2_experts_bias": short(0)}, "fc2_experts_bias"),
+}
+
+
+@pytest.mark.parametrize("fault", MALFORMED)
+def test_malformed_node_fails_at_load(target, fault):
+    layer, changes, cause = MALFORMED[fault]
+    with pytest.raises(ORT_ERRORS) as error:
+        target.session(model_of(*prepared(layer, **changes), fixed_axes=0), fallback=True)
+    assert_names(error.value, NODE_NAME, cause)
+
+
+WRONG_INPUTS = {
+    "A-width": (DENSE, {"A": short(1)}, r"\bA\b"),
+    "input-width": (EXPERTS, {"input": short(1)}, r"\binput\b"),
+    "logit-rows": (EXPERTS, {"router_probs": short(0)}, "router_probs"),
+    "logit-columns": (EXPERTS, {"router_probs": short(1)}, "router_probs"),
+    "router-weights": (replace(EXPERTS, router_weights=True), {"router_weights": short(0)}, "router_weights"),
+    "unquantized-logit-rows": (UNQUANTIZED, {"router_probs": short(0)}, "router_probs"),
+}
+
+
+@pytest.mark.parametrize("fault", WRONG_INPUTS)
+def test_wrong_input_fails_its_run_only(target, fault):
+    layer, changes, cause = WRONG_INPUTS[fault]
+    node, feeds = prepared(layer)
+    session = target.session(model_of(node, feeds, fixed_axes=0))
+    with pytest.raises(ORT_ERRORS) as error:
+        run(target, session, *prepared(layer, **changes))
+    assert_names(error.value, NODE_NAME, cause)
+    assert_matches(target, session, node, feeds)
+
+
+@pytest.mark.parametrize("fault", ["A-width", "input-width", "logit-columns"])
+def test_wrong_declared_shape_fails_at_load(target, fault):
+    layer, changes, cause = WRONG_INPUTS[fault]
+    with pytest.raises(ORT_ERRORS) as error:
+        target.session(model_of(*prepared(layer, **changes)), fallback=True)
+    # ORT's shape inference may find a MatMulNBits fault before we see the node.
+    assert_names(error.value, NODE_NAME, f"{cause}|ShapeInferenceError")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "causes"),
+    [
+        ("weight_layout", "raw", ["weight_layout", "weights_layout", "accuracy_level", "variant"]),
+        ("weights_layout", "sm80", ["weights_layout", "sm80", "raw", "cuda"]),
+        ("accuracy_level", "5", ["accuracy_level", r"\b5\b", r"\b4\b"]),
+        ("accuracy_level", "high", ["accuracy_level", "high"]),
+        ("variant", "fastest", ["variant", "fastest"]),
+    ],
+)
+def test_bad_option_lists_what_is_known(target, key, value, causes):
+    with pytest.raises(ORT_ERRORS) as error:
+        target.session(model_of(*prepared(DENSE)), {key: value}, fallback=True)
+    assert_names(error.value, *causes, *(target.variants("MatMulNBits") if key == "variant" else []))
+
+
+def fp4_scales(scales):
+    return np.ones(scales.shape, ml_dtypes.float8_e4m3fn)
+
+
+FP4 = {
+    "fc1_scales": fp4_scales,
+    "fc2_scales": fp4_scales,
+    "fc1_global_scale": lambda _: np.ones(EXPERTS.experts, F32),
+    "fc2_global_scale": lambda _: np.ones(EXPERTS.experts, F32),
+}
+FLOAT_ZEROS = {"zero_points": lambda _: (random_bytes(np.random.default_rng(0), DENSE.n, 12) / 17).astype(F16)}
+# A layer, changes to its inputs, the reason, and whether ORT's CPU provider then computes it rightly.
+UNSUPPORTED = {
+    "dense-int2": (Dense(bits=2), {}, r"bits", True),
+    "float-zero-points": (DENSE, FLOAT_ZEROS, "zero_points", True),
+    "g_idx": (Dense(), {"g_idx": g_idx(5)}, "g_idx", True),
+    "experts-int2": (Experts(bits=2, block=None), {}, "bits", True),
+    "fp4": (Experts(block=16, cuda_shape=True, attributes={"quant_type": "nvfp4"}), FP4, "fp4|quant_type", False),
+    "activation": (with_attributes(EXPERTS, activation_type="mish"), {}, "activation_type.*mish", False),
+    "swiglu-fusion": (with_attributes(EXPERTS, swiglu_fusion=3), {}, "swiglu_fusion", False),
+    "weight-prepacked": (with_attributes(DENSE, weight_prepacked=3), {}, "weight_prepacked", False),
+}
+
+
+@pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
+@pytest.mark.parametrize("feature", UNSUPPORTED)
+def test_provider_declines_and_says_why(target, feature):
+    layer, changes, reason, ort_computes_it = UNSUPPORTED[feature]
+    node, feeds = prepared(layer, **changes)
+    with captured_log() as log, pytest.raises(ORT_ERRORS):
+        target.session(model_of(node, feeds))
+    warnings = "\n".join(line for line in log.text.splitlines() if "[W:" in line)
+    assert_names(warnings, NODE_NAME, reason)
+    if ort_computes_it:
+        with captured_log() as log:
+            session = target.session(model_of(node, feeds), fallback=True, log_level=VERBOSE)
+            assert_matches(replace(target, backend="cpu"), session, node, feeds)
+        assert not log.variants(), "a kernel of ours ran"
+
+
+@pytest.mark.targets("cpu-custom_op", "cuda-custom_op")
+@pytest.mark.parametrize("feature", UNSUPPORTED)
+def test_custom_op_fails_and_says_why(target, feature):
+    layer, changes, reason, _ = UNSUPPORTED[feature]
+    with pytest.raises(ORT_ERRORS) as error:
+        target.session(model_of(*prepared(layer, **changes)), fallback=True)
+    assert_names(error.value, NODE_NAME, reason)
+
+
+@pytest.mark.parametrize("layer", [DENSE, EXPERTS], ids=["dense", "experts"])
+def test_unknown_attribute_is_not_ignored(target, layer):
+    with captured_log() as log, pytest.raises(ORT_ERRORS) as error:
+        target.session(model_of(*prepared(with_attributes(layer, weights_transposed=1))))
+    assert_names(f"{error.value}\n{log.text}", "weights_transposed")

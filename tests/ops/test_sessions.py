@@ -1,0 +1,124 @@
+"""Behaviour beyond one node and one run: chains, repeats, threads and host tensors."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from .checks import assert_close, model_of, run
+from .graph import Graph
+from .layers import BF16, F16, F32, Dense, Experts, fed
+from .reference import evaluate, tolerance
+from .runtime import VERBOSE, Buffer, bind, captured_log
+
+LAYERS = {
+    "dense": Dense(n=96, k=1024),
+    "dense-level4": Dense(n=96, k=1024, dtype=F32, attributes={"accuracy_level": 4}),
+    "experts": Experts(hidden=128, inter=64, experts=16, top_k=4, dtype=BF16),
+    "experts-f32": Experts(hidden=128, inter=64, experts=16, top_k=4, dtype=F32),
+    "unquantized": Experts(hidden=128, inter=64, experts=16, top_k=4, bits=None),
+}
+
+
+class Chain:
+    """Blocks of a projection, a router and experts, each fed by the last.
+
+    A twin graph exposes every tensor, so that each node is judged on the inputs that it was really given.
+    """
+
+    def __init__(self, dtype, rng):
+        self.dtype, self.steps, source = dtype, [], "x"
+        experts = Experts(hidden=96, inter=64, experts=8, dtype=dtype, activation="identity")
+        for block, bits in enumerate((4, None, 8, 4)):
+            hidden, logits, out = (f"{name}{block}" for name in ("hidden", "logits", "out"))
+            self.steps += [
+                (Dense(n=96, k=96, dtype=dtype).node(rng), {"A": source}, hidden),
+                (Dense(n=8, k=96, dtype=dtype, bits=8).node(rng), {"A": hidden}, logits),
+                (replace(experts, bits=bits).node(rng), {"input": hidden, "router_probs": logits}, out),
+            ]
+            source = out
+        self.widths = {output: node.attributes.get("N", 96) for node, _, output in self.steps}
+        self.last = source
+
+    def run(self, target, x, outputs):
+        graph = Graph()
+        graph.input("x", x)
+        for node, wires, output in self.steps:
+            graph.add(f"make_{output}", node, wires, output)
+        for name in outputs:
+            graph.output(name, self.dtype)
+        session = target.session(graph.model())
+        inputs = {"x": Buffer.holding(target, x)}
+        results = {name: Buffer(target, self.dtype, (len(x), self.widths[name])) for name in outputs}
+        binding = bind(session, inputs, results)
+        for _ in range(2):  # ORT reuses memory by a plan that it draws up in the first run
+            session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return {name: buffer.read() for name, buffer in results.items()}
+
+
+@pytest.mark.parametrize("rows", [1, 150])
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_chained_nodes(target, dtype, rows):
+    rng = np.random.default_rng(rows)
+    chain, x = Chain(dtype, rng), rng.standard_normal((rows, 96)).astype(dtype)
+    tensors = chain.run(target, x, list(chain.widths)) | {"x": x}
+    for node, wires, output in chain.steps:
+        expected = evaluate(fed(node, {role: tensors[name] for role, name in wires.items()}))
+        assert np.isfinite(expected).all(), f"the inputs of {output} are not finite"
+        assert_close(tensors[output], expected, tolerance(dtype, on_gpu=target.on_gpu), output)
+    last = chain.run(target, x, [chain.last])[chain.last]
+    assert last.tobytes() == tensors[chain.last].tobytes(), "the result changes when ORT may reuse the buffers between"
+
+
+@pytest.mark.parametrize("rows", [1, 600])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_runs_repeat_bit_for_bit(target, layer, rows):
+    rng = np.random.default_rng(0)
+    node, feeds, other = LAYERS[layer].node(rng), LAYERS[layer].feeds(rng, rows), LAYERS[layer].feeds(rng, 9)
+    results = set()
+    for _ in range(2):
+        session = target.session(model_of(node, feeds))
+        for _ in range(10 if target.backend == "cuda" else 2):
+            output = run(target, session, node, feeds)
+            results.add(output.tobytes())
+            run(target, session, node, other)  # leaves other values in the scratch memory
+    assert np.isfinite(output.astype(F32)).all(), "the output is not finite"
+    assert len(results) == 1, f"{len(results)} different results"
+
+
+@pytest.mark.parametrize("layer", ["dense", "experts", "unquantized"])
+def test_threads_share_a_session(target, layer):
+    rng = np.random.default_rng(0)
+    node, jobs = LAYERS[layer].node(rng), [LAYERS[layer].feeds(rng, rows) for rows in (1, 2, 5, 17, 40, 90)]
+    session = target.session(model_of(node, jobs[0]))
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        outputs = list(pool.map(lambda feeds: [run(target, session, node, feeds) for _ in range(8)], jobs))
+    for feeds, repeats in zip(jobs, outputs, strict=True):
+        expected = evaluate(fed(node, feeds))
+        for found in repeats:
+            assert_close(found, expected, tolerance(found.dtype, on_gpu=target.on_gpu), f"{len(found)} rows")
+
+
+def test_host_arrays_around_an_operator_of_ort(target):
+    """A plain `run`, on a graph in which our provider hands a tensor to another and takes it back."""
+    rng = np.random.default_rng(0)
+    dense, experts = Dense(n=128, dtype=F32), Experts(dtype=F32)
+    first, second = dense.node(rng), experts.node(rng)
+    x, logits = dense.feeds(rng, 30)["A"], experts.feeds(rng, 30)["router_probs"]
+    graph = Graph()
+    graph.input("x", x)
+    graph.input("logits", logits)
+    graph.add("first", first, {"A": "x"}, "hidden")
+    graph.proto.node.append(helper.make_node("Neg", ["hidden"], ["negated"]))
+    graph.add("second", second, {"input": "negated", "router_probs": "logits"}, "y")
+    graph.output("y", F32)
+    with captured_log() as log:
+        session = target.session(graph.model(), fallback=True, log_level=VERBOSE)
+        (found,) = session.run(None, {"x": x, "logits": logits})
+    hidden = evaluate(fed(first, {"A": x}))
+    expected = evaluate(fed(second, {"input": -hidden, "router_probs": logits}))
+    assert_close(found, expected, tolerance(F32, on_gpu=target.on_gpu))
+    assert log.variants(), "the log shows no kernel of ours"
