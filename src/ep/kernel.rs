@@ -1,0 +1,92 @@
+//! The kernel of one claimed node.
+
+use std::ffi::c_int;
+
+use super::registry::Recipe;
+use crate::error::Result;
+use crate::gpu::Stream;
+use crate::ops::{Op, Operator, Target};
+use crate::ort::{self, Api, Exported, KernelContext, KernelInfo, method, sys};
+
+pub(super) struct Kernel {
+    api: Api,
+    op: Op,
+    operator: Operator,
+    default_stream: Stream,
+    /// Until the weights are repacked. That waits for the runtime to offer the first of them, since it then frees
+    /// each node's before the next node's are repacked; at creation, every weight would be held twice.
+    pending: Option<KernelInfo>,
+}
+
+impl Kernel {
+    /// # Safety
+    /// `info` is that of a kernel being created, which it outlives.
+    pub unsafe fn new(recipe: &Recipe, op: Op, info: *const sys::OrtKernelInfo) -> Result<Self> {
+        let Recipe { api, target, prepacking, .. } = *recipe;
+        // SAFETY: the caller's promise.
+        let info = unsafe { KernelInfo::new(api, info) };
+        // SAFETY: the kernel has taken no weight yet.
+        let operator = Operator::new(&unsafe { info.node(op) }?, recipe.options.clone(), target)?;
+        let default_stream = match target {
+            Target::Cpu => Stream(0),
+            Target::Gpu(device) => device.stream()?,
+        };
+        let mut kernel = Self { api, op, operator, default_stream, pending: Some(info) };
+        if !prepacking {
+            kernel.prepare()?;
+        }
+        Ok(kernel)
+    }
+
+    fn prepare(&mut self) -> Result<()> {
+        // SAFETY: the kernel takes no weight while `pending` is set.
+        self.pending.take().map_or(Ok(()), |info| self.operator.prepare(&unsafe { info.node(self.op) }?))
+    }
+}
+
+impl Exported for Kernel {
+    type Table = sys::OrtKernelImpl;
+
+    fn api(&self) -> Api {
+        self.api
+    }
+
+    fn table(&self) -> Self::Table {
+        sys::OrtKernelImpl {
+            ort_version_supported: self.api.version,
+            Compute: Some(compute),
+            Release: Some(ort::release::<Self>),
+            PrePackWeight: Some(offer_constant),
+            ..Default::default()
+        }
+    }
+}
+
+unsafe extern "C" fn offer_constant(
+    this: *mut sys::OrtKernelImpl,
+    _value: *const sys::OrtValue,
+    index: c_int,
+    _allocator: *mut sys::OrtAllocator,
+    _cache: *mut sys::OrtSharedPrePackedWeightCache,
+    is_taken: *mut bool,
+) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract; a session that is loading calls a kernel from one thread.
+    unsafe {
+        let kernel = ort::state_mut::<Kernel>(this);
+        kernel.api.guard(|| {
+            kernel.prepare()?;
+            kernel.operator.mark_constant(index as usize);
+            *is_taken = kernel.operator.has_taken(index as usize);
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn compute(this: *mut sys::OrtKernelImpl, context: *mut sys::OrtKernelContext) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract.
+    unsafe {
+        method(this, |kernel: &Kernel| {
+            kernel.operator.run(&KernelContext::new(kernel.api, context, kernel.default_stream)?)
+        })
+    }
+}

@@ -1,0 +1,40 @@
+//! `MemcpyFromHost` and `MemcpyToHost`. Without them the runtime hands a device's node a host pointer, in silence.
+
+use super::transfer::copy;
+use crate::error::Error;
+use crate::gpu::Device;
+use crate::ops::Call;
+use crate::ort::{self, Api, Exported, KernelContext, method, sys};
+
+pub(super) struct Memcpy {
+    pub api: Api,
+    pub device: &'static Device,
+}
+
+impl Exported for Memcpy {
+    type Table = sys::OrtKernelImpl;
+
+    fn api(&self) -> Api {
+        self.api
+    }
+
+    fn table(&self) -> Self::Table {
+        sys::OrtKernelImpl {
+            ort_version_supported: self.api.version,
+            Compute: Some(compute),
+            Release: Some(ort::release::<Self>),
+            ..Default::default()
+        }
+    }
+}
+
+unsafe extern "C" fn compute(this: *mut sys::OrtKernelImpl, context: *mut sys::OrtKernelContext) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract.
+    unsafe {
+        method(this, |&Memcpy { api, device }: &Memcpy| {
+            let call = KernelContext::new(api, context, device.stream()?)?;
+            let from = call.activation(0)?.ok_or_else(|| Error::Invalid("a copy has no input".into()))?;
+            copy(device, Some(call.stream()?), &from, &call.output(&from.dims)?)
+        })
+    }
+}

@@ -1,0 +1,14 @@
+//! The plugin providers. Every `extern "C"` function here is called only by the runtime, under the contract of the
+//! table that holds it.
+#![allow(unsafe_code)]
+
+mod allocator;
+mod factory;
+mod kernel;
+mod memcpy;
+mod provider;
+mod registry;
+mod stream;
+mod transfer;
+
+pub use factory::Factory;

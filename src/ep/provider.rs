@@ -1,0 +1,140 @@
+//! The provider of one session on one device: it decides which nodes are ours.
+
+use std::ffi::{CStr, c_char};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use super::registry::{OPSET, Recipe, Registry};
+use super::stream::SyncStream;
+use crate::error::{Error, Result};
+use crate::gpu::Device;
+use crate::ops::{self, Node, Options, SESSION_PREFIX, Target};
+use crate::ort::{self, Api, Exported, GraphNode, Logger, call, method, sys};
+
+pub(super) struct Provider {
+    name: &'static CStr,
+    recipe: Recipe,
+    registry: Registry,
+    logger: Logger,
+    /// Whether the runtime's CPU provider may take what we decline.
+    fallback: bool,
+    _tenancy: Option<Arc<Tenancy>>,
+}
+
+/// Shared by the sessions on one device. When the last has gone, the driver gets the pool's memory back.
+struct Tenancy(&'static Device);
+
+impl Tenancy {
+    fn of(device: &'static Device) -> Arc<Self> {
+        static ALL: Mutex<Vec<Weak<Tenancy>>> = Mutex::new(Vec::new());
+        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|tenancy| tenancy.strong_count() > 0);
+        all.iter().filter_map(Weak::upgrade).find(|tenancy| std::ptr::eq(tenancy.0, device)).unwrap_or_else(|| {
+            let tenancy = Arc::new(Self(device));
+            all.push(Arc::downgrade(&tenancy));
+            tenancy
+        })
+    }
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        self.0.trim();
+    }
+}
+
+impl Provider {
+    pub fn new(
+        api: Api,
+        name: &'static CStr,
+        target: Target,
+        config: &[(String, String)],
+        logger: Logger,
+    ) -> Result<Self> {
+        let is_set = |name: &str| config.iter().any(|(key, value)| key == name && value == "1");
+        // The runtime files provider options among the session's entries.
+        let own_prefix = format!("ep.{}.", name.to_string_lossy().to_lowercase());
+        let options = Options::parse(config, &[SESSION_PREFIX, &own_prefix])?;
+        let recipe = Recipe { api, target, options, prepacking: !is_set("session.disable_prepacking") };
+        let tenancy = match target {
+            Target::Cpu => None,
+            Target::Gpu(device) => Some(Tenancy::of(device)),
+        };
+        let (registry, fallback) = (Registry::new(name, &recipe)?, !is_set("session.disable_cpu_ep_fallback"));
+        Ok(Self { name, recipe, registry, logger, fallback, _tenancy: tenancy })
+    }
+
+    /// The runtime drops an error that is raised here, so a node that must fail is claimed, and fails as its kernel
+    /// is created.
+    fn reason_to_decline(&self, node: &Node, opset: i32) -> Option<String> {
+        match ops::check(node, &self.recipe.options) {
+            _ if opset != OPSET => Some(format!("{node}: opset {opset} is unknown")),
+            // Nothing could take this node, and the runtime's own error would not say why.
+            Err(Error::Unsupported(_)) if !self.fallback && ops::has_unknown_value(node) => None,
+            Err(Error::Unsupported(reason)) => Some(reason),
+            _ => None,
+        }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        match self.recipe.target {
+            Target::Cpu => Ok(()),
+            Target::Gpu(device) => SyncStream::new(self.recipe.api, device)?.synchronize(),
+        }
+    }
+}
+
+impl Exported for Provider {
+    type Table = sys::OrtEp;
+
+    fn api(&self) -> Api {
+        self.recipe.api
+    }
+
+    fn table(&self) -> Self::Table {
+        sys::OrtEp {
+            ort_version_supported: self.recipe.api.version,
+            GetName: Some(name),
+            GetCapability: Some(claim_nodes),
+            GetKernelRegistry: Some(registry),
+            Sync: Some(synchronize),
+            ..Default::default()
+        }
+    }
+}
+
+unsafe extern "C" fn name(this: *const sys::OrtEp) -> *const c_char {
+    // SAFETY: the table's contract.
+    unsafe { ort::state::<Provider>(this) }.name.as_ptr()
+}
+
+unsafe extern "C" fn claim_nodes(
+    this: *mut sys::OrtEp,
+    graph: *const sys::OrtGraph,
+    claims: *mut sys::OrtEpGraphSupportInfo,
+) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract.
+    unsafe {
+        method(this, |provider: &Provider| {
+            let (api, name) = (provider.api(), provider.name.to_string_lossy());
+            for candidate in GraphNode::unclaimed(api, graph)? {
+                let Some(node) = candidate.read()? else { continue };
+                match provider.reason_to_decline(&node, candidate.since_version()?) {
+                    Some(reason) => provider.logger.warning(&format!("{name} declines {reason}")),
+                    None => call!(api, ep.EpGraphSupportInfo_AddSingleNode(claims, candidate.node))?,
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn registry(this: *mut sys::OrtEp, out: *mut *const sys::OrtKernelRegistry) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract.
+    unsafe { *out = ort::state::<Provider>(this).registry.kernels.get() };
+    std::ptr::null_mut()
+}
+
+unsafe extern "C" fn synchronize(this: *mut sys::OrtEp) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract.
+    unsafe { method(this, Provider::synchronize) }
+}

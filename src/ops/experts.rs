@@ -1,0 +1,247 @@
+//! The weights of a `QMoE` or `MoE` node: which sizes and byte order their shapes mean, and views of them.
+
+use super::checked::count_rows;
+use super::dense::{expect_granule, supported_bits};
+use super::node::Named;
+use super::shape::product;
+use super::{Element, Node, Shape};
+use crate::error::{Error, Result};
+use crate::float::Float;
+use crate::quant::{IntValues, Matrix, Order, Projection, Values, Zeros};
+
+/// Where the gate and up channels are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Gating {
+    None,
+    Interleaved,
+    Halves,
+    /// The gate is FC1 and up is FC3.
+    Separate,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Quantization {
+    /// 2, 4 or 8 by the time that shapes are read.
+    pub bits: usize,
+    pub block: Option<usize>,
+    /// `None` where neither the node nor the user says.
+    pub order: Option<Order>,
+}
+
+/// One way to read the shapes of a node's weights.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Layout {
+    pub experts: usize,
+    pub hidden: usize,
+    pub inter: usize,
+    pub gating: Gating,
+    quantization: Option<Quantization>,
+    /// Codes are declared as `[E, K, N/pack]`, as CUDA exports do, not as `[E, N, K/pack]`.
+    transposed: bool,
+}
+
+/// The inputs of FC1, FC2 or FC3.
+struct Inputs<'a> {
+    weights: Named<'a>,
+    scales: Option<Named<'a>>,
+    zeros: Option<Named<'a>>,
+    bias: Option<Named<'a>>,
+}
+
+impl<'a> Inputs<'a> {
+    fn of(node: &'a Node, fc: usize, quantized: bool) -> Result<Self> {
+        Ok(Self {
+            weights: node.required(&format!("fc{fc}_experts_weights"))?,
+            scales: quantized.then(|| node.required(&format!("fc{fc}_scales"))).transpose()?,
+            zeros: node.optional(&format!("fc{fc}_zero_points")),
+            bias: node.optional(&format!("fc{fc}_experts_bias")),
+        })
+    }
+}
+
+fn weight_dims(weights: Named) -> Result<Option<[usize; 3]>> {
+    let Some(dims) = weights.dims() else { return Ok(None) };
+    // No size that is derived from these, in codes or in bits, can then overflow.
+    product(&format!("input {}", weights.name), &[&dims[..], &[16]].concat())?;
+    match <[usize; 3]>::try_from(&dims[..]) {
+        Ok(dims) if !dims.contains(&0) => Ok(Some(dims)),
+        _ => Err(weights.mismatch("three dimensions, none of them 0", Shape::of(&dims))),
+    }
+}
+
+/// The number of experts, if FC1's shape is known.
+pub(super) fn count(node: &Node) -> Result<Option<usize>> {
+    Ok(weight_dims(node.required("fc1_experts_weights")?)?.map(|[experts, ..]| experts))
+}
+
+/// The reading that all the shapes agree with; `None` while some are not known.
+pub(super) fn find_layout(
+    node: &Node,
+    gatings: &[Gating],
+    quantization: Option<Quantization>,
+) -> Result<Option<Layout>> {
+    check_types(node, quantization.is_some())?;
+    let fc1 = weight_dims(node.required("fc1_experts_weights")?)?;
+    let (Some(fc1), true) =
+        (fc1, node.weights().all(|(_, input)| input.shape.as_ref().and_then(Shape::known).is_some()))
+    else {
+        return Ok(None);
+    };
+    let transposes: &[bool] = if quantization.is_some() { &[false, true] } else { &[false] };
+    let readings = transposes.iter().flat_map(|&transposed| {
+        gatings.iter().map(move |&gating| Layout::from_fc1(fc1, gating, quantization, transposed))
+    });
+    let mut judged: Vec<_> = readings.map(|layout| (layout, layout.check_shapes(node))).collect();
+    let fits: Vec<_> = judged.iter().filter(|(_, verdict)| verdict.is_ok()).map(|&(layout, _)| layout).collect();
+    match fits[..] {
+        [] => {
+            // The error to report is that of the reading which the author most likely meant.
+            judged.sort_by_key(|(layout, _)| layout.disagreements(node));
+            judged.swap_remove(0).1.map(|()| None)
+        }
+        [only] => Ok(Some(only)),
+        [raw, ..] if quantization.is_some_and(|quantization| quantization.order.is_some()) => Ok(Some(raw)),
+        // CUDA exports are never f32.
+        [raw, ..] if node.required("input")?.floats()?.kind == Float::F32 && !node.widened => Ok(Some(raw)),
+        _ => Err(Error::Invalid(
+            "input fc1_experts_weights: the shapes fit both raw and CUDA-prepacked weights, and the node has no \
+             weights_prepacked attribute; set the option weights_layout=raw|cuda"
+                .into(),
+        )),
+    }
+}
+
+fn check_types(node: &Node, quantized: bool) -> Result<()> {
+    let has_fc3 = node.optional("fc3_experts_weights").is_some();
+    let mut fc3_inputs = node.op.inputs().iter().filter(|name| name.starts_with("fc3_"));
+    if let (false, Some(stray)) = (has_fc3, fc3_inputs.find_map(|name| node.optional(name))) {
+        return Err(stray.mismatch("none without fc3_experts_weights", "one"));
+    }
+    let weight_type = if quantized { Element::U8 } else { node.required("input")?.input.element };
+    for fc in 1..=2 + usize::from(has_fc3) {
+        let Inputs { weights, scales, zeros, bias } = Inputs::of(node, fc, quantized)?;
+        weights.expect_element(weight_type)?;
+        zeros.map(|zeros| zeros.expect_element(Element::U8)).transpose()?;
+        bias.map(Named::floats).transpose()?;
+        if let Some(scales) = scales {
+            scales.expect_element(Element::Float(node.required("fc1_scales")?.floats()?.kind))?;
+        }
+    }
+    Ok(())
+}
+
+impl Layout {
+    fn from_fc1(dims: [usize; 3], gating: Gating, quantization: Option<Quantization>, transposed: bool) -> Self {
+        let [experts, rows, columns] = dims;
+        let columns = quantization.map_or(columns, |quantization| columns * 8 / quantization.bits);
+        let (channels, hidden) = if transposed { (columns, rows) } else { (rows, columns) };
+        let inter = channels.div_ceil(gating.fc1_channels_per_output());
+        Self { experts, hidden, inter, gating, quantization, transposed }
+    }
+
+    /// The channels and the depth of FC1, FC2 or FC3.
+    fn sizes(&self, fc: usize) -> (usize, usize) {
+        match fc {
+            1 => (self.inter * self.gating.fc1_channels_per_output(), self.hidden),
+            2 => (self.hidden, self.inter),
+            _ => (self.inter, self.hidden),
+        }
+    }
+
+    /// The length of a last dimension that holds `count` weights or zero points.
+    fn packed(&self, count: usize) -> usize {
+        self.quantization.map_or(count, |quantization| (count * quantization.bits).div_ceil(8))
+    }
+
+    fn inputs<'a>(&self, node: &'a Node, fc: usize) -> Result<Inputs<'a>> {
+        Inputs::of(node, fc, self.quantization.is_some())
+    }
+
+    fn check_shapes(&self, node: &Node) -> Result<()> {
+        self.verdicts(node)?.into_iter().collect()
+    }
+
+    fn disagreements(&self, node: &Node) -> usize {
+        self.verdicts(node).map_or(usize::MAX, |verdicts| verdicts.iter().filter(|verdict| verdict.is_err()).count())
+    }
+
+    /// Whether each input has the shape that this reading gives it.
+    fn verdicts(&self, node: &Node) -> Result<Vec<Result<()>>> {
+        let experts = self.experts;
+        let mut verdicts = Vec::new();
+        for fc in 1..=if self.gating == Gating::Separate { 3 } else { 2 } {
+            let Inputs { weights, scales, zeros, bias } = self.inputs(node, fc)?;
+            let (channels, depth) = self.sizes(fc);
+            let (rows, columns) = if self.transposed { (depth, channels) } else { (channels, depth) };
+            verdicts.push(weights.expect_shape(&[&[experts, rows, self.packed(columns)]]).map(drop));
+            verdicts.extend(scales.map(|scales| self.check_scales(scales, channels, depth)));
+            verdicts.extend(zeros.map(|zeros| self.zeros(zeros, channels, depth).map(drop)));
+            verdicts.extend(bias.map(|bias| bias.expect_shape(&[&[experts, channels]]).map(drop)));
+        }
+        verdicts.push(count_rows(node.required("input")?, self.hidden).map(drop));
+        Ok(verdicts)
+    }
+
+    fn groups(&self, depth: usize) -> usize {
+        self.quantization.and_then(|quantization| quantization.block).map_or(1, |block| depth.div_ceil(block))
+    }
+
+    fn check_scales(&self, scales: Named, channels: usize, depth: usize) -> Result<()> {
+        match self.groups(depth) {
+            1 => scales.expect_shape(&[&[self.experts, channels], &[self.experts, channels, 1]]).map(drop),
+            groups => scales.expect_shape(&[&[self.experts, channels, groups]]).map(drop),
+        }
+    }
+
+    fn zeros<'a>(&self, zeros: Named<'a>, channels: usize, depth: usize) -> Result<Zeros<'a>> {
+        let groups = self.groups(depth);
+        let choices: [&[usize]; 2] =
+            [&[self.experts, channels, self.packed(groups)], &[self.experts, self.packed(channels)]];
+        match zeros.expect_shape(if groups == 1 { &choices } else { &choices[..1] })? {
+            0 => Ok(Zeros::PerBlock(zeros.bytes())),
+            _ => Ok(Zeros::PerChannel(zeros.bytes())),
+        }
+    }
+
+    fn matrix<'a>(&self, node: &'a Node, fc: usize) -> Result<Matrix<'a>> {
+        let Inputs { weights, scales, zeros, bias } = self.inputs(node, fc)?;
+        let (channels, depth) = self.sizes(fc);
+        let values = match self.quantization.zip(scales) {
+            None => Values::Float(weights.floats()?),
+            Some((Quantization { bits, block, order }, scales)) => {
+                let bits = supported_bits(bits)?;
+                let order = order.unwrap_or(if self.transposed { Order::Sm80 } else { Order::Raw });
+                expect_granule(weights, order, bits, channels, depth)?;
+                let row_bytes = self.packed(depth);
+                let stored = weights.dims().map_or(0, |dims| dims[1] * dims[2]);
+                if stored != channels * row_bytes {
+                    return Err(weights.mismatch("channels that fill whole bytes", format_args!("K = {depth}")));
+                }
+                let zeros = zeros.map(|zeros| self.zeros(zeros, channels, depth)).transpose()?;
+                let (codes, scales) = (weights.bytes(), scales.floats()?);
+                Values::Int(IntValues { bits, order, block, row_bytes, codes, scales, zeros })
+            }
+        };
+        Ok(Matrix { experts: self.experts, channels, depth, values, bias: bias.map(Named::floats).transpose()? })
+    }
+
+    /// FC1, with FC3 if there is one, and FC2.
+    pub fn projections<'a>(&self, node: &'a Node) -> Result<(Projection<'a>, Projection<'a>)> {
+        let fc1 = self.matrix(node, 1)?;
+        let fc1 = match self.gating {
+            Gating::None | Gating::Interleaved => Projection::Whole(fc1),
+            Gating::Halves => Projection::Halves(fc1),
+            Gating::Separate => Projection::Pair(fc1, self.matrix(node, 3)?),
+        };
+        Ok((fc1, Projection::Whole(self.matrix(node, 2)?)))
+    }
+}
+
+impl Gating {
+    const fn fc1_channels_per_output(self) -> usize {
+        match self {
+            Self::None | Self::Separate => 1,
+            Self::Interleaved | Self::Halves => 2,
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Turns a node's attributes and shapes into a checked problem, a reason to decline, or an error; then runs it.
+
+mod attributes;
+mod checked;
+mod dense;
+mod experts;
+mod moe;
+mod node;
+mod operator;
+mod options;
+mod prepared;
+mod shape;
+#[cfg(test)]
+mod tests;
+
+pub use attributes::{Attribute, Attributes};
+pub use checked::{check, has_unknown_value};
+pub use node::{Element, Input, Node, Op};
+pub use operator::Operator;
+pub use options::{Options, SESSION_PREFIX};
+pub use prepared::{Call, Target, Tensor};
+pub use shape::Shape;

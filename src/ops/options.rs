@@ -1,0 +1,66 @@
+//! The user's options, which are the same on both routes.
+
+use crate::error::{Error, Result};
+use crate::quant::Order;
+use crate::{cpu, gpu};
+
+/// What comes before an option's key in a session config entry.
+pub const SESSION_PREFIX: &str = "nibble.";
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Options {
+    /// The byte order of experts whose node does not state it.
+    pub(super) weights_layout: Option<Order>,
+    pub(super) accuracy_level: Option<i64>,
+    pub(super) variants: Vec<String>,
+}
+
+impl Options {
+    /// Reads the `entries` whose keys start with one of `prefixes`. A later prefix wins.
+    pub fn parse(entries: &[(String, String)], prefixes: &[&str]) -> Result<Self> {
+        let mut options = Self::default();
+        for prefix in prefixes {
+            for (key, value) in entries.iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix)?, value))) {
+                options.set(key, value)?;
+            }
+        }
+        Ok(options)
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let unknown = |value: &str, known: &str| {
+            Error::Invalid(format!("Nibble option {key}: '{value}' is unknown; known values: {known}"))
+        };
+        match (key, value) {
+            ("weights_layout", "raw") => self.weights_layout = Some(Order::Raw),
+            ("weights_layout", "cuda") => self.weights_layout = Some(Order::Sm80),
+            ("weights_layout", _) => return Err(unknown(value, "raw, cuda")),
+            ("accuracy_level", "0" | "1" | "2" | "3" | "4") => self.accuracy_level = value.parse().ok(),
+            ("accuracy_level", _) => return Err(unknown(value, "0, 1, 2, 3, 4")),
+            ("variant", _) => {
+                self.variants = value.split(',').map(|name| name.trim().to_owned()).collect();
+                // The CPU's names come first, so that a session which names only those never starts a GPU driver.
+                let is_known = |name| cpu::variant_names().contains(name) || variant_names().contains(name);
+                if let Some(name) = self.variants.iter().find(|&name| !is_known(name)) {
+                    return Err(unknown(name, &variant_names().join(", ")));
+                }
+            }
+            _ => {
+                let known = "weights_layout, accuracy_level, variant";
+                return Err(Error::Invalid(format!("Nibble option '{key}' is unknown; known options: {known}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The variants of every device of this machine: one session may use several devices.
+fn variant_names() -> Vec<String> {
+    let mut names = cpu::variant_names();
+    for name in gpu::devices(gpu::Kind::Cuda).unwrap_or_default().iter().flat_map(gpu::Device::variant_names) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    names
+}

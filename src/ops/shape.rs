@@ -1,0 +1,51 @@
+//! Shapes as far as they are known, and sizes that cannot overflow.
+
+use std::fmt;
+
+use crate::error::{Error, Result};
+
+/// A tensor's dimensions. At load, a symbolic one is `None`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Shape(pub Vec<Option<usize>>);
+
+impl Shape {
+    pub fn of(dims: &[usize]) -> Self {
+        Self(dims.iter().copied().map(Some).collect())
+    }
+
+    pub fn known(&self) -> Option<Vec<usize>> {
+        self.0.iter().copied().collect()
+    }
+
+    /// Whether some tensor could have both shapes.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let agree = |(a, b): (&Option<usize>, &Option<usize>)| a.is_none() || b.is_none() || a == b;
+        self.0.len() == other.0.len() && self.0.iter().zip(&other.0).all(agree)
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let dims: Vec<_> = self.0.iter().map(|dim| dim.map_or("?".into(), |dim| dim.to_string())).collect();
+        write!(f, "[{}]", dims.join(", "))
+    }
+}
+
+/// The product of `factors`, which measure `what`. No buffer can be larger than `isize::MAX`.
+pub fn product(what: &str, factors: &[usize]) -> Result<usize> {
+    if factors.contains(&0) {
+        return Ok(0);
+    }
+    let product = factors.iter().try_fold(1_usize, |product, &factor| product.checked_mul(factor));
+    product
+        .filter(|&product| isize::try_from(product).is_ok())
+        .ok_or_else(|| Error::Invalid(format!("the size of {what} overflows: it is the product of {factors:?}")))
+}
+
+/// Declines a size that is above one of our limits.
+pub fn at_most(what: &str, found: usize, limit: usize) -> Result<()> {
+    if found > limit {
+        return Err(Error::Unsupported(format!("{what} is {found}, above the limit of {limit}")));
+    }
+    Ok(())
+}

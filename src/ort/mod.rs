@@ -1,0 +1,26 @@
+//! ONNX Runtime's C API: generated bindings and thin wrappers.
+//!
+//! Nothing here is global, because one process can hold two runtimes (Python's and onnxruntime-genai's).
+#![allow(unsafe_code)]
+
+mod api;
+mod context;
+mod graph;
+mod kernel_info;
+mod logger;
+mod object;
+mod pairs;
+/// Written by `generate.sh` from the headers of ONNX Runtime 1.26.
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+pub mod sys;
+mod value;
+
+pub use api::{Api, Owned, array, c_string, contain, entry_point, text};
+pub(crate) use api::{call, fetch, function};
+pub use context::KernelContext;
+pub use graph::GraphNode;
+pub use kernel_info::KernelInfo;
+pub use logger::Logger;
+pub use object::{Exported, export, method, release, state, state_mut};
+pub use pairs::Pairs;
+pub use value::{dimensions, onnx_type, tensor};
