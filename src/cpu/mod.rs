@@ -1,6 +1,8 @@
 //! The CPU back end: vector kernels, chosen at run time, on the host's thread pool. See `docs/cpu.md`.
 
 mod activation;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod dense;
 mod disjoint;
 mod moe;

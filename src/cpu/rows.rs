@@ -135,12 +135,21 @@ impl<R: Run> Rows<R> {
             |(), job, _, mut window| {
                 let rows = x[starts[job] * row_bytes..starts[job + 1] * row_bytes].chunks_exact(row_bytes);
                 for (index, row) in rows.enumerate() {
-                    for (run, bytes) in window.row(index).iter_mut().zip(row.chunks(RUN * float.bytes())) {
-                        *run = R::encode(variant, &read_run(float, bytes));
-                    }
+                    encode_row(variant, float, row, window.row(index));
                 }
             },
         )
+    }
+}
+
+fn encode_row<R: Run>(variant: &Variant, float: Float, row: &[u8], out: &mut [R]) {
+    // Whole, aligned runs of f32 need no copy.
+    let whole = if float == Float::F32 { row.len() / size_of::<F32Run>() * size_of::<F32Run>() } else { 0 };
+    let runs: &[F32Run] = bytemuck::try_cast_slice(&row[..whole]).unwrap_or_default();
+    let (first, rest) = out.split_at_mut(runs.len());
+    first.iter_mut().zip(runs).for_each(|(out, run)| *out = R::encode(variant, run));
+    for (out, bytes) in rest.iter_mut().zip(row[size_of_val(runs)..].chunks(RUN * float.bytes())) {
+        *out = R::encode(variant, &read_run(float, bytes));
     }
 }
 

@@ -19,7 +19,12 @@ pub struct Variant {
 
 /// Those that this CPU runs, slowest first.
 fn available() -> impl Iterator<Item = &'static Variant> {
-    [Some(&portable::VARIANT)].into_iter().flatten()
+    let variants = [
+        Some(&portable::VARIANT),
+        #[cfg(target_arch = "x86_64")]
+        super::avx2::detect(),
+    ];
+    variants.into_iter().flatten()
 }
 
 /// The names of the variants that this CPU runs.
