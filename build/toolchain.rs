@@ -1,0 +1,69 @@
+//! Finds nvcc, CUTLASS and a compiler cache.
+
+use std::env;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::{Result, setting};
+
+const ADVICE: &str = "`make build` installs it; NIBBLE_BACKENDS=cpu builds without it";
+
+pub struct Toolchain {
+    pub nvcc: PathBuf,
+    pub cutlass: PathBuf,
+    /// ccache or sccache.
+    pub cache: Option<PathBuf>,
+    /// Changes with whatever changes nvcc's output but is not on its command line.
+    pub identity: u64,
+}
+
+impl Toolchain {
+    pub fn find() -> Result<Self> {
+        let (nvcc, cutlass) = (find_nvcc(), find_cutlass());
+        let (nvcc, cutlass) = match (nvcc, cutlass) {
+            (Err(first), Err(second)) => Err(format!("{first}; {second} ({ADVICE})")),
+            (Err(missing), _) | (_, Err(missing)) => Err(format!("{missing} ({ADVICE})")),
+            (Ok(nvcc), Ok(cutlass)) => Ok((nvcc, cutlass)),
+        }?;
+        let version = Command::new(&nvcc).arg("--version").output();
+        let version = version.map_err(|error| format!("cannot run {}: {error}", nvcc.display()))?.stdout;
+        let mut hasher = DefaultHasher::new();
+        (version, ["NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"].map(setting)).hash(&mut hasher);
+        Ok(Self { nvcc, cutlass, cache: on_path("ccache").or_else(|| on_path("sccache")), identity: hasher.finish() })
+    }
+}
+
+fn find_nvcc() -> Result<PathBuf> {
+    let home = ["NIBBLE_CUDA_HOME", "CUDA_HOME"].into_iter().find_map(|name| Some((name, setting(name)?)));
+    let nvcc = match home {
+        Some((name, home)) => holding(name, &home, "bin/nvcc")?.join("bin/nvcc"),
+        None => on_path("nvcc").ok_or("nvcc is not on PATH, and NIBBLE_CUDA_HOME is not set")?,
+    };
+    // nvcc looks for the rest of the toolkit beside the path by which it was called.
+    Ok(nvcc.canonicalize()?)
+}
+
+fn find_cutlass() -> Result<PathBuf> {
+    const NAME: &str = "NIBBLE_CUTLASS_INCLUDE";
+    holding(NAME, &setting(NAME).ok_or(format!("{NAME} is not set to CUTLASS's headers"))?, "cutlass/cutlass.h")
+}
+
+/// The absolute path of `folder`, which the variable `name` gave, if it has `file`.
+fn holding(name: &str, folder: &str, file: &str) -> Result<PathBuf> {
+    if !Path::new(folder).join(file).is_file() {
+        return Err(format!("{name} is {folder}, which has no {file}").into());
+    }
+    Ok(Path::new(folder).canonicalize()?)
+}
+
+fn on_path(program: &str) -> Option<PathBuf> {
+    let found = env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file());
+    std::path::absolute(found?).ok()
+}
+
+#[allow(unsafe_code)]
+pub fn has_driver() -> bool {
+    // SAFETY: the driver's initializers have no preconditions, and it is never unloaded.
+    unsafe { libloading::Library::new("libcuda.so.1") }.map(std::mem::forget).is_ok()
+}
