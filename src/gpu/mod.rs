@@ -10,6 +10,8 @@ mod moe;
 mod pool;
 mod rows;
 mod scratch;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
