@@ -18,47 +18,47 @@ from . import real_layer, tiny
 from .running import all_logits, plain_session, python
 
 ALL_NODES = "2 of 2 QMoE, 5 of 5 MatMulNBits"
+on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request, exported):
-    try:
-        nibble.session(exported / GRAPH_FILE, request.param)
-    except RuntimeError as error:
-        if "there is no device cuda" not in str(error):
-            raise
-        pytest.skip("needs an NVIDIA GPU")
-    return request.param
+def device_of(target):
+    target.require()
+    return "cuda" if target.on_gpu else "cpu"
 
 
-def custom_op_session(model, **config):
-    options = ort.SessionOptions()
-    options.register_custom_ops_library(nibble.get_library_path())
-    for key, value in config.items():
-        options.add_session_config_entry(f"nibble.{key}", value)
-    return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+def test_the_decoder_matches_transformers(exported, target):
+    def open_session(model):
+        return target.session(model, fallback=True)
 
-
-def assert_matches_transformers(exported, open_session, limit):
     expected = np.load(tiny.ANSWER_FILE)
-    assert worst_row_error(all_logits(exported, tiny.TOKENS, open_session), expected) < limit
-    decoder = Decoder(open_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
-    steps = [decoder.feed(tiny.TOKENS[:5]), *(decoder.feed([token]) for token in tiny.TOKENS[5:])]
-    assert worst_row_error(np.array(steps), expected[4:]) < limit
+    limit = 1e-2 if target.on_gpu else tiny.TOLERANCE  # A GPU multiplies f32 with a 10-bit mantissa.
+    error = worst_row_error(all_logits(exported, tiny.TOKENS, open_session), expected)
+    assert error < limit, f"one run: row error {error:.1e}"
+    if str(target) != "cuda-custom_op":  # There attention runs on the GPU, and Decoder's cache is on the host.
+        decoder = Decoder(open_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
+        steps = [decoder.feed(tiny.TOKENS[:5]), *(decoder.feed([token]) for token in tiny.TOKENS[5:])]
+        error = worst_row_error(np.array(steps), expected[4:])
+        assert error < limit, f"step by step: row error {error:.1e}"
 
 
-def test_the_provider_runs_the_decoder(exported, device):
-    assert describe_nodes(nibble.session(exported / GRAPH_FILE, device)) == ALL_NODES
-    # A GPU multiplies f32 with a 10-bit mantissa.
-    limit = tiny.TOLERANCE if device == "cpu" else 1e-2
-    assert_matches_transformers(exported, lambda model: nibble.session(model, device), limit)
+@pytest.mark.targets("cpu-custom_op", "cuda-custom_op")
+def test_the_custom_ops_are_the_ones_in_use(exported, target):
+    with pytest.raises(Exception, match="no_such_variant"):  # Only our kernels read this option.
+        target.session(exported / GRAPH_FILE, {"variant": "no_such_variant"}, fallback=True)
 
 
-def test_the_custom_ops_run_the_decoder(exported):
-    assert_matches_transformers(exported, custom_op_session, tiny.TOLERANCE)
-    # Only our kernels read this option, so the error shows that they are the ones in use.
-    with pytest.raises(Exception, match="no_such_variant"):
-        custom_op_session(exported / GRAPH_FILE, variant="no_such_variant")
+@on_providers
+def test_the_provider_takes_every_quantized_node(exported, target):
+    session = nibble.session(exported / GRAPH_FILE, device_of(target))
+    found = session.get_providers()[0], describe_nodes(session)
+    assert found == (target.device().ep_name, ALL_NODES), found
+
+
+@pytest.mark.targets("cuda-ep", "mock-ep")
+def test_auto_prefers_a_gpu(exported, target):
+    target.require()
+    providers = nibble.session(exported / GRAPH_FILE).get_providers()
+    assert providers[0] == "NibbleCudaExecutionProvider", providers
 
 
 def test_nodes_elsewhere_are_not_counted_as_ours(exported):
@@ -79,9 +79,10 @@ def test_run_streams_the_answer_and_reports(exported, capsys):
         assert part in err
 
 
-def test_a_captured_layer_matches_the_reference(exported, device, tmp_path):
+@on_providers
+def test_a_captured_layer_matches_the_reference(exported, target, tmp_path):
     real_layer.capture(exported, tiny.TOKENS, 1, tmp_path / "layer")
-    assert real_layer.check(tmp_path / "layer", device)
+    assert real_layer.check(tmp_path / "layer", device_of(target)), "see the printed errors"
 
 
 def test_options_reach_the_provider(exported):
