@@ -101,7 +101,7 @@ def _workers(tmp_path_factory):
 
 def _run_test(test, arguments):
     try:
-        if arguments["target"].backend == "cuda":
+        if arguments["target"].on_gpu:
             arguments["target"].require()
     except UnavailableError as reason:
         pytest.skip(str(reason))

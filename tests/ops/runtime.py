@@ -75,12 +75,15 @@ class Target:
         raise RuntimeError(f"the plugin does not offer {provider}")
 
     def require(self) -> None:
+        has_ort_cuda = ORT_CUDA in ort.get_available_providers()
+        if self.backend == "mock" and has_ort_cuda:
+            raise UnavailableError("onnxruntime-gpu would put the mock's tensors on a real GPU")
+        if self.on_gpu and has_ort_cuda:
+            _load_cuda_wheels()
         if self.route != "ort":
             self.device()
-        if self.on_gpu and self.route != "ep":
-            if ORT_CUDA not in ort.get_available_providers():
-                raise UnavailableError("ORT's CUDA provider needs onnxruntime-gpu")
-            _load_cuda_wheels()
+        if self.on_gpu and self.route != "ep" and not has_ort_cuda:
+            raise UnavailableError("ORT's CUDA provider needs onnxruntime-gpu")
 
     def variants(self, op: str) -> list[str]:
         """The kernel variants that can be forced on a node of type `op`."""

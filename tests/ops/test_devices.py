@@ -20,7 +20,7 @@ from .runtime import Buffer, bind
 
 MIB = 1 << 20
 MOST_MEMORY_PER_WEIGHT_BYTE = 1.15
-OUT_OF_MEMORY = "(?i)out of memory|failed to allocate"
+OUT_OF_MEMORY = "out of (device )?memory"
 
 
 class Driver:
@@ -70,12 +70,12 @@ def small_session(target, layer):
 
 
 def large_model(folder):
-    """About 270 MiB of weights in several formats, and their size."""
+    """About 300 MiB of weights with the widths of gpt-oss and Granite, in several formats, and their size."""
     layers = [
-        Experts(hidden=1440, inter=1440, experts=8, bias=True),
-        Experts(hidden=1024, inter=512, experts=32, block=128, zeros=True, cuda_shape=True),
-        Experts(hidden=1024, inter=512, experts=4, bits=None),
-        Dense(n=2048, k=2048, bits=8),
+        Experts(hidden=2880, inter=2880, experts=4, bias=True),
+        Experts(hidden=1024, inter=512, experts=32, zeros=True, cuda_shape=True),
+        Experts(hidden=1024, inter=512, experts=8, bits=None),
+        Dense(n=1024, k=1024),
     ]
     rng, graph, size = np.random.default_rng(0), Graph(folder), 0
     for kind, layer in enumerate(layers):
@@ -83,7 +83,7 @@ def large_model(folder):
         for role, like in layer.feeds(rng, 1).items():
             wires[role] = f"{role}{kind}"
             graph.input(wires[role], like)
-        for copy in range(4):
+        for copy in range(3):
             graph.add(f"node{kind}.{copy}", node, wires, f"y{kind}.{copy}")
             graph.output(f"y{kind}.{copy}", F16)
             size += sum(array.nbytes for array in node.inputs.values())

@@ -1,5 +1,6 @@
 """Malformed nodes, bad options, and nodes that we do not support: each gets a message that names the cause."""
 
+import contextlib
 from dataclasses import replace
 
 import ml_dtypes
@@ -152,15 +153,15 @@ UNSUPPORTED = {
 def test_provider_declines_and_says_why(target, feature):
     layer, changes, reason, ort_computes_it = UNSUPPORTED[feature]
     node, feeds = prepared(layer, **changes)
-    with captured_log() as log, pytest.raises(ORT_ERRORS):
-        target.session(model_of(node, feeds))
-    warnings = "\n".join(line for line in log.text.splitlines() if "[W:" in line)
-    assert_names(warnings, NODE_NAME, reason)
-    if ort_computes_it:
-        with captured_log() as log:
-            session = target.session(model_of(node, feeds), fallback=True, log_level=VERBOSE)
+    model = model_of(node, feeds)
+    with pytest.raises(ORT_ERRORS):
+        target.session(model, fallback=False)
+    with captured_log() as log, contextlib.suppress(*([] if ort_computes_it else ORT_ERRORS)):
+        session = target.session(model, fallback=True, log_level=VERBOSE)
+        if ort_computes_it:
             assert_matches(replace(target, backend="cpu"), session, node, feeds)
-        assert not log.variants(), "a kernel of ours ran"
+    assert_names("\n".join(line for line in log.text.splitlines() if "[W:" in line), NODE_NAME, reason)
+    assert not log.variants(), "a kernel of ours ran"
 
 
 @pytest.mark.targets("cpu-custom_op", "cuda-custom_op")
