@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnxruntime
+
 import onnxruntime_ep_nibble
 
 from .chat import Chat
@@ -67,6 +69,9 @@ def _run(arguments: argparse.Namespace) -> None:
     folder = Folder.open(find_export(arguments.model))
     chat = Chat(folder.path)
     prompt = chat.encode(arguments.prompt)
+    # Fatal messages only: errors arrive as exceptions, and ONNX Runtime would warn on every run of the nodes that it
+    # keeps, which the count below covers.
+    onnxruntime.set_default_logger_severity(4)
     session = onnxruntime_ep_nibble.session(folder.path / LAST_LOGITS_GRAPH_FILE, arguments.device)
     _report(f"Device: {describe_device(session, int(arguments.device.partition(':')[2] or 0))}")
     _report(f"Nodes on Nibble: {describe_nodes(session)}\n")
