@@ -65,8 +65,13 @@ impl Dense {
             grid,
             || Tile::new(count, grid.widest),
             |tile, band, panels, mut window| {
-                let product =
-                    Product { weights: &self.weights, panels, x, rows: &indices[starts[band]..starts[band + 1]] };
+                let product = Product {
+                    weights: &self.weights,
+                    next: panels.end,
+                    panels,
+                    x,
+                    rows: &indices[starts[band]..starts[band + 1]],
+                };
                 tile.each_row(self.variant, &product, |row, sums| rows::store(float, sums, window.row(row)));
             },
         )

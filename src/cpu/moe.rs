@@ -108,7 +108,8 @@ impl Moe {
             |tile, job, runs, mut window| {
                 let panel = |run: usize| routes.experts[job] * panels + panels.min(run * run_panels);
                 let rows = &routes.tokens[routes.slots(job)];
-                let product = Product { weights: &self.fc1, panels: panel(runs.start)..panel(runs.end), x, rows };
+                let (first, next) = (panel(runs.start), panel(runs.end));
+                let product = Product { weights: &self.fc1, panels: first..next, next, x, rows };
                 tile.each_row(self.variant, &product, |row, sums| {
                     for ((run, out), sums) in runs.clone().zip(window.row(row)).zip(sums.chunks(run_channels)) {
                         let mut values = [0.0; RUN];
@@ -137,8 +138,10 @@ impl Moe {
                 let totals = &mut totals[..tokens * columns];
                 totals.fill(0.0);
                 for (job, expert) in routes.experts.iter().enumerate() {
-                    let panels = expert * units + panels.start..expert * units + panels.end;
-                    let product = Product { weights: &self.fc2, panels, x: inner, rows: &slots[routes.slots(job)] };
+                    let next = routes.experts.get(job + 1).unwrap_or(expert) * units + panels.start;
+                    let (rows, panels) =
+                        (&slots[routes.slots(job)], expert * units + panels.start..expert * units + panels.end);
+                    let product = Product { weights: &self.fc2, panels, next, x: inner, rows };
                     tile.each_row(self.variant, &product, |row, sums| {
                         let slot = routes.starts[job] + row;
                         let (token, share) = (routes.tokens[slot] as usize, routes.shares[slot]);

@@ -9,12 +9,14 @@ use crate::error::Result;
 use crate::quant::cpu::{PANEL, Packed, zeroed};
 
 /// The most rows in a product: a slice of their activations and their sums then stay in the L2 cache.
-pub const MAX_ROWS: usize = 192;
+pub const MAX_ROWS: usize = 256;
 
 /// Some rows of activations times some panels of weights. Its sums are indexed `[row][panel][channel]`.
 pub struct Product<'a, R> {
     pub weights: &'a Packed,
     pub panels: Range<usize>,
+    /// The panel that this thread is likely to read after them. It need not exist.
+    pub next: usize,
     pub x: &'a Rows<R>,
     /// Indices into `x`.
     pub rows: &'a [u32],

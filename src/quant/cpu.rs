@@ -29,6 +29,7 @@ pub struct Shape {
     pub format: Format,
     /// Panels per expert.
     pub panels: usize,
+    pub experts: usize,
     /// The padded depth, in runs.
     pub runs: usize,
     /// A depth shifted right by this is the index of its scale.
@@ -53,7 +54,7 @@ pub struct Packed {
     pub shape: Shape,
     /// Bytes per panel of each part, in the order of [`Panel`]'s fields.
     sizes: [usize; 4],
-    /// Where each part begins. It is one stream over all panels, so a prefetch runs on into the next panel.
+    /// Where each part begins. Each is one stream over all panels.
     starts: [usize; 4],
     memory: MmapMut,
 }
@@ -72,8 +73,9 @@ impl Packed {
             }
         };
         let group_shift = group.unwrap_or(depth.next_power_of_two()).ilog2();
-        let shape = Shape { format, panels: source.channels().div_ceil(PANEL), runs, group_shift };
-        let (sizes, count) = (channel_bytes.map(|bytes| bytes * PANEL), shape.panels * source.experts());
+        let shape =
+            Shape { format, panels: source.channels().div_ceil(PANEL), experts: source.experts(), runs, group_shift };
+        let (sizes, count) = (channel_bytes.map(|bytes| bytes * PANEL), shape.panels * shape.experts);
         let memory = map(sizes.iter().sum::<usize>().saturating_mul(count))?;
         let starts = std::array::from_fn(|part| sizes[..part].iter().sum::<usize>() * count);
         let mut packed = Self { shape, sizes, starts, memory };

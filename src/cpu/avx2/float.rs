@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::cast;
 
-use super::panel::{AHEAD, Block, Lanes, Line, add, add_product, each_slice, eight_times, floats, prefetch, zeros};
+use super::panel::{Block, Lanes, Line, Stream, add, add_product, each_slice, eight_times, floats, zeros};
 use crate::cpu::rows::F32Run;
 use crate::cpu::tile::Product;
 use crate::float::Float;
@@ -46,19 +46,19 @@ pub fn multiply(product: &Product<F32Run>, sums: &mut [f32]) {
 fn multiply_as<const KIND: u8>(product: &Product<F32Run>, sums: &mut [f32]) {
     let decoder = &Decoder::<KIND>::new(&product.weights.shape);
     if product.rows.len() <= DIRECT_ROWS {
-        return each_slice(product, sums, product.weights.shape.runs, |mut slice| {
-            let panel = &{ slice.panel };
+        return each_slice(product, sums, None, |mut slice| {
+            let stream = &{ slice.stream };
             slice.each_block(4, |block| match block.rows.len() {
-                1 => direct::<KIND, 1, 2>(decoder, panel, block),
-                2 => direct::<KIND, 2, 1>(decoder, panel, block),
-                3 => direct::<KIND, 3, 1>(decoder, panel, block),
-                _ => direct::<KIND, 4, 1>(decoder, panel, block),
+                1 => direct::<KIND, 1, 2>(decoder, stream, block),
+                2 => direct::<KIND, 2, 1>(decoder, stream, block),
+                3 => direct::<KIND, 3, 1>(decoder, stream, block),
+                _ => direct::<KIND, 4, 1>(decoder, stream, block),
             });
         });
     }
     let mut buffer = [MaybeUninit::uninit(); SLICE_RUNS * RUN];
-    each_slice(product, sums, SLICE_RUNS, |mut slice| {
-        let weights = decoder.expand(&slice.panel, &slice.runs, &mut buffer);
+    each_slice(product, sums, Some(SLICE_RUNS), |mut slice| {
+        let weights = decoder.expand(&slice.stream, &slice.runs, &mut buffer);
         slice.each_block(6, |block| match block.rows.len() {
             3 => expanded::<3>(weights, block),
             4 => expanded::<4>(weights, block),
@@ -122,8 +122,8 @@ impl<const KIND: u8> Decoder<KIND> {
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c")]
-    fn scales(&self, panel: &Panel, group: usize) -> Lanes {
-        if KIND >= F32 { [_mm256_set1_ps(1.0); 2] } else { floats(self.scale_type, panel.scales, group) }
+    fn scales(&self, stream: &Stream, group: usize) -> Lanes {
+        if KIND >= F32 { [_mm256_set1_ps(1.0); 2] } else { stream.scales(self.scale_type, group) }
     }
 
     /// The depth within `step` of its `index`th stored weights, and those weights without their scale.
@@ -147,15 +147,14 @@ impl<const KIND: u8> Decoder<KIND> {
     /// The scaled weights of `runs`, by depth.
     #[inline(never)]
     #[target_feature(enable = "avx2,fma,f16c")]
-    fn expand<'b>(&self, panel: &Panel, runs: &Range<usize>, buffer: &'b mut [MaybeUninit<Lanes>]) -> &'b [Lanes] {
-        let values = &panel.values[runs.start * RUN / STEP * Self::STEP_BYTES..];
+    fn expand<'b>(&self, stream: &Stream, runs: &Range<usize>, buffer: &'b mut [MaybeUninit<Lanes>]) -> &'b [Lanes] {
+        let panel = &stream.panel;
         for (group, steps) in self.spans(runs) {
-            let (offsets, scales) = (self.offsets(panel, group), self.scales(panel, group));
-            // The next slice is the same depths of the next panel.
-            prefetch(panel.scales, panel.scales.len() + group * PANEL * self.scale_type.bytes());
+            let (offsets, scales) = (self.offsets(panel, group), self.scales(stream, group));
             for step in steps {
-                let bytes = &values[step * Self::STEP_BYTES..][..Self::STEP_BYTES];
-                (0..Self::STEP_BYTES).step_by(64).for_each(|line| prefetch(bytes, panel.values.len() + line));
+                let offset = (runs.start * RUN / STEP + step) * Self::STEP_BYTES;
+                let bytes = &panel.values[offset..][..Self::STEP_BYTES];
+                stream.prefetch_values(offset, Self::STEP_BYTES);
                 let out = &mut buffer[step * STEP..][..STEP];
                 eight_times!(index => {
                     let (depth, weights) = self.decode(bytes, &offsets, index);
@@ -173,38 +172,37 @@ fn power(place: usize) -> f32 {
     (1 << (23 - 4 * place)) as f32
 }
 
+/// Takes a whole panel.
 /// Each row has `CHAINS` sums, so that one row alone does not wait on the latency of its multiply-adds.
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn direct<const KIND: u8, const ROWS: usize, const CHAINS: usize>(
     decoder: &Decoder<KIND>,
-    panel: &Panel,
+    stream: &Stream,
     block: Block<F32Run>,
 ) {
-    let step_bytes = Decoder::<KIND>::STEP_BYTES;
-    let x = block.x::<ROWS>().map(|x| x.as_flattened().as_chunks::<STEP>().0);
-    let values =
-        &panel.values[..block.runs.end * RUN / STEP * step_bytes][block.runs.start * RUN / STEP * step_bytes..];
+    let (panel, step_bytes) = (&stream.panel, Decoder::<KIND>::STEP_BYTES);
+    assert_eq!(panel.values.len(), block.runs.len() * RUN / STEP * step_bytes);
+    let x = block.x::<ROWS>();
     let (spans, totals) = (decoder.spans(&block.runs), block.sums::<ROWS>());
     for (group, steps) in spans {
         let offsets = decoder.offsets(panel, group);
-        prefetch(panel.scales, group * PANEL * decoder.scale_type.bytes() + AHEAD / 4);
         let mut sums = [[[_mm256_setzero_ps(); 2]; CHAINS]; ROWS];
         for step in steps {
-            // SAFETY: `values` and each row of `x` hold all the steps of the block's runs.
-            let bytes = unsafe { values.get_unchecked(step * step_bytes..(step + 1) * step_bytes) };
-            (0..step_bytes).step_by(64).for_each(|line| prefetch(bytes, AHEAD + line));
+            // SAFETY: the panel and each row of `x` hold all the steps of the block's runs.
+            let bytes = unsafe { panel.values.get_unchecked(step * step_bytes..(step + 1) * step_bytes) };
+            stream.prefetch_values(step * step_bytes, step_bytes);
             eight_times!(index => {
                 let (depth, weights) = decoder.decode(bytes, &offsets, index);
                 for row in 0..ROWS {
                     // SAFETY: as above.
-                    let x = _mm256_set1_ps(unsafe { x[row].get_unchecked(step)[depth] });
+                    let x = _mm256_set1_ps(unsafe { *x[row].as_flattened().get_unchecked(step * STEP + depth) });
                     let sum = &mut sums[row][index % CHAINS];
                     *sum = add_product(*sum, weights, [x; 2]);
                 }
             });
         }
-        let scales = decoder.scales(panel, group);
+        let scales = decoder.scales(stream, group);
         for row in 0..ROWS {
             let sum = sums[row][1..].iter().fold(sums[row][0], |sum, &chain| add(sum, chain));
             *totals[row] = cast(add_product(cast(*totals[row]), sum, scales));
@@ -215,14 +213,14 @@ fn direct<const KIND: u8, const ROWS: usize, const CHAINS: usize>(
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn expanded<const ROWS: usize>(weights: &[Lanes], block: Block<F32Run>) {
-    let x = block.x::<ROWS>().map(|x| x.as_flattened());
-    assert_eq!(weights.len(), x[0].len());
+    let x = block.x::<ROWS>();
+    assert_eq!(weights.len(), x[0].len() * RUN);
     let mut sums = [[_mm256_setzero_ps(); 2]; ROWS];
     for (step, weights) in weights.as_chunks::<4>().0.iter().enumerate() {
         for (depth, &weights) in (4 * step..).zip(weights) {
             for row in 0..ROWS {
                 // SAFETY: every row is as long as the weights.
-                let x = unsafe { *x[row].get_unchecked(depth) };
+                let x = unsafe { *x[row].as_flattened().get_unchecked(depth) };
                 sums[row] = add_product(sums[row], weights, [_mm256_set1_ps(x); 2]);
             }
         }

@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 
 use bytemuck::cast;
 
-use super::panel::{AHEAD, Block, Line, Slice, add_product, each_slice, eight_times, floats, prefetch, zeros};
+use super::panel::{Block, Line, Slice, Stream, add_product, each_slice, eight_times, zeros};
 use crate::cpu::rows::{F32Run, Int8Run};
 use crate::cpu::tile::Product;
-use crate::quant::cpu::{PANEL, Panel, RUN};
+use crate::quant::cpu::RUN;
 use crate::quant::{Bits, Format, IntFormat};
 
 // How the codes are stored, as const parameters.
@@ -54,7 +54,7 @@ fn multiply_nibbles<const ZEROS: u8>(product: &Product<Int8Run>, sums: &mut [f32
         return multiply_stored::<NIBBLES, ZEROS>(product, sums, int);
     }
     let mut buffer = [MaybeUninit::uninit(); SLICE_RUNS * RUN / QUAD];
-    each_slice(product, sums, SLICE_RUNS, |slice| {
+    each_slice(product, sums, Some(SLICE_RUNS), |slice| {
         let lines = spread(&slice, &mut buffer);
         multiply_slice::<SPREAD, ZEROS>(slice, lines, int);
     });
@@ -62,8 +62,8 @@ fn multiply_nibbles<const ZEROS: u8>(product: &Product<Int8Run>, sums: &mut [f32
 
 #[target_feature(enable = "avx2,fma,f16c")]
 fn multiply_stored<const CODES: u8, const ZEROS: u8>(product: &Product<Int8Run>, sums: &mut [f32], int: IntFormat) {
-    each_slice(product, sums, product.weights.shape.runs, |slice| {
-        let lines = bytemuck::cast_slice(slice.panel.values);
+    each_slice(product, sums, None, |slice| {
+        let lines = bytemuck::cast_slice(slice.stream.panel.values);
         multiply_slice::<CODES, ZEROS>(slice, lines, int);
     });
 }
@@ -71,12 +71,12 @@ fn multiply_stored<const CODES: u8, const ZEROS: u8>(product: &Product<Int8Run>,
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn multiply_slice<const CODES: u8, const ZEROS: u8>(mut slice: Slice<Int8Run>, lines: &[Line], int: IntFormat) {
-    let panel = &{ slice.panel };
+    let stream = &{ slice.stream };
     slice.each_block(4, |block| match block.rows.len() {
-        1 => kernel::<CODES, ZEROS, 1>(lines, panel, int, block),
-        2 => kernel::<CODES, ZEROS, 2>(lines, panel, int, block),
-        3 => kernel::<CODES, ZEROS, 3>(lines, panel, int, block),
-        _ => kernel::<CODES, ZEROS, 4>(lines, panel, int, block),
+        1 => kernel::<CODES, ZEROS, 1>(lines, stream, int, block),
+        2 => kernel::<CODES, ZEROS, 2>(lines, stream, int, block),
+        3 => kernel::<CODES, ZEROS, 3>(lines, stream, int, block),
+        _ => kernel::<CODES, ZEROS, 4>(lines, stream, int, block),
     });
 }
 
@@ -92,12 +92,11 @@ fn nibbles(line: Line, high: bool) -> Line {
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn spread<'b>(slice: &Slice<Int8Run>, buffer: &'b mut [MaybeUninit<Line>]) -> &'b [Line] {
-    let (panel, runs) = (&slice.panel, &slice.runs);
-    let lines = &bytemuck::cast_slice::<u8, Line>(panel.values)[runs.start * RUN / 8..runs.end * RUN / 8];
+    let (stream, runs) = (&slice.stream, &slice.runs);
+    let lines = &bytemuck::cast_slice::<u8, Line>(stream.panel.values)[runs.start * RUN / 8..runs.end * RUN / 8];
     let buffer = &mut buffer[..2 * lines.len()];
-    for (line, [low, high]) in lines.iter().zip(buffer.as_chunks_mut().0) {
-        // The next slice is the same depths of the next panel.
-        prefetch(bytemuck::bytes_of(line), panel.values.len());
+    for (index, (line, [low, high])) in (runs.start * RUN / 8..).zip(lines.iter().zip(buffer.as_chunks_mut().0)) {
+        stream.prefetch_values(index * size_of::<Line>(), size_of::<Line>());
         low.write(nibbles(*line, false));
         high.write(nibbles(*line, true));
     }
@@ -155,7 +154,7 @@ fn start<const CODES: u8, const ZEROS: u8>(zeros: __m256i, x: &Int8Run, part: us
 #[target_feature(enable = "avx2,fma,f16c")]
 fn kernel<const CODES: u8, const ZEROS: u8, const ROWS: usize>(
     lines: &[Line],
-    panel: &Panel,
+    stream: &Stream,
     int: IntFormat,
     block: Block<Int8Run>,
 ) {
@@ -165,13 +164,11 @@ fn kernel<const CODES: u8, const ZEROS: u8, const ROWS: usize>(
     let (runs, totals) = (block.runs.clone(), block.sums::<ROWS>());
     for (run, lines) in (0..runs.len()).zip(lines.chunks_exact(run_lines)) {
         if CODES != SPREAD {
-            lines.iter().for_each(|line| prefetch(bytemuck::bytes_of(line), AHEAD));
+            stream.prefetch_values(run * size_of_val(lines), size_of_val(lines));
         }
         for part in 0..parts {
             let group = ((runs.start + run) * RUN + part * RUN / 2) >> shift;
-            let ahead = if CODES == SPREAD { panel.scales.len() } else { AHEAD / 4 };
-            prefetch(panel.scales, group * PANEL * int.scale_type.bytes() + ahead);
-            let zeros = zeros(panel, group, if CODES == BYTES { 128 } else { 8 });
+            let zeros = zeros(&stream.panel, group, if CODES == BYTES { 128 } else { 8 });
             let mut sums = [zeros; ROWS];
             for row in 0..ROWS {
                 for half in 0..2 {
@@ -190,7 +187,7 @@ fn kernel<const CODES: u8, const ZEROS: u8, const ROWS: usize>(
                     }
                 }
             });
-            let scales = floats(int.scale_type, panel.scales, group);
+            let scales = stream.scales(int.scale_type, group);
             for row in 0..ROWS {
                 let dot = |sum| if CODES == BYTES { sum } else { _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) };
                 let dots = [_mm256_cvtepi32_ps(dot(sums[row][0])), _mm256_cvtepi32_ps(dot(sums[row][1]))];

@@ -16,7 +16,7 @@ pub type Lanes = [__m256; 2];
 pub type Line = [__m256i; 2];
 
 /// How far ahead of a sequential read to prefetch, in bytes of values: enough to cover the memory's latency.
-pub const AHEAD: usize = 2048;
+const AHEAD: usize = 2048;
 
 /// `for $index in 0..8`, unrolled whatever the body's size.
 macro_rules! eight_times {
@@ -56,11 +56,46 @@ pub fn zeros(panel: &Panel, group: usize, midpoint: i32) -> Line {
     [widen(&bytes[..8]), widen(&bytes[8..])]
 }
 
-/// Prefetches the line at `offset` from the start of `part`, which may lie past its end.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-pub fn prefetch(part: &[u8], offset: usize) {
-    _mm_prefetch::<_MM_HINT_T0>(part.as_ptr().wrapping_add(offset).cast());
+/// A slice's panel, and where to prefetch while reading it. The addresses are only hints, and may be invalid.
+#[derive(Clone, Copy)]
+pub struct Stream<'a> {
+    pub panel: Panel<'a>,
+    values_ahead: *const u8,
+    scales_ahead: *const u8,
+}
+
+impl<'a> Stream<'a> {
+    /// For a panel that is read whole, and followed by its neighbour.
+    fn sequential(panel: Panel<'a>) -> Self {
+        let ahead = |part: &[u8], bytes| part.as_ptr().wrapping_add(bytes);
+        Self { panel, values_ahead: ahead(panel.values, AHEAD), scales_ahead: ahead(panel.scales, AHEAD / 4) }
+    }
+
+    /// For a slice that is followed by one of `next`, which starts `runs` further on, or back if negative.
+    fn jumping(panel: Panel<'a>, next: Panel, runs: isize, total: usize) -> Self {
+        let ahead = |part: &[u8]| match runs {
+            0 => part.as_ptr(),
+            _ => part.as_ptr().wrapping_offset(part.len() as isize * runs / total as isize),
+        };
+        Self { panel, values_ahead: ahead(next.values), scales_ahead: ahead(next.scales) }
+    }
+
+    /// Goes with a read of `bytes` at `offset` in the panel's values.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub fn prefetch_values(&self, offset: usize, bytes: usize) {
+        for line in 0..bytes / size_of::<Line>() {
+            _mm_prefetch::<_MM_HINT_T0>(self.values_ahead.wrapping_add(offset + line * size_of::<Line>()).cast());
+        }
+    }
+
+    /// The scales of `group`. Prefetches those ahead.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub fn scales(&self, kind: Float, group: usize) -> Lanes {
+        _mm_prefetch::<_MM_HINT_T0>(self.scales_ahead.wrapping_add(group * PANEL * kind.bytes()).cast());
+        floats(kind, self.panel.scales, group)
+    }
 }
 
 /// A few rows of a product times one of its panels, over a range of runs.
@@ -107,7 +142,7 @@ pub fn add(a: Lanes, b: Lanes) -> Lanes {
 /// One panel of a product, over a range of runs.
 pub struct Slice<'a, R> {
     product: &'a Product<'a, R>,
-    pub panel: Panel<'a>,
+    pub stream: Stream<'a>,
     pub runs: Range<usize>,
     sums: &'a mut [f32],
 }
@@ -128,14 +163,28 @@ impl<R> Slice<'_, R> {
 }
 
 /// Visits every panel over the first `depth` runs, then over the next, so that those activations stay in cache.
+/// With no depth, a slice is a whole panel.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-pub fn each_slice<R>(product: &Product<R>, sums: &mut [f32], depth: usize, mut visit: impl FnMut(Slice<R>)) {
-    let total = product.weights.shape.runs;
+pub fn each_slice<R>(product: &Product<R>, sums: &mut [f32], depth: Option<usize>, mut visit: impl FnMut(Slice<R>)) {
+    let (weights, panels) = (product.weights, &product.panels);
+    let (total, last) = (weights.shape.runs, weights.shape.experts * weights.shape.panels - 1);
+    let (streams, depth) = (depth.is_none(), depth.unwrap_or(total));
     for first in (0..total).step_by(depth) {
-        for (column, index) in product.panels.clone().enumerate() {
-            let (panel, runs) = (product.weights.panel(index), first..total.min(first + depth));
-            visit(Slice { product, panel, runs, sums: &mut sums[column * PANEL..] });
+        let runs = first..total.min(first + depth);
+        for (column, index) in panels.clone().enumerate() {
+            let (next, next_run) = match (index + 1 < panels.end, runs.end < total) {
+                (true, _) => (index + 1, first),
+                (false, true) => (panels.start, runs.end),
+                (false, false) => (product.next, 0),
+            };
+            let stream = if streams && next == index + 1 {
+                Stream::sequential(weights.panel(index))
+            } else {
+                let next = weights.panel(next.min(last));
+                Stream::jumping(weights.panel(index), next, next_run as isize - first as isize, total)
+            };
+            visit(Slice { product, stream, runs: runs.clone(), sums: &mut sums[column * PANEL..] });
         }
     }
 }
