@@ -1,4 +1,6 @@
 //! The CPU back end: vector kernels, chosen at run time, on the host's thread pool. See `docs/cpu.md`.
+// Some fields are read by the vector kernels alone.
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 mod activation;
 #[cfg(target_arch = "x86_64")]

@@ -23,12 +23,12 @@ const F16: u8 = 4;
 const BF16: u8 = 5;
 const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
 
-/// Depths decoded at a time.
+/// Depths decoded at a time, as many as [`eight_times`] unrolls.
 const STEP: usize = 8;
 /// Runs per decoded slice: 16 KiB of floats.
 const SLICE_RUNS: usize = 8;
 /// The most rows for which decoding in registers is faster.
-const DIRECT_ROWS: usize = 8;
+const DIRECT_ROWS: usize = 12;
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn multiply(product: &Product<F32Run>, sums: &mut [f32]) {
@@ -50,7 +50,7 @@ fn multiply_as<const KIND: u8>(product: &Product<F32Run>, sums: &mut [f32]) {
             let stream = &{ slice.stream };
             slice.each_block(4, |block| match block.rows.len() {
                 1 => direct::<KIND, 1, 2>(decoder, stream, block),
-                2 => direct::<KIND, 2, 1>(decoder, stream, block),
+                2 => direct::<KIND, 2, 2>(decoder, stream, block),
                 3 => direct::<KIND, 3, 1>(decoder, stream, block),
                 _ => direct::<KIND, 4, 1>(decoder, stream, block),
             });
@@ -172,8 +172,7 @@ fn power(place: usize) -> f32 {
     (1 << (23 - 4 * place)) as f32
 }
 
-/// Takes a whole panel.
-/// Each row has `CHAINS` sums, so that one row alone does not wait on the latency of its multiply-adds.
+/// Takes a whole panel. Each row has `CHAINS` sums, so that few rows do not wait on the latency of multiply-adds.
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn direct<const KIND: u8, const ROWS: usize, const CHAINS: usize>(
@@ -193,7 +192,9 @@ fn direct<const KIND: u8, const ROWS: usize, const CHAINS: usize>(
             let bytes = unsafe { panel.values.get_unchecked(step * step_bytes..(step + 1) * step_bytes) };
             stream.prefetch_values(step * step_bytes, step_bytes);
             eight_times!(index => {
-                let (depth, weights) = decoder.decode(bytes, &offsets, index);
+                // One row has the registers to take the two codes that share a mask and an offset together.
+                let stored = if ROWS == 1 { index / 2 + index % 2 * 4 } else { index };
+                let (depth, weights) = decoder.decode(bytes, &offsets, stored);
                 for row in 0..ROWS {
                     // SAFETY: as above.
                     let x = _mm256_set1_ps(unsafe { *x[row].as_flattened().get_unchecked(step * STEP + depth) });

@@ -29,7 +29,7 @@ const QUAD: usize = 4;
 /// Runs per spread slice: 16 KiB.
 const SLICE_RUNS: usize = 32;
 /// The most rows for which splitting nibbles in registers is faster.
-const DIRECT_ROWS: usize = 12;
+const DIRECT_ROWS: usize = 16;
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn quantize(values: &F32Run) -> Int8Run {

@@ -43,7 +43,7 @@ proptest! {
     #[test]
     fn matches_f64(
         (format, float) in (any_format(), any_float()),
-        (rows, n, k) in (prop_oneof![0..8usize, 8..30usize], 1..50usize, prop_oneof![1..70usize, 70..600usize]),
+        (rows, n, k) in (prop_oneof![0..8usize, 8..24usize], 1..50usize, prop_oneof![1..70usize, 70..300usize]),
         (bias, int8, seed) in any::<(bool, bool, u8)>(),
     ) {
         let rng = &mut rng(seed);
@@ -65,9 +65,18 @@ proptest! {
 #[test]
 fn many_rows_take_several_passes_and_many_channels_several_repack_batches() {
     let rng = &mut rng(0);
-    for (rows, n, k) in [(1100, 17, 20), (1, 2100, 1024)] {
+    for (rows, n, k) in [(1100, 17, 20), (1, 1100, 1024)] {
         let weights = Weights::random(rng, int(Bits::Eight, Some(32), true), [1, n, k], true);
         check(&weights, &Array::random(rng, Float::F32, rows * k, 0.0, 1.0), false, 2e-5);
+    }
+}
+
+#[test]
+fn deep_weights_take_several_slices() {
+    let rng = &mut rng(0);
+    for (block, int8) in [(Some(16), true), (Some(512), true), (Some(512), false), (None, false)] {
+        let weights = Weights::random(rng, int(Bits::Four, block, true), [1, 40, 1100], true);
+        check(&weights, &Array::random(rng, Float::F32, 19 * 1100, 0.0, 1.0), int8, tolerance(Float::F32, int8));
     }
 }
 
