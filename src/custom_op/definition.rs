@@ -1,11 +1,16 @@
 //! What the runtime is told about each custom op.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int};
 
 use super::{kernel, shape};
 use crate::float::Float;
 use crate::ops::Op;
 use crate::ort::{self, Api, Exported, c_string, onnx_type, sys};
+
+const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
+/// The opset that the runtime gives a custom domain in a model that does not import it.
+const UNIMPORTED_OPSET: c_int = 1000;
 
 /// The runtime's provider that a custom op runs within.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,28 +33,50 @@ pub(super) struct Definition {
     pub op: Op,
     pub host: Host,
     name: CString,
-    /// The type of the activations and the output. `None` declares no inputs or outputs at all.
-    pub float: Option<Float>,
-    opset: c_int,
+    role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// Runs nodes with these activations, and its schema replaces the runtime's.
+    Replacing(Float),
+    /// Has the schema, but only from the opset of a model that does not import the domain. The runtime's optimizers
+    /// can add a `MatMulNBits` to such a model.
+    Unimported(Float),
+    /// Runs the nodes that keep the runtime's schema.
+    Imported,
+}
+
+thread_local! {
+    /// Whether the runtime is describing the kernel of a [`Role::Imported`], rather than its schema.
+    static DESCRIBING_KERNEL: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Definition {
-    pub fn typed(api: Api, op: Op, hosts: &[Host]) -> Vec<Self> {
-        let of_host = |&host| {
-            [Float::F32, Float::F16, Float::Bf16].map(|float| Self {
-                api,
-                op,
-                host,
-                name: c_string(op.name()),
-                float: Some(float),
-                opset: 1,
-            })
-        };
+    /// The usual way to override an operator. The runtime then accepts any attribute, and cannot list them for us.
+    pub fn replacing_schema(api: Api, op: Op, hosts: &[Host]) -> Vec<Self> {
+        let of_host = |&host| FLOATS.map(|float| Self::new(api, op, host, Role::Replacing(float)));
         hosts.iter().flat_map(of_host).collect()
     }
 
-    pub fn bare(api: Api, op: Op) -> Vec<Self> {
-        [1000, 1].map(|opset| Self { api, op, host: Host::Cpu, name: c_string(op.name()), float: None, opset }).into()
+    /// Leaves the runtime's own schema in force, so that it refuses the attributes that it does not know.
+    ///
+    /// The first definition of a name gives the schema its opset, so ours starts past that of real models. A kernel
+    /// matches the runtime's schema only if it declares no inputs, yet all definitions of a name must declare the
+    /// same: the last one therefore hides its own from when the runtime has described the kernel before it until it
+    /// has described this one. That rests on the order of the runtime's calls, so it is only for releases that we
+    /// know; and with no inputs to mark as the host's, it is only for the CPU.
+    pub fn keeping_schema(api: Api, op: Op) -> Vec<Self> {
+        let unimported = FLOATS.map(|float| Self::new(api, op, Host::Cpu, Role::Unimported(float)));
+        unimported.into_iter().chain([Self::new(api, op, Host::Cpu, Role::Imported)]).collect()
+    }
+
+    fn new(api: Api, op: Op, host: Host, role: Role) -> Self {
+        Self { api, op, host, name: c_string(op.name()), role }
+    }
+
+    fn declares(&self, count: usize) -> usize {
+        if self.role == Role::Imported && DESCRIBING_KERNEL.get() { 0 } else { count }
     }
 }
 
@@ -96,15 +123,31 @@ macro_rules! getter {
 }
 
 getter! { fn name(this) -> *const c_char { this.name.as_ptr() } }
-getter! { fn provider(this) -> *const c_char { this.host.name().as_ptr() } }
-getter! { fn opset(this) -> c_int { this.opset } }
-getter! { fn input_count(this) -> usize { this.float.map_or(0, |_| this.op.inputs().len()) } }
-getter! { fn output_count(this) -> usize { this.float.map_or(0, |_| 1) } }
+getter! { fn input_count(this) -> usize { this.declares(this.op.inputs().len()) } }
+getter! { fn output_count(this) -> usize { this.declares(1) } }
+
+getter! {
+    fn opset(this) -> c_int {
+        if matches!(this.role, Role::Unimported(_)) { UNIMPORTED_OPSET } else { 1 }
+    }
+}
+
+getter! {
+    /// The last thing that the runtime asks when it describes a kernel.
+    fn provider(this) -> *const c_char {
+        DESCRIBING_KERNEL.set(matches!(this.role, Role::Unimported(_)));
+        this.host.name().as_ptr()
+    }
+}
 
 getter! {
     /// Only the first input and the output are typed: `ops` checks the rest, and says more when it refuses.
     fn input_type(this, index) -> sys::ONNXTensorElementDataType {
-        this.float.filter(|_| index == 0).map_or(sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED, onnx_type)
+        match (this.role, index) {
+            (Role::Replacing(float) | Role::Unimported(float), 0) => onnx_type(float),
+            (Role::Imported, 0) => onnx_type(Float::F32),
+            _ => sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED,
+        }
     }
 }
 

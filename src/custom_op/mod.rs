@@ -44,7 +44,11 @@ fn create_domain(api: Api) -> Result<*mut sys::OrtCustomOpDomain> {
     unsafe {
         let domain = fetch!(api, CreateCustomOpDomain(c_string(Op::DOMAIN).as_ptr()))?;
         for op in Op::ALL {
-            let definitions = if keep_schemas { Definition::bare(api, op) } else { Definition::typed(api, op, hosts) };
+            let definitions = if keep_schemas {
+                Definition::keeping_schema(api, op)
+            } else {
+                Definition::replacing_schema(api, op, hosts)
+            };
             for definition in definitions {
                 call!(api, CustomOpDomain_Add(domain, export(definition)))?;
             }

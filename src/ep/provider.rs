@@ -65,14 +65,15 @@ impl Provider {
 
     /// The runtime drops an error that is raised here, so a node that must fail is claimed, and fails as its kernel
     /// is created.
-    fn reason_to_decline(&self, node: &Node, opset: i32) -> Option<String> {
-        match ops::check(node, &self.recipe.options) {
-            _ if opset != OPSET => Some(format!("{node}: opset {opset} is unknown")),
-            // Nothing could take this node, and the runtime's own error would not say why.
-            Err(Error::Unsupported(_)) if !self.fallback && ops::has_unknown_value(node) => None,
-            Err(Error::Unsupported(reason)) => Some(reason),
-            _ => None,
-        }
+    fn claims(&self, node: &Node, opset: i32) -> bool {
+        let (reason, must_fail) = match ops::check(node, &self.recipe.options) {
+            _ if opset != OPSET => (format!("{node}: opset {opset} is unknown"), false),
+            // With no fallback nothing could take such a node, and the runtime's own error would not say why.
+            Err(Error::Unsupported(reason)) => (reason, !self.fallback && ops::has_unknown_value(node)),
+            _ => return true,
+        };
+        self.logger.warning(&format!("{} declines {reason}", self.name.to_string_lossy()));
+        must_fail
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -115,12 +116,12 @@ unsafe extern "C" fn claim_nodes(
     // SAFETY: the table's contract.
     unsafe {
         method(this, |provider: &Provider| {
-            let (api, name) = (provider.api(), provider.name.to_string_lossy());
+            let api = provider.api();
             for candidate in GraphNode::unclaimed(api, graph)? {
-                let Some(node) = candidate.read()? else { continue };
-                match provider.reason_to_decline(&node, candidate.since_version()?) {
-                    Some(reason) => provider.logger.warning(&format!("{name} declines {reason}")),
-                    None => call!(api, ep.EpGraphSupportInfo_AddSingleNode(claims, candidate.node))?,
+                if let Some(node) = candidate.read()?
+                    && provider.claims(&node, candidate.since_version()?)
+                {
+                    call!(api, ep.EpGraphSupportInfo_AddSingleNode(claims, candidate.node))?;
                 }
             }
             Ok(())

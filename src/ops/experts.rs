@@ -62,7 +62,7 @@ impl<'a> Inputs<'a> {
 fn weight_dims(weights: Named) -> Result<Option<[usize; 3]>> {
     let Some(dims) = weights.dims() else { return Ok(None) };
     // No size that is derived from these, in codes or in bits, can then overflow.
-    product(&format!("input {}", weights.name), &[&dims[..], &[16]].concat())?;
+    product(&format!("input {}", weights.name), &[&dims[..], &[128]].concat())?;
     match <[usize; 3]>::try_from(&dims[..]) {
         Ok(dims) if !dims.contains(&0) => Ok(Some(dims)),
         _ => Err(weights.mismatch("three dimensions, none of them 0", Shape::of(&dims))),
@@ -81,23 +81,23 @@ pub(super) fn find_layout(
     quantization: Option<Quantization>,
 ) -> Result<Option<Layout>> {
     check_types(node, quantization.is_some())?;
-    let fc1 = weight_dims(node.required("fc1_experts_weights")?)?;
-    let (Some(fc1), true) =
-        (fc1, node.weights().all(|(_, input)| input.shape.as_ref().and_then(Shape::known).is_some()))
-    else {
+    if node.weights().any(|(_, input)| input.shape.as_ref().and_then(Shape::known).is_none()) {
         return Ok(None);
+    }
+    let readings = |fc| -> Result<Vec<Layout>> {
+        let dims = weight_dims(node.required(&format!("fc{fc}_experts_weights"))?)?.expect("every shape is known");
+        let transposes: &[bool] = if quantization.is_some() { &[false, true] } else { &[false] };
+        let choices = transposes.iter().flat_map(|&transposed| gatings.iter().map(move |&gating| (gating, transposed)));
+        Ok(choices.map(|(gating, transposed)| Layout::new(fc, dims, gating, quantization, transposed)).collect())
     };
-    let transposes: &[bool] = if quantization.is_some() { &[false, true] } else { &[false] };
-    let readings = transposes.iter().flat_map(|&transposed| {
-        gatings.iter().map(move |&gating| Layout::from_fc1(fc1, gating, quantization, transposed))
-    });
-    let mut judged: Vec<_> = readings.map(|layout| (layout, layout.check_shapes(node))).collect();
-    let fits: Vec<_> = judged.iter().filter(|(_, verdict)| verdict.is_ok()).map(|&(layout, _)| layout).collect();
+    let (from_fc1, from_fc2) = (readings(1)?, readings(2)?);
+    let fits: Vec<_> = from_fc1.iter().copied().filter(|layout| layout.mismatches(node).is_empty()).collect();
     match fits[..] {
         [] => {
-            // The error to report is that of the reading which the author most likely meant.
-            judged.sort_by_key(|(layout, _)| layout.disagreements(node));
-            judged.swap_remove(0).1.map(|()| None)
+            // The input to blame is the one that disagrees with most of the others, and that may be FC1 itself.
+            let mismatches = from_fc1.iter().chain(&from_fc2).map(|layout| layout.mismatches(node));
+            let fewest = mismatches.filter(|mismatches| !mismatches.is_empty()).min_by_key(Vec::len);
+            Err(fewest.expect("there is a reading").swap_remove(0))
         }
         [only] => Ok(Some(only)),
         [raw, ..] if quantization.is_some_and(|quantization| quantization.order.is_some()) => Ok(Some(raw)),
@@ -131,11 +131,15 @@ fn check_types(node: &Node, quantized: bool) -> Result<()> {
 }
 
 impl Layout {
-    fn from_fc1(dims: [usize; 3], gating: Gating, quantization: Option<Quantization>, transposed: bool) -> Self {
+    /// The sizes that follow from the shape of FC1 or of FC2.
+    fn new(fc: usize, dims: [usize; 3], gating: Gating, quantization: Option<Quantization>, transposed: bool) -> Self {
         let [experts, rows, columns] = dims;
         let columns = quantization.map_or(columns, |quantization| columns * 8 / quantization.bits);
-        let (channels, hidden) = if transposed { (columns, rows) } else { (rows, columns) };
-        let inter = channels.div_ceil(gating.fc1_channels_per_output());
+        let (channels, depth) = if transposed { (columns, rows) } else { (rows, columns) };
+        let (hidden, inter) = match fc {
+            1 => (depth, channels.div_ceil(gating.fc1_channels_per_output())),
+            _ => (channels, depth),
+        };
         Self { experts, hidden, inter, gating, quantization, transposed }
     }
 
@@ -157,12 +161,8 @@ impl Layout {
         Inputs::of(node, fc, self.quantization.is_some())
     }
 
-    fn check_shapes(&self, node: &Node) -> Result<()> {
-        self.verdicts(node)?.into_iter().collect()
-    }
-
-    fn disagreements(&self, node: &Node) -> usize {
-        self.verdicts(node).map_or(usize::MAX, |verdicts| verdicts.iter().filter(|verdict| verdict.is_err()).count())
+    fn mismatches(&self, node: &Node) -> Vec<Error> {
+        self.verdicts(node).unwrap_or_else(|error| vec![Err(error)]).into_iter().filter_map(Result::err).collect()
     }
 
     /// Whether each input has the shape that this reading gives it.

@@ -41,7 +41,7 @@ pub unsafe fn tensor(api: Api, value: *const sys::OrtValue) -> Result<Tensor> {
         let address = Pointer(fetch!(api, GetTensorData(value))?.expose_provenance());
         if address.0 == 0 && bytes > 0 {
             // An allocator can only return null, and the runtime wraps that in a tensor all the same.
-            return Err(Error::OutOfMemory(format!("out of device memory for a tensor of {bytes} bytes")));
+            return Err(Error::OutOfMemory(format!("out of memory on the GPU: a tensor needs {bytes} bytes")));
         }
         let (memory, mut device_type) = (fetch!(api, GetTensorMemoryInfo(value))?, 0);
         function!(api, MemoryInfoGetDeviceType)(memory, &mut device_type);

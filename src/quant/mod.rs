@@ -8,6 +8,8 @@ mod gpu_strip;
 mod gpu_tests;
 mod order;
 mod source;
+#[cfg(test)]
+mod source_tests;
 
 pub use order::Order;
 pub use source::{Bits, Channel, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};

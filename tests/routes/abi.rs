@@ -1,0 +1,77 @@
+//! What the `ort` crate has no safe call for.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ffi::c_char;
+use std::ptr;
+
+use onnxruntime_ep_nibble::ort::{Api, Pairs, entry_point, sys};
+use onnxruntime_ep_nibble::{CreateEpFactories, RegisterCustomOps};
+use ort::memory::Allocator;
+use ort::{AsPointer, inputs};
+
+use crate::host::{HOST, Route, real_api};
+use crate::{dense, graph, matrix, rows, run, weights};
+
+fn api() -> Api {
+    Api { table: real_api(24), ep_table: ptr::null(), version: 24, release: 24 }
+}
+
+#[test]
+fn an_old_runtime_gets_an_error_that_names_both_versions() {
+    extern "C" fn old_api(version: u32) -> *const sys::OrtApi {
+        if version <= 23 { real_api(version) } else { ptr::null() }
+    }
+    extern "C" fn old_version() -> *const c_char {
+        c"1.23.2".as_ptr()
+    }
+    let base = sys::OrtApiBase { GetApi: Some(old_api), GetVersionString: Some(old_version) };
+    // SAFETY: an export touches none of its other arguments until it has accepted the version.
+    let results = unsafe {
+        let factories = CreateEpFactories(ptr::null(), &base, ptr::null(), ptr::null_mut(), 0, ptr::null_mut());
+        [factories, RegisterCustomOps(ptr::null_mut(), &base)].map(|status| api().check(status))
+    };
+    for result in results {
+        assert_eq!(result.unwrap_err().to_string(), "Nibble needs ONNX Runtime 1.24 or newer, but this is 1.23.2");
+    }
+}
+
+#[test]
+fn a_panic_becomes_a_status() {
+    extern "C" fn newer_version() -> *const c_char {
+        c"1.99.0".as_ptr()
+    }
+    let base = sys::OrtApiBase { GetApi: Some(real_api), GetVersionString: Some(newer_version) };
+    // SAFETY: the status is the real runtime's.
+    let result = unsafe { api().check(entry_point(&base, |api| panic!("at version {}", api.version))) };
+    assert_eq!(
+        result.unwrap_err().to_string(),
+        format!("internal error in Nibble: at version {}", sys::ORT_API_VERSION)
+    );
+}
+
+fn stats(allocator: &Allocator) -> BTreeMap<String, i64> {
+    let (api, mut map) = (api(), ptr::null_mut());
+    // SAFETY: the allocator is live, and the map is ours.
+    let entries = unsafe {
+        api.check((*api.table).AllocatorGetStats.unwrap()(allocator.ptr().cast(), &mut map)).unwrap();
+        Pairs::adopt(api, map).entries()
+    };
+    entries.into_iter().map(|(key, value)| (key, value.parse().unwrap())).collect()
+}
+
+/// No other test uses the second GPU.
+#[test]
+fn a_device_gets_its_memory_back_when_its_last_session_goes() {
+    let model = graph(weights(), vec![dense("x", "y")]).into_model();
+    let device =
+        HOST.environment.devices().filter(|device| device.ep().unwrap().contains("NibbleCuda")).nth(1).unwrap();
+    let held = |session: &_| stats(&Allocator::new(session, device.memory_info(false)).unwrap())["TotalAllocated"];
+
+    let mut loaded = Route::Gpu(1).load(&model, &[]).unwrap();
+    let after_load = held(&loaded.session);
+    run(&mut loaded, inputs!["x" => matrix(&rows(100))], 1);
+    assert!(0 < after_load && after_load < held(&loaded.session));
+    drop(loaded);
+    assert_eq!(held(&Route::Gpu(1).load(&model, &[]).unwrap().session), after_load);
+}
