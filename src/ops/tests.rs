@@ -190,7 +190,7 @@ proptest! {
         }
         let names: Vec<_> = Attributes::all_names().collect();
         for (name, size, negative) in attributes {
-            node = node.attribute(name.get(&names), Attribute::Int(if negative { -(size as i64) } else { size as i64 }));
+            node = node.attribute(names[name.index(names.len())], Attribute::Int(if negative { -(size as i64) } else { size as i64 }));
         }
         if check(&node, &Options::default()).is_ok() {
             read_views(&node);

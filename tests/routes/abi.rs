@@ -1,21 +1,15 @@
 //! What the `ort` crate has no safe call for.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::ffi::c_char;
 use std::ptr;
 
-use onnxruntime_ep_nibble::ort::{Api, Pairs, entry_point, sys};
+use onnxruntime_ep_nibble::ort::{Pairs, entry_point, sys};
 use onnxruntime_ep_nibble::{CreateEpFactories, RegisterCustomOps};
-use ort::memory::Allocator;
 use ort::{AsPointer, inputs};
 
-use crate::host::{HOST, Route, real_api};
+use crate::host::{HOST, Route, api, real_api};
 use crate::{dense, graph, matrix, rows, run, weights};
-
-fn api() -> Api {
-    Api { table: real_api(24), ep_table: ptr::null(), version: 24, release: 24 }
-}
 
 #[test]
 fn an_old_runtime_gets_an_error_that_names_both_versions() {
@@ -50,28 +44,28 @@ fn a_panic_becomes_a_status() {
     );
 }
 
-fn stats(allocator: &Allocator) -> BTreeMap<String, i64> {
-    let (api, mut map) = (api(), ptr::null_mut());
-    // SAFETY: the allocator is live, and the map is ours.
-    let entries = unsafe {
-        api.check((*api.table).AllocatorGetStats.unwrap()(allocator.ptr().cast(), &mut map)).unwrap();
+/// The bytes that the second GPU's pool holds. No other test uses that GPU.
+fn held() -> usize {
+    let mut gpus = HOST.environment.devices().filter(|device| device.ep().unwrap() == "NibbleCudaExecutionProvider");
+    let (api, gpu, mut allocator, mut map) = (api(), gpus.nth(1).unwrap(), ptr::null_mut(), ptr::null_mut());
+    // SAFETY: the environment owns the allocator, and the map is ours.
+    let stats = unsafe {
+        let (environment, memory) = (HOST.environment.ptr().cast_mut().cast(), gpu.memory_info(false));
+        api.check((*api.table).GetSharedAllocator.unwrap()(environment, memory.ptr().cast(), &mut allocator)).unwrap();
+        api.check((*api.table).AllocatorGetStats.unwrap()(allocator, &mut map)).unwrap();
         Pairs::adopt(api, map).entries()
     };
-    entries.into_iter().map(|(key, value)| (key, value.parse().unwrap())).collect()
+    stats.iter().find(|(key, _)| key == "TotalAllocated").unwrap().1.parse().unwrap()
 }
 
-/// No other test uses the second GPU.
 #[test]
 fn a_device_gets_its_memory_back_when_its_last_session_goes() {
     let model = graph(weights(), vec![dense("x", "y")]).into_model();
-    let device =
-        HOST.environment.devices().filter(|device| device.ep().unwrap().contains("NibbleCuda")).nth(1).unwrap();
-    let held = |session: &_| stats(&Allocator::new(session, device.memory_info(false)).unwrap())["TotalAllocated"];
-
-    let mut loaded = Route::Gpu(1).load(&model, &[]).unwrap();
-    let after_load = held(&loaded.session);
-    run(&mut loaded, inputs!["x" => matrix(&rows(100))], 1);
-    assert!(0 < after_load && after_load < held(&loaded.session));
-    drop(loaded);
-    assert_eq!(held(&Route::Gpu(1).load(&model, &[]).unwrap().session), after_load);
+    let [mut first, second] = [(); 2].map(|()| Route::Gpu(1).load(&model, &[]).unwrap());
+    let after_load = held();
+    run(&mut first, inputs!["x" => matrix(&rows(100))], 1);
+    drop(first);
+    assert!(0 < after_load && after_load < held(), "the pool keeps its blocks while a session lives");
+    drop(second);
+    assert_eq!(held(), 0);
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::{env, fs, ptr};
 
 use onnxruntime_ep_nibble::RegisterCustomOps;
-use onnxruntime_ep_nibble::ort::sys;
+use onnxruntime_ep_nibble::ort::{Api, sys};
 use ort::AsPointer;
 use ort::environment::Environment;
 use ort::logging::LogLevel;
@@ -77,6 +77,14 @@ impl Loaded {
 }
 
 impl Route {
+    pub fn replaces_schemas(self) -> bool {
+        match self {
+            Self::Cpu | Self::Gpu(_) => false,
+            Self::CustomOps => api().has_provider(c"CUDAExecutionProvider").unwrap(),
+            Self::CustomOpsBesideCuda | Self::Both => true,
+        }
+    }
+
     pub fn load(self, model: &Model, config: &[(&str, &str)]) -> ort::Result<Loaded> {
         let log = Arc::new(Mutex::new(Vec::new()));
         let sink = Arc::clone(&log);
@@ -104,6 +112,10 @@ pub extern "C" fn real_api(_version: u32) -> *const sys::OrtApi {
     ptr::from_ref(ort::api()).cast()
 }
 
+pub fn api() -> Api {
+    Api { table: real_api(24), ep_table: ptr::null(), version: 24, release: 24 }
+}
+
 fn register_beside_cuda(mut builder: SessionBuilder) -> SessionBuilder {
     unsafe extern "C" fn list(names: *mut *mut *mut c_char, count: *mut c_int) -> sys::OrtStatusPtr {
         // SAFETY: both are the caller's results.
@@ -115,7 +127,7 @@ fn register_beside_cuda(mut builder: SessionBuilder) -> SessionBuilder {
         drop(unsafe { Box::from_raw(names) });
         ptr::null_mut()
     }
-    extern "C" fn api(version: u32) -> *const sys::OrtApi {
+    extern "C" fn patched_api(version: u32) -> *const sys::OrtApi {
         static TABLE: OnceLock<sys::OrtApi> = OnceLock::new();
         TABLE.get_or_init(|| {
             let mut table = sys::OrtApi::default();
@@ -127,7 +139,7 @@ fn register_beside_cuda(mut builder: SessionBuilder) -> SessionBuilder {
     extern "C" fn version() -> *const c_char {
         c"1.24.0".as_ptr()
     }
-    let base = sys::OrtApiBase { GetApi: Some(api), GetVersionString: Some(version) };
+    let base = sys::OrtApiBase { GetApi: Some(patched_api), GetVersionString: Some(version) };
     // SAFETY: the options are live, and `base` is read only during the call.
     assert!(unsafe { RegisterCustomOps(builder.ptr_mut().cast(), &base) }.is_null());
     builder

@@ -202,7 +202,7 @@ fn faults_are_errors_at_load() {
         let wrong_option = error(dense("x", "y"), &[("nibble.layout", "raw")]);
         assert!(wrong_option.contains("'layout' is unknown; known options: weights_layout"), "{wrong_option}");
         // Where our schema replaces the runtime's, only the names that some operator has can be seen.
-        let unknown = if matches!(route, Route::CustomOpsBesideCuda | Route::Both) { "quant_type" } else { "novel" };
+        let unknown = if route.replaces_schemas() { "quant_type" } else { "novel" };
         let unknown_attribute = error(with((unknown, 1)), &[]);
         assert!(unknown_attribute.contains(unknown), "{unknown_attribute}");
     }
