@@ -154,7 +154,8 @@ getter! {
 getter! {
     /// On the device the runtime would keep its copy of each weight beside ours.
     fn input_memory(this, index) -> sys::OrtMemType {
-        if this.host == Host::Cuda && this.op.is_weight(index) { sys::OrtMemTypeCPUInput } else { sys::OrtMemTypeDefault }
+        let on_host = this.host == Host::Cuda && this.op.is_weight(index);
+        if on_host { sys::OrtMemTypeCPUInput } else { sys::OrtMemTypeDefault }
     }
 }
 

@@ -38,8 +38,8 @@ fn warn_of_newer_release(api: Api, info: &KernelInfo) -> Result<()> {
         let logger = info.logger()?;
         WARNING.call_once(|| {
             logger.warning(&format!(
-                "Nibble's custom ops cannot see attributes that were added after ONNX Runtime 1.{NEWEST_KNOWN_RELEASE}; \
-                 for a model that may have some, use Nibble's providers"
+                "Nibble's custom ops cannot see attributes that were added after ONNX Runtime \
+                 1.{NEWEST_KNOWN_RELEASE}; for a model that may have some, use Nibble's providers"
             ));
         });
     }

@@ -52,13 +52,19 @@ impl Exported for Kernel {
     }
 
     fn table(&self) -> Self::Table {
-        sys::OrtKernelImpl {
-            ort_version_supported: self.api.version,
-            Compute: Some(compute),
-            Release: Some(ort::release::<Self>),
-            PrePackWeight: Some(offer_constant),
-            ..Default::default()
-        }
+        sys::OrtKernelImpl { PrePackWeight: Some(offer_constant), ..table(self, compute) }
+    }
+}
+
+type Compute = unsafe extern "C" fn(*mut sys::OrtKernelImpl, *mut sys::OrtKernelContext) -> sys::OrtStatusPtr;
+
+/// The callbacks that every kernel has.
+pub(super) fn table<T: Exported<Table = sys::OrtKernelImpl>>(kernel: &T, compute: Compute) -> sys::OrtKernelImpl {
+    sys::OrtKernelImpl {
+        ort_version_supported: kernel.api().version,
+        Compute: Some(compute),
+        Release: Some(ort::release::<T>),
+        ..Default::default()
     }
 }
 

@@ -1,10 +1,11 @@
 //! `MemcpyFromHost` and `MemcpyToHost`. Without them the runtime hands a device's node a host pointer, in silence.
 
+use super::kernel;
 use super::transfer::copy;
 use crate::error::Error;
 use crate::gpu::Device;
 use crate::ops::Call;
-use crate::ort::{self, Api, Exported, KernelContext, method, sys};
+use crate::ort::{Api, Exported, KernelContext, method, sys};
 
 pub(super) struct Memcpy {
     pub api: Api,
@@ -19,12 +20,7 @@ impl Exported for Memcpy {
     }
 
     fn table(&self) -> Self::Table {
-        sys::OrtKernelImpl {
-            ort_version_supported: self.api.version,
-            Compute: Some(compute),
-            Release: Some(ort::release::<Self>),
-            ..Default::default()
-        }
+        kernel::table(self, compute)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::factory::Family;
 use crate::error::{Error, Result};
-use crate::gpu::{Device, Stream};
+use crate::gpu::{Device, Pointer, Stream};
 use crate::ops::Tensor;
 use crate::ort::{self, Api, Exported, array, function, method, sys};
 
@@ -63,6 +63,24 @@ pub(super) unsafe fn copy(device: &Device, stream: Option<Stream>, from: &Tensor
     }
 }
 
+/// A kernel library copies only between one device and the host.
+///
+/// # Safety
+/// Both tensors are live, and on the devices given.
+unsafe fn copy_through_host(source: &Device, from: &Tensor, target: &Device, to: &Tensor) -> Result<()> {
+    let mut buffer = Vec::<u8>::new();
+    buffer
+        .try_reserve_exact(from.bytes)
+        .map_err(|_| Error::OutOfMemory(format!("out of memory for a copy of {} bytes between GPUs", from.bytes)))?;
+    let address = Pointer(buffer.as_mut_ptr().expose_provenance());
+    let staged = Tensor { address, on_host: true, dims: Vec::new(), ..*from };
+    // SAFETY: the caller's promise; each copy has finished with the buffer when it returns.
+    unsafe {
+        copy(source, None, from, &staged)?;
+        copy(target, None, &staged, to)
+    }
+}
+
 impl Transfer {
     unsafe fn device(&self, memory: *const sys::OrtMemoryDevice) -> Option<&'static Device> {
         // SAFETY: the caller's `memory` is live.
@@ -84,10 +102,9 @@ impl Transfer {
             let (from, to) = (ort::tensor(api, from)?, ort::tensor(api, to)?);
             match (source, target) {
                 (Some(source), Some(target)) if source.index() != target.index() => {
-                    // The runtime's stream may be either device's, so everything waits.
-                    source.synchronize(source.stream()?)?;
+                    // The runtime's stream may be another provider's, on either device.
                     stream.map(|stream| source.synchronize(stream)).transpose()?;
-                    copy(target, None, &from, &to)
+                    copy_through_host(source, &from, target, &to)
                 }
                 (Some(device), _) | (_, Some(device)) => copy(device, stream, &from, &to),
                 (None, None) => Err(Error::Runtime("neither tensor of a copy is on a device of Nibble's".into())),

@@ -175,7 +175,8 @@ proptest! {
         prop_assume!(size != *dimension && size != 0);
         *dimension = size;
         let error = refusal(&node);
-        prop_assert!(matches!(&error, Error::Invalid(text) if text.contains("node 'n'") && text.contains(name)), "{error}");
+        let is_named = matches!(&error, Error::Invalid(text) if text.contains("node 'n'") && text.contains(name));
+        prop_assert!(is_named, "{error}");
     }
 
     #[test]
@@ -190,7 +191,8 @@ proptest! {
         }
         let names: Vec<_> = Attributes::all_names().collect();
         for (name, size, negative) in attributes {
-            node = node.attribute(names[name.index(names.len())], Attribute::Int(if negative { -(size as i64) } else { size as i64 }));
+            let value = if negative { -(size as i64) } else { size as i64 };
+            node = node.attribute(names[name.index(names.len())], Attribute::Int(value));
         }
         if check(&node, &Options::default()).is_ok() {
             read_views(&node);

@@ -8,8 +8,8 @@ use super::{Api, Logger, Owned, Pairs, c_string, call, fetch, function, sys};
 use crate::error::Result;
 use crate::ops::{Attribute, Attributes, Input, Node, Op};
 
-/// How the runtime names the f32 copy that it makes of an f16 value for its CPU provider.
-const WIDENED_PREFIX: &str = "InsertedPrecisionFreeCast_";
+/// How the runtime names the f32 copies that it makes, for its CPU provider, of f16 values and initializers.
+const WIDENED_PREFIXES: [&str; 2] = ["InsertedPrecisionFreeCast_", "FusedBack_"];
 
 pub struct KernelInfo {
     api: Api,
@@ -43,13 +43,14 @@ impl KernelInfo {
         // SAFETY: `info` is live.
         unsafe {
             let count = fetch!(api, KernelInfo_GetInputCount(info))?;
+            let is_widened = |name: String| WIDENED_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
             Ok(Node {
                 op,
                 name: string(|out, size| call!(api, KernelInfo_GetNodeName(info, out, size)))?,
                 output: string(|out, size| call!(api, KernelInfo_GetOutputName(info, 0, out, size)))?,
                 attributes: Attributes(attributes.collect()),
                 inputs: (0..count).map(|index| self.input(op, index)).collect::<Result<_>>()?,
-                widened: self.input_name(0)?.starts_with(WIDENED_PREFIX),
+                widened: (0..count).any(|index| self.input_name(index).is_ok_and(is_widened)),
             })
         }
     }

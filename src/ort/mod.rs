@@ -10,7 +10,7 @@ mod kernel_info;
 mod logger;
 mod object;
 mod pairs;
-/// Written by `generate.sh` from the headers of ONNX Runtime 1.26.
+/// Written by `generate.sh` from the headers of ONNX Runtime 1.26 (conda-forge's `onnxruntime-cpp` has them).
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub mod sys;
 mod value;

@@ -4,12 +4,13 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use onnxruntime_ep_nibble::ort::{Pairs, entry_point, sys};
+use onnxruntime_ep_nibble::float::Float;
+use onnxruntime_ep_nibble::ort::{Owned, Pairs, entry_point, onnx_type, sys};
 use onnxruntime_ep_nibble::{CreateEpFactories, RegisterCustomOps};
 use ort::{AsPointer, inputs};
 
 use crate::host::{HOST, Route, api, real_api};
-use crate::{dense, graph, matrix, rows, run, weights};
+use crate::{W, WIDTH, dense, graph, matrix, rows, run, weights};
 
 #[test]
 fn an_old_runtime_gets_an_error_that_names_both_versions() {
@@ -44,15 +45,42 @@ fn a_panic_becomes_a_status() {
     );
 }
 
+/// The environment's allocator for a GPU.
+fn allocator(index: usize) -> *mut sys::OrtAllocator {
+    let mut gpus = HOST.environment.devices().filter(|device| device.ep().unwrap() == "NibbleCudaExecutionProvider");
+    let (api, gpu, mut allocator) = (api(), gpus.nth(index).unwrap(), ptr::null_mut());
+    let (environment, memory) = (HOST.environment.ptr().cast_mut().cast(), gpu.memory_info(false));
+    // SAFETY: both are live.
+    unsafe { api.check((*api.table).GetSharedAllocator.unwrap()(environment, memory.ptr().cast(), &mut allocator)) }
+        .unwrap();
+    allocator
+}
+
+#[test]
+fn a_tensor_travels_between_gpus() {
+    let (api, first, last) = (api(), matrix(&rows(1)), matrix(&[0.0; WIDTH]));
+    // SAFETY: every value is live until the end, and the new ones are ours.
+    unsafe {
+        let on_gpus = [0, 2].map(|index| {
+            let (create, mut value) = ((*api.table).CreateTensorAsOrtValue.unwrap(), ptr::null_mut());
+            api.check(create(allocator(index), [1, W].as_ptr(), 2, onnx_type(Float::F32), &mut value)).unwrap();
+            Owned::new(value, (*api.table).ReleaseValue.unwrap())
+        });
+        let stops = [first.ptr().cast_mut().cast(), on_gpus[0].get(), on_gpus[1].get(), last.ptr().cast_mut().cast()];
+        for leg in stops.windows(2) {
+            let (copy, environment) = ((*api.table).CopyTensors.unwrap(), HOST.environment.ptr().cast());
+            api.check(copy(environment, &leg[0].cast_const(), &leg[1], ptr::null_mut(), 1)).unwrap();
+        }
+    }
+    assert_eq!(last.extract_tensor().1, rows(1));
+}
+
 /// The bytes that the second GPU's pool holds. No other test uses that GPU.
 fn held() -> usize {
-    let mut gpus = HOST.environment.devices().filter(|device| device.ep().unwrap() == "NibbleCudaExecutionProvider");
-    let (api, gpu, mut allocator, mut map) = (api(), gpus.nth(1).unwrap(), ptr::null_mut(), ptr::null_mut());
+    let (api, mut map) = (api(), ptr::null_mut());
     // SAFETY: the environment owns the allocator, and the map is ours.
     let stats = unsafe {
-        let (environment, memory) = (HOST.environment.ptr().cast_mut().cast(), gpu.memory_info(false));
-        api.check((*api.table).GetSharedAllocator.unwrap()(environment, memory.ptr().cast(), &mut allocator)).unwrap();
-        api.check((*api.table).AllocatorGetStats.unwrap()(allocator, &mut map)).unwrap();
+        api.check((*api.table).AllocatorGetStats.unwrap()(allocator(1), &mut map)).unwrap();
         Pairs::adopt(api, map).entries()
     };
     stats.iter().find(|(key, _)| key == "TotalAllocated").unwrap().1.parse().unwrap()

@@ -1,4 +1,4 @@
-//! A real ONNX Runtime, with the plugin and two mock GPUs in it.
+//! A real ONNX Runtime, with the plugin and three mock GPUs in it.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int};
@@ -41,7 +41,7 @@ pub static HOST: LazyLock<Host> = LazyLock::new(|| {
     // SAFETY: every test starts by waiting for this, so no other thread is reading the environment.
     unsafe {
         env::set_var("ORT_DISABLE_TELEMETRY", "1");
-        env::set_var("NIBBLE_MOCK_DEVICES", "2");
+        env::set_var("NIBBLE_MOCK_DEVICES", "3");
     }
     let runtime = env::var("ORT_DYLIB_PATH").expect("ORT_DYLIB_PATH must name libonnxruntime.so; `make test` sets it");
     let environment = ort::init_from(runtime).unwrap().build().unwrap();
