@@ -8,6 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use super::options::SM90A_FLAG;
 use super::step::{Stamp, execute, keep_only, parse_depfile, remove_if_present, write_if_changed};
 use super::toolchain::Toolchain;
 use super::variants::Unit;
@@ -23,6 +24,9 @@ const EXPORTS: &str = "{ global: nibble_*; local: *; };\n";
 /// another compiles. In depend mode the key is the content of every file that any of them read.
 const CCACHE_SETTINGS: [(&str, &str); 3] =
     [("CCACHE_DEPEND", "1"), ("CCACHE_DIRECT", "1"), ("CCACHE_COMPILERCHECK", "content")];
+
+/// The families whose units take longest to compile, slowest first.
+const SLOW_FAMILIES: [&str; 2] = ["float_", "hopper_"];
 
 pub struct Build {
     pub toolchain: Toolchain,
@@ -41,6 +45,7 @@ struct Source {
     path: PathBuf,
     /// Of the object and of the files beside it.
     stem: String,
+    needs_sm90a: bool,
 }
 
 impl Source {
@@ -66,16 +71,16 @@ impl Build {
         Ok(std::os::unix::fs::symlink(target, link)?)
     }
 
-    /// The units with the most kernels come first, so that no long one is left to run alone at the end.
+    /// The slowest units come first, so that no long one is left to run alone at the end.
     fn generate(&self) -> Result<Vec<Source>> {
         let folder = Path::new("generated");
         let mut units: Vec<_> = self.units.iter().map(|unit| (unit.file_name.trim_end_matches(".cu"), unit)).collect();
-        units.sort_by_key(|(_, unit)| Reverse(unit.text.len()));
+        units.sort_by_key(|(stem, unit)| Reverse((SLOW_FAMILIES.map(|name| stem.starts_with(name)), unit.text.len())));
         keep_only(&self.folder.join(folder), &Vec::from_iter(units.iter().map(|(stem, _)| *stem)))?;
         let write = |(stem, unit): (&str, &Unit)| {
             let path = folder.join(&unit.file_name);
             write_if_changed(&self.folder.join(&path), &unit.text)?;
-            Ok(Source { path, stem: format!("generated_{stem}") })
+            Ok(Source { path, stem: format!("generated_{stem}"), needs_sm90a: unit.needs_sm90a })
         };
         units.into_iter().map(write).collect()
     }
@@ -87,7 +92,7 @@ impl Build {
             let name = entry?.file_name();
             // Editors keep their own files under names that start with a dot.
             if let Some(stem) = name.to_string_lossy().strip_suffix(".cu").filter(|stem| !stem.starts_with('.')) {
-                sources.push(Source { path: folder.join(&name), stem: stem.to_owned() });
+                sources.push(Source { path: folder.join(&name), stem: stem.to_owned(), needs_sm90a: false });
             }
         }
         sources.sort_by(|a, b| a.stem.cmp(&b.stem));
@@ -99,9 +104,10 @@ impl Build {
         let (object, depfile) = (source.product("o"), source.product("d"));
         let mut command = Command::new(cache.as_ref().unwrap_or(nvcc));
         command.args(cache.as_ref().map(|_| nvcc)).current_dir(&self.folder).envs(CCACHE_SETTINGS);
-        // No source reads the macro; it puts the toolchain's identity into the cache's key.
         let mut flags = Vec::from_iter(FLAGS.split_whitespace().map(str::to_owned));
-        flags.extend(self.architectures.iter().cloned().chain([format!("-DNIBBLE_TOOLCHAIN={identity}")]));
+        flags.extend(if source.needs_sm90a { vec![SM90A_FLAG.to_owned()] } else { self.architectures.clone() });
+        // No source reads the macro; it puts the toolchain's identity into the cache's key.
+        flags.push(format!("-DNIBBLE_TOOLCHAIN={identity}"));
         command.args(&flags).args(["-MD", "-MF", &depfile, "-o", &object, "-c"]).arg(&source.path);
 
         let recipe = format!("{:?}", (nvcc, cutlass, &self.kernels, flags));

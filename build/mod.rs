@@ -31,10 +31,12 @@ pub fn run() -> Result<()> {
     let Some(toolchain) = cuda_toolchain()? else { return Ok(()) };
 
     let profile = profile_folder()?;
+    let architectures = options::architecture_flags(setting("NIBBLE_CUDA_ARCHS").as_deref())?;
+    let variants = options::variants_for(&architectures);
     let build = cuda::Build {
         toolchain,
-        architectures: options::architecture_flags(setting("NIBBLE_CUDA_ARCHS").as_deref())?,
-        units: variants::units(variants::VARIANTS, options::split(setting("NIBBLE_CUDA_SPLIT").as_deref())?),
+        architectures,
+        units: variants::units(&variants, options::split(setting("NIBBLE_CUDA_SPLIT").as_deref())?),
         kernels: env::current_dir()?.join("kernels"),
         // Not `OUT_DIR`: building and testing may each get their own, and would each compile everything.
         folder: profile.join("nibble-cuda"),

@@ -1,11 +1,13 @@
 //! Parses the build's environment variables. `None` is one that is not set.
 
 use super::Result;
-use super::variants::Split;
+use super::variants::{Split, VARIANTS, Variant};
 
 /// sm_80's machine code also runs on sm_86, sm_87 and sm_89, and the driver compiles its PTX for newer GPUs.
 const DEFAULT_ARCHITECTURES: &str = "sm_80,sm_90a,compute_80";
 const OLDEST_CAPABILITY: u32 = 80;
+/// The only architecture flag of the units that need sm_90a.
+pub const SM90A_FLAG: &str = "--generate-code=arch=compute_90a,code=sm_90a";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Want {
@@ -40,6 +42,12 @@ pub fn architecture_flags(list: Option<&str>) -> Result<Vec<String>> {
     flags.sort();
     flags.dedup();
     Ok(flags)
+}
+
+/// The variants that a build with these architecture flags holds.
+pub fn variants_for(flags: &[String]) -> Vec<Variant> {
+    let has_sm90a = flags.iter().any(|flag| flag.ends_with("_90a"));
+    VARIANTS.iter().copied().filter(|variant| has_sm90a || !variant.needs_sm90a()).collect()
 }
 
 /// In the long spelling: ccache takes `-gencode` for a debug option, and then puts the folder into its key.

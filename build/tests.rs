@@ -9,14 +9,18 @@ use std::time::{Duration, SystemTime};
 use jobserver::Client;
 
 use super::cuda::Build;
-use super::options::{Want, architecture_flags, cuda_wanted, split};
+use super::options::{Want, architecture_flags, cuda_wanted, split, variants_for};
 use super::step::parse_depfile;
 use super::toolchain::Toolchain;
-use super::variants::{Family, Split, Unit, VARIANTS, units};
+use super::variants::{Family, Split, Unit, Variant, units};
 use super::{Result, jobs};
 
 fn unit(stem: &str, header: &str) -> Unit {
-    Unit { file_name: format!("{stem}.cu"), text: format!("#include \"{header}\"\n// unit {stem}\n") }
+    Unit {
+        file_name: format!("{stem}.cu"),
+        text: format!("#include \"{header}\"\n// unit {stem}\n"),
+        needs_sm90a: false,
+    }
 }
 
 /// A finished build of two generated units, `a` and `b`, and of `library.cu`.
@@ -92,6 +96,27 @@ fn other_architectures_or_another_compiler_recompile_everything() {
 }
 
 #[test]
+fn a_unit_that_needs_sm90a_is_compiled_for_nothing_else() {
+    let mut build = built("sm90a");
+    build.units[1].needs_sm90a = true;
+    assert_eq!(run(&build).unwrap(), "generated_b linked");
+    let linked = fs::read_to_string(&build.library).unwrap();
+    assert!(linked.contains("unit a\n// for compute_80 sm_80 sm_90a\n"), "{linked}");
+    assert!(linked.contains("unit b\n// for sm_90a\n"), "{linked}");
+}
+
+#[test]
+fn hopper_kernels_are_built_and_registered_only_with_sm90a() {
+    for (list, expected) in [(None, true), (Some("sm_90a"), true), (Some("sm_80,sm_90"), false)] {
+        let units = units(&variants_for(&architecture_flags(list).unwrap()), Split::Tile);
+        let is_hopper = |unit: &Unit| ["hopper_", "w4a8_"].iter().any(|family| unit.file_name.starts_with(family));
+        assert!(units.iter().all(|unit| unit.needs_sm90a == is_hopper(unit)));
+        assert_eq!(units.iter().any(is_hopper), expected);
+        assert_eq!(units.last().unwrap().text.contains("hopper_"), expected);
+    }
+}
+
+#[test]
 fn a_removed_unit_leaves_nothing_behind() {
     let mut build = built("removed");
     assert!(fs::read_to_string(&build.library).unwrap().contains("unit b"));
@@ -126,14 +151,15 @@ fn a_compile_error_is_shown_until_it_is_fixed() {
 }
 
 #[test]
-fn the_float_family_is_ten_units_of_six_kernels_or_two_of_thirty() {
-    let floats = Vec::from_iter(VARIANTS.iter().copied().filter(|variant| variant.family == Family::Float));
+fn a_family_is_split_by_tile_or_only_by_type() {
+    let tile = |rows, stages| Variant { family: Family::Float, rows, channels: 128, stages };
+    let floats = [tile(16, 2), tile(16, 3), tile(32, 2), tile(32, 3)];
     let kernels = |split| {
         let launchers = units(&floats, split).into_iter().filter(|unit| unit.file_name.starts_with("float_"));
         Vec::from_iter(launchers.map(|unit| unit.text.matches("::launch(").count()))
     };
-    assert_eq!(kernels(Split::Tile), [6; 10]);
-    assert_eq!(kernels(Split::Type), [30; 2]);
+    assert_eq!(kernels(Split::Tile), [4; 4]);
+    assert_eq!(kernels(Split::Type), [8; 2]);
 }
 
 #[test]

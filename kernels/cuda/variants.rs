@@ -24,6 +24,10 @@ pub enum Family {
     Float,
     /// Quantized weights on `mma.sync`: `quant_gemm.cuh`. `splits` groups of warps share the depth.
     Quant { warp_channels: usize, splits: usize },
+    /// Quantized weights on sm_90a's `wgmma`: `hopper_gemm.cuh`.
+    Hopper,
+    /// int4 weights and int8 activations on sm_90a's `wgmma`: `w4a8_gemm.cuh`.
+    W4a8,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,7 +35,7 @@ pub struct Variant {
     pub family: Family,
     pub rows: usize,
     pub channels: usize,
-    /// Pipeline stages, each 64 deep.
+    /// Pipeline stages; on Hopper, fewer where they do not fit.
     pub stages: usize,
 }
 
@@ -41,6 +45,14 @@ const fn float(rows: usize, channels: usize, stages: usize) -> Variant {
 
 const fn quant(rows: usize, channels: usize, warp_channels: usize, splits: usize, stages: usize) -> Variant {
     Variant { family: Family::Quant { warp_channels, splits }, rows, channels, stages }
+}
+
+const fn hopper(rows: usize, channels: usize, stages: usize) -> Variant {
+    Variant { family: Family::Hopper, rows, channels, stages }
+}
+
+const fn w4a8(rows: usize, channels: usize, stages: usize) -> Variant {
+    Variant { family: Family::W4a8, rows, channels, stages }
 }
 
 #[rustfmt::skip]
@@ -61,7 +73,9 @@ pub const VARIANTS: &[Variant] = &[
     // Prefill.
     quant(64, 128, 32, 1, 4),
     quant(64, 256, 64, 1, 3),
-    quant(128, 128, 32, 1, 3),
+    hopper(64, 128, 8),
+    hopper(160, 256, 8),
+    w4a8(128, 128, 8),
 ];
 
 impl Element {
@@ -103,11 +117,19 @@ impl Form {
 }
 
 impl Variant {
-    fn family_name(&self) -> &'static str {
+    /// The `variant` option takes this too, to leave the choice within the family to the planner.
+    pub fn family_name(&self) -> &'static str {
         match self.family {
             Family::Float => "float",
             Family::Quant { .. } => "quant",
+            Family::Hopper => "hopper",
+            Family::W4a8 => "w4a8",
         }
+    }
+
+    /// Such a variant is compiled for that architecture alone, and only if it is among those built.
+    pub fn needs_sm90a(&self) -> bool {
+        matches!(self.family, Family::Hopper | Family::W4a8)
     }
 
     /// The family and tile, which the variants of one translation unit share.
@@ -120,13 +142,15 @@ impl Variant {
         match self.family {
             Family::Float => format!("{}_s{}", self.tile_name(), self.stages),
             Family::Quant { splits, .. } => format!("{}_k{splits}", self.tile_name()),
+            Family::Hopper | Family::W4a8 => self.tile_name(),
         }
     }
 
-    pub fn forms(&self) -> [Form; 2] {
+    pub fn forms(&self) -> &'static [Form] {
         match self.family {
-            Family::Float => [Form::Silu, Form::Gelu],
-            Family::Quant { .. } => [Form::Int4, Form::Int8],
+            Family::Float => &[Form::Silu, Form::Gelu],
+            Family::Quant { .. } | Family::Hopper => &[Form::Int4, Form::Int8],
+            Family::W4a8 => &[Form::Int4],
         }
     }
 
@@ -140,6 +164,8 @@ impl Variant {
         let (kernel, schedule) = match self.family {
             Family::Float => ("FloatGemm", format!("{stages}")),
             Family::Quant { warp_channels, splits } => ("QuantGemm", format!("{warp_channels}, {splits}, {stages}")),
+            Family::Hopper => ("HopperGemm", format!("{stages}")),
+            Family::W4a8 => ("W4a8Gemm", format!("{stages}")),
         };
         format!(
             "{} {{\n  return {kernel}<{}, {}, {rows}, {channels}, {schedule}>::launch(gemm, target);\n}}\n",
@@ -164,6 +190,7 @@ pub enum Split {
 pub struct Unit {
     pub file_name: String,
     pub text: String,
+    pub needs_sm90a: bool,
 }
 
 const BANNER: &str = "// Generated from kernels/cuda/variants.rs.\n";
@@ -173,21 +200,23 @@ fn signature(kernel_name: &str) -> String {
 }
 
 fn kernels(variants: &[Variant]) -> impl Iterator<Item = (&Variant, Element, Form)> {
-    variants.iter().flat_map(|v| Element::ALL.into_iter().flat_map(move |e| v.forms().map(|form| (v, e, form))))
+    variants
+        .iter()
+        .flat_map(|v| Element::ALL.into_iter().flat_map(move |e| v.forms().iter().map(move |&form| (v, e, form))))
 }
 
-fn unit(stem: &str, header: &str, body: &str) -> Unit {
+fn unit(stem: &str, header: &str, body: &str, needs_sm90a: bool) -> Unit {
     let text = format!("{BANNER}#include \"{header}\"\n\nnamespace nibble {{\n{body}}}  // namespace nibble\n");
-    Unit { file_name: format!("{stem}.cu"), text }
+    Unit { file_name: format!("{stem}.cu"), text, needs_sm90a }
 }
 
 /// Every generated source: the launchers, then the table through which the library finds them by name.
 pub fn units(variants: &[Variant], split: Split) -> Vec<Unit> {
-    let mut bodies = std::collections::BTreeMap::<(&str, String), String>::new();
+    let mut bodies = std::collections::BTreeMap::<String, (&Variant, String)>::new();
     let (mut declarations, mut entries) = (String::new(), String::new());
     for (variant, element, form) in kernels(variants) {
         let group = if split == Split::Tile { variant.tile_name() } else { variant.family_name().to_owned() };
-        let body = bodies.entry((variant.family_name(), format!("{group}_{}", element.name()))).or_default();
+        let (_, body) = bodies.entry(format!("{group}_{}", element.name())).or_insert((variant, String::new()));
         *body += &variant.launcher(element, form);
         let name = variant.kernel_name(element, form);
         declarations += &format!("{};\n", signature(&name));
@@ -197,6 +226,8 @@ pub fn units(variants: &[Variant], split: Split) -> Vec<Unit> {
         "{declarations}\nconst Kernel kKernels[] = {{\n{entries}}};\nconst int kKernelCount = {};\n",
         kernels(variants).count()
     );
-    let launchers = bodies.iter().map(|((family, stem), body)| unit(stem, &format!("{family}_gemm.cuh"), body));
-    launchers.chain([unit("registry", "registry.cuh", &table)]).collect()
+    let launchers = bodies
+        .iter()
+        .map(|(stem, (v, body))| unit(stem, &format!("{}_gemm.cuh", v.family_name()), body, v.needs_sm90a()));
+    launchers.chain([unit("registry", "registry.cuh", &table, false)]).collect()
 }

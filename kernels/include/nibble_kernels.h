@@ -60,7 +60,7 @@ NIBBLE_EXPORT NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* 
 
 // ---- Weights ----
 //
-// Channels are padded to a multiple of 16 and the depth to a multiple of 64. Padding must decode to finite numbers.
+// Channels are padded to a multiple of 16 and the depth to a multiple of 64. Padding must decode to zero.
 // With a gate, channels alternate gate, up. T is the kernel's 16-bit type.
 //
 // Unquantized `values` are T[expert][channel][depth].
@@ -90,15 +90,21 @@ typedef struct NibbleWeights {
 
 // Copies rows into the form that a GEMM reads: 16-bit, aligned, and zero from `width` to `output_stride`.
 // f32 becomes f16, each row divided by the power of two that is written to `row_scales`.
+//
+// With `quantize`, for the w4a8_* kernels, every type becomes int8 instead. Each group of NIBBLE_INT8_GROUP elements is
+// divided by its largest magnitude over 127, which is written to row_scales[row][group] (NaN if the group is not
+// finite). Within each 16 elements, byte 4t + {0, 1, 2, 3} holds element 2t + {0, 8, 1, 9}.
+#define NIBBLE_INT8_GROUP 128
 typedef struct NibbleStage {
   const void* input;  // aligned to its element
   void* output;
-  float* row_scales;  // f32 only
+  float* row_scales;  // for f32, or with `quantize`
   int32_t input_type;
   int32_t rows;
   int32_t width;
   int32_t input_stride;   // in elements, as every stride
-  int32_t output_stride;  // a multiple of 8
+  int32_t output_stride;  // a multiple of 8; with `quantize`, of NIBBLE_INT8_GROUP
+  int32_t quantize;
 } NibbleStage;
 
 // Consecutive sorted rows of one expert, at most a GEMM tile's worth. An unused slot has no rows.
@@ -111,23 +117,38 @@ typedef struct NibbleTile {
 
 enum { NIBBLE_ROUTE_SOFTMAX = 0, NIBBLE_ROUTE_GIVEN = 1, NIBBLE_ROUTE_SPARSE_MIXER = 2 };
 
-// Chooses each token's experts, then sorts the routes (token * top_k + rank) by expert into rows.
-typedef struct NibbleRoute {
-  const void* logits;          // [tokens][experts], aligned to its element
-  const void* given_weights;   // the same, for NIBBLE_ROUTE_GIVEN
-  float* weights;              // out, [route]; NaN where the logits are
-  int32_t* experts_of_routes;  // out, [route]
-  int32_t* rows_of_routes;     // out, [route]
-  int32_t* tokens_of_rows;     // out, [row]
-  NibbleTile* tiles;           // out, [tile_slots]
-  int32_t type;
+// How each token chooses and weighs its experts, as `Routing` in src/problem.rs. A route is token * top_k + rank.
+// A NaN logit ranks as -infinity, and makes all of its token's weights NaN.
+typedef struct NibbleChoice {
+  const void* logits;         // [tokens][experts], aligned to its element
+  const void* given_weights;  // the same, for NIBBLE_ROUTE_GIVEN
+  int32_t type;               // the graph's
   int32_t tokens;
   int32_t experts;
   int32_t top_k;
   int32_t mode;
   int32_t normalize;
+} NibbleChoice;
+
+// Up to these sizes a layer needs no nibble_route, if it runs on quant_* kernels whose tiles have at least `tokens`
+// rows and at most NIBBLE_SELF_ROUTED_TOKENS. The GEMMs and the combine then read the logits themselves, and each
+// route's row is its own number.
+#define NIBBLE_SELF_ROUTED_TOKENS 16
+#define NIBBLE_SELF_ROUTED_EXPERTS 256
+
+// Makes the choice, then sorts the routes by expert into rows.
+typedef struct NibbleRoute {
+  NibbleChoice choice;
+  float* weights;              // out, [route]
+  int32_t* experts_of_routes;  // out, [route]
+  int32_t* rows_of_routes;     // out, [route]
+  int32_t* tokens_of_rows;     // out, [row]
+  NibbleTile* tiles;           // out, [tile_slots]
   int32_t tile_rows;
   int32_t tile_slots;  // min(routes, routes / tile_rows + experts)
+  // Whether an expert's rows are shared evenly among its tiles, in multiples of 16 (which tile_rows then is).
+  // Otherwise all but its last tile are full.
+  int32_t even_tiles;
 } NibbleRoute;
 
 enum { NIBBLE_IDENTITY = 0, NIBBLE_RELU = 1, NIBBLE_RELU2 = 2, NIBBLE_SILU = 3, NIBBLE_GELU = 4 };
@@ -144,40 +165,43 @@ typedef struct NibbleActivation {
 } NibbleActivation;
 
 // output[row] = activation(input[i] * weights^T * row_scales[i] * multipliers + biases), with i = gather[row].
+// A w4a8_* kernel reads the input and row_scales that nibble_stage quantized, and takes groups of 32 or more.
 typedef struct NibbleGemm {
   NibbleWeights weights;
+  NibbleChoice choice;      // if self-routed; otherwise its logits are null
   const void* input;        // T
   const int32_t* gather;    // or null for i = row
   const float* row_scales;  // or null for 1
-  const NibbleTile* tiles;  // or null: one expert, and `rows` cut into tiles in order
+  const NibbleTile* tiles;  // null if self-routed, or for one expert, whose `rows` are cut into tiles in order
   void* output;             // aligned to its element
   NibbleActivation activation;
   int32_t rows;
-  int32_t tile_slots;      // with `tiles`
-  int32_t most_tile_rows;  // no tile has more; from 1 to the kernel's tile rows
-  // Whether `tiles` and `gather` are older than the previous launch, so that weights can load while that one ends.
+  int32_t tile_slots;       // as NibbleRoute's; min(routes, experts) if self-routed; 0 for one expert
+  int32_t most_tile_rows;   // no tile has more; from 1 to the kernel's tile rows
+  int32_t input_per_token;  // if self-routed: whether i = row / top_k
+  // Whether the routing's inputs and outputs are older than the previous launch, so that weights can load while that
+  // one ends.
   int32_t tiles_settled;
   int32_t input_stride;  // a multiple of 8; depths from here to the padded depth read as zero
   int32_t output_type;   // NIBBLE_F32 or T
-  // Elements written per row. Those past the real channels (halved by a gate) are written as zero.
+  // Elements written per row: the real channels (halved by a gate), or those rounded up to 8 with the padding's.
   int32_t output_stride;
-  int32_t output_width;  // the real channels, halved by a gate; output_stride is this, or this rounded up to 8
 } NibbleGemm;
 
 // output[token] = sum over ranks, in order and in f32, of weights[route] * input[rows_of_routes[route]].
+// The routing's inputs and outputs are older than the previous launch.
 typedef struct NibbleCombine {
+  NibbleChoice choice;
   const float* input;
-  const float* weights;
-  const int32_t* rows_of_routes;
-  void* output;  // [tokens][width], aligned to its element
-  int32_t output_type;
-  int32_t tokens;
-  int32_t top_k;
+  const float* weights;           // null if self-routed
+  const int32_t* rows_of_routes;  // null if self-routed
+  void* output;                   // [tokens][width] of the choice's type, aligned to its element
   int32_t width;
   int32_t input_stride;  // a multiple of 8
 } NibbleCombine;
 
-// Looks up a GEMM kernel by the name that the variant list gives it.
+// Looks up a GEMM kernel by the name that the variant list gives it. Those that need sm_90a exist only if that
+// architecture was built.
 NIBBLE_EXPORT NibbleStatus nibble_find_kernel(const char* name, int32_t* kernel);
 
 // None of these waits for the device or allocates, so a stream that is being captured may be given. Rows and tokens

@@ -70,25 +70,47 @@ pub struct Stage {
     pub width: i32,
     pub input_stride: i32,
     pub output_stride: i32,
+    pub quantize: i32,
 }
 
 #[repr(C)]
-pub struct Route {
+#[derive(Clone, Copy)]
+pub struct Choice {
     pub logits: Pointer,
     pub given_weights: Pointer,
-    pub weights: Pointer,
-    pub experts_of_routes: Pointer,
-    pub rows_of_routes: Pointer,
-    pub tokens_of_rows: Pointer,
-    pub tiles: Pointer,
-    pub logit_type: i32,
+    pub graph_type: i32,
     pub tokens: i32,
     pub experts: i32,
     pub top_k: i32,
     pub mode: i32,
     pub normalize: i32,
+}
+
+impl Choice {
+    /// For a GEMM that is not self-routed.
+    pub const NONE: Self = Self {
+        logits: Pointer::NULL,
+        given_weights: Pointer::NULL,
+        graph_type: 0,
+        tokens: 0,
+        experts: 0,
+        top_k: 0,
+        mode: 0,
+        normalize: 0,
+    };
+}
+
+#[repr(C)]
+pub struct Route {
+    pub choice: Choice,
+    pub weights: Pointer,
+    pub experts_of_routes: Pointer,
+    pub rows_of_routes: Pointer,
+    pub tokens_of_rows: Pointer,
+    pub tiles: Pointer,
     pub tile_rows: i32,
     pub tile_slots: i32,
+    pub even_tiles: i32,
 }
 
 #[repr(C)]
@@ -122,6 +144,7 @@ impl From<problem::Activation> for Activation {
 #[repr(C)]
 pub struct Gemm {
     pub weights: Weights,
+    pub choice: Choice,
     pub input: Pointer,
     pub gather: Pointer,
     pub row_scales: Pointer,
@@ -131,22 +154,20 @@ pub struct Gemm {
     pub rows: i32,
     pub tile_slots: i32,
     pub most_tile_rows: i32,
+    pub input_per_token: i32,
     pub tiles_settled: i32,
     pub input_stride: i32,
     pub output_type: i32,
     pub output_stride: i32,
-    pub output_width: i32,
 }
 
 #[repr(C)]
 pub struct Combine {
+    pub choice: Choice,
     pub input: Pointer,
     pub weights: Pointer,
     pub rows_of_routes: Pointer,
     pub output: Pointer,
-    pub output_type: i32,
-    pub tokens: i32,
-    pub top_k: i32,
     pub width: i32,
     pub input_stride: i32,
 }

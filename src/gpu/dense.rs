@@ -25,7 +25,7 @@ impl Dense {
         forced: &[String],
     ) -> Result<Self> {
         let source = Source { label: "dense", projection: weights, activation: NO_ACTIVATION };
-        let gemm = Gemms::new(device, problem.float, [source], 1, forced)?;
+        let gemm = Gemms::new(device, problem.float, problem.int8_activations, [source], 1, forced)?;
         Ok(Self { device, problem, gemm, chunk_rows: DenseLayout::chunk_rows(&problem), scratch: Scratch::default() })
     }
 
@@ -46,7 +46,7 @@ impl Dense {
 
     unsafe fn run_chunk(&self, context: &Context, x: Rows, y: Rows) -> Result<()> {
         let [gemm] = self.gemm.choose(x.count);
-        if let Some(input) = x.in_place() {
+        if let Some(input) = x.in_place(gemm.precision()) {
             // SAFETY: as `run`.
             return unsafe { gemm.launch(context, input, Grouping::NONE, y) };
         }
@@ -54,7 +54,7 @@ impl Dense {
         let lease = self.scratch.lease(self.device, context.stream, layout.bytes)?;
         // SAFETY: as `run`, and the lease covers the layout.
         unsafe {
-            let input = x.for_gemm(self.device, context.stream, lease.pointer(), layout.input)?;
+            let input = x.for_gemm(self.device, context.stream, lease.pointer(), layout.input, gemm.precision())?;
             gemm.launch(context, input, Grouping::NONE, y)
         }
     }

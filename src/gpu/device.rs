@@ -1,5 +1,6 @@
 //! The GPUs that a kernel library finds, each with its memory and its compute stream.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::sync::{Mutex, OnceLock};
 
@@ -10,6 +11,7 @@ use super::scratch::SharedBlocks;
 use super::{Kind, Pointer, Stream, lock};
 use crate::error::{Error, Result};
 use crate::plan::tile::{self, Machine};
+use crate::plan::variants::{Element, VARIANTS, Variant};
 
 /// The devices that our kernels run on: at least one, or the reason why there is none.
 pub fn devices(kind: Kind) -> Result<&'static [Device]> {
@@ -42,6 +44,12 @@ pub(super) fn enumerate(library: &'static Library) -> Result<Vec<Device>> {
         }
     }
     if devices.is_empty() { Err(Error::Runtime(format!("no usable GPU was found{reasons}"))) } else { Ok(devices) }
+}
+
+/// A build holds all of these kernels or none, so one stands for the rest.
+fn holds_sm90a_kernels(library: &Library) -> bool {
+    let variant = VARIANTS.iter().find(|variant| variant.needs_sm90a());
+    variant.is_some_and(|variant| library.kernel(variant.kernel_name(Element::F16, variant.forms()[0])).is_ok())
 }
 
 struct Heap {
@@ -92,6 +100,7 @@ impl Device {
             multiprocessors: info.multiprocessors as usize,
             shared_bytes_per_block: info.shared_bytes_per_block as usize,
             shared_bytes_per_multiprocessor: info.shared_bytes_per_multiprocessor as usize,
+            has_sm90a: info.capability == 90 && holds_sm90a_kernels(library),
         };
         let pool = Mutex::new(Pool::new(Heap { library, ordinal }));
         Ok(Self { library, machine, scratch_blocks: SharedBlocks::default(), ordinal, name, stream: None.into(), pool })
@@ -107,7 +116,13 @@ impl Device {
     }
 
     pub fn variant_names(&self) -> Vec<String> {
-        tile::variant_names(&self.machine)
+        tile::runnable(&self.machine).map(Variant::name).collect()
+    }
+
+    /// The families of [`Self::variant_names`].
+    pub fn family_names(&self) -> Vec<String> {
+        let names = BTreeSet::from_iter(tile::runnable(&self.machine).map(Variant::family_name));
+        names.into_iter().map(str::to_owned).collect()
     }
 
     /// The one compute stream of all our provider's sessions. Its order is what makes the reuse of pooled memory safe.

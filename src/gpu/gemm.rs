@@ -1,14 +1,12 @@
 //! The GEMMs of one node: their weights, and every kernel that the planner may choose for them.
 
-use std::ffi::CString;
-
-use super::rows::{GemmInput, Rows};
+use super::rows::{GemmInput, Precision, Rows};
 use super::weights::Weights;
 use super::{Context, Device, Pointer, abi, int};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::float::Float;
 use crate::plan::tile::{self, Selector};
-use crate::plan::variants::{Element, Form, Variant};
+use crate::plan::variants::{Element, Family, Form, Variant};
 use crate::problem::{Activation, Function};
 use crate::quant::gpu::Layout;
 use crate::quant::{Bits, Format, Projection};
@@ -54,6 +52,7 @@ impl<const N: usize> Gemms<N> {
     pub fn new(
         device: &'static Device,
         float: Float,
+        int8_activations: bool,
         sources: [Source; N],
         top_k: usize,
         forced: &[String],
@@ -62,8 +61,8 @@ impl<const N: usize> Gemms<N> {
         let (element, stored) = if float == Float::Bf16 { (Element::Bf16, float) } else { (Element::F16, Float::F16) };
         let layouts = sources.each_ref().map(|source| Layout::new(source.projection, stored));
         let shapes = std::array::from_fn(|index| {
-            let Layout { channels, depth, .. } = layouts[index];
-            tile::Gemm { form: sources[index].form(), channels, depth }
+            let Layout { channels, depth, group_shift, .. } = layouts[index];
+            tile::Gemm { form: sources[index].form(), channels, depth, group_shift, int8_activations }
         });
         let selector = Selector::new(device.machine, shapes, layouts[0].experts, top_k, forced)?;
         let prepare = |(source, layout): (&Source, &Layout)| {
@@ -73,7 +72,7 @@ impl<const N: usize> Gemms<N> {
                 n: source.projection.channels(),
                 k: source.projection.depth(),
                 activation: source.activation.into(),
-                kernels: names.map(|name| find_kernel(device, name)).collect::<Result<_>>()?,
+                kernels: names.map(|name| device.library.kernel(name)).collect::<Result<_>>()?,
                 weights: Weights::upload(device, layout, source.projection)?,
             })
         };
@@ -81,7 +80,7 @@ impl<const N: usize> Gemms<N> {
         Ok(Self { device, selector, prepared })
     }
 
-    /// The kernels for a chunk of `tokens`. Their tiles all have the same rows.
+    /// The kernels for a chunk of `tokens`. Their tiles all have the same rows, but their families may differ.
     pub fn choose(&self, tokens: usize) -> [Choice<'_>; N] {
         let candidates = self.selector.choose(tokens);
         std::array::from_fn(|index| {
@@ -92,26 +91,32 @@ impl<const N: usize> Gemms<N> {
     }
 }
 
-fn find_kernel(device: &Device, name: String) -> Result<i32> {
-    let name = CString::new(name).map_err(|error| Error::Runtime(error.to_string()))?;
-    let mut kernel = 0;
-    // SAFETY: it reads the C string and writes `kernel`.
-    device.library.check(unsafe { (device.library.find_kernel)(name.as_ptr(), &mut kernel) })?;
-    Ok(kernel)
-}
-
 /// Which rows belong to which expert; the fields are those of `NibbleGemm`.
 #[derive(Clone, Copy)]
 pub struct Grouping {
+    pub choice: abi::Choice,
     pub tiles: Pointer,
     pub tile_slots: usize,
     pub gather: Pointer,
+    pub input_per_token: bool,
     pub settled: bool,
 }
 
 impl Grouping {
     /// One expert, and no table to wait for.
-    pub const NONE: Self = Self { tiles: Pointer::NULL, tile_slots: 0, gather: Pointer::NULL, settled: true };
+    pub const NONE: Self = Self {
+        choice: abi::Choice::NONE,
+        tiles: Pointer::NULL,
+        tile_slots: 0,
+        gather: Pointer::NULL,
+        input_per_token: false,
+        settled: true,
+    };
+
+    /// For the GEMM that reads this one's output, whose rows are in order and whose routing is older.
+    pub fn next(self) -> Self {
+        Self { gather: Pointer::NULL, input_per_token: false, settled: true, ..self }
+    }
 }
 
 /// A GEMM with its kernel.
@@ -124,8 +129,12 @@ pub struct Choice<'a> {
 }
 
 impl Choice<'_> {
-    pub fn tile_rows(&self) -> usize {
-        self.variant.rows
+    pub fn variant(&self) -> &'static Variant {
+        self.variant
+    }
+
+    pub fn precision(&self) -> Precision {
+        if self.variant.family == Family::W4a8 { Precision::Int8 } else { Precision::Half }
     }
 
     /// # Safety
@@ -133,10 +142,13 @@ impl Choice<'_> {
     pub unsafe fn launch(&self, context: &Context, input: GemmInput, grouping: Grouping, output: Rows) -> Result<()> {
         let Self { device, gemm, variant, kernel, tokens } = *self;
         if let Some(log) = context.log {
-            log(&format!("{} variant={} rows={} N={} K={}", gemm.label, variant.name(), output.count, gemm.n, gemm.k));
+            let Prepared { label, n, k, .. } = gemm;
+            let routing = if grouping.choice.logits == Pointer::NULL { "" } else { " self-routed" };
+            log(&format!("{label} variant={} rows={} N={n} K={k}{routing}", variant.name(), output.count));
         }
         let launch = abi::Gemm {
             weights: gemm.weights.view,
+            choice: grouping.choice,
             input: input.values,
             gather: grouping.gather,
             row_scales: input.row_scales,
@@ -147,11 +159,11 @@ impl Choice<'_> {
             tile_slots: int(grouping.tile_slots),
             // A token picks an expert at most once.
             most_tile_rows: int(variant.rows.min(tokens)),
+            input_per_token: grouping.input_per_token.into(),
             tiles_settled: grouping.settled.into(),
             input_stride: int(input.stride),
             output_type: abi::type_code(output.float),
             output_stride: int(output.stride),
-            output_width: int(output.width),
         };
         // SAFETY: the caller's promise, and the weights live as long as the operator.
         device.library.check(unsafe { (device.library.gemm)(device.queue(context.stream), kernel, &launch) })

@@ -1,7 +1,7 @@
 //! Loads a kernel library and turns its statuses into errors.
 
 use std::error::Error as _;
-use std::ffi::{CStr, OsStr, c_char};
+use std::ffi::{CStr, CString, OsStr, c_char};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -65,6 +65,15 @@ impl Library {
         }
         // SAFETY: the version matches, and the library was leaked.
         Ok(Box::leak(Box::new(unsafe { Self::bind(library) }.map_err(failed)?)))
+    }
+
+    /// The handle of the GEMM kernel of this name.
+    pub fn kernel(&self, name: String) -> Result<i32> {
+        let name = CString::new(name).map_err(|error| Error::Runtime(error.to_string()))?;
+        let mut kernel = 0;
+        // SAFETY: it reads the C string and writes `kernel`.
+        self.check(unsafe { (self.find_kernel)(name.as_ptr(), &mut kernel) })?;
+        Ok(kernel)
     }
 
     /// Takes the status of the call that this thread has just made.

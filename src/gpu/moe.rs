@@ -1,4 +1,4 @@
-//! A prepared `QMoE` or `MoE`: route, FC1 with its activation, FC2, and the weighted sum.
+//! A prepared `QMoE` or `MoE`: route unless the kernels do, FC1 with its activation, FC2, and the weighted sum.
 
 use super::gemm::{Gemms, Grouping, NO_ACTIVATION, Source};
 use super::rows::Rows;
@@ -6,7 +6,9 @@ use super::scratch::Scratch;
 use super::{Context, Device, Pointer, abi, int};
 use crate::error::{Error, Result};
 use crate::float::Float;
+use crate::plan::routing::is_self_routed;
 use crate::plan::scratch::{MoeLayout, chunks, tile_slots};
+use crate::plan::variants::Variant;
 use crate::problem::{self, Routing};
 use crate::quant::Projection;
 
@@ -39,7 +41,7 @@ impl Moe {
             Source { label: "fc1", projection: fc1, activation: problem.activation },
             Source { label: "fc2", projection: fc2, activation: NO_ACTIVATION },
         ];
-        let gemms = Gemms::new(device, problem.float, sources, problem.top_k, forced)?;
+        let gemms = Gemms::new(device, problem.float, problem.int8_activations, sources, problem.top_k, forced)?;
         Ok(Self {
             device,
             problem,
@@ -81,63 +83,89 @@ impl Moe {
 
     unsafe fn run_chunk(&self, context: &Context, chunk: &Chunk) -> Result<()> {
         let (device, stream, library) = (self.device, context.stream, self.device.library);
-        let problem::Moe { float, hidden, inter, top_k, .. } = self.problem;
+        let problem::Moe { float, hidden, inter, experts, top_k, .. } = self.problem;
         let tokens = chunk.x.count;
         let layout = MoeLayout::new(&self.problem, tokens);
         let lease = self.scratch.lease(device, stream, layout.bytes)?;
         let scratch = lease.pointer();
 
         let [fc1, fc2] = self.gemms.choose(tokens);
-        let route = self.route(chunk, scratch, &layout, fc1.tile_rows());
-        let tile_slots = route.tile_slots as usize;
-        let gathered = Grouping { tiles: route.tiles, tile_slots, gather: route.tokens_of_rows, settled: false };
-        let sorted = Grouping { gather: Pointer::NULL, settled: true, ..gathered };
+        let choice = self.choice(chunk);
+        let self_routed = is_self_routed(tokens, experts, &[fc1.variant(), fc2.variant()]);
+        let route = (!self_routed).then(|| route(choice, scratch, &layout, fc1.variant()));
+        let grouping = grouping(choice, route.as_ref());
         let inner = Rows::padded(scratch.at(layout.inner), float, inter, tokens * top_k);
         // In f32, because one expert's output may pass the f16 range although its weighted share does not.
         let outputs = Rows::padded(scratch.at(layout.outputs), Float::F32, hidden, tokens * top_k);
 
         // SAFETY: as `run`, and the lease covers the layout.
         unsafe {
-            let input = chunk.x.for_gemm(device, stream, scratch, layout.input)?;
-            library.check((library.route)(device.queue(stream), &route))?;
-            fc1.launch(context, input, gathered, inner)?;
-            fc2.launch(context, inner.for_gemm(device, stream, scratch, layout.staged_inner)?, sorted, outputs)?;
-            library.check((library.combine)(device.queue(stream), &combine(&route, outputs, chunk.y)))
+            let input = chunk.x.for_gemm(device, stream, scratch, layout.input, fc1.precision())?;
+            if let Some(route) = &route {
+                library.check((library.route)(device.queue(stream), route))?;
+            }
+            fc1.launch(context, input, grouping, inner)?;
+            let input = inner.for_gemm(device, stream, scratch, layout.staged_inner, fc2.precision())?;
+            fc2.launch(context, input, grouping.next(), outputs)?;
+            library.check((library.combine)(device.queue(stream), &combine(choice, route.as_ref(), outputs, chunk.y)))
         }
     }
 
-    fn route(&self, chunk: &Chunk, scratch: Pointer, layout: &MoeLayout, tile_rows: usize) -> abi::Route {
+    fn choice(&self, chunk: &Chunk) -> abi::Choice {
         let problem::Moe { float, experts, top_k, routing, .. } = self.problem;
         let (mode, normalize) = abi::route_codes(routing);
-        abi::Route {
+        abi::Choice {
             logits: chunk.logits,
             given_weights: chunk.given_weights,
-            weights: scratch.at(layout.weights),
-            experts_of_routes: scratch.at(layout.experts_of_routes),
-            rows_of_routes: scratch.at(layout.rows_of_routes),
-            tokens_of_rows: scratch.at(layout.tokens_of_rows),
-            tiles: scratch.at(layout.tiles),
-            logit_type: abi::type_code(float),
+            graph_type: abi::type_code(float),
             tokens: int(chunk.x.count),
             experts: int(experts),
             top_k: int(top_k),
             mode,
             normalize,
-            tile_rows: int(tile_rows),
-            tile_slots: int(tile_slots(chunk.x.count * top_k, tile_rows, experts)),
         }
     }
 }
 
-fn combine(route: &abi::Route, outputs: Rows, y: Rows) -> abi::Combine {
+fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, fc1: &Variant) -> abi::Route {
+    let routes = choice.tokens * choice.top_k;
+    abi::Route {
+        choice,
+        weights: scratch.at(layout.weights),
+        experts_of_routes: scratch.at(layout.experts_of_routes),
+        rows_of_routes: scratch.at(layout.rows_of_routes),
+        tokens_of_rows: scratch.at(layout.tokens_of_rows),
+        tiles: scratch.at(layout.tiles),
+        tile_rows: int(fc1.rows),
+        tile_slots: int(tile_slots(routes as usize, fc1.rows, choice.experts as usize)),
+        even_tiles: fc1.needs_sm90a().into(),
+    }
+}
+
+/// FC1's. A layer without a `route` is self-routed, here and below.
+fn grouping(choice: abi::Choice, route: Option<&abi::Route>) -> Grouping {
+    let unsettled = Grouping { settled: false, ..Grouping::NONE };
+    match route {
+        Some(route) => Grouping {
+            tiles: route.tiles,
+            tile_slots: route.tile_slots as usize,
+            gather: route.tokens_of_rows,
+            ..unsettled
+        },
+        None => {
+            let tile_slots = choice.experts.min(choice.tokens * choice.top_k) as usize;
+            Grouping { choice, tile_slots, input_per_token: true, ..unsettled }
+        }
+    }
+}
+
+fn combine(choice: abi::Choice, route: Option<&abi::Route>, outputs: Rows, y: Rows) -> abi::Combine {
     abi::Combine {
+        choice,
         input: outputs.pointer,
-        weights: route.weights,
-        rows_of_routes: route.rows_of_routes,
+        weights: route.map_or(Pointer::NULL, |route| route.weights),
+        rows_of_routes: route.map_or(Pointer::NULL, |route| route.rows_of_routes),
         output: y.pointer,
-        output_type: abi::type_code(y.float),
-        tokens: route.tokens,
-        top_k: route.top_k,
         width: int(y.width),
         input_stride: int(outputs.stride),
     }

@@ -3,7 +3,7 @@
 use super::{Device, Pointer, Stream, abi, int};
 use crate::error::Result;
 use crate::float::Float;
-use crate::plan::scratch::{Staged, stride};
+use crate::plan::scratch::{Staged, int8_stride, stride};
 
 /// A row-major matrix.
 #[derive(Clone, Copy)]
@@ -12,11 +12,18 @@ pub struct Rows {
     pub float: Float,
     pub count: usize,
     pub width: usize,
-    /// In elements. What lies between `width` and this is zero.
+    /// In elements. What lies between `width` and this meets only weights of zero.
     pub stride: usize,
 }
 
-/// 16-bit rows that are aligned to 16 bytes.
+/// The elements that a kernel reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    Half,
+    Int8,
+}
+
+/// Rows of a kernel's precision that are aligned to 16 bytes.
 #[derive(Clone, Copy)]
 pub struct GemmInput {
     pub values: Pointer,
@@ -36,10 +43,10 @@ impl Rows {
     }
 
     /// These very rows, if a GEMM can read them where they are.
-    pub fn in_place(&self) -> Option<GemmInput> {
+    pub fn in_place(&self, precision: Precision) -> Option<GemmInput> {
         let aligned = self.stride.is_multiple_of(8) && self.pointer.0.is_multiple_of(16);
         let input = GemmInput { values: self.pointer, row_scales: Pointer::NULL, stride: self.stride };
-        (aligned && self.float != Float::F32).then_some(input)
+        (aligned && precision == Precision::Half && self.float != Float::F32).then_some(input)
     }
 
     /// These rows if a GEMM can read them, else a copy that is enqueued to `staged` within `scratch`.
@@ -52,12 +59,16 @@ impl Rows {
         stream: Stream,
         scratch: Pointer,
         staged: Staged,
+        precision: Precision,
     ) -> Result<GemmInput> {
-        if let Some(input) = self.in_place() {
+        if let Some(input) = self.in_place(precision) {
             return Ok(input);
         }
-        let row_scales = if self.float == Float::F32 { scratch.at(staged.row_scales) } else { Pointer::NULL };
-        let copy = GemmInput { values: scratch.at(staged.values), row_scales, stride: stride(self.width) };
+        let quantize = precision == Precision::Int8;
+        let stride = if quantize { int8_stride(self.width) } else { stride(self.width) };
+        let row_scales =
+            if quantize || self.float == Float::F32 { scratch.at(staged.row_scales) } else { Pointer::NULL };
+        let copy = GemmInput { values: scratch.at(staged.values), row_scales, stride };
         let stage = abi::Stage {
             input: self.pointer,
             output: copy.values,
@@ -66,7 +77,8 @@ impl Rows {
             rows: int(self.count),
             width: int(self.width),
             input_stride: int(self.stride),
-            output_stride: int(copy.stride),
+            output_stride: int(stride),
+            quantize: quantize.into(),
         };
         // SAFETY: the caller's promise.
         device.library.check(unsafe { (device.library.stage)(device.queue(stream), &stage) })?;

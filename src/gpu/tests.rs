@@ -1,5 +1,6 @@
 //! What the operator tests cannot see or reach through ORT, on the mock kernel library of `tests/mock`.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -12,7 +13,9 @@ use super::library::Library;
 use super::{Context, Dense, Device, Moe, Pointer, Stream};
 use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
+use crate::plan::routing::is_self_routed;
 use crate::plan::scratch::{MAX_ROUTES, MAX_ROWS};
+use crate::plan::variants::VARIANTS;
 use crate::problem::{self, Activation, Function, Routing};
 use crate::quant::{Bits, IntValues, Matrix, Order, Projection, Values};
 
@@ -40,11 +43,18 @@ struct Gpu {
 
 impl Gpu {
     fn new(test: &str) -> Self {
+        Self::posing(test, 90, true)
+    }
+
+    fn posing(test: &str, capability: i32, built_for_sm90a: bool) -> Self {
         let path = MOCK.with_file_name(format!("{test}.so"));
         fs::copy(&*MOCK, &path).unwrap();
+        // SAFETY: the file is the mock.
+        let library = unsafe { libloading::Library::new(&path) }.unwrap();
+        // SAFETY: this is the function's type.
+        unsafe { library.get::<extern "C" fn(i32, bool)>("nibble_mock_pose") }.unwrap()(capability, built_for_sm90a);
         let device = &enumerate(Library::open(&path).unwrap()).unwrap().leak()[0];
-        // SAFETY: it is loaded already.
-        Self { device, stream: device.stream().unwrap(), library: unsafe { libloading::Library::new(&path) }.unwrap() }
+        Self { device, stream: device.stream().unwrap(), library }
     }
 
     fn slow_calls(&self) -> i64 {
@@ -74,15 +84,15 @@ impl Gpu {
 
 /// Expert `e` multiplies by `e + 1`, so that every result is exact and easy to state.
 fn with_weights<T>(experts: usize, use_them: impl FnOnce(&Projection) -> T) -> T {
-    let code = |index: usize| 128 + u8::from(index % WIDTH == index / WIDTH % WIDTH);
-    let codes = Vec::from_iter((0..experts * WIDTH * WIDTH).map(code));
+    let code = |index: usize| 8 + u8::from(index % WIDTH == index / WIDTH % WIDTH);
+    let codes = Vec::from_iter((0..experts * WIDTH * WIDTH).step_by(2).map(|index| code(index) | code(index + 1) << 4));
     let scales = encode(Float::F32, (0..experts * WIDTH).map(|row| row / WIDTH + 1));
     let scales = Floats { kind: Float::F32, bytes: &scales };
     let values = IntValues {
-        bits: Bits::Eight,
+        bits: Bits::Four,
         order: Order::Raw,
         block: None,
-        row_bytes: WIDTH,
+        row_bytes: WIDTH / 2,
         codes: &codes,
         scales,
         zeros: None,
@@ -104,6 +114,10 @@ fn encode(float: Float, values: impl Iterator<Item = usize>) -> Vec<u8> {
 }
 
 fn new_moe(gpu: &Gpu, float: Float) -> Result<Moe> {
+    forced_moe(gpu, float, false, &[])
+}
+
+fn forced_moe(gpu: &Gpu, float: Float, int8_activations: bool, forced: &[String]) -> Result<Moe> {
     let problem = problem::Moe {
         float,
         experts: EXPERTS,
@@ -112,9 +126,9 @@ fn new_moe(gpu: &Gpu, float: Float) -> Result<Moe> {
         top_k: 1,
         routing: Routing::Given { normalize: false },
         activation: Activation { function: Function::Relu, gate: None },
-        int8_activations: false,
+        int8_activations,
     };
-    with_weights(EXPERTS, |weights| Moe::new(gpu.device, problem, weights, weights, &[]))
+    with_weights(EXPERTS, |weights| Moe::new(gpu.device, problem, weights, weights, forced))
 }
 
 /// The tensors of a MoE run. Their periods are primes, so that a row from the wrong place shows.
@@ -139,13 +153,30 @@ impl Run {
     }
 
     fn enqueue(&self, moe: &Moe, stream: Stream) -> Result<()> {
+        self.enqueue_in(moe, &Context { stream, log: None })
+    }
+
+    fn enqueue_in(&self, moe: &Moe, context: &Context) -> Result<()> {
         let [x, logits, weights] = self.inputs;
         // SAFETY: the mock checks every address.
-        unsafe { moe.run(&Context { stream, log: None }, self.tokens, x, logits, Some(weights), self.y) }
+        unsafe { moe.run(context, self.tokens, x, logits, Some(weights), self.y) }
     }
 
     fn check(&self, gpu: &Gpu, stream: Stream) {
         assert!(gpu.download(stream, self.y, self.expected.len()) == self.expected, "{} tokens", self.tokens);
+    }
+
+    /// `tolerance` is a share of each row's largest value.
+    fn check_within(&self, gpu: &Gpu, kind: Float, tolerance: f32) {
+        let [found, expected] = [&gpu.download(gpu.stream, self.y, self.expected.len()), &self.expected].map(|bytes| {
+            let mut values = vec![0.0; self.tokens * WIDTH];
+            Floats { kind, bytes }.read(0, &mut values);
+            values
+        });
+        for (found, expected) in found.chunks(WIDTH).zip(expected.chunks(WIDTH)) {
+            let bound = tolerance * expected.iter().copied().fold(0.0, f32::max);
+            assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= bound), "{found:?} for {expected:?}");
+        }
     }
 }
 
@@ -159,6 +190,45 @@ fn moe_is_right_in_chunks_and_on_skewed_tensors() {
             run.enqueue(&moe, gpu.stream).unwrap();
             run.check(&gpu, gpu.stream);
         }
+    }
+}
+
+#[test]
+fn moe_is_right_on_every_quantized_variant_and_logs_when_it_routes_itself() {
+    let gpu = Gpu::new("variants");
+    let runs =
+        [Float::F16, Float::F32].map(|float| (float, [1, 8, 9, 16, 17, 700].map(|n| Run::new(&gpu, float, n, 0))));
+    for variant in VARIANTS.iter().filter(|variant| variant.family_name() != "float") {
+        let int8 = variant.family_name() == "w4a8";
+        for (float, runs) in &runs {
+            let moe = forced_moe(&gpu, *float, int8, &[variant.name()]).unwrap();
+            for run in runs {
+                let lines = RefCell::new(Vec::new());
+                let log = |line: &str| lines.borrow_mut().push(line.to_owned());
+                run.enqueue_in(&moe, &Context { stream: gpu.stream, log: Some(&log) }).unwrap();
+                let self_routed = is_self_routed(run.tokens, EXPERTS, &[variant]);
+                let is_right =
+                    |line: &String| line.contains(&variant.name()) && line.contains("self-routed") == self_routed;
+                assert_eq!(lines.borrow().iter().filter(|line| is_right(line)).count(), 2, "{lines:?}");
+                // Each of the two quantizations is off by up to half a step in 127.
+                run.check_within(&gpu, *float, if int8 { 0.01 } else { 0.0 });
+            }
+        }
+    }
+}
+
+#[test]
+fn hopper_variants_need_both_the_gpu_and_the_kernels() {
+    for (capability, built) in [(90, true), (90, false), (86, true)] {
+        let gpu = Gpu::posing(&format!("pose_{capability}_{built}"), capability, built);
+        let expected = capability == 90 && built;
+        for family in ["hopper", "w4a8"] {
+            assert_eq!(gpu.device.variant_names().iter().any(|name| name.starts_with(family)), expected);
+            assert_eq!(gpu.device.family_names().iter().any(|name| name == family), expected);
+        }
+        let (moe, run) = (new_moe(&gpu, Float::F16).unwrap(), Run::new(&gpu, Float::F16, 700, 0));
+        run.enqueue(&moe, gpu.stream).unwrap();
+        run.check(&gpu, gpu.stream);
     }
 }
 
@@ -216,10 +286,7 @@ fn a_run_that_starts_while_another_is_being_enqueued_gets_its_own_scratch() {
     let [outer, inner] = [40, 41].map(|tokens| Run::new(&gpu, Float::F16, tokens, 0));
     // The log is called between launches, so the other thread's run lands in the middle of this one every time.
     let log = |_: &str| thread::scope(|scope| scope.spawn(|| inner.enqueue(&moe, gpu.stream)).join().unwrap().unwrap());
-    let [x, logits, weights] = outer.inputs;
-    // SAFETY: the mock checks every address.
-    unsafe { moe.run(&Context { stream: gpu.stream, log: Some(&log) }, 40, x, logits, Some(weights), outer.y) }
-        .unwrap();
+    outer.enqueue_in(&moe, &Context { stream: gpu.stream, log: Some(&log) }).unwrap();
     outer.check(&gpu, gpu.stream);
     inner.check(&gpu, gpu.stream);
 }
@@ -246,7 +313,7 @@ fn the_mock_reports_a_tensor_that_is_too_short() {
     run.enqueue(&new_moe(&gpu, Float::F16).unwrap(), gpu.stream).unwrap();
     // SAFETY: the stream is the device's.
     let error = unsafe { gpu.device.synchronize(gpu.stream) }.unwrap_err();
-    assert!(error.to_string().contains("route.logits overruns its allocation"), "{error}");
+    assert!(error.to_string().contains("choice.logits overruns its allocation"), "{error}");
 }
 
 #[test]

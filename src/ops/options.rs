@@ -54,10 +54,11 @@ impl Options {
     }
 }
 
-/// The variants of every device of this machine: one session may use several devices.
+/// The variants and families of every device of this machine: one session may use several devices.
 fn variant_names() -> Vec<String> {
     let mut names = cpu::variant_names();
-    for name in gpu::devices(gpu::Kind::Cuda).unwrap_or_default().iter().flat_map(gpu::Device::variant_names) {
+    let gpus = gpu::devices(gpu::Kind::Cuda).unwrap_or_default();
+    for name in gpus.iter().flat_map(|gpu| [gpu.family_names(), gpu.variant_names()].concat()) {
         if !names.contains(&name) {
             names.push(name);
         }

@@ -1,5 +1,6 @@
 //! Problem and device facts -> kernel, tile and scratch size. Pure, so it is tested without a GPU.
 
+pub mod routing;
 pub mod scratch;
 pub mod tile;
 #[path = "../../kernels/cuda/variants.rs"]

@@ -12,6 +12,8 @@ pub const CHUNK_BYTES: usize = 512 << 20;
 pub const MAX_ROWS: usize = 1 << 20;
 /// The most routes that one launch sorts.
 pub const MAX_ROUTES: usize = 1 << 16;
+/// `NIBBLE_INT8_GROUP`: the activations that share a scale when they are quantized.
+const INT8_GROUP: usize = 128;
 const SMALLEST_BLOCK: usize = 256 << 10;
 const ALIGNMENT: usize = 256;
 /// The size of a `NibbleTile`.
@@ -20,6 +22,11 @@ const TILE_BYTES: usize = 16;
 /// Elements per row of an intermediate array, which keeps 16-bit rows aligned to 16 bytes.
 pub const fn stride(width: usize) -> usize {
     width.next_multiple_of(8)
+}
+
+/// Elements per row of activations that were quantized to int8.
+pub const fn int8_stride(width: usize) -> usize {
+    width.next_multiple_of(INT8_GROUP)
 }
 
 /// The size of the block to allocate for `bytes` of scratch.
@@ -59,8 +66,10 @@ impl Cursor {
         offset
     }
 
-    fn take_staged(&mut self, rows: usize, width: usize) -> Staged {
-        Staged { values: self.take(rows * stride(width) * 2), row_scales: self.take(rows * 4) }
+    /// With `int8`, there is room for either form, since the kernel is chosen later.
+    fn take_staged(&mut self, rows: usize, width: usize, int8: bool) -> Staged {
+        let (codes, scales) = if int8 { (int8_stride(width), width.div_ceil(INT8_GROUP)) } else { (0, 1) };
+        Staged { values: self.take(rows * codes.max(stride(width) * 2)), row_scales: self.take(rows * scales * 4) }
     }
 }
 
@@ -81,7 +90,7 @@ pub struct DenseLayout {
 impl DenseLayout {
     pub fn new(problem: &Dense, rows: usize) -> Self {
         let mut cursor = Cursor::default();
-        Self { input: cursor.take_staged(rows, problem.k), bytes: cursor.0 }
+        Self { input: cursor.take_staged(rows, problem.k, problem.int8_activations), bytes: cursor.0 }
     }
 
     pub fn chunk_rows(problem: &Dense) -> usize {
@@ -100,7 +109,7 @@ pub struct MoeLayout {
     pub tiles: usize,
     /// FC1's output, in the graph's type.
     pub inner: usize,
-    /// Empty unless the graph is f32.
+    /// Empty unless the graph is f32 or activations may be quantized.
     pub staged_inner: Staged,
     /// FC2's output, in f32.
     pub outputs: usize,
@@ -109,17 +118,18 @@ pub struct MoeLayout {
 
 impl MoeLayout {
     pub fn new(problem: &Moe, tokens: usize) -> Self {
-        let routes = tokens * problem.top_k;
+        let (routes, int8) = (tokens * problem.top_k, problem.int8_activations);
+        let restaged = if problem.float == Float::F32 || int8 { routes } else { 0 };
         let mut cursor = Cursor::default();
         Self {
-            input: cursor.take_staged(tokens, problem.hidden),
+            input: cursor.take_staged(tokens, problem.hidden, int8),
             weights: cursor.take(routes * 4),
             experts_of_routes: cursor.take(routes * 4),
             rows_of_routes: cursor.take(routes * 4),
             tokens_of_rows: cursor.take(routes * 4),
             tiles: cursor.take(routes * TILE_BYTES),
             inner: cursor.take(routes * stride(problem.inter) * problem.float.bytes()),
-            staged_inner: cursor.take_staged(if problem.float == Float::F32 { routes } else { 0 }, problem.inter),
+            staged_inner: cursor.take_staged(restaged, problem.inter, int8),
             outputs: cursor.take(routes * stride(problem.hidden) * 4),
             bytes: cursor.0,
         }
@@ -147,7 +157,9 @@ mod tests {
     fn moes() -> impl Strategy<Value = Moe> {
         let float = prop::sample::select(&[Float::F32, Float::F16, Float::Bf16][..]);
         let width = || prop_oneof![1..100usize, 1..40_000usize];
-        (float, width(), width(), 1..=MAX_TOP_K).prop_map(|(float, hidden, inter, k)| moe(float, hidden, inter, k))
+        (float, width(), width(), 1..=MAX_TOP_K, any::<bool>()).prop_map(
+            |(float, hidden, inter, k, int8_activations)| Moe { int8_activations, ..moe(float, hidden, inter, k) },
+        )
     }
 
     #[test]
@@ -182,28 +194,31 @@ mod tests {
         }
 
         #[test]
-        fn a_dense_chunk_is_the_largest_within_the_limits(k in prop_oneof![1..300usize, 1..=MAX_WIDTH]) {
-            let problem = Dense { float: Float::F32, n: 1, k, int8_activations: false };
+        fn a_dense_chunk_is_the_largest_within_the_limits(k in prop_oneof![1..300usize, 1..=MAX_WIDTH], int8: bool) {
+            let problem = Dense { float: Float::F32, n: 1, k, int8_activations: int8 };
             let fits = |rows| DenseLayout::new(&problem, rows).bytes <= CHUNK_BYTES && rows <= MAX_ROWS;
             let rows = DenseLayout::chunk_rows(&problem);
             prop_assert!(fits(rows) && !fits(rows + 1));
         }
 
         #[test]
-        fn moe_arrays_are_aligned_and_apart(problem in moes(), tokens in 1..500usize) {
+        fn moe_arrays_are_aligned_and_apart(problem in moes(), tokens in 1..500usize, quantize: bool) {
             let (at, routes) = (MoeLayout::new(&problem, tokens), tokens * problem.top_k);
-            let restaged = if problem.float == Float::F32 { routes } else { 0 };
+            let quantize = quantize && problem.int8_activations;
+            let restaged = if problem.float == Float::F32 || quantize { routes } else { 0 };
+            let values = |width| if quantize { int8_stride(width) } else { stride(width) * 2 };
+            let scales = |width| if quantize { int8_stride(width) / INT8_GROUP * 4 } else { 4 };
             let mut arrays = [
-                (at.input.values, tokens * stride(problem.hidden) * 2),
-                (at.input.row_scales, tokens * 4),
+                (at.input.values, tokens * values(problem.hidden)),
+                (at.input.row_scales, tokens * scales(problem.hidden)),
                 (at.weights, routes * 4),
                 (at.experts_of_routes, routes * 4),
                 (at.rows_of_routes, routes * 4),
                 (at.tokens_of_rows, routes * 4),
                 (at.tiles, tile_slots(routes, 1, problem.experts) * TILE_BYTES),
                 (at.inner, routes * stride(problem.inter) * problem.float.bytes()),
-                (at.staged_inner.values, restaged * stride(problem.inter) * 2),
-                (at.staged_inner.row_scales, restaged * 4),
+                (at.staged_inner.values, restaged * values(problem.inter)),
+                (at.staged_inner.row_scales, restaged * scales(problem.inter)),
                 (at.outputs, routes * stride(problem.hidden) * 4),
                 (at.bytes, 0),
             ];

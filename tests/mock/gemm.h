@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "rows.h"
 #include "weights.h"
 
 namespace mock {
@@ -15,18 +16,39 @@ struct Kernel {
   int type;
   int bits;
   int smooth_function;  // the only one that an unquantized kernel has
+  bool is_quant;
+  bool is_w4a8;
+  bool needs_sm90a;
 
-  // A name is FAMILY_ROWSxCHANNELS_SCHEDULE_TYPE_FORM.
+  // A name is FAMILY_ROWSxCHANNELS_SCHEDULE_TYPE_FORM, in some families without the schedule.
   explicit Kernel(const std::string& text) : name(text) {
     auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
     tile_rows = std::atoi(name.c_str() + name.find('_') + 1);
     type = has("_bf16_") ? NIBBLE_BF16 : NIBBLE_F16;
     bits = has("_int4") ? 4 : has("_int8") ? 8 : 16;
     smooth_function = has("_gelu") ? NIBBLE_GELU : NIBBLE_SILU;
-    bool is_known = bits == 16 ? has("float_") && (has("_silu") || has("_gelu")) : has("quant_");
+    is_quant = has("quant_");
+    is_w4a8 = has("w4a8_") && bits == 4;
+    needs_sm90a = is_w4a8 || has("hopper_");
+    bool is_known = bits == 16 ? has("float_") && (has("_silu") || has("_gelu")) : is_quant || needs_sm90a;
     if (!is_known || tile_rows < 1 || !has("f16_")) throw Failure{NIBBLE_FAILED, "no kernel is named " + name};
   }
 };
+
+inline void check_grouping(const Kernel& kernel, const NibbleGemm& gemm) {
+  const NibbleChoice& choice = gemm.choice;
+  if (!choice.logits) {
+    REQUIRE(gemm.tiles ? gemm.tile_slots >= 1 : gemm.tile_slots == 0 && gemm.weights.experts == 1);
+    REQUIRE(!gemm.input_per_token);
+    return;
+  }
+  check_self_routed(choice);
+  REQUIRE(kernel.is_quant && choice.tokens <= kernel.tile_rows && kernel.tile_rows <= NIBBLE_SELF_ROUTED_TOKENS);
+  REQUIRE(!gemm.tiles && !gemm.gather && choice.experts == gemm.weights.experts);
+  REQUIRE(gemm.rows == count_routes(choice) && gemm.tile_slots == std::min(gemm.rows, choice.experts));
+  // The launch before a layer's first GEMM may be the one that writes the logits.
+  REQUIRE(!(gemm.input_per_token && gemm.tiles_settled));
+}
 
 inline void check_gemm(const Kernel& kernel, const NibbleGemm& gemm) {
   check_weights(gemm.weights, kernel.bits);
@@ -34,12 +56,16 @@ inline void check_gemm(const Kernel& kernel, const NibbleGemm& gemm) {
   REQUIRE(function >= NIBBLE_IDENTITY && function <= NIBBLE_GELU);
   REQUIRE(kernel.bits != 16 || function < NIBBLE_SILU || function == kernel.smooth_function);
   REQUIRE(gemm.rows >= 1 && gemm.rows <= kMaxRows);
-  REQUIRE(gemm.tiles ? gemm.tile_slots >= 1 : gemm.weights.experts == 1);
+  check_grouping(kernel, gemm);
   REQUIRE(gemm.most_tile_rows >= 1 && gemm.most_tile_rows <= kernel.tile_rows);
-  REQUIRE(gemm.input_stride % 8 == 0 && round_up(gemm.input_stride, 64) == gemm.weights.depth);
+  if (kernel.is_w4a8) {
+    REQUIRE(gemm.row_scales && gemm.weights.group_shift >= 5);
+    REQUIRE(gemm.input_stride == round_up(gemm.weights.depth, NIBBLE_INT8_GROUP));
+  } else {
+    REQUIRE(gemm.input_stride % 8 == 0 && round_up(gemm.input_stride, 64) == gemm.weights.depth);
+  }
   REQUIRE(gemm.output_type == NIBBLE_F32 || gemm.output_type == kernel.type);
-  REQUIRE(round_up(gemm.output_width * per_output, 16) == gemm.weights.channels);
-  REQUIRE(gemm.output_stride == gemm.output_width || gemm.output_stride == round_up(gemm.output_width, 8));
+  REQUIRE(round_up(gemm.output_stride * per_output, 16) == gemm.weights.channels);
 }
 
 // Comparisons with NaN are false, so it passes through both.
@@ -94,6 +120,7 @@ class Gemm {
         sums_(gemm.weights.channels) {}
 
   void run() {
+    if (gemm_.choice.logits) return run_self_routed();
     for (const NibbleTile& tile : tiles()) {
       if (tile.rows == 0) continue;
       REQUIRE(tile.rows > 0 && tile.rows <= gemm_.most_tile_rows);
@@ -105,6 +132,18 @@ class Gemm {
   }
 
  private:
+  void run_self_routed() {
+    std::vector<int32_t> experts = Routes(memory_, gemm_.choice).experts;
+    for (int expert = 0; expert < gemm_.choice.experts; ++expert) {
+      REQUIRE(std::count(experts.begin(), experts.end(), expert) <= gemm_.most_tile_rows);
+      for (int row = 0; row < gemm_.rows; ++row) {
+        if (experts[row] != expert) continue;
+        decode(expert);
+        run_row(row);
+      }
+    }
+  }
+
   std::vector<NibbleTile> tiles() const {
     if (auto* given = memory_.view_or_null<NibbleTile>("gemm.tiles", gemm_.tiles, gemm_.tile_slots)) {
       return {given, given + gemm_.tile_slots};
@@ -123,17 +162,34 @@ class Gemm {
     for (size_t n = 0; n < sums_.size(); ++n) weights_.decode(first_channel + n, &matrix_[n * input_.size()]);
   }
 
-  void run_row(size_t row) {
-    size_t source = gather_ ? gather_[row] : row, stride = gemm_.input_stride;
+  // Both loaders fill `input_`, and return the factor that its sums still need.
+  float load_floats(size_t source) {
+    size_t stride = gemm_.input_stride;
     Floats input(memory_, "gemm.input", gemm_.input, kernel_.type, (source + 1) * stride);
     const float* scales = memory_.view_or_null<float>("gemm.row_scales", gemm_.row_scales, source + 1);
     for (size_t k = 0; k < stride; ++k) input_[k] = input[source * stride + k];
+    return scales ? scales[source] : 1;
+  }
+
+  float load_int8(size_t source) {
+    size_t first = source * gemm_.input_stride, end = first + gemm_.input_stride;
+    auto* codes = memory_.view<int8_t>("gemm.input", gemm_.input, end);
+    auto* scales = memory_.view<float>("gemm.row_scales", gemm_.row_scales, end / NIBBLE_INT8_GROUP);
+    for (size_t byte = 0; byte < input_.size(); ++byte) {
+      input_[element_of_byte(byte)] = codes[first + byte] * scales[(first + byte) / NIBBLE_INT8_GROUP];
+    }
+    return 1;
+  }
+
+  void run_row(size_t row) {
+    size_t source = gather_ ? gather_[row] : gemm_.input_per_token ? row / gemm_.choice.top_k : row;
+    float scale = kernel_.is_w4a8 ? load_int8(source) : load_floats(source);
     for (size_t n = 0; n < sums_.size(); ++n) {
-      float sum = dot(input_.data(), &matrix_[n * input_.size()], input_.size()) * (scales ? scales[source] : 1);
+      float sum = dot(input_.data(), &matrix_[n * input_.size()], input_.size()) * scale;
       sums_[n] = sum * weights_.multiplier(first_channel_ + n) + weights_.bias(first_channel_ + n);
     }
     for (int n = 0; n < gemm_.output_stride; ++n) {
-      output_.set(row * gemm_.output_stride + n, n < gemm_.output_width ? activate(gemm_.activation, sums_, n) : 0);
+      output_.set(row * gemm_.output_stride + n, activate(gemm_.activation, sums_, n));
     }
   }
 

@@ -17,6 +17,8 @@ struct State {
   std::map<int, mock::Device> devices;
   std::vector<mock::Kernel> kernels;
   int64_t slow_calls = 0;
+  int capability = mock::setting("NIBBLE_MOCK_CAPABILITY", 90);
+  bool built_for_sm90a = true;
 };
 
 // Never destroyed: sessions may free their memory while the process exits.
@@ -71,6 +73,13 @@ extern "C" NIBBLE_EXPORT int64_t nibble_mock_slow_calls() {
   return state.slow_calls;
 }
 
+// Nor is this: which GPU, and which build of the library, the mock stands in for.
+extern "C" NIBBLE_EXPORT void nibble_mock_pose(int32_t capability, bool built_for_sm90a) {
+  std::lock_guard lock(state.mutex);
+  state.capability = capability;
+  state.built_for_sm90a = built_for_sm90a;
+}
+
 int32_t nibble_abi_version() { return NIBBLE_ABI_VERSION; }
 
 const char* nibble_last_error() { return last_error; }
@@ -85,8 +94,11 @@ NibbleStatus nibble_device_count(int32_t* count) {
 NibbleStatus nibble_device_info(int32_t index, NibbleDeviceInfo* info) {
   return guarded([&] {
     device(index);
-    // An H100's, so that the planner chooses as it does there.
-    *info = {"Nibble mock GPU", Memory::capacity(), 90, 132, 227 << 10, 228 << 10, 1};
+    REQUIRE(state.capability == 90 || state.capability == 86);
+    // An H100's or an RTX 3090's, so that the planner chooses as it does there.
+    *info = state.capability == 90
+                ? NibbleDeviceInfo{"Nibble mock GPU", Memory::capacity(), 90, 132, 227 << 10, 228 << 10, 1}
+                : NibbleDeviceInfo{"Nibble mock GPU", Memory::capacity(), 86, 82, 99 << 10, 100 << 10, 1};
   });
 }
 
@@ -124,6 +136,7 @@ NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* from, size_t b
 
 NibbleStatus nibble_find_kernel(const char* name, int32_t* kernel) {
   return guarded([&] {
+    if (mock::Kernel(name).needs_sm90a && !state.built_for_sm90a) throw Failure{NIBBLE_FAILED, "no sm_90a kernels"};
     auto& known = state.kernels;
     auto found = std::find_if(known.begin(), known.end(), [&](const auto& other) { return other.name == name; });
     *kernel = found - known.begin();
@@ -145,6 +158,7 @@ NibbleStatus nibble_route(NibbleQueue queue, const NibbleRoute* route) {
 NibbleStatus nibble_gemm(NibbleQueue queue, int32_t handle, const NibbleGemm* gemm) {
   return guarded([&] {
     REQUIRE(handle >= 0 && static_cast<size_t>(handle) < state.kernels.size());
+    REQUIRE(!state.kernels[handle].needs_sm90a || state.capability == 90);
     mock::check_gemm(state.kernels[handle], *gemm);
     const void* fresh_tiles = device(queue.device).stream(queue.stream).fresh_tiles;
     REQUIRE(!(gemm->tiles_settled && gemm->tiles && gemm->tiles == fresh_tiles));

@@ -9,13 +9,25 @@
 
 namespace mock {
 
+inline int count_routes(const NibbleChoice& choice) { return choice.tokens * choice.top_k; }
+
+inline void check_choice(const NibbleChoice& choice) {
+  REQUIRE(choice.tokens >= 1 && choice.top_k >= 1 && choice.top_k <= choice.experts);
+  REQUIRE(int64_t{choice.tokens} * choice.top_k <= kMaxRows);
+  REQUIRE(choice.mode >= NIBBLE_ROUTE_SOFTMAX && choice.mode <= NIBBLE_ROUTE_SPARSE_MIXER);
+  REQUIRE(choice.mode != NIBBLE_ROUTE_SPARSE_MIXER || choice.top_k == 2);
+}
+
+inline void check_self_routed(const NibbleChoice& choice) {
+  check_choice(choice);
+  REQUIRE(choice.tokens <= NIBBLE_SELF_ROUTED_TOKENS && choice.experts <= NIBBLE_SELF_ROUTED_EXPERTS);
+}
+
 inline void check_route(const NibbleRoute& route) {
-  REQUIRE(route.tokens >= 1 && route.top_k >= 1 && route.top_k <= route.experts);
-  REQUIRE(int64_t{route.tokens} * route.top_k <= kMaxRows);
-  REQUIRE(route.mode >= NIBBLE_ROUTE_SOFTMAX && route.mode <= NIBBLE_ROUTE_SPARSE_MIXER);
-  REQUIRE(route.mode != NIBBLE_ROUTE_SPARSE_MIXER || route.top_k == 2);
-  int routes = route.tokens * route.top_k;
-  REQUIRE(route.tile_rows >= 1 && route.tile_slots == std::min(routes, routes / route.tile_rows + route.experts));
+  check_choice(route.choice);
+  int routes = count_routes(route.choice);
+  REQUIRE(route.tile_rows >= 1 && (!route.even_tiles || route.tile_rows % 16 == 0));
+  REQUIRE(route.tile_slots == std::min(routes, routes / route.tile_rows + route.choice.experts));
 }
 
 // The softmax share of `expert`. The sparse mixer counts only the logits near its own, and not the earlier pick's.
@@ -29,46 +41,65 @@ inline float share(const std::vector<float>& logits, int expert, int first_pick,
   return std::exp(logits[expert] - top) / sum;
 }
 
-inline void choose_experts(Memory& memory, const NibbleRoute& route, int32_t* experts, float* weights) {
-  size_t count = size_t{1} * route.tokens * route.experts;
-  bool given = route.mode == NIBBLE_ROUTE_GIVEN, sparse = route.mode == NIBBLE_ROUTE_SPARSE_MIXER;
-  Floats all_logits(memory, "route.logits", route.logits, route.type, count, Aligned::kToElement);
+inline void choose_experts(Memory& memory, const NibbleChoice& choice, int32_t* experts, float* weights) {
+  size_t count = size_t{1} * choice.tokens * choice.experts;
+  bool given = choice.mode == NIBBLE_ROUTE_GIVEN, sparse = choice.mode == NIBBLE_ROUTE_SPARSE_MIXER;
+  Floats all_logits(memory, "choice.logits", choice.logits, choice.type, count, Aligned::kToElement);
   Floats given_weights =
-      given ? Floats(memory, "route.given_weights", route.given_weights, route.type, count, Aligned::kToElement)
+      given ? Floats(memory, "choice.given_weights", choice.given_weights, choice.type, count, Aligned::kToElement)
             : all_logits;
-  std::vector<float> logits(route.experts);
-  std::vector<int> order(route.experts);
-  for (size_t first = 0; first < count; first += route.experts, experts += route.top_k, weights += route.top_k) {
-    for (int expert = 0; expert < route.experts; ++expert) logits[expert] = all_logits[first + expert];
-    bool has_nan = std::any_of(logits.begin(), logits.end(), [](float logit) { return std::isnan(logit); });
+  std::vector<float> logits(choice.experts);
+  auto is_nan = [](float logit) { return std::isnan(logit); };
+  std::vector<int> order(choice.experts);
+  for (size_t first = 0; first < count; first += choice.experts, experts += choice.top_k, weights += choice.top_k) {
+    for (int expert = 0; expert < choice.experts; ++expert) logits[expert] = all_logits[first + expert];
+    bool has_nan = std::any_of(logits.begin(), logits.end(), is_nan);
     std::iota(order.begin(), order.end(), 0);
-    if (!has_nan) std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return logits[a] > logits[b]; });
-    for (int rank = 0; rank < route.top_k; ++rank) {
+    std::replace_if(logits.begin(), logits.end(), is_nan, -INFINITY);
+    std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return logits[a] > logits[b]; });
+    for (int rank = 0; rank < choice.top_k; ++rank) {
       int expert = experts[rank] = order[rank];
       weights[rank] = has_nan ? NAN : given ? given_weights[first + expert] : share(logits, expert, order[0], sparse);
     }
-    float sum = route.normalize && !sparse ? std::accumulate(weights, weights + route.top_k, 0.0f) : 1;
-    for (int rank = 0; rank < route.top_k; ++rank) weights[rank] /= sum;
+    float sum = choice.normalize && !sparse ? std::accumulate(weights, weights + choice.top_k, 0.0f) : 1;
+    for (int rank = 0; rank < choice.top_k; ++rank) weights[rank] /= sum;
   }
 }
 
+// The choice as a self-routed launch makes it, by route.
+struct Routes {
+  std::vector<int32_t> experts;
+  std::vector<float> weights;
+
+  Routes(Memory& memory, const NibbleChoice& choice) : experts(count_routes(choice)), weights(experts.size()) {
+    choose_experts(memory, choice, experts.data(), weights.data());
+  }
+};
+
+// The rows in all but the last tile of an expert that has `rows`.
+inline int tile_size(const NibbleRoute& route, int rows) {
+  return route.even_tiles ? round_up(ceil_div(rows, ceil_div(rows, route.tile_rows)), 16) : route.tile_rows;
+}
+
 inline void run_route(Memory& memory, const NibbleRoute& route) {
-  int routes = route.tokens * route.top_k;
+  int routes = count_routes(route.choice);
   auto* experts = memory.view<int32_t>("route.experts_of_routes", route.experts_of_routes, routes);
   auto* rows = memory.view<int32_t>("route.rows_of_routes", route.rows_of_routes, routes);
   auto* tokens = memory.view<int32_t>("route.tokens_of_rows", route.tokens_of_rows, routes);
   auto* tiles = memory.view<NibbleTile>("route.tiles", route.tiles, route.tile_slots);
-  choose_experts(memory, route, experts, memory.view<float>("route.weights", route.weights, routes));
+  choose_experts(memory, route.choice, experts, memory.view<float>("route.weights", route.weights, routes));
 
   std::vector<int> sorted(routes);
   std::iota(sorted.begin(), sorted.end(), 0);
   std::stable_sort(sorted.begin(), sorted.end(), [&](int a, int b) { return experts[a] < experts[b]; });
+  std::vector<int> counts(route.choice.experts);
+  for (int index : sorted) ++counts[experts[index]];
   std::fill_n(tiles, route.tile_slots, NibbleTile{});
   for (int row = 0, slot = -1; row < routes; ++row) {
     int expert = experts[sorted[row]];
     rows[sorted[row]] = row;
-    tokens[row] = sorted[row] / route.top_k;
-    if (slot < 0 || tiles[slot].expert != expert || tiles[slot].rows == route.tile_rows) {
+    tokens[row] = sorted[row] / route.choice.top_k;
+    if (slot < 0 || tiles[slot].expert != expert || tiles[slot].rows == tile_size(route, counts[expert])) {
       REQUIRE(slot + 1 < route.tile_slots);
       tiles[++slot] = {expert, row, 0, 0};
     }

@@ -4,15 +4,15 @@
 
 #include <algorithm>
 
-#include "floats.h"
+#include "route.h"
 
 namespace mock {
 
 inline void check_stage(const NibbleStage& stage) {
   REQUIRE(stage.rows >= 1 && stage.rows <= kMaxRows);
   REQUIRE(stage.width >= 1 && stage.width <= stage.input_stride && stage.width <= stage.output_stride);
-  REQUIRE(stage.output_stride % 8 == 0);
-  REQUIRE((stage.row_scales != nullptr) == (stage.input_type == NIBBLE_F32));
+  REQUIRE(stage.output_stride % (stage.quantize ? NIBBLE_INT8_GROUP : 8) == 0);
+  REQUIRE((stage.row_scales != nullptr) == (stage.quantize || stage.input_type == NIBBLE_F32));
 }
 
 // The power of two that puts the row's largest finite value high in f16's range.
@@ -24,11 +24,43 @@ inline float row_scale(const Floats& input, size_t first, int width) {
   return largest == 0 ? 1 : std::ldexp(1.0f, std::max(std::ilogb(largest) - 14, -126));
 }
 
+// The element that a byte of a quantized row holds.
+inline int element_of_byte(int byte) {
+  constexpr int kOffsets[] = {0, 8, 1, 9};
+  return byte / 16 * 16 + byte % 16 / 4 * 2 + kOffsets[byte % 4];
+}
+
+// Takes `count` elements, which zeros follow, and returns their scale.
+inline float quantize_group(const Floats& input, size_t first, int count, int8_t* output) {
+  float values[NIBBLE_INT8_GROUP] = {}, largest = 0;
+  bool is_finite = true;
+  for (int k = 0; k < std::min(count, NIBBLE_INT8_GROUP); ++k) {
+    values[k] = input[first + k];
+    is_finite &= std::isfinite(values[k]);
+    largest = std::max(largest, std::fabs(values[k]));
+  }
+  for (int byte = 0; byte < NIBBLE_INT8_GROUP; ++byte) {
+    output[byte] = is_finite && largest > 0 ? std::lrint(values[element_of_byte(byte)] / largest * 127) : 0;
+  }
+  return is_finite ? largest / 127 : NAN;
+}
+
+inline void quantize_rows(Memory& memory, const NibbleStage& stage, const Floats& input) {
+  size_t elements = size_t{1} * stage.rows * stage.output_stride;
+  auto* output = memory.view<int8_t>("stage.output", stage.output, elements);
+  auto* scales = memory.view<float>("stage.row_scales", stage.row_scales, elements / NIBBLE_INT8_GROUP);
+  for (size_t at = 0; at < elements; at += NIBBLE_INT8_GROUP) {
+    int k = at % stage.output_stride;
+    *scales++ = quantize_group(input, at / stage.output_stride * stage.input_stride + k, stage.width - k, output + at);
+  }
+}
+
 inline void run_stage(Memory& memory, const NibbleStage& stage) {
   size_t rows = stage.rows;
   int type = stage.input_type == NIBBLE_F32 ? NIBBLE_F16 : stage.input_type;
   Floats input(memory, "stage.input", stage.input, stage.input_type, (rows - 1) * stage.input_stride + stage.width,
                Aligned::kToElement);
+  if (stage.quantize) return quantize_rows(memory, stage, input);
   Floats output(memory, "stage.output", stage.output, type, rows * stage.output_stride);
   float* scales = memory.view_or_null<float>("stage.row_scales", stage.row_scales, rows);
   for (size_t row = 0; row < rows; ++row) {
@@ -41,23 +73,26 @@ inline void run_stage(Memory& memory, const NibbleStage& stage) {
 }
 
 inline void check_combine(const NibbleCombine& combine) {
-  REQUIRE(combine.tokens >= 1 && combine.top_k >= 1 && int64_t{combine.tokens} * combine.top_k <= kMaxRows);
+  combine.weights ? check_choice(combine.choice) : check_self_routed(combine.choice);
+  REQUIRE((combine.weights != nullptr) == (combine.rows_of_routes != nullptr));
   REQUIRE(combine.width >= 1 && combine.width <= combine.input_stride && combine.input_stride % 8 == 0);
 }
 
 inline void run_combine(Memory& memory, const NibbleCombine& combine) {
-  size_t tokens = combine.tokens, routes = tokens * combine.top_k;
+  size_t tokens = combine.choice.tokens, top_k = combine.choice.top_k, routes = tokens * top_k;
   auto* input = memory.view<float>("combine.input", combine.input, routes * combine.input_stride);
-  auto* weights = memory.view<float>("combine.weights", combine.weights, routes);
-  auto* rows = memory.view<uint32_t>("combine.rows_of_routes", combine.rows_of_routes, routes);
-  Floats output(memory, "combine.output", combine.output, combine.output_type, tokens * combine.width,
+  std::vector<float> own = combine.weights ? std::vector<float>() : Routes(memory, combine.choice).weights;
+  auto* weights = combine.weights ? memory.view<float>("combine.weights", combine.weights, routes) : own.data();
+  auto* rows = memory.view_or_null<uint32_t>("combine.rows_of_routes", combine.rows_of_routes, routes);
+  Floats output(memory, "combine.output", combine.output, combine.choice.type, tokens * combine.width,
                 Aligned::kToElement);
   for (size_t token = 0; token < tokens; ++token) {
     for (int n = 0; n < combine.width; ++n) {
       float sum = 0;
-      for (size_t route = token * combine.top_k; route < (token + 1) * combine.top_k; ++route) {
-        REQUIRE(rows[route] < routes);
-        sum += weights[route] * input[size_t{rows[route]} * combine.input_stride + n];
+      for (size_t route = token * top_k; route < (token + 1) * top_k; ++route) {
+        size_t row = rows ? rows[route] : route;
+        REQUIRE(row < routes);
+        sum += weights[route] * input[row * combine.input_stride + n];
       }
       output.set(token * combine.width + n, sum);
     }

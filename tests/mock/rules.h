@@ -24,7 +24,8 @@ struct Failure {
 
 constexpr int kMaxRows = 1 << 20;
 
-constexpr int round_up(int value, int multiple) { return (value + multiple - 1) / multiple * multiple; }
+constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
 
 }  // namespace mock
 

@@ -1,0 +1,33 @@
+//! When a MoE layer needs no routing launch, because its kernels read the logits themselves.
+
+use super::variants::{Family, Variant};
+
+/// `NIBBLE_SELF_ROUTED_TOKENS`.
+pub const SELF_ROUTED_TOKENS: usize = 16;
+/// `NIBBLE_SELF_ROUTED_EXPERTS`.
+pub const SELF_ROUTED_EXPERTS: usize = 256;
+
+/// Whether a layer whose GEMMs run on `variants` routes itself.
+pub fn is_self_routed(tokens: usize, experts: usize, variants: &[&Variant]) -> bool {
+    let can =
+        |v: &&Variant| matches!(v.family, Family::Quant { .. }) && (tokens..=SELF_ROUTED_TOKENS).contains(&v.rows);
+    experts <= SELF_ROUTED_EXPERTS && variants.iter().all(can)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_limit_holds_for_both_variants() {
+        let family = Family::Quant { warp_channels: 32, splits: 1 };
+        let [q8, q16, q32] = [8, 16, 32].map(|rows| Variant { family, rows, channels: 128, stages: 4 });
+        assert!(is_self_routed(8, 256, &[&q8, &q16]) && is_self_routed(16, 1, &[&q16, &q16]));
+        assert!(!is_self_routed(1, 257, &[&q8, &q8]));
+        assert!(!is_self_routed(9, 8, &[&q16, &q8]) && !is_self_routed(17, 8, &[&q32, &q32]));
+        assert!(!is_self_routed(1, 8, &[&q8, &q32]));
+        for family in [Family::Float, Family::Hopper, Family::W4a8] {
+            assert!(!is_self_routed(1, 8, &[&q16, &Variant { family, ..q16 }]));
+        }
+    }
+}
