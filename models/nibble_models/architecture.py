@@ -1,12 +1,20 @@
 """What the graph builder needs to know of a decoder, whichever family its checkpoint is from."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
+from .mxfp4 import Mxfp4
+from .quantized import Floats, Quantized
+from .rotary import Rotary
 
-Floats = NDArray[np.float32]
+
+@dataclass(frozen=True)
+class SwiGlu:
+    """`g * sigmoid(alpha * g) * (up + beta)`, with the gate `g` and `up` clamped at `limit` first."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float | None = None
 
 
 @dataclass(frozen=True)
@@ -23,36 +31,54 @@ class Settings:
     experts_per_token: int
     expert_width: int
     norm_epsilon: float
-    rope_theta: float
+    rotary: Rotary
+    tied_embedding: bool
     attention_scale: float
-    embedding_scale: float
-    residual_scale: float
-    logits_scale: float
+    attention_bias: bool
+    attention_sinks: bool = False
+    window: int | None = None  # How many positions a token sees, its own included.
+    full_attention_layers: frozenset[int] = frozenset()  # Those that ignore the window.
+    qk_norm: Literal["head", "whole"] | None = None  # What one RMS norm of queries or keys spans.
+    qkv_limit: float | None = None
+    normalize_routing: bool = True
+    moe_bias: bool = False  # On the router and on the experts.
+    activation: SwiGlu = SwiGlu()
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logits_scale: float = 1.0
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
 
 
 @dataclass(frozen=True)
-class Layer:
-    """One layer's weights. Matrices are [outputs, inputs]."""
-
-    attention_norm: Floats
-    qkv: Floats  # Query rows, then key rows, then value rows.
-    attention_out: Floats
-    moe_norm: Floats
-    router: Floats
-    gate_up: Floats  # [experts, 2 * width, hidden]; gate and up rows alternate, gate first.
-    down: Floats  # [experts, hidden, width]
+class Linear:
+    matrix: Quantized
+    bias: Floats | None = None
 
 
-class Architecture(Protocol):
-    """A family's checkpoint, read on demand."""
+@dataclass(frozen=True)
+class Attention:
+    norm: Floats
+    qkv: Linear  # Query rows, then key rows, then value rows.
+    out: Linear
+    qk_norms: tuple[Floats, Floats] | None
+    sinks: Floats | None
 
-    settings: Settings
 
-    def head(self) -> Floats: ...
+@dataclass(frozen=True)
+class Experts:
+    """One projection of all experts."""
 
-    def embedding(self) -> Floats | None:
-        """None where the head's matrix is the embedding too."""
+    matrices: list[Quantized] | list[Mxfp4]
+    bias: Floats | None = None  # [experts, outputs]
 
-    def layer(self, index: int) -> Layer: ...
 
-    def final_norm(self) -> Floats: ...
+@dataclass(frozen=True)
+class Mixture:
+    norm: Floats
+    router: Floats  # [experts, hidden]
+    router_bias: Floats | None
+    gate_up: Experts  # Gate and up rows alternate, gate first.
+    down: Experts

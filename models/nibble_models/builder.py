@@ -1,29 +1,33 @@
 """Lays a decoder out as onnxruntime-genai's builder does: the same operators, inputs and outputs."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import TensorProto, helper
 from tqdm import tqdm
 
-from .architecture import Architecture, Floats, Layer, Settings
+from .architecture import Attention, Linear, Mixture, Settings
 from .folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE, cache_names
 from .graph import Graph
-from .quantize import BITS, BLOCK_SIZE, quantize
+from .operands import Operands, store_experts, store_matrix
+from .quantized import Floats
+from .weights import Weights
 
-Operands = tuple[str, str]  # The names of a quantized matrix's codes and scales.
 
-
-def write_decoder(model: Architecture, folder: Path) -> None:
-    """Holds one layer's weights in memory at a time."""
+def write_decoder(model: Weights, folder: Path, native_mxfp4: bool) -> None:
+    """Holds one layer's attention or experts in memory at a time."""
     settings = model.settings
     with (folder / WEIGHTS_FILE).open("wb") as weights_file:
         whole = _Builder(Graph(weights_file), settings)
-        head = whole.matrix("/lm_head", model.head())
+        head = store_matrix(whole.graph, "/lm_head", model.head())
         whole.embed(model.embedding(), head)
         shared = whole.attention_lengths() + whole.rotary_tables()
-        for index in tqdm(range(settings.layers), "Exporting", unit="layer", disable=None):
-            whole.layer(index, model.layer(index), shared)
+        with tqdm(range(settings.layers), "Exporting", unit="layer", disable=None, leave=False) as layers:
+            for index in layers:
+                whole.attention(index, model.attention(index), shared)
+                whole.mixture(index, model.mixture(index), native_mxfp4)
         hidden = whole.norm("/model/final_norm", model.final_norm())
 
     last = _Builder(whole.graph.branch(), settings)
@@ -53,66 +57,109 @@ class _Builder:
         return [graph.node("Cast", f"{value}/Cast", [value], to=TensorProto.INT32) for value in (last, total)]
 
     def rotary_tables(self) -> list[str]:
-        s = self._settings
-        frequencies = s.rope_theta ** -(np.arange(0, s.head_size, 2) / s.head_size)
-        angles = np.outer(np.arange(s.context_length), frequencies)
-        return [self.graph.weight(f"{f.__name__}_cache", f(angles).astype(np.float32)) for f in (np.cos, np.sin)]
+        return [self.graph.weight(f"{name}_cache", table) for name, table in self._settings.rotary.tables().items()]
 
-    def matrix(self, name: str, weights: Floats) -> Operands:
-        """Stores a matrix in MatMulNBits' shape."""
-        matrix = quantize(weights)
-        codes = matrix.codes.reshape(*matrix.scales.shape, -1)
-        return self.graph.weight(f"{name}.qweight", codes), self.graph.weight(f"{name}.scales", matrix.scales)
-
-    def embed(self, table: Floats | None, head: Operands) -> None:
+    def embed(self, table: NDArray[Any] | None, head: Operands) -> None:
         graph, name = self.graph, "/model/embed_tokens"
         ids = graph.input("input_ids", TensorProto.INT64, ["batch_size", "sequence_length"])
         if table is not None:
             rows = graph.node("Gather", f"{name}/Gather", [graph.weight(f"{name}.weight", table), ids])
+            if table.dtype != np.float32:
+                rows = graph.node("Cast", f"{name}/Cast", [rows], to=TensorProto.FLOAT)
         else:
-            codes, scales = head
-            shape = graph.constant([self._settings.vocab_size, -1], np.int64)
+            codes, scales, zeros = head.inputs
             rows = graph.node(
                 "com.microsoft.GatherBlockQuantized",
                 f"{name}/GatherBlockQuantized",
-                [graph.node("Reshape", f"{name}/Reshape", [codes, shape]), ids, scales],
-                bits=BITS,
-                block_size=BLOCK_SIZE,
+                [self._reshaped(name, codes, [self._settings.vocab_size, -1]), ids, scales, zeros],
+                bits=head.attributes["bits"],
+                block_size=head.attributes["block_size"],
                 gather_axis=0,
                 quantize_axis=1,
             )
         self._residual = self._scaled(name, rows, self._settings.embedding_scale)
 
-    def layer(self, index: int, weights: Layer, lengths_and_tables: list[str]) -> None:
-        name, scale = f"/model/layers.{index}", self._settings.residual_scale
-        x = self.norm(f"{name}/input_layernorm", weights.attention_norm)
-        x = self._linear(f"{name}/attn/qkv_proj", x, weights.qkv)
-        x = self._attention(index, x, lengths_and_tables)
-        x = self._linear(f"{name}/attn/o_proj", x, weights.attention_out)
-        self._update = self._scaled(f"{name}/attn", x, scale)
-        x = self.norm(f"{name}/post_attention_layernorm", weights.moe_norm)
-        self._update = self._scaled(f"{name}/moe", self._moe(f"{name}/moe", x, weights), scale)
+    def attention(self, index: int, weights: Attention, lengths_and_tables: list[str]) -> None:
+        name = f"/model/layers.{index}/attn"
+        x = self.norm(f"/model/layers.{index}/input_layernorm", weights.norm)
+        qkv = self._attention_inputs(name, self._linear(f"{name}/qkv_proj", x, weights.qkv), weights.qk_norms)
+        sinks = "" if weights.sinks is None else self.graph.weight(f"{name}.sinks", weights.sinks)
+        x = self._attend(index, qkv, [*lengths_and_tables, "", "", sinks])  # The gaps are positions and a bias.
+        x = self._linear(f"{name}/o_proj", x, weights.out)
+        self._update = self._scaled(name, x, self._settings.residual_scale)
+
+    def mixture(self, index: int, weights: Mixture, native_mxfp4: bool) -> None:
+        graph, s, name = self.graph, self._settings, f"/model/layers.{index}/moe"
+        x = self.norm(f"/model/layers.{index}/post_attention_layernorm", weights.norm)
+        # The router stays in float: rounding it changes which experts are chosen, to save very little.
+        router = graph.weight(f"{name}/router.weight", weights.router.T)
+        logits = graph.node("MatMul", f"{name}/router/MatMul", [x, router])
+        if weights.router_bias is not None:
+            bias = graph.weight(f"{name}/router.bias", weights.router_bias)
+            logits = graph.node("Add", f"{name}/router/Add", [logits, bias])
+        logits = self._reshaped(f"{name}/router", logits, [-1, s.experts])
+        # ONNX Runtime's CPU kernel normalizes the weights that it computes, whatever it is told, but not given ones.
+        shares = "" if s.normalize_routing else graph.node("Softmax", f"{name}/router/Softmax", [logits], axis=-1)
+        projections = {f"{name}/gate_up_proj": weights.gate_up, f"{name}/down_proj": weights.down}
+        experts = store_experts(graph, projections, shares, native_mxfp4)
+        x = graph.node(
+            "com.microsoft.QMoE",
+            f"{name}/QMoE",
+            [x, logits, *experts.inputs],
+            activation_type="swiglu",
+            activation_alpha=s.activation.alpha,
+            activation_beta=s.activation.beta,
+            swiglu_limit=s.activation.limit,
+            swiglu_fusion=1,
+            k=s.experts_per_token,
+            normalize_routing_weights=int(s.normalize_routing),
+            use_sparse_mixer=0,
+            **experts.attributes,
+        )
+        self._update = self._scaled(name, x, s.residual_scale)
 
     def norm(self, name: str, gain: Floats) -> str:
         """Adds the last block's output to the residual stream, and returns the stream normalized."""
-        graph, epsilon = self.graph, self._settings.norm_epsilon
-        weight = graph.weight(f"{name}.weight", gain)
         if self._update is None:
-            inputs = [self._residual, weight]
-            return graph.node("SimplifiedLayerNormalization", name, inputs, epsilon=epsilon, axis=-1, stash_type=1)
-        inputs = [self._residual, self._update, weight]
+            return self._rms_norm(name, self._residual, gain)
+        inputs = [self._residual, self._update, self.graph.weight(f"{name}.weight", gain)]
         self._residual = f"{name}/output_3"
-        outputs = [f"{name}/output_0", "", "", self._residual]
-        return graph.node("com.microsoft.SkipSimplifiedLayerNormalization", name, inputs, outputs, epsilon=epsilon)
+        op, outputs = "com.microsoft.SkipSimplifiedLayerNormalization", [f"{name}/output_0", "", "", self._residual]
+        return self.graph.node(op, name, inputs, outputs, epsilon=self._settings.norm_epsilon)
 
     def logits(self, hidden: str, head: Operands, positions: int | str) -> None:
         s = self._settings
-        self._scaled("/lm_head", self._matmul("/lm_head", hidden, head, s.vocab_size, s.hidden_size), s.logits_scale)
+        self._scaled("/lm_head", self._matmul("/lm_head", hidden, head), s.logits_scale)
         self.graph.nodes[-1].output[0] = "logits"
         shape = ["batch_size", positions, s.vocab_size]
         self.graph.outputs.insert(0, helper.make_tensor_value_info("logits", TensorProto.FLOAT, shape))
 
-    def _attention(self, index: int, qkv: str, lengths_and_tables: list[str]) -> str:
+    def _attention_inputs(self, name: str, qkv: str, gains: tuple[Floats, Floats] | None) -> list[str]:
+        """Queries, keys and values: packed in the first, unless they must be taken apart to be normalized."""
+        graph, s = self.graph, self._settings
+        parts = [qkv, "", ""]
+        if gains is not None:
+            parts = [f"{name}/Split/output_{index}" for index in range(3)]
+            graph.node("Split", f"{name}/Split", [qkv, graph.constant(list(s.qkv_sizes), np.int64)], parts, axis=-1)
+            for index, gain in enumerate(gains):
+                parts[index] = self._span_norm(f"{name}/{'qk'[index]}_norm", parts[index], gain, s.qkv_sizes[index])
+        if s.qkv_limit is not None:
+            bounds = [graph.constant(sign * s.qkv_limit, np.float32) for sign in (-1, 1)]
+            parts = [part and graph.node("Clip", f"{part}/Clip", [part, *bounds]) for part in parts]
+        return parts
+
+    def _span_norm(self, name: str, x: str, gain: Floats, size: int) -> str:
+        """Normalizes each `len(gain)` of a token's `size` channels on their own."""
+        if len(gain) == size:
+            return self._rms_norm(name, x, gain)
+        spans = self._reshaped(f"{name}/heads", x, [0, 0, size // len(gain), len(gain)])
+        return self._reshaped(name, self._rms_norm(name, spans, gain), [0, 0, size])
+
+    def _rms_norm(self, name: str, x: str, gain: Floats) -> str:
+        inputs, epsilon = [x, self.graph.weight(f"{name}.weight", gain)], self._settings.norm_epsilon
+        return self.graph.node("SimplifiedLayerNormalization", name, inputs, epsilon=epsilon, axis=-1, stash_type=1)
+
+    def _attend(self, index: int, qkv: list[str], later_inputs: list[str]) -> str:
         graph, s, name = self.graph, self._settings, f"/model/layers.{index}/attn/GroupQueryAttention"
         pasts, presents = zip(*cache_names(index), strict=True)
         for past, present in cache_names(index):
@@ -122,51 +169,27 @@ class _Builder:
         return graph.node(
             "com.microsoft.GroupQueryAttention",
             name,
-            [qkv, "", "", *pasts, *lengths_and_tables],
+            [*qkv, *pasts, *later_inputs],
             [f"{name}/output_0", *presents],
             num_heads=s.heads,
             kv_num_heads=s.kv_heads,
             scale=s.attention_scale,
-            local_window_size=-1,
+            local_window_size=-1 if s.window is None or index in s.full_attention_layers else s.window,
             softcap=0.0,
             do_rotary=1,
             rotary_interleaved=0,
         )
 
-    def _moe(self, name: str, x: str, weights: Layer) -> str:
-        graph, s = self.graph, self._settings
-        # The router stays in float: rounding it changes which experts are chosen, to save very little.
-        router = graph.weight(f"{name}/router.weight", weights.router.T)
-        logits = graph.node("MatMul", f"{name}/router/MatMul", [x, router])
-        logits = graph.node("Reshape", f"{name}/router/Reshape", [logits, graph.constant([-1, s.experts], np.int64)])
-        gate_up = self._experts(f"{name}/gate_up_proj", weights.gate_up)
-        down = self._experts(f"{name}/down_proj", weights.down)
-        return graph.node(
-            "com.microsoft.QMoE",
-            f"{name}/QMoE",
-            [x, logits, *gate_up, "", *down],  # The gap is FC1's bias.
-            activation_type="swiglu",
-            activation_alpha=1.0,
-            activation_beta=0.0,
-            swiglu_fusion=1,
-            expert_weight_bits=BITS,
-            block_size=BLOCK_SIZE,
-            k=s.experts_per_token,
-            normalize_routing_weights=1,
-            use_sparse_mixer=0,
-            weights_prepacked=0,
-        )
+    def _linear(self, name: str, x: str, weights: Linear) -> str:
+        bias = "" if weights.bias is None else self.graph.weight(f"{name}.bias", weights.bias)
+        return self._matmul(name, x, store_matrix(self.graph, name, weights.matrix), bias)
 
-    def _experts(self, name: str, weights: Floats) -> Operands:
-        experts = quantize(weights)
-        return self.graph.weight(f"{name}.qweight", experts.codes), self.graph.weight(f"{name}.scales", experts.scales)
+    def _matmul(self, name: str, x: str, matrix: Operands, bias: str = "") -> str:
+        inputs = [x, *matrix.inputs, "", bias]  # The gap is g_idx.
+        return self.graph.node("com.microsoft.MatMulNBits", f"{name}/MatMulNBits", inputs, **matrix.attributes)
 
-    def _linear(self, name: str, x: str, weights: Floats) -> str:
-        return self._matmul(name, x, self.matrix(name, weights), *weights.shape)
-
-    def _matmul(self, name: str, x: str, matrix: Operands, n: int, k: int) -> str:
-        op = "com.microsoft.MatMulNBits"
-        return self.graph.node(op, f"{name}/MatMulNBits", [x, *matrix], K=k, N=n, bits=BITS, block_size=BLOCK_SIZE)
+    def _reshaped(self, name: str, x: str, shape: list[int]) -> str:
+        return self.graph.node("Reshape", f"{name}/Reshape", [x, self.graph.constant(shape, np.int64)])
 
     def _scaled(self, name: str, x: str, factor: float) -> str:
         if factor == 1:

@@ -1,6 +1,7 @@
 """Checked access to the values of a JSON settings file."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,25 @@ class Config:
     @classmethod
     def read(cls, path: Path) -> Self:
         return cls(path, read_json(path))
+
+    def has(self, key: str) -> bool:
+        """A null counts as absent."""
+        return self.values.get(key) is not None
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        return type(self)(self.path, self.values | {key: x for key, x in defaults.items() if not self.has(key)})
+
+    def flag(self, key: str) -> bool:
+        """False if absent."""
+        if self.has(key) and self.values[key] not in (False, True):
+            raise self._wrong(key, "true or false")
+        return bool(self.values.get(key))
+
+    def choice(self, key: str, supported: Collection[str]) -> str:
+        value = self.values.get(key)
+        if not isinstance(value, str) or value.lower() not in supported:
+            raise self._wrong(key, " or ".join(supported))
+        return value.lower()
 
     def section(self, key: str) -> Self:
         value = self.values.get(key)
@@ -45,7 +65,7 @@ class Config:
 
     def require(self, key: str, supported: object) -> None:
         """For a setting of which one value is supported, and that value is its default."""
-        if self.values.get(key, supported) != supported:
+        if self.has(key) and self.values[key] != supported:
             raise ModelError(f"{self.path}: {key} = {self.values[key]!r} is not supported, only {supported!r}")
 
     def _wrong(self, key: str, expected: str) -> ModelError:

@@ -42,10 +42,11 @@ def require_vacant(folder: Path) -> None:
 
 
 @contextmanager
-def new_folder(destination: Path) -> Iterator[Path]:
+def new_folder(destination: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yields a hidden folder to fill, which takes the name `destination` only once the block has succeeded."""
     destination = destination.resolve()
-    require_vacant(destination)
+    if not replace:
+        require_vacant(destination)
     # A fixed name, so that the next attempt clears what a killed one left.
     staging = destination.with_name(f".{destination.name}.partial")
     staging.mkdir(parents=True, exist_ok=True)
@@ -62,10 +63,28 @@ def new_folder(destination: Path) -> Iterator[Path]:
             for path in (*staging.iterdir(), staging):
                 with _opened(path) as descriptor:
                     os.fsync(descriptor)
-            staging.rename(destination)  # Fails rather than replace a folder that has been filled meanwhile.
+            if replace:
+                _replace(destination, staging)
+            else:
+                staging.rename(destination)  # Fails rather than replace a folder that has been filled meanwhile.
         except BaseException:
             shutil.rmtree(staging, ignore_errors=True)
             raise
+
+
+def _replace(destination: Path, staging: Path) -> None:
+    """The old folder is deleted only once the new one has its name."""
+    old = destination.with_name(f".{destination.name}.replaced")
+    try:
+        if destination.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            destination.rename(old)
+        staging.rename(destination)
+    except BaseException:
+        if old.exists() and not destination.exists():
+            old.rename(destination)
+        raise
+    shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager

@@ -4,11 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from .architecture import Settings
 from .config import Config
 from .errors import ModelError
-from .files import write_json
-from .quantize import BITS, BLOCK_SIZE
 
 # Raise it when a reader of this version would misread a folder, and go on reading every earlier version.
 FORMAT_VERSION = 1
@@ -57,33 +54,3 @@ class Folder:
             context_length=model.count("context_length"),
             stop_tokens=frozenset(model.token_ids("eos_token_id")),
         )
-
-
-def write_descriptions(folder: Path, settings: Settings, model_type: str, tokens: dict[str, int | list[int]]) -> None:
-    """Writes the two files by which a folder is recognized, so call it last."""
-    decoder = {
-        "filename": GRAPH_FILE,
-        "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
-        "head_size": settings.head_size,
-        "hidden_size": settings.hidden_size,
-        "num_attention_heads": settings.heads,
-        "num_hidden_layers": settings.layers,
-        "num_key_value_heads": settings.kv_heads,
-        "inputs": {
-            "input_ids": "input_ids",
-            "attention_mask": "attention_mask",
-            "past_key_names": _PAST + "key",
-            "past_value_names": _PAST + "value",
-        },
-        "outputs": {
-            "logits": "logits",
-            "present_key_names": _PRESENT + "key",
-            "present_value_names": _PRESENT + "value",
-        },
-    }
-    model = {"type": settings.genai_type, "vocab_size": settings.vocab_size, "context_length": settings.context_length}
-    # onnxruntime-genai allocates the cache for max_length at once: 13 GB for Granite's whole context.
-    search = {"do_sample": False, "max_length": min(settings.context_length, 4096), "past_present_share_buffer": True}
-    write_json(folder / GENAI_FILE, {"model": {**model, **tokens, "decoder": decoder}, "search": search})
-    record = {"format_version": FORMAT_VERSION, "model_type": model_type, "bits": BITS, "block_size": BLOCK_SIZE}
-    write_json(folder / RECORD_FILE, record)

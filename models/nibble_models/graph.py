@@ -29,13 +29,22 @@ class Graph:
         return name
 
     def weight(self, name: str, array: NDArray[Any]) -> str:
-        """Appends `array` to the weights file, on a page boundary so that it can be mapped."""
+        return self._append(name, array.shape, [array])
+
+    def stack(self, name: str, arrays: Sequence[NDArray[Any]]) -> str:
+        """The weight that `np.stack(arrays)` would be, without a second copy in memory."""
+        return self._append(name, (len(arrays), *arrays[0].shape), arrays)
+
+    def _append(self, name: str, shape: Sequence[int], parts: Sequence[NDArray[Any]]) -> str:
+        """Writes to the weights file, from a page boundary so that it can be mapped."""
         self._file.write(bytes(-self._file.tell() % _PAGE))
-        tensor = TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
+        offset = self._file.tell()
+        for part in parts:
+            self._file.write(np.ascontiguousarray(part).view(np.uint8).data)
+        tensor = TensorProto(name=name, dims=shape, data_type=helper.np_dtype_to_tensor_dtype(parts[0].dtype))
         tensor.data_location = TensorProto.EXTERNAL
-        for key, value in {"location": WEIGHTS_FILE, "offset": self._file.tell(), "length": array.nbytes}.items():
+        for key, value in {"location": WEIGHTS_FILE, "offset": offset, "length": self._file.tell() - offset}.items():
             tensor.external_data.add(key=key, value=str(value))
-        self._file.write(np.ascontiguousarray(array).data)
         self._initializers[name] = tensor
         return name
 
@@ -51,6 +60,8 @@ class Graph:
         """Adds a node, whose `op` may start with a domain, and returns its first output."""
         domain, _, op_type = op.rpartition(".")
         outputs = outputs or [f"{name}/output_0"]
+        while not inputs[-1]:  # Older schemas have fewer optional inputs.
+            inputs = inputs[:-1]
         self.nodes.append(helper.make_node(op_type, inputs, outputs, name, domain=domain, **attributes))
         return outputs[0]
 

@@ -10,8 +10,8 @@ from huggingface_hub import snapshot_download
 from .chat import TOKENIZER_FILES
 from .config import Config
 from .errors import ModelError
-from .export import export, supported_type
-from .folder import FORMAT_VERSION, RECORD_FILE
+from .export import export, is_current, supported_type
+from .folder import FORMAT_VERSION
 from .quantize import BITS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -32,9 +32,11 @@ def find_export(model: str) -> Path:
         return Path(model)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nibble"
     folder = cache / "models" / _hub_name(model).replace("/", "--") / f"int{BITS}-v{FORMAT_VERSION}"
-    if not (folder / RECORD_FILE).exists():
+    if not is_current(folder):
+        if folder.exists():
+            print(f"{folder} is not what this version of Nibble exports, and will be replaced", file=sys.stderr)
         print(f"Downloading {model} and exporting it to {folder}", file=sys.stderr)
-        export(find_checkpoint(model), folder)
+        export(find_checkpoint(model), folder, overwrite=True)
     return folder
 
 

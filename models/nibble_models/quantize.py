@@ -1,44 +1,62 @@
-"""Rounds weights to the blocked int4 form that MatMulNBits and QMoE share."""
+"""Rounds float weights to int4 or int8, searching for each block's scale."""
 
-from dataclasses import dataclass
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-BITS = 4
+from .quantized import Floats, Quantized, pack
+
+BITS = 4  # The default.
 BLOCK_SIZE = 32
-_ZERO = 1 << (BITS - 1)
+# How far beyond the lowest step a block's largest weight is put. Plain rounding is 0, and comes first so that it wins
+# ties. On Granite's experts these five remove 11% of its squared error, and thirty remove little more.
+_OVERSHOOTS = (0.0, -1.0, -0.5, 0.5, 1.0)
 _BLOCKS_PER_PASS = 4096  # Keeps the temporaries in the processor's cache.
+_MAX_THREADS = 4  # NumPy holds the interpreter's lock between operations.
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """A weight is `(code - 8) * scale`. Two codes share a byte, the first in the low nibble."""
-
-    codes: NDArray[np.uint8]  # [..., K / 2]
-    scales: NDArray[np.float32]  # [..., K / BLOCK_SIZE]
-
-
-def quantize(weights: NDArray[np.float32]) -> Quantized:
-    """Quantizes along the last axis, whose length must be a multiple of the block size."""
+def quantize(weights: NDArray[Any], bits: int = BITS) -> Quantized:
+    """Quantizes a matrix of any float type, whose rows' length must be a multiple of the block size."""
     blocks = weights.reshape(-1, BLOCK_SIZE)
-    codes = np.empty((len(blocks), BLOCK_SIZE // 2), np.uint8)
+    codes = np.empty((len(blocks), BLOCK_SIZE * bits // 8), np.uint8)
     scales = np.empty(len(blocks), np.float32)
-    for start in range(0, len(blocks), _BLOCKS_PER_PASS):
+    zero = 1 << (bits - 1)
+
+    def one_pass(start: int) -> None:
         part = slice(start, start + _BLOCKS_PER_PASS)
-        scales[part] = _scales(blocks[part])
-        codes[part] = _packed_codes(blocks[part], scales[part])
-    rows = weights.shape[:-1]
-    return Quantized(codes.reshape(*rows, -1), scales.reshape(*rows, -1))
+        # A block to a column: NumPy is several times faster across long rows than along short ones.
+        columns = np.ascontiguousarray(blocks[part].astype(np.float32).T)
+        scales[part] = _best_scales(columns, zero)
+        steps = np.rint(columns / _nonzero(scales[part])).clip(-zero, zero - 1)
+        codes[part] = pack((steps + zero).astype(np.uint8).T, bits)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        list(pool.map(one_pass, range(0, len(blocks), _BLOCKS_PER_PASS)))
+    return Quantized(bits, codes.reshape(len(weights), -1), scales.reshape(len(weights), -1))
 
 
-def _scales(blocks: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Signed, so that a block's largest weight gets -8, the one step that has no opposite."""
-    largest: NDArray[np.float32] = blocks[np.arange(len(blocks)), np.abs(blocks).argmax(axis=1)]
-    return largest / np.float32(-_ZERO)
+def _best_scales(columns: Floats, zero: int) -> Floats:
+    """Rounds each column in several ways, fits a scale to each by least squares, and keeps the closest fit.
+
+    Scales are signed, so that the largest weight gets `-zero`, the one step that has no opposite.
+    """
+    highest, lowest = columns.max(axis=0), columns.min(axis=0)
+    unit = -np.where(highest > -lowest, highest, lowest)
+    scaled = columns / _nonzero(unit)
+    steps = np.empty_like(scaled)
+    best_scale, best_fit = np.zeros_like(unit), np.zeros_like(unit)
+    for overshoot in _OVERSHOOTS:
+        np.multiply(scaled, zero + overshoot, out=steps)
+        np.rint(steps, out=steps).clip(-zero, zero - 1, out=steps)
+        product = np.einsum("ij,ij->j", steps, scaled)
+        scale = product / _nonzero(np.einsum("ij,ij->j", steps, steps))
+        fit = scale * product  # The squared error is the column's squared length less this.
+        best_scale, best_fit = np.where(fit > best_fit, scale, best_scale), np.maximum(fit, best_fit)
+    return np.asarray(best_scale * unit, np.float32)
 
 
-def _packed_codes(blocks: NDArray[np.float32], scales: NDArray[np.float32]) -> NDArray[np.uint8]:
-    steps = np.rint(blocks / np.where(scales == 0, 1, scales)[:, None])
-    codes = (steps.clip(-_ZERO, _ZERO - 1) + _ZERO).astype(np.uint8)
-    return np.asarray(codes[:, 0::2] | (codes[:, 1::2] << BITS), np.uint8)
+def _nonzero(divisors: Floats) -> Floats:
+    return np.where(divisors == 0, np.float32(1), divisors)

@@ -1,9 +1,9 @@
-"""Compares the exporter with transformers. Opt-in, since it needs torch: docs/models.md has the commands."""
+"""Compares Granite's export with transformers. Opt-in, since it needs torch: docs/models.md has the commands."""
 
 import argparse
 import sys
-import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import torch
@@ -12,18 +12,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import onnxruntime_ep_nibble
 from nibble_models.chat import Chat
 from nibble_models.hub import DEFAULT_MODEL, find_checkpoint, find_export
+from nibble_models.quantize import quantize
 from tests.ops.reference import worst_row_error
 
-from . import tiny
 from .running import all_logits, plain_session
 
 # Not a famous text, which the model could recite however it was rounded.
-TEXT = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+MANUAL = "\n".join(topics[name] for name in ("execmodel", "assignment", "function"))
+MAX_TOKENS = 2048
 SAME_WEIGHTS_TOLERANCE = 1e-3
 
 
 def load(checkpoint):
-    return AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    model, loading = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, output_loading_info=True)
+    assert not any(loading.values()), loading
+    return model
 
 
 @torch.no_grad()
@@ -32,65 +36,61 @@ def logits_of(model, tokens):
 
 
 @torch.no_grad()
-def round_weights(model):
-    """Rounds every matrix but the routers as docs/models.md describes, sharing no code with the exporter."""
+def rounded(checkpoint, rounding):
+    """The model with every matrix but the routers replaced by `rounding` of its blocks."""
+    model = load(checkpoint)
     for name, weights in model.named_parameters():
         if weights.ndim > 1 and "router" not in name:
-            blocks = weights.view(-1, 32)
-            scale = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
-            blocks.copy_((blocks / scale).nan_to_num().round().clamp(-8, 7) * scale)
+            weights.view(-1, 32).copy_(rounding(weights.view(-1, 32)))
+    return model
 
 
-def log_probabilities(logits):
-    return torch.from_numpy(logits).double().log_softmax(-1).numpy()
+def plain_rounding(blocks):
+    """As onnxruntime-genai's builder rounds: a block's largest weight sets its scale."""
+    scale = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+    return (blocks / scale).nan_to_num().round().clamp(-8, 7) * scale
 
 
-def perplexity(logits, tokens):
-    return np.exp(-log_probabilities(logits)[np.arange(len(tokens) - 1), tokens[1:]].mean())
+def our_rounding(blocks):
+    return torch.from_numpy(quantize(blocks.detach().numpy()).dequantize())
 
 
-def report(title, found, expected):
-    ours, theirs = log_probabilities(found), log_probabilities(expected)
+def report(title, logits, original, tokens):
+    """Prints how far `logits` are from the original model's, and returns their perplexity."""
+    ours, theirs = (torch.from_numpy(x).log_softmax(-1).numpy() for x in (logits, original))
+    perplexity = np.exp(-ours[np.arange(len(tokens) - 1), tokens[1:]].mean(dtype=float))
     divergence = (np.exp(theirs) * (theirs - ours)).sum(-1).mean()
-    agreement = (found.argmax(-1) == expected.argmax(-1)).mean()
-    error = worst_row_error(found, expected)
-    print(f"{title}: worst row error {error:.1e}, KL divergence {divergence:.1e}, same top token {agreement:.1%}")
-    return error
+    agreement = (logits.argmax(-1) == original.argmax(-1)).mean()
+    print(f"  {title}: perplexity {perplexity:.2f}, KL divergence {divergence:.3f}, same top token {agreement:.1%}")
+    return perplexity
 
 
-def check_real_model(device):
+def check(device):
     checkpoint, folder = find_checkpoint(DEFAULT_MODEL), find_export(DEFAULT_MODEL)
     chat = Chat(folder)
     theirs = AutoTokenizer.from_pretrained(checkpoint).apply_chat_template(
-        [{"role": "user", "content": TEXT}], add_generation_prompt=True, return_dict=False
+        [{"role": "user", "content": PROSE}], add_generation_prompt=True, return_dict=False
     )
-    same_prompt = chat.encode(TEXT) == theirs
-    print(f"Same tokens from the chat template: {same_prompt}")
+    passed = chat.encode(PROSE) == theirs
+    print(f"Same tokens from the chat template: {passed}")
 
-    tokens = chat.tokenizer.encode(TEXT).ids
+    def on_texts(model):
+        return [logits_of(model, tokens) for tokens in texts]
+
+    texts = [chat.tokenizer.encode(text).ids[:MAX_TOKENS] for text in (PROSE, MANUAL)]
     open_session = plain_session if device is None else lambda model: onnxruntime_ep_nibble.session(model, device)
-    found = all_logits(folder, tokens, open_session)
-    model = load(checkpoint)
-    original = logits_of(model, tokens)
-    round_weights(model)
-    error = report("Against the same int4 weights", found, logits_of(model, tokens))
-    report("Against the original weights", found, original)
-    ours, unrounded = perplexity(found, tokens), perplexity(original, tokens)
-    print(f"Perplexity over {len(tokens)} tokens: {ours:.2f} exported, {unrounded:.2f} original")
-    return same_prompt and error <= SAME_WEIGHTS_TOLERANCE
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", help="run the export on this device of the plugin, not on plain ONNX Runtime")
-    parser.add_argument("--write-tiny-answer", action="store_true", help=f"rewrite {tiny.ANSWER_FILE.name} instead")
-    arguments = parser.parse_args()
-    if not arguments.write_tiny_answer:
-        return 0 if check_real_model(arguments.device) else 1
-    with tempfile.TemporaryDirectory() as root:
-        np.save(tiny.ANSWER_FILE, logits_of(load(tiny.write_checkpoint(Path(root, "tiny"))), tiny.TOKENS))
-    return 0
+    exported = [all_logits(folder, tokens, open_session) for tokens in texts]
+    error = worst_row_error(exported[0], logits_of(rounded(checkpoint, our_rounding), texts[0]))
+    print(f"Against transformers with the same int4 weights: worst row error {error:.1e}")
+    originals, plains = on_texts(load(checkpoint)), on_texts(rounded(checkpoint, plain_rounding))
+    for tokens, original, plain, ours in zip(texts, originals, plains, exported, strict=True):
+        print(f"{len(tokens)} tokens")
+        report("Unquantized", original, original, tokens)
+        passed &= report("Plain rounding", plain, original, tokens) > report("Export", ours, original, tokens)
+    return passed and error <= SAME_WEIGHTS_TOLERANCE
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", help="run the export on this device of the plugin, not on plain ONNX Runtime")
+    sys.exit(0 if check(parser.parse_args().device) else 1)

@@ -16,3 +16,9 @@ def exported(tmp_path_factory):
 @pytest.fixture
 def checkpoint(tmp_path):
     return tiny.write_checkpoint(tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def float_activations(monkeypatch):
+    """ONNX Runtime 1.32's CPU provider would otherwise round the activations of int8 experts to int8."""
+    monkeypatch.setenv("ORT_QMOE_CPU_QNBIT_GEMM", "0")

@@ -2,19 +2,20 @@ import json
 import os
 import resource
 import signal
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from safetensors.numpy import save_file
 
+from nibble_models import hub
 from nibble_models.chat import Chat
 from nibble_models.cli import main
 from nibble_models.errors import ModelError
 from nibble_models.export import export
 from nibble_models.files import new_folder
 from nibble_models.folder import GRAPH_FILE, RECORD_FILE, WEIGHTS_FILE, Folder
-from nibble_models.quantize import quantize
 from tests.ops.reference import worst_row_error
 
 from . import tiny
@@ -43,20 +44,6 @@ def assert_refused(checkpoint, cause):
     assert os.listdir(checkpoint.parent) == [checkpoint.name]
 
 
-def test_logits_match_transformers(exported):
-    assert error_against_transformers(exported) < tiny.TOLERANCE
-
-
-@pytest.mark.parametrize("layer", range(tiny.LAYERS))
-@pytest.mark.parametrize("expert", range(0, tiny.EXPERTS, 2))
-def test_the_comparison_sees_two_swapped_experts(tmp_path, layer, expert):
-    weights = tiny.tensors()
-    for part in ("input", "output"):
-        experts = weights[f"model.layers.{layer}.block_sparse_moe.{part}_linear.weight"]
-        experts[[expert, expert + 1]] = experts[[expert + 1, expert]]
-    assert error_against_transformers(export_with(tmp_path, weights)) > 100 * tiny.TOLERANCE
-
-
 def test_an_untied_head_is_its_own_matrix(tmp_path):
     weights = tiny.tensors()
     weights["lm_head.weight"] = weights[EMBEDDING][::-1].copy()
@@ -74,17 +61,6 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / RECORD_FILE).write_text('{"format_version": 2}')
     with pytest.raises(ModelError, match="format version 2"):
         Folder.open(tmp_path)
-
-
-def test_weights_round_to_the_nearest_step():
-    weights = np.random.default_rng(0).normal(size=(3, 1500, 64)).astype(np.float32)
-    weights[1, 5] = 0
-    result = quantize(weights)
-    codes = np.stack([result.codes & 15, result.codes >> 4], axis=-1).reshape(weights.shape)
-    scales = result.scales.repeat(32, axis=-1)
-    distances = np.abs(np.arange(-8, 8) * scales[..., None] - weights[..., None])
-    assert np.all(np.abs((codes - 8.0) * scales - weights) <= distances.min(axis=-1) + 1e-6)
-    assert np.array_equal(np.abs(result.scales) * 8, np.abs(weights).reshape(3, 1500, 2, 32).max(axis=-1))
 
 
 def shard(checkpoint):
@@ -126,8 +102,11 @@ def test_stop_tokens_come_from_the_generation_config(checkpoint, tmp_path):
     [
         ({"model_type": "llama"}, "cannot export model_type llama, only granitemoe"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
-        ({"rope_scaling": {"type": "yarn"}}, "rope_scaling"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope_type must be default or linear or yarn, and is 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "factor must be a positive number"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5 is not supported"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quant_method must be .*, and is 'fp8'"),
         ({"num_experts_per_tok": 7}, "num_experts_per_tok is 7, of only 6"),
         ({"intermediate_size": 40}, "intermediate_size must be a multiple of 32"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be a positive integer"),
@@ -190,6 +169,69 @@ def test_only_an_empty_folder_is_replaced(checkpoint, tmp_path, capsys):
     assert (out / GRAPH_FILE).read_text() == "edited"
 
 
+def test_overwriting_replaces_an_export_only_on_success(exported, checkpoint, tmp_path):
+    out = tmp_path / "out"
+    export(checkpoint, out, bits=8, overwrite=True)
+    assert not same_export(out, exported)
+    export(checkpoint, out, overwrite=True)
+    assert same_export(out, exported)
+    with pytest.raises(ModelError, match="would drop"):
+        export(tiny.write_checkpoint(tmp_path / "bad", num_hidden_layers=1), out, overwrite=True)
+    assert same_export(out, exported)
+    assert sorted(os.listdir(tmp_path)) == ["bad", "checkpoint", "out"]
+
+
+def test_an_interrupt_between_the_renames_keeps_the_old_export(exported, checkpoint, tmp_path, monkeypatch):
+    def rename(path, target):
+        if path.suffix == ".partial":
+            raise KeyboardInterrupt
+        os.rename(path, target)
+
+    export(checkpoint, tmp_path / "out")
+    monkeypatch.setattr(Path, "rename", rename)
+    with pytest.raises(KeyboardInterrupt):
+        export(checkpoint, tmp_path / "out", bits=8, overwrite=True)
+    assert same_export(tmp_path / "out", exported)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint", "out"]
+
+
+def test_overwriting_spares_other_folders_and_the_checkpoint(checkpoint, tmp_path):
+    for destination in (checkpoint, tmp_path, checkpoint / "config.json"):
+        with pytest.raises(ModelError, match="not an exported model"):
+            export(checkpoint, destination, overwrite=True)
+    (tmp_path / RECORD_FILE).write_text("{}")
+    with pytest.raises(ModelError, match="holds the checkpoint"):
+        export(checkpoint, tmp_path, overwrite=True)
+    assert (checkpoint / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("change", [{"recipe": None}, {"recipe": 1}, {"bits": 8}])
+def test_a_stale_cached_export_is_made_again(exported, checkpoint, tmp_path, monkeypatch, capsys, change):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, allow_patterns: checkpoint)
+    folder = hub.find_export("owner/tiny")
+    (folder / RECORD_FILE).write_text(json.dumps(json.loads((folder / RECORD_FILE).read_text()) | change))
+    (folder / WEIGHTS_FILE).write_text("stale")
+    assert same_export(hub.find_export("owner/tiny"), exported)
+    assert "will be replaced" in capsys.readouterr().err
+
+
+def test_weights_that_are_not_safetensors_are_explained(checkpoint):
+    weights = checkpoint / "model.safetensors"
+    weights.write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert_refused(checkpoint, "is a Git LFS pointer")
+    weights.rename(checkpoint / "pytorch_model.bin")
+    assert_refused(checkpoint, "pickles, which are never loaded")
+    (checkpoint / "model-00001-of-00002.safetensors").touch()
+    assert_refused(checkpoint, "index.json is missing")
+
+
+@pytest.mark.parametrize(("options", "cause"), [({"bits": 3}, "only 4 or 8"), ({"native_mxfp4": True}, "no MXFP4")])
+def test_a_bad_option_is_refused(checkpoint, tmp_path, options, cause):
+    with pytest.raises(ModelError, match=cause):
+        export(checkpoint, tmp_path / "out", **options)
+
+
 def test_two_exports_do_not_share_a_destination(checkpoint, tmp_path):
     with new_folder(tmp_path / "out") as first:
         (first / "file").touch()
@@ -200,9 +242,9 @@ def test_two_exports_do_not_share_a_destination(checkpoint, tmp_path):
 
 SIGNAL_WHILE_EXPORTING = """
 import signal, sys
-from nibble_models import cli, granite
+from nibble_models import cli, weights
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
-granite.GraniteMoe.final_norm = lambda self: signal.raise_signal(int(sys.argv[1]))
+weights.Weights.final_norm = lambda self: signal.raise_signal(int(sys.argv[1]))
 sys.exit(cli.main(sys.argv[2:]))
 """
 

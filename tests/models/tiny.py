@@ -1,6 +1,7 @@
 """A tiny random Granite-MoE checkpoint that int4 holds exactly, so that its export must match to rounding error."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -34,19 +35,21 @@ TEMPLATE = (
     "{% for m in messages %}{{ bos_token }}{{ m.role }}:{{ m.content }}{% endfor %}{{ '>' * add_generation_prompt }}"
 )
 TOKENS = [7, 250, 31, 99, 4, 180, 66, 66, 257, 12, 143, 201]
-# transformers' logits for TOKENS; against_transformers.py writes it.
-ANSWER_FILE = Path(__file__).with_name("tiny_logits.npy")
+# transformers' logits for TOKENS; write_answers.py writes it.
+ANSWER_FILE = Path(__file__).parent / "answers" / "granitemoe.npy"
 TOLERANCE = 1e-4  # On the relative error of a row of logits, in f32.
+
+
+def exact_matrix(random, *shape):
+    """Every block is a power of two, of either sign, times steps of -8 to 7 that include -8."""
+    steps = random.randint(-7, 8, (*shape[:-1], shape[-1] // 32, 32))
+    np.put_along_axis(steps, random.randint(0, 32, (*steps.shape[:-1], 1)), -8, axis=-1)
+    return (steps * random.choice([1 / 32, -1 / 32, 1 / 64, -1 / 64], (*steps.shape[:-1], 1))).reshape(shape)
 
 
 def tensors():
     random = np.random.RandomState(0)  # NumPy keeps this generator's stream fixed, which ANSWER_FILE relies on.
-
-    def matrix(*shape):
-        """Every block is a power of two, of either sign, times steps of -8 to 7 that include -8."""
-        steps = random.randint(-7, 8, (*shape[:-1], shape[-1] // 32, 32))
-        np.put_along_axis(steps, random.randint(0, 32, (*steps.shape[:-1], 1)), -8, axis=-1)
-        return (steps * random.choice([1 / 32, -1 / 32, 1 / 64, -1 / 64], (*steps.shape[:-1], 1))).reshape(shape)
+    matrix = partial(exact_matrix, random)
 
     def gain():
         return random.uniform(0.5, 1.5, HIDDEN)
@@ -69,10 +72,10 @@ def tensors():
     return {f"{name}.weight": tensor.astype(ml_dtypes.bfloat16) for name, tensor in found.items()}
 
 
-def write_checkpoint(folder, weights=None, **changes):
+def write_checkpoint(folder, weights=None, config=CONFIG, **changes):
     folder.mkdir(parents=True)
     save_file(tensors() if weights is None else weights, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(CONFIG | changes, indent=2))
+    (folder / "config.json").write_text(json.dumps(config | changes, indent=2))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "bos_token": "<s>"}))
     _byte_tokenizer().save(str(folder / "tokenizer.json"))
     return folder

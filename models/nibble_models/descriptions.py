@@ -1,0 +1,38 @@
+"""Writes the two JSON files of an exported folder."""
+
+from pathlib import Path
+from typing import Any
+
+from .architecture import Settings
+from .files import write_json
+from .folder import FORMAT_VERSION, GENAI_FILE, GRAPH_FILE, RECORD_FILE, cache_names
+
+
+def write_descriptions(
+    folder: Path, settings: Settings, tokens: dict[str, int | list[int]], record: dict[str, Any]
+) -> None:
+    """A folder is recognized by these files, so call it last."""
+    (past_key, present_key), (past_value, present_value) = (
+        [name.replace(".0.", ".%d.") for name in names] for names in cache_names(0)
+    )
+    decoder = {
+        "filename": GRAPH_FILE,
+        "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
+        "head_size": settings.head_size,
+        "hidden_size": settings.hidden_size,
+        "num_attention_heads": settings.heads,
+        "num_hidden_layers": settings.layers,
+        "num_key_value_heads": settings.kv_heads,
+        "inputs": {
+            "input_ids": "input_ids",
+            "attention_mask": "attention_mask",
+            "past_key_names": past_key,
+            "past_value_names": past_value,
+        },
+        "outputs": {"logits": "logits", "present_key_names": present_key, "present_value_names": present_value},
+    }
+    model = {"type": settings.genai_type, "vocab_size": settings.vocab_size, "context_length": settings.context_length}
+    # onnxruntime-genai allocates the cache for max_length at once: 13 GB for Granite's whole context.
+    search = {"do_sample": False, "max_length": min(settings.context_length, 4096), "past_present_share_buffer": True}
+    write_json(folder / GENAI_FILE, {"model": {**model, **tokens, "decoder": decoder}, "search": search})
+    write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **record})

@@ -1,0 +1,38 @@
+"""MXFP4, in which gpt-oss stores its experts: E2M1 codes, and a power of two for each block of 32."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .checkpoint import Checkpoint
+from .errors import ModelError
+from .quantized import Bytes, Quantized, pack, unpack
+
+_BLOCK_SIZE = 32
+_DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
+_EXPONENT_BIAS = 127
+_MAX_EXPONENT = 252  # Above it a code of 6 overflows f32, and 255 is NaN.
+
+
+@dataclass(frozen=True)
+class Mxfp4:
+    codes: Bytes  # [N, K / 2], the first in the low nibble.
+    exponents: Bytes  # [N, K / 32]
+
+    def as_int8(self) -> Quantized:
+        """Exactly the same weights: twice any E2M1 value is an integer."""
+        codes = (_DOUBLED_E2M1 + 128).astype(np.uint8)[unpack(self.codes, 4)]
+        return Quantized(8, codes, np.ldexp(np.float32(0.5), self.exponents.astype(np.int32) - _EXPONENT_BIAS))
+
+    def codes_packed_along_n(self) -> Bytes:
+        """[K, N / 2], which is how QMoE takes them."""
+        return pack(unpack(self.codes, 4).T, 4)
+
+
+def read_mxfp4(checkpoint: Checkpoint, name: str, experts: int, n: int, k: int) -> list[Mxfp4]:
+    blocks = (experts, n, k // _BLOCK_SIZE)
+    codes = checkpoint.take_integers(f"{name}_blocks", "U8", *blocks, _BLOCK_SIZE // 2)
+    exponents = checkpoint.take_integers(f"{name}_scales", "U8", *blocks)
+    if exponents.max() > _MAX_EXPONENT:
+        raise ModelError(f"tensor {name}_scales holds NaN or infinite values")
+    return [Mxfp4(codes[expert].reshape(n, -1), exponents[expert]) for expert in range(experts)]

@@ -1,0 +1,130 @@
+"""Each family's export against transformers' stored logits."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from nibble_models.errors import ModelError
+from nibble_models.export import export
+from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE, Folder
+from nibble_models.generate import Decoder
+from tests.ops.reference import worst_row_error
+
+from . import families, tiny
+from .running import all_logits, plain_session
+
+every_case = pytest.mark.parametrize("case", families.CONFIGS)
+pytestmark = pytest.mark.usefixtures("float_activations")
+
+
+def export_case(root, case, weights=None, **options):
+    export(families.write_checkpoint(root / "checkpoint", case, weights), root / "out", **options)
+    return root / "out"
+
+
+def error_of(folder, case, open_session=plain_session):
+    return worst_row_error(all_logits(folder, tiny.TOKENS, open_session), np.load(families.answer_file(case)))
+
+
+@every_case
+def test_logits_match_transformers_at_once_and_step_by_step(tmp_path, case):
+    folder = export_case(tmp_path, case)
+    assert error_of(folder, case) < tiny.TOLERANCE
+    decoder = Decoder(plain_session(folder / LAST_LOGITS_GRAPH_FILE), Folder.open(folder))
+    steps = [decoder.feed(tiny.TOKENS[:2]), decoder.feed(tiny.TOKENS[2:7])]
+    steps += [decoder.feed([token]) for token in tiny.TOKENS[7:]]
+    expected = np.load(families.answer_file(case))[[1, *range(6, len(tiny.TOKENS))]]
+    assert worst_row_error(np.array(steps), expected) < tiny.TOLERANCE
+    experts = [node for node in onnx.load(folder / GRAPH_FILE).graph.node if node.op_type == "QMoE"]
+    assert [onnx.helper.get_node_attr_value(node, "weights_prepacked") for node in experts] == [0] * tiny.LAYERS
+
+
+@every_case
+def test_int8_matches_transformers(tmp_path, case):
+    folder = export_case(tmp_path, case, bits=8)
+    assert error_of(folder, case) < tiny.TOLERANCE
+    attributes = [attribute for node in onnx.load(folder / GRAPH_FILE).graph.node for attribute in node.attribute]
+    assert {attribute.i for attribute in attributes if attribute.name.endswith("bits")} == {8}
+
+
+@pytest.mark.parametrize("case", ["qwen3_moe", "mixtral", "olmoe", "gpt_oss"])
+def test_the_plugin_matches_transformers(tmp_path, case, target):
+    error = error_of(export_case(tmp_path, case), case, lambda model: target.session(model, fallback=True))
+    limit = 1e-2 if target.on_gpu else tiny.TOLERANCE  # A GPU multiplies f32 with a 10-bit mantissa.
+    assert error < limit, f"row error {error:.1e}"
+
+
+@every_case
+def test_onnxruntime_genai_matches_transformers(tmp_path, case):
+    genai = pytest.importorskip("onnxruntime_genai")
+    model = genai.Model(str(export_case(tmp_path, case)))
+    generator = genai.Generator(model, genai.GeneratorParams(model))
+    for piece in (tiny.TOKENS[:-1], tiny.TOKENS[-1:]):
+        generator.append_tokens(piece)
+    assert worst_row_error(generator.get_logits()[0], np.load(families.answer_file(case))[-1:]) < tiny.TOLERANCE
+
+
+def swap_experts(weights, layer, one):
+    """Swaps expert `one` with the next, and leaves the router."""
+    for name, tensor in list(weights.items()):
+        if f"layers.{layer}." not in name:
+            continue
+        if f".experts.{one}." in name:
+            other = name.replace(f".experts.{one}.", f".experts.{one + 1}.")
+            weights[name], weights[other] = weights[other], tensor
+        elif tensor.ndim > 2:
+            tensor[[one, one + 1]] = tensor[[one + 1, one]]
+    return weights
+
+
+@pytest.mark.parametrize("case", ["granitemoe", "qwen3_moe", "mixtral", "olmoe", "gpt_oss"])
+@pytest.mark.parametrize("layer", range(tiny.LAYERS))
+@pytest.mark.parametrize("expert", range(0, tiny.EXPERTS, 2))
+def test_the_comparison_sees_two_swapped_experts(tmp_path, case, layer, expert):
+    weights = swap_experts(families.tensors(case), layer, expert)
+    assert error_of(export_case(tmp_path, case, weights), case) > 100 * tiny.TOLERANCE
+
+
+def test_experts_stacked_as_transformers_holds_them_change_nothing(tmp_path):
+    weights = families.tensors("olmoe")
+    for experts in (f"model.layers.{layer}.mlp.experts" for layer in range(tiny.LAYERS)):
+        gate, up, down = (
+            np.stack([weights.pop(f"{experts}.{index}.{name}_proj.weight") for index in range(tiny.EXPERTS)])
+            for name in ("gate", "up", "down")
+        )
+        weights |= {f"{experts}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{experts}.down_proj": down}
+    stacked, separate = export_case(tmp_path / "stacked", "olmoe", weights), export_case(tmp_path / "separate", "olmoe")
+    assert (stacked / WEIGHTS_FILE).read_bytes() == (separate / WEIGHTS_FILE).read_bytes()
+
+
+@every_case
+def test_every_tensor_is_needed(tmp_path, case):
+    weights = families.tensors(case)
+    for index, name in enumerate(name for name in weights if "layers.1" not in name and "experts.1" not in name):
+        if any(f"experts.{expert}" in name for expert in range(2, tiny.EXPERTS)):
+            continue
+        with pytest.raises(ModelError, match="is missing"):
+            export_case(tmp_path / str(index), case, {key: x for key, x in weights.items() if key != name})
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "cause"),
+    [
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3_moe_options", {"attention_bias": False}, "would drop .*k_proj.bias"),
+        ("gpt_oss", {"layer_types": ["full_attention"]}, "layer_types must give"),
+        ("gpt_oss", {"rope_scaling": None}, "rope_parameters must be an object"),
+    ],
+)
+def test_an_unsupported_setting_is_named(tmp_path, case, changes, cause):
+    with pytest.raises(ModelError, match=cause):
+        export(families.write_checkpoint(tmp_path / "checkpoint", case, **changes), tmp_path / "out")
+
+
+def test_yarn_extends_the_context(tmp_path):
+    checkpoint = families.write_checkpoint(tmp_path / "checkpoint", "qwen3_moe_options", max_position_embeddings=20)
+    export(checkpoint, tmp_path / "out")
+    assert json.loads((tmp_path / "out/genai_config.json").read_text())["model"]["context_length"] == 64

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from nibble_models.quantize import quantize
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_searched_scales_beat_plain_rounding_and_weights_take_the_nearest_step(bits):
+    zero = 2 ** (bits - 1)
+    blocks = np.random.default_rng(0).normal(size=(9000, 32)).astype(np.float32)
+    result = quantize(blocks.reshape(-1, 96), bits)
+    codes = result.codes if bits == 8 else np.stack([result.codes & 15, result.codes >> 4], axis=-1)
+    scales = result.scales.reshape(-1, 1)
+    errors = (codes.reshape(blocks.shape) - float(zero)) * scales - blocks
+
+    def errors_with(scales):
+        return np.rint(blocks / scales).clip(-zero, zero - 1) * scales - blocks
+
+    assert np.all(np.abs(errors) <= np.abs(errors_with(scales)) + 1e-6)
+    plain = errors_with(np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1)[:, None], axis=1) / -zero)
+    assert np.all((errors**2).sum(axis=1) <= (plain**2).sum(axis=1) + 1e-5)
+    assert (errors**2).sum() < 0.92 * (plain**2).sum()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [0, 1e-45, 1e-30, 1e30])
+def test_any_magnitude_is_quantized(size):
+    weights = (np.linspace(-1, 1, 32) * size).astype(np.float32)[None]
+    assert np.abs(quantize(weights).dequantize() - weights).max() <= max(size / 6, 2e-45)
