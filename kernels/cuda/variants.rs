@@ -24,8 +24,8 @@ pub enum Family {
     Float,
     /// Quantized weights on `mma.sync`: `quant_gemm.cuh`. `splits` groups of warps share the depth.
     Quant { warp_channels: usize, splits: usize },
-    /// Quantized weights on sm_90a's `wgmma`: `hopper_gemm.cuh`.
-    Hopper,
+    /// Quantized weights on sm_90a's `wgmma`: `hopper_gemm.cuh`. A cluster of `splits` blocks shares the depth.
+    Hopper { splits: usize },
     /// int4 weights and int8 activations on sm_90a's `wgmma`: `w4a8_gemm.cuh`.
     W4a8,
 }
@@ -47,8 +47,8 @@ const fn quant(rows: usize, channels: usize, warp_channels: usize, splits: usize
     Variant { family: Family::Quant { warp_channels, splits }, rows, channels, stages }
 }
 
-const fn hopper(rows: usize, channels: usize, stages: usize) -> Variant {
-    Variant { family: Family::Hopper, rows, channels, stages }
+const fn hopper(rows: usize, channels: usize, splits: usize, stages: usize) -> Variant {
+    Variant { family: Family::Hopper { splits }, rows, channels, stages }
 }
 
 const fn w4a8(rows: usize, channels: usize, stages: usize) -> Variant {
@@ -62,19 +62,26 @@ pub const VARIANTS: &[Variant] = &[
     float(32, 128, 2), float(32, 128, 3), float(32, 128, 4),
     float(64, 128, 2), float(64, 128, 3), float(64, 128, 4),
     float(128, 128, 2), float(128, 128, 3), float(128, 128, 4),
-    // Decode: narrow tiles whose warps split the depth, so that few rows still fill the GPU.
+    // Decode: the warps split the depth, so that few rows still fill the GPU.
     quant(8, 16, 16, 8, 4),
-    quant(8, 32, 32, 4, 4),
-    quant(8, 128, 32, 1, 4),
+    quant(8, 32, 32, 4, 4), quant(8, 32, 32, 8, 4),
+    quant(8, 64, 32, 2, 4),
     quant(16, 32, 32, 8, 3),
+    quant(16, 64, 32, 2, 4), quant(16, 64, 32, 4, 4),
     quant(16, 128, 32, 2, 4),
+    quant(16, 256, 32, 1, 4),
     quant(32, 64, 32, 4, 3),
-    quant(32, 128, 32, 1, 4),
+    quant(32, 128, 32, 2, 4),
     // Prefill.
     quant(64, 128, 32, 1, 4),
     quant(64, 256, 64, 1, 3),
-    hopper(64, 128, 8),
-    hopper(160, 256, 8),
+    hopper(32, 256, 1, 12),
+    hopper(64, 128, 1, 8), hopper(64, 128, 3, 12),
+    hopper(64, 256, 1, 8),
+    hopper(96, 256, 1, 8),
+    hopper(128, 128, 1, 8), hopper(128, 128, 2, 8),
+    hopper(128, 256, 1, 8),
+    hopper(160, 256, 1, 8),
     w4a8(128, 128, 8),
 ];
 
@@ -122,14 +129,14 @@ impl Variant {
         match self.family {
             Family::Float => "float",
             Family::Quant { .. } => "quant",
-            Family::Hopper => "hopper",
+            Family::Hopper { .. } => "hopper",
             Family::W4a8 => "w4a8",
         }
     }
 
     /// Such a variant is compiled for that architecture alone, and only if it is among those built.
     pub fn needs_sm90a(&self) -> bool {
-        matches!(self.family, Family::Hopper | Family::W4a8)
+        matches!(self.family, Family::Hopper { .. } | Family::W4a8)
     }
 
     /// The family and tile, which the variants of one translation unit share.
@@ -141,15 +148,15 @@ impl Variant {
     pub fn name(&self) -> String {
         match self.family {
             Family::Float => format!("{}_s{}", self.tile_name(), self.stages),
-            Family::Quant { splits, .. } => format!("{}_k{splits}", self.tile_name()),
-            Family::Hopper | Family::W4a8 => self.tile_name(),
+            Family::Quant { splits, .. } | Family::Hopper { splits } => format!("{}_k{splits}", self.tile_name()),
+            Family::W4a8 => self.tile_name(),
         }
     }
 
     pub fn forms(&self) -> &'static [Form] {
         match self.family {
             Family::Float => &[Form::Silu, Form::Gelu],
-            Family::Quant { .. } | Family::Hopper => &[Form::Int4, Form::Int8],
+            Family::Quant { .. } | Family::Hopper { .. } => &[Form::Int4, Form::Int8],
             Family::W4a8 => &[Form::Int4],
         }
     }
@@ -164,7 +171,7 @@ impl Variant {
         let (kernel, schedule) = match self.family {
             Family::Float => ("FloatGemm", format!("{stages}")),
             Family::Quant { warp_channels, splits } => ("QuantGemm", format!("{warp_channels}, {splits}, {stages}")),
-            Family::Hopper => ("HopperGemm", format!("{stages}")),
+            Family::Hopper { splits } => ("HopperGemm", format!("{splits}, {stages}")),
             Family::W4a8 => ("W4a8Gemm", format!("{stages}")),
         };
         format!(

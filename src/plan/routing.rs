@@ -26,7 +26,7 @@ mod tests {
         assert!(!is_self_routed(1, 257, &[&q8, &q8]));
         assert!(!is_self_routed(9, 8, &[&q16, &q8]) && !is_self_routed(17, 8, &[&q32, &q32]));
         assert!(!is_self_routed(1, 8, &[&q8, &q32]));
-        for family in [Family::Float, Family::Hopper, Family::W4a8] {
+        for family in [Family::Float, Family::Hopper { splits: 1 }, Family::W4a8] {
             assert!(!is_self_routed(1, 8, &[&q16, &Variant { family, ..q16 }]));
         }
     }

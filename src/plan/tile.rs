@@ -58,7 +58,7 @@ fn fits(machine: &Machine, variant: &Variant, form: Form) -> bool {
         Family::Float => ((rows + channels) * 128, 1),
         Family::Quant { splits, .. } => (splits * (rows * 128 + channels * (code_bytes + 12)), splits),
         // These size their own shared memory.
-        Family::Hopper | Family::W4a8 => return machine.has_sm90a,
+        Family::Hopper { .. } | Family::W4a8 => return machine.has_sm90a,
     };
     (stages * pipeline).max(splits * rows * (channels + 4) * 4) <= machine.shared_bytes_per_block
 }

@@ -1,0 +1,189 @@
+// What the kernels on Hopper's wgmma share: a block's shared memory, and its launch.
+//
+// Blocks are persistent. In each, a producer warpgroup fills a ring of stages and two consumer warpgroups multiply
+// them. The unpacked weights are wgmma's register operand, and the rows lie along its flexible side.
+#pragma once
+
+#include <algorithm>
+
+#include "row_loader.cuh"
+#include "tensor_map.cuh"
+#include "unpack.cuh"
+
+namespace nibble {
+
+struct HopperArguments {
+  CUtensorMap codes, scales, zeros, input;
+  NibbleGemm gemm;
+  int input_box_rows;
+};
+
+template <class Gemm, template <class> class MainLoop>
+__device__ __forceinline__ void run_hopper_block(const HopperArguments& arguments, char* shared);
+
+template <class Gemm, template <class> class MainLoop>
+__global__ void __launch_bounds__(Gemm::kThreads, Gemm::kBlocksPerMultiprocessor)
+    hopper_kernel(const __grid_constant__ HopperArguments arguments) {
+#ifdef __CUDA_ARCH__
+  extern __shared__ __align__(1024) char hopper_shared[];
+  run_hopper_block<Gemm, MainLoop>(arguments, hopper_shared);
+#endif
+}
+
+template <template <class> class MainLoop, class Element, int kWeightBits, int kInputElementBytes, int kTileRows,
+          int kTileChannels, int kDepthSplits, int kMostStages>
+struct HopperBlock {
+  using T = Element;
+  static constexpr int kBits = kWeightBits, kInputBytes = kInputElementBytes, kRows = kTileRows,
+                       kChannels = kTileChannels;
+  using Tiles = Tiling<kRows, kChannels>;
+  // Where tiles are too few to fill the GPU, a cluster of this many blocks shares each one's depth.
+  static constexpr int kSplits = kDepthSplits;
+
+  static constexpr int kConsumerWarps = 8, kProducerThreads = 128, kThreads = 32 * kConsumerWarps + kProducerThreads;
+  static constexpr int kStrips = kChannels / kStripChannels, kWarpStrips = kStrips / kConsumerWarps;
+  static constexpr int kBlocksPerMultiprocessor =
+      kInputBytes == 2 && kChannels == 128 && kRows <= 64 && kSplits == 1 ? 2 : 1;
+
+  // A stage: rows, codes, scales, zero points, and the scales of int8 rows.
+  static constexpr int kDepth = kRowBytes / kInputBytes, kStripCodeBytes = kDepth / kStageDepth * kAtomBytes<kBits>;
+  static constexpr int kCodesAt = kRows * kRowBytes, kScalesAt = kCodesAt + kStrips * kStripCodeBytes;
+  static constexpr int kZerosAt = kScalesAt + kStrips * kMostGroups * kGroupScaleBytes;
+  static constexpr int kRowScalesAt = kZerosAt + kStrips * kMostGroups * kGroupZeroBytes;
+  static constexpr int kStageBytes = ceil_div(kRowScalesAt + (kInputBytes == 1 ? kRows * 4 : 0), 1024) * 1024;
+  // The barriers follow the stages, and the driver keeps 1 KiB of each block's share.
+  static constexpr int kBarrierBytes = 2 * kMostStages * sizeof(uint64_t);
+  static constexpr int kStages =
+      std::min(kMostStages, (228 * 1024 / kBlocksPerMultiprocessor - 1024 - kBarrierBytes) / kStageBytes);
+
+  // Short boxes let an expert's tile load little more than the rows it has.
+  static constexpr int kShortBoxRows = 32;
+  static_assert(kRows % kShortBoxRows == 0);
+
+  // This block's share of the depth, in stages. It may be empty.
+  __device__ static int first_step(const NibbleGemm& gemm, unsigned split = blockIdx.x % kSplits) {
+    return ceil_div(gemm.weights.depth, kDepth) * split / kSplits;
+  }
+  __device__ static int end_step(const NibbleGemm& gemm) { return first_step(gemm, blockIdx.x % kSplits + 1); }
+
+  // Whether the producer's threads copy the rows, and not TMA.
+  __host__ __device__ static bool copies_rows(const NibbleGemm& gemm) { return kInputBytes == 1 || gemm.gather; }
+
+  static cudaError_t launch(const NibbleGemm& gemm, const Target& target) {
+    const NibbleWeights& weights = gemm.weights;
+    const int64_t strips = int64_t{weights.experts} * weights.channels / kStripChannels;
+    if (strips > INT_MAX || Tiles::count(gemm) > INT_MAX) return cudaErrorInvalidConfiguration;
+    const auto per_strip = [&](const void* words, int64_t count, int per_stage, int bytes) {
+      return WordMatrix{words, strips, count * bytes / 4, kStrips, per_stage * bytes / 4};
+    };
+    const int atoms = kDepth / kStageDepth, groups = groups_per_stage(weights, kDepth);
+    HopperArguments arguments{};
+    arguments.gemm = gemm;
+    arguments.input_box_rows = gemm.tiles ? kShortBoxRows : kRows;
+    NIBBLE_TRY(
+        describe(per_strip(weights.values, weights.depth / kStageDepth, atoms, kAtomBytes<kBits>), arguments.codes));
+    NIBBLE_TRY(describe(per_strip(weights.scales, weights.groups, groups, kGroupScaleBytes), arguments.scales));
+    if (weights.zeros) {
+      NIBBLE_TRY(describe(per_strip(weights.zeros, weights.groups, groups, kGroupZeroBytes), arguments.zeros));
+    }
+    if (!copies_rows(gemm)) {
+      const WordMatrix input{gemm.input,    gemm.rows, gemm.input_stride / 2, arguments.input_box_rows,
+                             kRowBytes / 4, true};
+      NIBBLE_TRY(describe(input, arguments.input));
+    }
+    int multiprocessors = 0;
+    NIBBLE_TRY(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, target.device));
+    const int64_t tiles = Tiles::count(gemm), resident = multiprocessors * kBlocksPerMultiprocessor;
+    const int64_t blocks = kSplits > 1 ? tiles * kSplits : std::min(tiles, resident);
+    return nibble::launch<hopper_kernel<HopperBlock, MainLoop>, kSplits>(
+        target, blocks, kThreads, kStages * kStageBytes + kBarrierBytes, arguments);
+  }
+};
+
+}  // namespace nibble
+
+// The host pass needs none of what follows, and would spend seconds parsing CuTe's wgmma atoms.
+#ifdef __CUDA_ARCH__
+#include "hopper_epilogue.cuh"
+#include "hopper_producer.cuh"
+
+namespace nibble {
+
+// Adds a cluster's sums, in order, in its first block, and says whether this is that block. They travel through that
+// block's stages, which are free because a cluster has only one tile.
+template <class Gemm>
+__device__ __forceinline__ bool gather_splits(WarpSums<Gemm>& sums, char* shared) {
+  if constexpr (Gemm::kSplits == 1) return true;
+  constexpr int kThreads = 32 * Gemm::kConsumerWarps, kPerStrip = Gemm::kRows / 8,
+                kQuads = Gemm::kWarpStrips * kPerStrip;
+  static_assert((Gemm::kSplits - 1) * kQuads * kThreads * sizeof(float4) <= Gemm::kStages * Gemm::kStageBytes);
+  const auto slot = [&](int split, int quad) {
+    return reinterpret_cast<float4*>(shared) + ((split - 1) * kQuads + quad) * kThreads + threadIdx.x;
+  };
+  const auto own = [&](int quad) { return sums[quad / kPerStrip] + quad % kPerStrip * 4; };
+  const int split = blockIdx.x % Gemm::kSplits;
+  sync_cluster();
+  if (split > 0) {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) store_in_first_block(slot(split, quad), own(quad));
+  }
+  sync_cluster();
+  if (split > 0) return false;
+#pragma unroll 1
+  for (int other = 1; other < Gemm::kSplits; ++other) {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const float4 part = *slot(other, quad);
+      own(quad)[0] += part.x, own(quad)[1] += part.y, own(quad)[2] += part.z, own(quad)[3] += part.w;
+    }
+  }
+  return true;
+}
+
+// One consumer warp. It owns neighbouring strips, for all of a tile's rows.
+template <class Gemm, template <class> class MainLoop>
+__device__ __forceinline__ void consume(const NibbleGemm& gemm, char* shared, int warp) {
+  follow_previous();
+  MainLoop<Gemm> main_loop(gemm, shared, warp);
+  Schedule<Gemm> schedule(gemm);
+  for (Tile tile; schedule.next(tile);) {
+    // These tell the compiler that the warp stays converged, so that the main loop uses uniform registers.
+    __syncwarp();
+    tile.rows = __shfl_sync(kAllLanes, tile.rows, 0);
+    const RegisterEpilogue<Gemm> epilogue(gemm, tile, warp);
+    epilogue.prefetch();
+    WarpSums<Gemm> sums = {};
+    if (Gemm::kSplits == 1 || Gemm::first_step(gemm) < Gemm::end_step(gemm)) main_loop.add_products(sums, tile.rows);
+    if (gather_splits<Gemm>(sums, shared)) epilogue.finish(sums);
+    if (Gemm::kSplits > 1) break;
+  }
+}
+
+template <class Gemm, template <class> class MainLoop>
+__device__ __forceinline__ void run_hopper_block(const HopperArguments& arguments, char* shared) {
+  if (threadIdx.x == 0) {
+    Ring<Gemm> ring(shared);
+    for (int i = 0; i < Gemm::kStages; ++i, ring.advance()) {
+      ring.filled().init(Producer<Gemm>::arrivals(arguments.gemm));
+      ring.emptied().init(Gemm::kConsumerWarps);
+    }
+    publish_barriers();
+  } else if (threadIdx.x == 32) {
+    prefetch(arguments.codes);
+    prefetch(arguments.scales);
+    if (!Gemm::copies_rows(arguments.gemm)) prefetch(arguments.input);
+  }
+  __syncthreads();
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  constexpr bool kAlone = Gemm::kBlocksPerMultiprocessor == 1;
+  if (warp >= Gemm::kConsumerWarps) {
+    if constexpr (kAlone) give_up_registers<40>();
+    Producer<Gemm>(arguments, shared, warp - Gemm::kConsumerWarps).run();
+  } else {
+    if constexpr (kAlone) take_registers<232>();
+    consume<Gemm, MainLoop>(arguments.gemm, shared, warp);
+  }
+}
+
+}  // namespace nibble
+#endif

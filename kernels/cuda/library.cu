@@ -1,0 +1,125 @@
+// The C ABI: devices, memory, streams, and the way in to each launch.
+#include <cstdio>
+#include <cstring>
+
+#include "registry.cuh"
+#include "steps.cuh"
+
+namespace nibble {
+namespace {
+
+thread_local char last_error[256];
+
+NibbleStatus report(const char* action, cudaError_t error) {
+  if (error == cudaSuccess) return NIBBLE_OK;
+  cudaGetLastError();  // Clears it, so that the session goes on after an allocation fails.
+  std::snprintf(last_error, sizeof last_error, "%s: %s (%s)", action, cudaGetErrorString(error),
+                cudaGetErrorName(error));
+  return error == cudaErrorMemoryAllocation ? NIBBLE_OUT_OF_MEMORY : NIBBLE_FAILED;
+}
+
+// Runs `work` with `device` current, then gives the caller its own back.
+template <class Work>
+NibbleStatus on_device(const char* action, int device, Work work) {
+  return report(action, [&] {
+    if (device < 0 || device >= kMaxDevices) return cudaErrorInvalidDevice;
+    int previous = 0;
+    NIBBLE_TRY(cudaGetDevice(&previous));
+    if (previous == device) return work();
+    NIBBLE_TRY(cudaSetDevice(device));
+    const cudaError_t error = work();
+    const cudaError_t restored = cudaSetDevice(previous);
+    return error == cudaSuccess ? restored : error;
+  }());
+}
+
+template <class Work>
+NibbleStatus on_queue(const char* action, NibbleQueue queue, Work work) {
+  const Target target{queue.device, static_cast<cudaStream_t>(queue.stream)};
+  return on_device(action, queue.device, [&] { return work(target); });
+}
+
+// Answered from the build's architecture list, since asking the driver would create a context on every GPU.
+bool has_kernels(int capability) {
+  for (const int built : {__CUDA_ARCH_LIST__}) {
+    if (capability * 10 >= built) return true;
+  }
+  return false;
+}
+
+}  // namespace
+}  // namespace nibble
+
+using namespace nibble;
+
+int32_t nibble_abi_version(void) { return NIBBLE_ABI_VERSION; }
+
+const char* nibble_last_error(void) { return last_error; }
+
+NibbleStatus nibble_device_count(int32_t* count) { return report("listing CUDA devices", cudaGetDeviceCount(count)); }
+
+NibbleStatus nibble_device_info(int32_t device, NibbleDeviceInfo* info) {
+  cudaDeviceProp properties{};
+  const cudaError_t error = cudaGetDeviceProperties(&properties, device);
+  std::snprintf(info->name, sizeof info->name, "%s", properties.name);
+  info->memory_bytes = properties.totalGlobalMem;
+  info->capability = properties.major * 10 + properties.minor;
+  info->multiprocessors = properties.multiProcessorCount;
+  info->shared_bytes_per_block = static_cast<int32_t>(properties.sharedMemPerBlockOptin);
+  info->shared_bytes_per_multiprocessor = static_cast<int32_t>(properties.sharedMemPerMultiprocessor);
+  info->has_kernels = has_kernels(info->capability);
+  return report("describing a CUDA device", error);
+}
+
+NibbleStatus nibble_current_device(int32_t* device) { return report("finding the current GPU", cudaGetDevice(device)); }
+
+NibbleStatus nibble_allocate(int32_t device, size_t bytes, void** pointer) {
+  return on_device("allocating GPU memory", device, [&] { return cudaMalloc(pointer, bytes); });
+}
+
+NibbleStatus nibble_free(int32_t device, void* pointer) {
+  return on_device("freeing GPU memory", device, [&] { return cudaFree(pointer); });
+}
+
+NibbleStatus nibble_stream_create(int32_t device, void** stream) {
+  return on_device("creating a stream", device, [&] {
+    return cudaStreamCreateWithFlags(reinterpret_cast<cudaStream_t*>(stream), cudaStreamNonBlocking);
+  });
+}
+
+NibbleStatus nibble_stream_destroy(NibbleQueue queue) {
+  return on_queue("destroying a stream", queue, [](Target target) { return cudaStreamDestroy(target.stream); });
+}
+
+NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
+  return on_queue("waiting for the GPU", queue, [](Target target) { return cudaStreamSynchronize(target.stream); });
+}
+
+NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* from, size_t bytes) {
+  return on_queue("copying", queue,
+                  [&](Target target) { return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, target.stream); });
+}
+
+NibbleStatus nibble_find_kernel(const char* name, int32_t* kernel) {
+  for (*kernel = 0; *kernel < kKernelCount; ++*kernel) {
+    if (std::strcmp(kKernels[*kernel].name, name) == 0) return NIBBLE_OK;
+  }
+  return report(name, cudaErrorSymbolNotFound);
+}
+
+NibbleStatus nibble_stage(NibbleQueue queue, const NibbleStage* stage) {
+  return on_queue("staging rows", queue, [&](Target target) { return launch_stage(*stage, target); });
+}
+
+NibbleStatus nibble_route(NibbleQueue queue, const NibbleRoute* route) {
+  return on_queue("routing", queue, [&](Target target) { return launch_route(*route, target); });
+}
+
+NibbleStatus nibble_gemm(NibbleQueue queue, int32_t kernel, const NibbleGemm* gemm) {
+  if (kernel < 0 || kernel >= kKernelCount) return report("finding a GEMM", cudaErrorSymbolNotFound);
+  return on_queue(kKernels[kernel].name, queue, [&](Target target) { return kKernels[kernel].launch(*gemm, target); });
+}
+
+NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine* combine) {
+  return on_queue("combining experts", queue, [&](Target target) { return launch_combine(*combine, target); });
+}

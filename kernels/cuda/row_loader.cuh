@@ -1,0 +1,87 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include <cute/arch/copy_sm80.hpp>
+
+#include "tile.cuh"
+
+namespace nibble {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Copies 16 bytes, or writes zeros without reading where `readable` is false.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool readable = true) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(readable ? 16 : 0));
+}
+
+template <int kThreads>
+__device__ __forceinline__ void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// Hides where a value came from, so that the compiler keeps it in a register. Otherwise it recomputes the addresses
+// of a main loop in every turn, which doubles the loop's length at few rows. A whole warp must call it.
+template <class Value>
+__device__ __forceinline__ Value pinned(Value value) {
+  return __shfl_xor_sync(kAllLanes, value, 0);
+}
+__device__ __forceinline__ const char* pinned(const char* pointer) {
+  return reinterpret_cast<const char*>(pinned(reinterpret_cast<uint64_t>(pointer)));
+}
+
+// Where a stage keeps 16-byte chunk `chunk` of a row. It is the 128-byte swizzle, which spares ldmatrix and wgmma
+// any bank conflict.
+__device__ __forceinline__ int swizzled(unsigned row, unsigned chunk) {
+  return row * kRowBytes + (chunk ^ row % 8) * 16;
+}
+
+// `kThreads` threads copy up to `kRows` rows of a 16-bit matrix, a stage at a time. The other rows of the stage keep
+// what they held: a row's sums depend on no other row, and theirs are never stored.
+template <int kRows, int kThreads>
+class RowLoader {
+ public:
+  // `source(i)` is the matrix row that becomes row i. Depths from `stride` on read as zero.
+  template <class Source>
+  __device__ RowLoader(const void* matrix, int stride, int rows, unsigned thread, Source source)
+      : base_(pinned(static_cast<const char*>(matrix) + thread % 8 * 16)),
+        stride_bytes_(stride * 2),
+        readable_steps_(pinned(ceil_div(stride - static_cast<int>(thread % 8) * 8, kStageDepth))) {
+#pragma unroll
+    for (int i = 0; i < kSwizzles; ++i) targets_[i] = pinned(swizzled(thread / 8 + i * kRowsPerPass, thread % 8));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = thread / 8 + pass * kRowsPerPass;
+      sources_[pass] = row < rows ? source(row) : -1;
+    }
+  }
+
+  __device__ void load(uint32_t stage, int step) const {
+    const char* from = base_ + static_cast<unsigned>(step * kRowBytes);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32_t to = stage + targets_[pass % kSwizzles] + (pass - pass % kSwizzles) * kRowsPerPass * kRowBytes;
+      if (sources_[pass] >= 0) copy_async(to, from + int64_t{sources_[pass]} * stride_bytes_, step < readable_steps_);
+    }
+  }
+
+ private:
+  static constexpr int kRowsPerPass = kThreads / 8;
+  static constexpr int kPasses = ceil_div(kRows, kRowsPerPass);
+  // The swizzle repeats every eight rows.
+  static constexpr int kSwizzles = ceil_div(8, kRowsPerPass);
+
+  const char* base_;
+  int stride_bytes_, readable_steps_;
+  int targets_[kSwizzles];
+  int sources_[kPasses];
+};
+
+// The loader of a tile's activations.
+template <int kRows, int kThreads>
+__device__ __forceinline__ RowLoader<kRows, kThreads> input_loader(const NibbleGemm& gemm, const Tile& tile, int thread,
+                                                                   int element_bytes = 2) {
+  return {gemm.input, gemm.input_stride * element_bytes / 2, tile.rows, static_cast<unsigned>(thread),
+          [&](int row) { return input_row(gemm, tile.row(row)); }};
+}
+
+}  // namespace nibble

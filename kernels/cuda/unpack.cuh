@@ -1,0 +1,144 @@
+// Turns packed codes into tensor-core operands, in registers. nibble_kernels.h gives the layout.
+//
+// A code is masked into the mantissa of a float whose unit in that place is 1. Subtracting the same float built from
+// the zero point leaves (code - zero) exactly, so the product with the scale is the only rounding.
+#pragma once
+
+#include "element.cuh"
+
+namespace nibble {
+
+constexpr int kStripChannels = 16;
+// A strip's share of one stage: its codes, and the scales and zero points of at most four groups.
+template <int kBits>
+constexpr int kAtomBytes = 128 * kBits;
+constexpr int kGroupScaleBytes = 32, kGroupZeroBytes = 16, kMostGroups = 4;
+
+__host__ __device__ inline int groups_per_stage(const NibbleWeights& weights, int depth = 64) {
+  const int whole = depth >> weights.group_shift;
+  return whole > 0 ? whole : 1;
+}
+
+// Most weights have no zero points and groups of 32 or more. They unpack in fewer instructions.
+__device__ __forceinline__ bool is_plain(const NibbleWeights& weights) {
+  return !weights.zeros && weights.group_shift >= 5;
+}
+
+// A lane's codes of one atom.
+template <int kBits>
+struct Codes {
+  uint32_t words[kBits];
+
+  __device__ void load(const char* atom, int lane) {
+#pragma unroll
+    for (int part = 0; part < kBits / 4; ++part) {
+      const uint4 loaded = reinterpret_cast<const uint4*>(atom)[part * 32 + lane];
+      words[4 * part] = loaded.x, words[4 * part + 1] = loaded.y;
+      words[4 * part + 2] = loaded.z, words[4 * part + 3] = loaded.w;
+    }
+  }
+};
+
+// The scales and zero points of a lane's two channels, in one group.
+template <class T, int kBits>
+class Unpacker {
+ public:
+  // `scales` holds two of T, and `zeros` two bytes.
+  __device__ Unpacker(uint32_t scales, uint32_t zeros) : scales_(bit_cast<Pair>(scales)) {
+#pragma unroll
+    for (int channel = 0; channel < 2; ++channel) {
+      const uint32_t zero = channel ? zeros >> 8 : zeros & 255;
+      if constexpr (kIsHalf<T>) {
+        zeros_[channel] = kBits == 4 && channel ? zero * 0x100010 + kHalfBit4 : zero * 0x10001 + kHalfBit0;
+      } else {
+        zeros_[channel] = kBits == 4 ? zero * 0x10001 + kBfloat : zero + kFloat;
+      }
+    }
+  }
+
+  // The A fragment of one 16-deep step.
+  __device__ void unpack(const Codes<kBits>& codes, int step, uint32_t (&fragment)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int channel = i % 2;
+      const uint32_t word = kBits == 4 ? codes.words[step] >> (i / 2 * 8) : codes.words[(2 * step + i / 2) % kBits];
+      const T scale = channel ? scales_.y : scales_.x;
+      fragment[i] = bit_cast<uint32_t>(__hmul2(centered(word, channel), Pair{scale, scale}));
+    }
+  }
+
+ private:
+  using Pair = nibble::Pair<T>;
+  // 1024 and 64 in f16, whose bits 0 and 4 are worth 1; 128 in bf16; 2^23 in f32.
+  static constexpr uint32_t kHalfBit0 = 0x64006400, kHalfBit4 = 0x54005400, kBfloat = 0x43004300, kFloat = 0x4b000000;
+
+  // (word & mask) | bits, which the compiler would make two instructions.
+  __device__ static uint32_t insert(uint32_t word, uint32_t mask, uint32_t bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+    return word;
+  }
+
+  __device__ Pair centered(uint32_t word, int channel) const {
+    uint32_t biased;
+    if constexpr (kBits == 4 && kIsHalf<T>) {
+      biased = channel ? insert(word, 0x00f000f0, kHalfBit4) : insert(word, 0x000f000f, kHalfBit0);
+    } else if constexpr (kBits == 4) {
+      biased = insert(word >> (4 * channel), 0x000f000f, kBfloat);
+    } else if constexpr (kIsHalf<T>) {
+      biased = __byte_perm(word, kHalfBit0, channel ? 0x5352 : 0x5150);
+    } else {
+      // bf16 has no room for eight bits beside the leading one, but holds their difference: go through f32.
+      const auto difference = [&](int byte) {
+        const float code = __uint_as_float(__byte_perm(word, kFloat, 0x7440 + byte));
+        return __float_as_uint(code - __uint_as_float(zeros_[channel]));
+      };
+      return bit_cast<Pair>(__byte_perm(difference(2 * channel), difference(2 * channel + 1), 0x7632));
+    }
+    return __hsub2(bit_cast<Pair>(biased), bit_cast<Pair>(zeros_[channel]));
+  }
+
+  Pair scales_;
+  uint32_t zeros_[2];
+};
+
+// A warp's `kStrips` neighbouring atoms of one stage, in which each strip has room for `stride` groups.
+template <class T, int kBits, int kStrips, bool kPlain>
+class Atoms {
+ public:
+  __device__ Atoms(const NibbleWeights& weights, unsigned lane, int stride)
+      : lane_(lane), stride_(stride), group_shift_(weights.group_shift), has_zeros_(weights.zeros) {}
+
+  __device__ __forceinline__ void load(const char* codes, const char* scales, const char* zeros) {
+    scales_ = reinterpret_cast<const uint32_t*>(scales) + lane_ / 4;
+    zeros_ = reinterpret_cast<const uint16_t*>(zeros) + lane_ / 4;
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      codes_[i].load(codes + i * kAtomBytes<kBits>, lane_);
+      half_scales_[0][i] = scales_[group(i, 0) * 8];
+      half_scales_[1][i] = scales_[group(i, 2) * 8];
+    }
+  }
+
+  // Each strip's A fragment of one 16-deep step.
+  __device__ __forceinline__ void unpack(int step, uint32_t (&fragments)[kStrips][4]) const {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      const uint32_t scales = kPlain || step % 2 == 0 ? half_scales_[step / 2][i] : scales_[group(i, step) * 8];
+      const uint32_t zeros = !kPlain && has_zeros_ ? zeros_[group(i, step) * 8] : 0x0101 << (kBits - 1);
+      Unpacker<T, kBits>(scales, zeros).unpack(codes_[i], step, fragments[i]);
+    }
+  }
+
+ private:
+  __device__ int group(int strip, int step) const { return strip * stride_ + (step * 16 >> group_shift_); }
+
+  unsigned lane_;
+  int stride_, group_shift_;
+  bool has_zeros_;
+  const uint32_t* scales_;
+  const uint16_t* zeros_;
+  Codes<kBits> codes_[kStrips];
+  uint32_t half_scales_[2][kStrips];  // those of steps 0 and 2
+};
+
+}  // namespace nibble
