@@ -33,7 +33,7 @@ lint: $(VENV)
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy $(wildcard python models bench scripts)
+	$(BIN)/mypy $(wildcard python models scripts)
 
 # The copy of the pins is made last, so an interrupted install starts again.
 $(VENV): requirements.txt

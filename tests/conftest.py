@@ -11,8 +11,8 @@ import inspect
 import pytest
 
 import onnxruntime_ep_nibble as nibble
+from onnxruntime_ep_nibble.harness.runtime import Target, UnavailableError
 
-from .ops.runtime import Target, UnavailableError
 from .worker import Worker
 
 TARGETS = ["cpu-ep", "cpu-custom_op", "cuda-ep", "cuda-custom_op", "mock-ep"]

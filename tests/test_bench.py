@@ -1,48 +1,67 @@
-"""Runs the benchmark's command on shrunken workloads. No time is judged."""
+"""Runs `nibble bench` on shrunken workloads. No time is judged."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from bench import workloads
+from onnxruntime_ep_nibble.bench import figures, table, workloads
+
+from .command import assert_refused, nibble
+
+GROUPS = ("main", "w4a8", "extra")
 
 
-def bench(target, *arguments):
-    command = [sys.executable, "-m", "bench", "cuda" if target.on_gpu else "cpu", "--tiny", *arguments]
-    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=False)
-    return done, [json.loads(line) for line in done.stdout.splitlines()]
+def bench(target, folder, *arguments):
+    device = "cuda" if target.on_gpu else "cpu"
+    done = nibble("bench", "--device", device, "--tiny", "--save", "rows.jsonl", *arguments, cwd=folder)
+    return done, figures.load([folder / "rows.jsonl"])
 
 
-def test_every_cell_gets_a_row(target):
-    routes = (
-        {"nibble": "ep"} if target.route == "ep" else {"nibble-custom-op": "custom_op", f"ort-{target.backend}": "ort"}
-    )
-    done, rows = bench(target, "--routes", *routes.values())
+@pytest.mark.targets("cpu-ep", "cuda-ep", "cuda-custom_op", "mock-ep")
+def test_every_cell_gets_a_figure(target, tmp_path):
+    peers = ["nibble"] if target.route == "ep" else ["nibble-custom-op"]
+    peers += [] if target.on_gpu else ["nibble-custom-op", "ort"]
+    done, rows = bench(target, tmp_path, *(f"--peer={peer}" for peer in peers), *(f"--group={g}" for g in GROUPS))
     assert done.returncode == 0, done.stderr
-    names = [f"tiny {workload.name}" for workload in (workloads.GPU if target.on_gpu else workloads.CPU)]
-    cells = [(name, peer, count) for name in names for peer in routes for count in (1, 16)]
-    assert [(row["case"], row["peer"], row["rows"]) for row in rows] == cells, done.stdout
-    assert all(name in done.stderr.partition("us per layer")[2] for name in names), done.stderr
-
-
-@pytest.mark.targets("cpu-ep", "mock-ep")
-def test_sweep_times_every_variant(target):
-    done, rows = bench(target, "--sweep", "--only", "gpt-oss|granite.*level0", "--rows", "2")
-    assert done.returncode == 0, done.stderr
-    forced = {row["peer"]: row["variants"] for row in rows if not row["peer"].startswith(("nibble", "ort"))}
-    assert forced == {variant: [variant] for variant in target.variants("QMoE")}, done.stdout
+    chosen = workloads.select("cuda" if target.on_gpu else "cpu", GROUPS, "", (), tiny=True)
+    ours = [peer for peer in peers if peer != "ort"]
+    cells = [(each.name, peer + "-w4a8" * each.w4a8, count) for each in chosen for peer in ours for count in (1, 16)]
+    assert [(row["case"], row["peer"], row["rows"]) for row in rows if row.get("variants")] == cells, rows
+    assert all(each.label in done.stdout for each in chosen) and ("ORT" in done.stdout) == ("ort" in peers), done.stdout
+    assert (tmp_path / "nibble-bench.png").read_bytes().startswith(b"\x89PNG"), "no plot"
 
 
 @pytest.mark.targets("cpu-ep")
-def test_a_failure_spares_the_other_figures(target):
-    done, rows = bench(target, "--variant", "fastest", "--only", "level0", "--rows", "1")
-    assert done.returncode == 1 and done.stderr.count("FAILED") == 2, done.stderr
-    assert [row["peer"] for row in rows] == ["ort-cpu", "ort-cpu"], done.stdout
+def test_a_failure_spares_the_other_figures(target, tmp_path):
+    done, rows = bench(target, tmp_path, "--variant=fastest", "--only=granite.*f32$", "--peer=nibble", "--peer=ort")
+    assert_refused(done, "1 of Nibble's runs failed")
+    assert "fastest" in done.stderr and [row["peer"] for row in rows] == ["ort-cpu", "ort-cpu"], done.stderr
 
 
-def test_shortened_workloads_still_overflow_the_cache():
-    for workload in map(workloads.Workload.shortened, workloads.GPU):
-        assert workload.layers * workload.weight_bytes(1) >= workloads.COLD_BYTES
+def figure(peer, microseconds):
+    return {"case": "layer", "rows": 4, "peer": peer, "us": microseconds, "bytes": 2e6, "ops": 3e8}
+
+
+def test_a_column_is_the_fastest_of_its_peers_latest_figures():
+    rates = {"memory_tb_s": 1, "float_tflops": 100, "int8_tops": 200}
+    times = [("nibble", 1), ("ort-cuda", 30), ("ort-cuda-sm80-packed", 20), ("nibble", 10), ("nibble-w4a8", 5)]
+    lines = figures.lines([rates, *(figure(*time) for time in times)])
+    assert lines == [
+        figures.Line("layer", 4, 3.0, {"Nibble": 10, "ORT": 20}),
+        figures.Line("layer w4a8", 4, 2.0, {"Nibble": 5}),
+    ]
+    assert "Nibble is 2.00x as fast as ORT" in table.render(lines)
+
+
+def test_saved_files_make_one_table_and_plot(tmp_path):
+    (tmp_path / "ours").write_text(json.dumps(figure("nibble", 10)) + "\r\n", "utf-8-sig")
+    (tmp_path / "theirs").write_text(json.dumps(figure("humming", 15)))
+    done = nibble("bench", "--load", "ours", "--load", "theirs", "--plot", "plot.svg", cwd=tmp_path)
+    assert "Nibble is 1.50x as fast as Humming" in done.stdout and "Humming" in (tmp_path / "plot.svg").read_text()
+    (tmp_path / "theirs").write_text('{"case": "lay')
+    assert_refused(nibble("bench", "--load", "theirs", cwd=tmp_path), "line 1 of theirs")
+
+
+def test_gpu_workloads_overflow_the_cache():
+    for workload in workloads.WORKLOADS["cuda"]:
+        assert workload.layers * workload.weight_bytes(1) >= 150 << 20, workload.label

@@ -7,13 +7,15 @@ from itertools import product
 
 import numpy as np
 
+from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, Dense, Experts
+
 from . import edits
 from .edits import change, fill, graded, put, scale
-from .layers import BF16, F16, F32, Dense, Experts
 
 TYPES = {"f32": F32, "f16": F16, "bf16": BF16}
 HALF_TYPES = {"f16": F16, "bf16": BF16}
 GPT_OSS = {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 1.25}
+LEVEL4 = {"accuracy_level": "4"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def dense_shapes():
     yield "one-block", Case(Dense(k=32, zeros=True))
     for name, dtype in TYPES.items():
         yield f"{name}-n37-k77", Case(Dense(n=37, k=77, dtype=dtype, zeros=True, bias=True))
-    yield "level4-n37-k77", Case(Dense(n=37, k=77, dtype=F32, zeros=True), options={"accuracy_level": "4"})
+    yield "level4-n37-k77", Case(Dense(n=37, k=77, dtype=F32, zeros=True), options=LEVEL4)
     yield "row-counts", Case(Dense(n=48, k=128), (2, 4, 7, 8, 9, 16, 17, 33, 63, 64, 65, 129))
     yield "many-rows", Case(Dense(n=24, k=64), (5000,))
 
@@ -86,7 +88,7 @@ def dense_numerics():
         yield f"{name}-graded-rows", Case(layer, edit=change(A=graded(1e20)))
         yield f"{name}-huge-scales", Case(layer, edit=scale(scales=1e15))
         yield f"{name}-tiny-scales", Case(layer, edit=scale(scales=1e-15))
-    yield "level4-graded-rows", Case(Dense(dtype=F32), edit=change(A=graded(1e20)), options={"accuracy_level": "4"})
+    yield "level4-graded-rows", Case(Dense(dtype=F32), edit=change(A=graded(1e20)), options=LEVEL4)
 
 
 def expert_formats():
@@ -94,14 +96,14 @@ def expert_formats():
         yield f"{name}-gpt-oss", Case(Experts(dtype=dtype, top_k=4, bias=True, attributes=GPT_OSS))
         yield f"{name}-int8", Case(Experts(dtype=dtype, bits=8, zeros=True))
         yield f"{name}-unquantized", Case(Experts(dtype=dtype, bits=None, bias=True, attributes=GPT_OSS))
-        yield f"{name}-level4", Case(Experts(dtype=dtype, bias=True), options={"accuracy_level": "4"})
+        yield f"{name}-level4", Case(Experts(dtype=dtype, bias=True), options=LEVEL4)
     for block, bits, zeros in product((16, 64, 128, 256, None), (4, 8), (False, True)):
         layer = Experts(hidden=256, inter=256, experts=3, bits=bits, block=block, zeros=zeros)
         yield f"int{bits}-{f'block{block}' if block else 'per-channel'}{'-zeros' * zeros}", Case(layer, (1, 40))
     yield "block512", Case(Experts(hidden=512, inter=512, experts=2, block=512), (1, 20))
     column = change(fc1_scales=lambda s: s[..., None], fc2_scales=lambda s: s[..., None])
     yield "per-channel-3d-scales", Case(Experts(block=None), edit=column)
-    yield "per-channel-level4", Case(Experts(block=None, zeros=True), options={"accuracy_level": "4"})
+    yield "per-channel-level4", Case(Experts(block=None, zeros=True), edit=edits.central_zeros, options=LEVEL4)
     for name, dtype in HALF_TYPES.items():
         yield f"{name}-f32-scales", Case(Experts(dtype=dtype, scale_type=F32))
 
@@ -167,6 +169,10 @@ def expert_routing():
     yield "one-expert", Case(replace(small, experts=1, top_k=1))
     yield "every-expert", Case(replace(small, top_k=11))
     yield "top40", Case(replace(small, experts=48, top_k=40), (1, 30))
+    for experts in (2, 31, 33, 64, 129, 256, 257):  # a GPU needs no routing launch up to 16 tokens and 256 experts
+        layer = Experts(hidden=32, inter=32, experts=experts, top_k=min(8, experts - 1))
+        yield f"few-tokens-experts{experts}", Case(layer, tuple(range(1, 18)), change(router_probs=np.round))
+    yield "few-tokens-same-experts", Case(small, (8, 16), change(router_probs=edits.last_experts_win))
     for experts in (128, 257, 1100):
         yield f"experts{experts}", Case(Experts(hidden=32, inter=32, experts=experts, top_k=8), (1, 150))
 
@@ -217,7 +223,7 @@ def every_operator():
         )
         yield f"{kind}-{name}-unaligned", Case(layer, (1, 20), skew=1)
     for kind, layer in layers.items():
-        yield f"{kind}-level4-nan-rows", Case(layer, (7, 40), change(A=nans, input=nans), {"accuracy_level": "4"})
+        yield f"{kind}-level4-nan-rows", Case(layer, (7, 40), change(A=nans, input=nans), LEVEL4)
         yield f"{kind}-zero-rows", Case(replace(layer, bias=False), edit=change(A=put((0, 0)), input=put((0, 0))))
         yield f"{kind}-fed-weights", Case(layer, (1, 1, 20), fed_weights=True)
         yield f"{kind}-prepacking-off", Case(layer, config={"session.disable_prepacking": "1"})
@@ -226,7 +232,7 @@ def every_operator():
 def tile_edges():
     """Every compiled form of every GPU variant, where tiles end and pipelines wrap.
 
-    Tiles have up to 128 rows and 256 channels. A pipeline holds up to 2048 of the depth, in steps of 64.
+    Tiles have up to 256 rows and 256 channels. A pipeline holds up to 2048 of the depth, in steps of 64.
     """
     for (name, dtype), bits in product(HALF_TYPES.items(), (4, 8)):
         form, dense = f"{name}-int{bits}", Dense(dtype=dtype, bits=bits, bias=True)
@@ -244,6 +250,64 @@ def tile_edges():
         yield f"unquantized-{form}-deep", Case(replace(experts, hidden=1100, inter=20), (1, 14))
 
 
+def _kernel_forms():
+    """The changes to a layer, and the options, that reach each compiled form of a quantized variant."""
+    for (name, dtype), bits in product(HALF_TYPES.items(), (4, 8)):
+        yield f"{name}-int{bits}", {"dtype": dtype, "bits": bits}, {}
+    for name, dtype in HALF_TYPES.items():
+        yield f"{name}-level4", {"dtype": dtype}, LEVEL4
+
+
+def tile_groups():
+    """Each way in which scales and zero points meet the steps of the depth, with a last step that is cut short."""
+    for form, changes, options in [*_kernel_forms(), ("f32-level4", {"dtype": F32}, LEVEL4)]:
+        for block, zeros in product((32, 64, 128, 256), (False, True)):
+            layer = Dense(n=77, k=600, block=block, zeros=zeros, bias=zeros, **changes)
+            yield f"dense-{form}-block{block}{'-zeros' * zeros}", Case(layer, (2, 41), options=options)
+        for block, zeros, hidden, inter in ((32, True, 160, 96), (128, False, 256, 384), (None, True, 150, 74)):
+            layer = Experts(hidden=hidden, inter=inter, experts=3, block=block, zeros=zeros, bias=True, **changes)
+            edit = edits.central_zeros if options and not block else change()
+            yield f"experts-{form}-block{block or 0}", Case(layer, (2, 41), edit, options)
+
+
+def tile_rows():
+    """A Hopper tile multiplies only the rows that it holds, in steps of 16. Its blocks each take several tiles."""
+    counts = [16 * step - (0, 1, 15)[step % 3] for step in range(1, 18)]
+    for form, changes, options in _kernel_forms():
+        for block in (32, 128):
+            layer = Dense(n=24, k=192, block=block, **changes)
+            yield f"dense-{form}-block{block}-every-height", Case(layer, (*counts, 530), options=options)
+        layer = Experts(hidden=32, inter=32, experts=len(counts), top_k=1, **changes)
+        dealt = change(router_probs=edits.dealt(counts))
+        yield f"experts-{form}-every-height", Case(layer, (sum(counts),), dealt, options)
+        layer = Experts(hidden=160, inter=32, experts=450, top_k=4, bias=True, **changes)
+        yield f"experts-{form}-many-tiles", Case(layer, (250,), options=options)
+    for name, dtype in HALF_TYPES.items():
+        dense = Dense(dtype=dtype, bias=True)
+        yield f"dense-{name}-level4-wide", Case(replace(dense, n=277, k=40), (1, 261), options=LEVEL4)
+        yield f"dense-{name}-level4-deep", Case(replace(dense, n=20, k=4200), (1, 19), options=LEVEL4)
+
+
+def many_dense_tiles():
+    """Three times as many of the largest tiles as an H100 has multiprocessors."""
+    for name, options in (("level0", {}), ("level4", LEVEL4)):
+        yield f"{name}-very-wide", Case(Dense(n=102_001, k=64, bias=True), (3,), options=options)
+        yield f"{name}-very-tall", Case(Dense(n=24, k=32), (102_001,), options=options)
+        yield f"{name}-wide-and-tall", Case(Dense(n=2900, k=192, block=64), (900,), options=options)
+
+
+def level4_rows():
+    """A row's int8 scale comes from its largest value, whatever that is."""
+    nans = put((1, np.nan), (np.s_[3, 0], np.nan), (np.s_[5, -1], np.nan), (6, 0))
+    infinities = put((0, np.inf), (np.s_[1, 0], -np.inf))
+    for (kind, base), (name, dtype) in product({"dense": Dense(k=200), "experts": Experts()}.items(), TYPES.items()):
+        layer, prefix = replace(base, dtype=dtype), f"{kind}-{name}-level4"
+        yield f"{prefix}-nan-and-zero-rows", Case(layer, (7, 40), change(A=nans, input=nans), LEVEL4)
+        infinite = change(A=infinities, input=infinities)
+        yield f"{prefix}-infinite-rows", Case(layer, (7,), infinite, LEVEL4, unspecified_rows=2)
+        yield f"{prefix}-unaligned", Case(layer, (20,), options=LEVEL4, skew=1)
+
+
 def _named(groups):
     cases = {}
     for prefix, sources in groups.items():
@@ -257,7 +321,7 @@ def _named(groups):
 
 CASES = _named(
     {
-        "dense-": [dense_formats, dense_shapes, dense_numerics],
+        "dense-": [dense_formats, dense_shapes, dense_numerics, many_dense_tiles],
         "experts-": [
             expert_formats,
             expert_layouts,
@@ -266,7 +330,7 @@ CASES = _named(
             expert_shapes,
             expert_numerics,
         ],
-        "": [every_operator],
-        "tiles-": [tile_edges],
+        "": [every_operator, level4_rows],
+        "tiles-": [tile_edges, tile_groups, tile_rows],
     }
 )

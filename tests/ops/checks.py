@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
-from .graph import Graph
-from .layers import fed
-from .reference import evaluate, tolerance, worst_row_error
-from .runtime import VERBOSE, Buffer, bind, captured_log
+from onnxruntime_ep_nibble.harness.graph import Graph
+from onnxruntime_ep_nibble.harness.layers import fed
+from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance, worst_row_error
+from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, bind, captured_log
 
 NODE_NAME = "/layer.7/under_test"
+W4A8 = "w4a8_"  # starts the names of the GPU variants that round activations to int8
 # ORT raises a class per status code, and they share no base but Exception.
 ORT_ERRORS = (RuntimeError, *(c for c in vars(ort_state).values() if isinstance(c, type) and issubclass(c, Exception)))
 
@@ -90,16 +91,30 @@ class Trial:
         judged = slice(self.case.unspecified_rows, None)
         for found, expected in zip(outputs, self.answers, strict=True):
             label = f"{variant or '+'.join(sorted(ran))} at {expected.shape}"
-            assert_close(found[judged], expected[judged], self._bound(target), label)
+            assert_close(found[judged], expected[judged], self._bound(target, ran), label)
         if target.route != "ort":
             assert ran, "the log shows no kernel of ours"
-            assert ran <= set([variant] if variant else target.variants(self.node.op)), f"{variant}: {ran} ran"
+            assert ran <= set([variant] if variant else self.variants(target)), f"{variant}: {ran} ran"
 
-    def _bound(self, target):
+    def variants(self, target):
+        """Those that can be forced on this node, and that the planner may choose."""
+        layer = self.case.layer
+        if not target.on_gpu:
+            return target.variants()
+        families = ("quant_", "hopper_") if layer.bits else ("float_",)
+        if self._at_level4 and layer.bits == 4 and (layer.block or 32) >= 32:
+            families += (W4A8,)
+        return [name for name in target.variants() if name.startswith(families)]
+
+    @property
+    def _at_level4(self):
+        return int(self.case.options.get("accuracy_level", self.node.attributes.get("accuracy_level", 0))) == 4
+
+    def _bound(self, target, ran):
         if self.case.exact:
             return 0.0
-        level = self.case.options.get("accuracy_level", self.node.attributes.get("accuracy_level", 0))
-        return tolerance(self.case.layer.dtype, on_gpu=target.on_gpu, int8_activations=int(level) == 4)
+        rounded = self._at_level4 and (not target.on_gpu or any(name.startswith(W4A8) for name in ran))
+        return tolerance(self.case.layer.dtype, on_gpu=target.on_gpu, int8_activations=rounded)
 
 
 def with_attributes(layer, **attributes):

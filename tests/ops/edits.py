@@ -50,6 +50,12 @@ def last_experts_win(logits):
     return np.broadcast_to(np.arange(logits.shape[1]) / 4, logits.shape)
 
 
+def dealt(counts):
+    """Logits that send `counts[e]` tokens, scattered, to expert e."""
+    winners = np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))
+    return lambda _: np.eye(len(counts))[winners]
+
+
 def mostly_masked(logits):
     return np.where(logits < np.sort(logits, axis=1)[:, [-3]], -np.inf, logits)
 
@@ -70,6 +76,16 @@ def one_huge_expert(tensors):
     """Expert 0 yields 64 * 16 * 7 * 16 = 114688, past f16's range, and expert 1 zero. Each has half the weight."""
     fill(fc1_experts_weights=0x88, fc1_experts_bias=16, fc2_scales=16, fc2_experts_bias=0, router_probs=0)(tensors)
     change(fc2_experts_weights=put((0, 0xFF), (1, 0x88)))(tensors)
+
+
+def central_zeros(tensors):
+    """Zero points of 6 to 9, near the mean of the random int4 codes, as a quantizer's are.
+
+    One far from it, shared by a whole channel, makes the output follow the plain sum of the row's activations. Where
+    that sum cancels, no rounding to int8 keeps the relative error small.
+    """
+    for name in {"fc1_zero_points", "fc2_zero_points"} & tensors.keys():
+        tensors[name] = (tensors[name] & 0x33) + 0x66
 
 
 def same_signs(tensors):

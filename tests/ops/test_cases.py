@@ -10,7 +10,7 @@ TILE_CASES = [name for name in CASES if name.startswith("tiles-")]
 
 def check_every_variant(target, case):
     trial = Trial(CASES[case])
-    variants, failures = target.variants(trial.node.op), []
+    variants, failures = trial.variants(target), []
     assert variants, "the device lists no variant for this operator"
     for variant in variants:
         try:

@@ -11,12 +11,12 @@ import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_nibble as nibble
+from onnxruntime_ep_nibble.harness.graph import Graph
+from onnxruntime_ep_nibble.harness.layers import F16, Dense, Experts, fed
+from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance
+from onnxruntime_ep_nibble.harness.runtime import Buffer, bind
 
 from .checks import NODE_NAME, ORT_ERRORS, assert_close, assert_matches, assert_names, model_of
-from .graph import Graph
-from .layers import F16, Dense, Experts, fed
-from .reference import evaluate, tolerance
-from .runtime import Buffer, bind
 
 MIB = 1 << 20
 MOST_MEMORY_PER_WEIGHT_BYTE = 1.15
@@ -133,6 +133,34 @@ def test_out_of_memory_is_an_error_and_sessions_go_on(target, tmp_path):
             assert_names(error.value, OUT_OF_MEMORY, NODE_NAME)
             assert_matches(target, session, node, feeds)
     target.session(model)
+
+
+@pytest.mark.alone
+@pytest.mark.targets("cuda-ep")
+def test_scratch_is_bounded(target, tmp_path):
+    """Qwen3-30B-A3B's experts. Unchunked, their outputs alone would take 2 GiB or more."""
+    layer, tokens, period = Experts(hidden=2048, inter=768, experts=128, top_k=8, block=128), 65536, 13
+    rng = np.random.default_rng(0)
+    node, feeds = layer.node(rng), layer.feeds(rng, period)
+    model, answers = model_of(node, feeds, folder=tmp_path), evaluate(fed(node, feeds))
+    sources, sampled = np.arange(tokens) % period, np.r_[0:tokens:61, tokens - 1]
+    inputs = {f"x{index}": Buffer.holding(target, values[sources]) for index, values in enumerate(feeds.values())}
+    output, driver = Buffer(target, F16, (tokens, layer.hidden)), Driver()
+    for level in (0, 4):
+        session = target.session(model, {"accuracy_level": str(level)})
+        binding = bind(session, inputs, {"y": output})
+        output.write(None)
+        with driver.leaving(1024 * MIB):
+            before = driver.free_bytes()
+            session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            print(f"{tokens} tokens at level {level} took {(before - driver.free_bytes()) / MIB:.0f} MiB", flush=True)
+        found = output.read()
+        assert np.isfinite(found).all(), "part of the output was not written"
+        assert_close(
+            found[sampled], answers[sources[sampled]], tolerance(F16, on_gpu=True, int8_activations=level == 4)
+        )
+        del binding, session
 
 
 @pytest.mark.targets("cuda-custom_op")

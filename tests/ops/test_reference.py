@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from onnxruntime_ep_nibble.harness.layers import F16, Dense, Experts, fed
+from onnxruntime_ep_nibble.harness.reference import Node, evaluate, worst_row_error
+
 from .cases import CASES
 from .checks import Trial, assert_close
-from .layers import F16, Dense, Experts, fed
-from .reference import Node, evaluate, worst_row_error
 
 RIGHT_IN_ORT = [
     "dense-f32-int4-bias",

@@ -7,9 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from onnxruntime_ep_nibble.harness.layers import F16, F32, Dense, Experts, random_bytes
+from onnxruntime_ep_nibble.harness.runtime import VERBOSE, captured_log
+
 from .checks import NODE_NAME, ORT_ERRORS, assert_matches, assert_names, model_of, run, with_attributes
-from .layers import F16, F32, Dense, Experts, random_bytes
-from .runtime import VERBOSE, captured_log
 
 DENSE, EXPERTS = Dense(zeros=True, bias=True), Experts(zeros=True, bias=True)
 UNQUANTIZED = Experts(bits=None, bias=True)
@@ -121,7 +122,7 @@ def test_wrong_declared_shape_fails_at_load(target, fault):
 def test_bad_option_lists_what_is_known(target, key, value, causes):
     with pytest.raises(ORT_ERRORS) as error:
         target.session(model_of(*prepared(DENSE)), {key: value}, fallback=True)
-    assert_names(error.value, *causes, *(target.variants("MatMulNBits") if key == "variant" else []))
+    assert_names(error.value, *causes, *(target.variants() if key == "variant" else []))
 
 
 def fp4_scales(scales):

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from onnxruntime_ep_nibble.harness.graph import Graph
+from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, Dense, Experts, fed
+from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance
+from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, bind, captured_log
+
 from .checks import assert_close, model_of, run
-from .graph import Graph
-from .layers import BF16, F16, F32, Dense, Experts, fed
-from .reference import evaluate, tolerance
-from .runtime import VERBOSE, Buffer, bind, captured_log
 
 LAYERS = {
     "dense": Dense(n=96, k=1024),

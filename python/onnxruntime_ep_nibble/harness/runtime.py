@@ -24,7 +24,7 @@ from .graph import onnx_type
 from .reference import Array
 
 ORT_CUDA = "CUDAExecutionProvider"
-VERBOSE, WARNING = 0, 2
+VERBOSE, WARNING, FATAL = 0, 2, 4
 
 
 class UnavailableError(Exception):
@@ -85,10 +85,9 @@ class Target:
         if self.on_gpu and self.route != "ep" and not has_ort_cuda:
             raise UnavailableError("ORT's CUDA provider needs onnxruntime-gpu")
 
-    def variants(self, op: str) -> list[str]:
-        """The kernel variants that can be forced on a node of type `op`."""
-        family = ("float_" if op == "MoE" else "quant_") if self.on_gpu else ""
-        return [name for name in self.device().ep_metadata["variants"].split(",") if name.startswith(family)]
+    def variants(self) -> list[str]:
+        """The kernel variants that the device can run."""
+        return str(self.device().ep_metadata["variants"]).split(",")
 
     def session(
         self,

@@ -1,0 +1,71 @@
+"""`nibble bench`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from ..bench.peers import PEERS
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
+@click.option(
+    "--peer",
+    "peers",
+    type=click.Choice(list(PEERS)),
+    multiple=True,
+    help="Who is timed. Default: all that are installed.",
+)
+@click.option(
+    "--group",
+    "groups",
+    type=click.Choice(["main", "w4a8", "extra"]),
+    multiple=True,
+    default=["main", "w4a8"],
+    help="Which workloads.",
+)
+@click.option("--only", default="", metavar="REGEX", help="Only the workloads whose names match.")
+@click.option("--tokens", type=click.IntRange(1), multiple=True, help="In place of each workload's token counts.")
+@click.option("--variant", metavar="NAMES", help="The plugin's option of that name.")
+@click.option("--tiny", is_flag=True, help="Shrink the workloads, to check that the benchmark runs.")
+@click.option("--save", type=_FILE, help="Append each figure to this file, as a line of JSON.")
+@click.option("--load", type=_FILE, multiple=True, help="Show saved figures, and time nothing.")
+@click.option("--plot", type=_FILE, default="nibble-bench.png", help="Where the plot goes: .png, .svg or .pdf.")
+def bench(
+    device: str,
+    peers: tuple[str, ...],
+    groups: tuple[str, ...],
+    only: str,
+    tokens: tuple[int, ...],
+    variant: str | None,
+    tiny: bool,
+    save: Path | None,
+    load: tuple[Path, ...],
+    plot: Path,
+) -> None:
+    """Time Nibble beside its peers, as a table and a plot.
+
+    Repeat --peer, --group, --tokens or --load to give several.
+    """
+    from ..bench import contest, figures, table, workloads
+    from ..bench.plot import check_path, draw
+
+    check_path(plot)
+    results = figures.Results(save)
+    if load:
+        results.rows = figures.load(load)
+    else:
+        backend = contest.choose_backend(device)
+        chosen = workloads.select(backend, groups, only, tokens, tiny)
+        contest.Contest(backend, variant, results).run(contest.choose_peers(backend, peers), chosen)
+    lines = figures.lines(results.rows, only)
+    if not lines:
+        raise RuntimeError("there are no figures to show")
+    click.echo(table.render(lines))
+    draw(lines, plot)
+    click.echo(f"The plot is in {plot}", err=True)
+    if results.failures:
+        sys.exit(f"error: {results.failures} of Nibble's runs failed")
