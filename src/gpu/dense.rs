@@ -29,6 +29,11 @@ impl Dense {
         Ok(Self { device, problem, gemm, chunk_rows: DenseLayout::chunk_rows(&problem), scratch: Scratch::default() })
     }
 
+    /// Forces other variants on the same weights, for the planner's sweep.
+    pub fn force(&mut self, forced: &[String]) -> Result<()> {
+        self.gemm.force(forced)
+    }
+
     /// Enqueues the work, and neither allocates nor waits once it has run with as many rows on this stream.
     ///
     /// # Safety

@@ -8,6 +8,7 @@ use super::abi::{self, Queue};
 use super::library::{Library, beside_plugin};
 use super::pool::{Driver, MemoryStats, Pool};
 use super::scratch::SharedBlocks;
+use super::slabs::Slabs;
 use super::{Kind, Pointer, Stream, lock};
 use crate::error::{Error, Result};
 use crate::plan::tile::{self, Machine};
@@ -76,6 +77,7 @@ pub struct Device {
     pub(super) library: &'static Library,
     pub(super) machine: Machine,
     pub(super) scratch_blocks: SharedBlocks,
+    pub(super) weight_slabs: Slabs,
     ordinal: i32,
     name: String,
     stream: Mutex<Option<Stream>>,
@@ -103,7 +105,16 @@ impl Device {
             has_sm90a: info.capability == 90 && holds_sm90a_kernels(library),
         };
         let pool = Mutex::new(Pool::new(Heap { library, ordinal }));
-        Ok(Self { library, machine, scratch_blocks: SharedBlocks::default(), ordinal, name, stream: None.into(), pool })
+        Ok(Self {
+            library,
+            machine,
+            scratch_blocks: SharedBlocks::default(),
+            weight_slabs: Slabs::default(),
+            ordinal,
+            name,
+            stream: None.into(),
+            pool,
+        })
     }
 
     /// The driver's number for the device. [`devices`] leaves out those without kernels, so it is no index into that.
@@ -113,6 +124,10 @@ impl Device {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn machine(&self) -> Machine {
+        self.machine
     }
 
     pub fn variant_names(&self) -> Vec<String> {

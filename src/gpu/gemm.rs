@@ -34,6 +34,7 @@ impl Source<'_> {
 
 struct Prepared {
     label: &'static str,
+    form: Form,
     n: usize,
     k: usize,
     weights: Weights,
@@ -44,6 +45,7 @@ struct Prepared {
 
 pub struct Gemms<const N: usize> {
     device: &'static Device,
+    element: Element,
     selector: Selector<N>,
     prepared: Vec<Prepared>,
 }
@@ -66,18 +68,28 @@ impl<const N: usize> Gemms<N> {
         });
         let selector = Selector::new(device.machine, shapes, layouts[0].experts, top_k, forced)?;
         let prepare = |(source, layout): (&Source, &Layout)| {
-            let names = selector.candidates().iter().map(|variant| variant.kernel_name(element, source.form()));
             Ok(Prepared {
                 label: source.label,
+                form: source.form(),
                 n: source.projection.channels(),
                 k: source.projection.depth(),
                 activation: source.activation.into(),
-                kernels: names.map(|name| device.library.kernel(name)).collect::<Result<_>>()?,
+                kernels: kernels(device, &selector, element, source.form())?,
                 weights: Weights::upload(device, layout, source.projection)?,
             })
         };
         let prepared = sources.iter().zip(&layouts).map(prepare).collect::<Result<_>>()?;
-        Ok(Self { device, selector, prepared })
+        Ok(Self { device, element, selector, prepared })
+    }
+
+    /// Forces other variants on the same weights.
+    pub fn force(&mut self, forced: &[String]) -> Result<()> {
+        let selector = self.selector.forcing(forced)?;
+        let found = self.prepared.iter().map(|gemm| kernels(self.device, &selector, self.element, gemm.form));
+        let found: Vec<_> = found.collect::<Result<_>>()?;
+        self.prepared.iter_mut().zip(found).for_each(|(gemm, kernels)| gemm.kernels = kernels);
+        self.selector = selector;
+        Ok(())
     }
 
     /// The kernels for a chunk of `tokens`. Their tiles all have the same rows, but their families may differ.
@@ -89,6 +101,10 @@ impl<const N: usize> Gemms<N> {
             Choice { device: self.device, gemm, variant, kernel: gemm.kernels[candidate], tokens }
         })
     }
+}
+
+fn kernels<const N: usize>(device: &Device, selector: &Selector<N>, element: Element, form: Form) -> Result<Vec<i32>> {
+    selector.candidates().iter().map(|variant| device.library.kernel(variant.kernel_name(element, form))).collect()
 }
 
 /// Which rows belong to which expert; the fields are those of `NibbleGemm`.

@@ -10,6 +10,7 @@ mod moe;
 mod pool;
 mod rows;
 mod scratch;
+mod slabs;
 #[cfg(test)]
 mod tests;
 mod weights;

@@ -51,6 +51,11 @@ impl Moe {
         })
     }
 
+    /// Forces other variants on the same weights, for the planner's sweep.
+    pub fn force(&mut self, forced: &[String]) -> Result<()> {
+        self.gemms.force(forced)
+    }
+
     /// Enqueues the work, and neither allocates nor waits once it has run with as many tokens on this stream.
     ///
     /// # Safety

@@ -1,6 +1,7 @@
 //! A projection's weights on the device.
 
-use super::device::{Allocation, Device};
+use super::device::Device;
+use super::slabs::Share;
 use super::{Pointer, abi, int};
 use crate::error::Result;
 use crate::quant::Projection;
@@ -8,14 +9,13 @@ use crate::quant::gpu::{Layout, Section};
 
 pub struct Weights {
     pub view: abi::Weights,
-    /// One for all arrays, since the driver rounds each allocation up to 2 MiB.
-    _memory: Allocation,
+    _memory: Share,
 }
 
 impl Weights {
     /// The weights have arrived when this returns, so any stream may read them.
     pub fn upload(device: &'static Device, layout: &Layout, projection: &Projection) -> Result<Self> {
-        let memory = Allocation::new(device, layout.bytes())?;
+        let memory = device.weight_slabs.take(device, layout.bytes())?;
         let needs = layout.pack(projection, &|offset, data| memory.upload(offset, data))?;
         let locate = |section, needed: bool| match layout.offset(section) {
             Some(offset) if needed => memory.pointer().at(offset),

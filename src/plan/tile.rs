@@ -1,5 +1,9 @@
 //! Chooses each GEMM's variant from the rows per expert, its sizes and the device.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::cost::{Coefficients, Load, Work};
+use super::fitted::FITTED;
 use super::routing::is_self_routed;
 use super::variants::{Family, Form, VARIANTS, Variant};
 use crate::error::{Error, Result};
@@ -44,6 +48,9 @@ pub struct Selector<const N: usize> {
     experts: usize,
     top_k: usize,
     candidates: Vec<&'static Variant>,
+    costs: Vec<Coefficients>,
+    /// The last answer, a byte per GEMM, above which stand its tokens. Decoding asks the same every time.
+    last: AtomicU64,
 }
 
 /// The variants that `machine` runs, in all of their forms.
@@ -51,16 +58,27 @@ pub fn runnable(machine: &Machine) -> impl Iterator<Item = &'static Variant> {
     VARIANTS.iter().filter(|v| v.forms().iter().all(|&form| fits(machine, v, form)))
 }
 
-fn fits(machine: &Machine, variant: &Variant, form: Form) -> bool {
-    let Variant { rows, channels, stages, .. } = *variant;
+/// What a block that holds `rows` asks for, unless the kernel sizes its shared memory to the device.
+pub(super) fn shared_bytes(variant: &Variant, form: Form, rows: usize) -> Option<usize> {
+    let Variant { channels, stages, .. } = *variant;
     let code_bytes = if form == Form::Int4 { 32 } else { 64 };
-    let (pipeline, splits) = match variant.family {
-        Family::Float => ((rows + channels) * 128, 1),
-        Family::Quant { splits, .. } => (splits * (rows * 128 + channels * (code_bytes + 12)), splits),
-        // These size their own shared memory.
-        Family::Hopper { .. } | Family::W4a8 => return machine.has_sm90a,
+    let (pipeline, splits, routing) = match variant.family {
+        Family::Float => ((rows + channels) * 128, 1, 0),
+        Family::Quant { splits, .. } => (splits * (rows * 128 + channels * (code_bytes + 12)), splits, 256),
+        Family::Hopper { .. } | Family::W4a8 => return None,
     };
-    (stages * pipeline).max(splits * rows * (channels + 4) * 4) <= machine.shared_bytes_per_block
+    Some((stages * pipeline).max(splits * rows * (channels + 4) * 4) + routing)
+}
+
+fn fits(machine: &Machine, variant: &Variant, form: Form) -> bool {
+    shared_bytes(variant, form, variant.rows).map_or(machine.has_sm90a, |bytes| bytes <= machine.shared_bytes_per_block)
+}
+
+/// A variant that no sweep has measured yet is chosen only where it is forced.
+fn coefficients(variant: &Variant) -> Coefficients {
+    let name = variant.name();
+    let fitted = FITTED.iter().find(|(fitted, _)| *fitted == name);
+    fitted.map_or(Coefficients::new(1, [1e12, 0., 0., 0., 0., 0., 0., 0., 0.]), |&(_, cost)| cost)
 }
 
 impl<const N: usize> Selector<N> {
@@ -74,10 +92,18 @@ impl<const N: usize> Selector<N> {
             .filter(|v| forced.is_none_or(|name| is_named(v, name)) && gemms.iter().all(|g| fits(&machine, v, g.form)))
             .collect();
         match forced {
-            _ if !candidates.is_empty() => Ok(Self { machine, gemms, experts, top_k, candidates }),
+            _ if !candidates.is_empty() => {
+                let costs = candidates.iter().map(|variant| coefficients(variant)).collect();
+                Ok(Self { machine, gemms, experts, top_k, candidates, costs, last: AtomicU64::new(0) })
+            }
             Some(name) => Err(Error::Invalid(format!("this GPU cannot run the variant {name}"))),
             None => Err(Error::Unsupported("no kernel fits this GPU's shared memory".into())),
         }
+    }
+
+    /// The same node, with other names forced.
+    pub fn forcing(&self, forced: &[String]) -> Result<Self> {
+        Self::new(self.machine, self.gemms, self.experts, self.top_k, forced)
     }
 
     /// Every variant that `choose` may name.
@@ -87,16 +113,39 @@ impl<const N: usize> Selector<N> {
 
     /// For each GEMM, an index into [`Self::candidates`]. `tokens` is at least 1.
     pub fn choose(&self, tokens: usize) -> [usize; N] {
-        let mean_rows = (tokens * self.top_k).div_ceil(self.experts);
-        let tiles = (tokens * self.top_k).min(self.experts);
-        let cost = |v: &&&Variant| (!is_self_routed(tokens, self.experts, &[v]), v.rows.abs_diff(mean_rows));
-        let rows = self.candidates.iter().min_by_key(cost).map(|v| v.rows);
-        self.gemms.map(|gemm| {
-            let blocks = |v: &Variant| tiles * gemm.channels.div_ceil(v.channels);
-            let same_rows = self.candidates.iter().enumerate().filter(|(_, v)| Some(v.rows) == rows);
-            let wanted_blocks = 4 * self.machine.multiprocessors;
-            same_rows.min_by_key(|(_, v)| (cost(v), blocks(v).abs_diff(wanted_blocks))).map_or(0, |(i, _)| i)
-        })
+        let last = self.last.load(Ordering::Relaxed);
+        if last >> (8 * N) == tokens as u64 {
+            return std::array::from_fn(|gemm| usize::from((last >> (8 * gemm)) as u8));
+        }
+        let choice = self.cheapest(tokens);
+        let packed = choice.iter().rev().fold(tokens as u64, |packed, &index| packed << 8 | index as u64);
+        self.last.store(packed, Ordering::Relaxed);
+        choice
+    }
+
+    /// The GEMMs of `tokens` on `variant`, as the cost model sees them.
+    pub fn work(&self, variant: &Variant, tokens: usize) -> [Work; N] {
+        let load = Load { tokens, experts: self.experts, top_k: self.top_k };
+        std::array::from_fn(|gemm| Work::new(&self.machine, variant, &self.gemms[gemm], &load, N > 1 && gemm == 0))
+    }
+
+    /// A layer that can route itself always does, which keeps decoding at three launches.
+    fn cheapest(&self, tokens: usize) -> [usize; N] {
+        let routes_itself = |variant: &&Variant| N > 1 && is_self_routed(tokens, self.experts, &[variant]);
+        let wanted = self.candidates.iter().any(routes_itself);
+        let mut best_by_rows = std::collections::BTreeMap::<usize, [(f32, usize); N]>::new();
+        for (index, variant) in self.candidates.iter().enumerate().filter(|(_, v)| routes_itself(v) == wanted) {
+            let best = best_by_rows.entry(variant.rows).or_insert([(f32::INFINITY, index); N]);
+            for (best, work) in best.iter_mut().zip(self.work(variant, tokens)) {
+                let time = work.nanoseconds(&self.costs[index]);
+                if time < best.0 {
+                    *best = (time, index);
+                }
+            }
+        }
+        let total = |best: &[(f32, usize); N]| best.iter().map(|(time, _)| time).sum::<f32>();
+        let best = best_by_rows.values().min_by(|a, b| total(a).total_cmp(&total(b)));
+        best.expect("a selector has candidates").map(|(_, index)| index)
     }
 }
 

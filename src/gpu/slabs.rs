@@ -1,0 +1,81 @@
+//! Device memory for weights. The driver hands out whole pages of 2 MiB, which would nearly double a model made of
+//! matrices just over 1 MiB, so those that fill their pages badly share an allocation.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use super::device::{Allocation, Device};
+use super::{Pointer, lock};
+use crate::error::{Error, Result};
+
+const PAGE_BYTES: usize = 2 << 20;
+/// The driver packs smaller allocations well itself.
+const SMALLEST_SHARED: usize = 128 << 10;
+const ALIGNMENT: usize = 256;
+
+/// How many arrays of this size an allocation is to hold, for its last page to waste at most a sixteenth of it.
+fn copies(bytes: usize) -> usize {
+    let fills_well = |copies: &usize| (bytes * copies).next_multiple_of(PAGE_BYTES) * 16 <= bytes * copies * 17;
+    if bytes < SMALLEST_SHARED { 1 } else { (1..).find(fills_well).unwrap_or(1) }
+}
+
+/// An allocation that has room for `left` more arrays of `bytes`. A model's layers repeat their sizes.
+struct Open {
+    memory: Weak<Allocation>,
+    bytes: usize,
+    left: usize,
+}
+
+#[derive(Default)]
+pub struct Slabs(Mutex<Vec<Open>>);
+
+/// An array's part of an allocation, which is freed with its last part.
+pub struct Share {
+    memory: Arc<Allocation>,
+    offset: usize,
+}
+
+impl Slabs {
+    pub fn take(&self, device: &'static Device, bytes: usize) -> Result<Share> {
+        let bytes = bytes.next_multiple_of(ALIGNMENT);
+        let mut open = lock(&self.0);
+        open.retain(|slab| slab.left > 0 && slab.memory.strong_count() > 0);
+        for slab in open.iter_mut().filter(|slab| slab.bytes == bytes) {
+            if let Some(memory) = slab.memory.upgrade() {
+                let offset = memory.bytes() - slab.left * bytes;
+                slab.left -= 1;
+                return Ok(Share { memory, offset });
+            }
+        }
+        let memory = Arc::new(match Allocation::new(device, bytes * copies(bytes)) {
+            Err(Error::OutOfMemory(_)) => Allocation::new(device, bytes),
+            other => other,
+        }?);
+        open.push(Open { memory: Arc::downgrade(&memory), bytes, left: memory.bytes() / bytes - 1 });
+        Ok(Share { memory, offset: 0 })
+    }
+}
+
+impl Share {
+    pub fn pointer(&self) -> Pointer {
+        self.memory.pointer().at(self.offset)
+    }
+
+    /// Copies `data` to `offset`, and returns once it has arrived.
+    pub fn upload(&self, offset: usize, data: &[u8]) -> Result<()> {
+        self.memory.upload(self.offset + offset, data)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slab_wastes_little_and_stays_small() {
+        for bytes in (SMALLEST_SHARED..80 << 20).step_by(40_192) {
+            let slab = bytes * copies(bytes);
+            assert!(slab.next_multiple_of(PAGE_BYTES) as f64 <= 1.0625 * slab as f64, "{bytes}");
+            assert!(slab - bytes < 16 * PAGE_BYTES, "{bytes}");
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Estimates how long a GEMM takes on a variant. `nibble-planner` fits the coefficients to a sweep.
+
+use super::routing::is_self_routed;
+use super::tile::{Gemm, Machine, shared_bytes};
+use super::variants::{Family, Form, Variant};
+
+/// What one variant costs, in nanoseconds.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Coefficients {
+    /// The most blocks that share a multiprocessor, whatever its shared memory.
+    pub resident: usize,
+    /// Once per launch.
+    pub launch: f32,
+    /// The least that one 64-deep step of a block takes.
+    pub latency: f32,
+    /// How long a step keeps its multiprocessor busy: a constant, then per row, then more per gathered row.
+    pub step: [f32; 3],
+    /// The same for a block's start and end: a constant, then per row, then more per token if it routes itself.
+    pub block: [f32; 3],
+    /// Per KiB that a multiprocessor's share of the memory's bandwidth brings in.
+    pub kib: f32,
+}
+
+impl Coefficients {
+    pub const TIMES: usize = 9;
+
+    pub const fn new(resident: usize, times: [f32; Self::TIMES]) -> Self {
+        let [launch, latency, step0, step1, step2, block0, block1, block2, kib] = times;
+        Self { resident, launch, latency, step: [step0, step1, step2], block: [block0, block1, block2], kib }
+    }
+}
+
+/// The rows of one run, before the logits say how they fall on the experts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Load {
+    pub tokens: usize,
+    pub experts: usize,
+    pub top_k: usize,
+}
+
+/// Eight equally likely values of a standard normal variable.
+const OCTILES: [f32; 8] = [-1.65, -0.9, -0.49, -0.16, 0.16, 0.49, 0.9, 1.65];
+
+impl Load {
+    /// The chance that a token picks a given expert, if all are as likely.
+    fn chance(&self) -> f32 {
+        self.top_k as f32 / self.experts as f32
+    }
+
+    fn active_experts(&self) -> f32 {
+        self.experts as f32 * (1.0 - (1.0 - self.chance()).powf(self.tokens as f32))
+    }
+
+    /// The expected number of row tiles, and the rows that each multiplies on average.
+    fn tiles(&self, variant: &Variant) -> (f32, f32) {
+        let (tokens, active, height) = (self.tokens as f32, self.active_experts(), variant.rows as f32);
+        let mean = tokens * self.top_k as f32 / active;
+        let deviation = (tokens * self.chance() * (1.0 - self.chance())).sqrt();
+        let (mut tiles, mut multiplied) = (0.0, 0.0);
+        for octile in OCTILES {
+            let rows = (mean + octile * deviation).round().clamp(1.0, tokens);
+            let full = (rows / height).ceil() - 1.0;
+            tiles += full + 1.0;
+            multiplied += full * height + multiplied_rows(variant, (rows - full * height) as usize) as f32;
+        }
+        (tiles * active / OCTILES.len() as f32, multiplied / tiles)
+    }
+}
+
+/// The rows that the kernel multiplies for a tile that has `rows`.
+fn multiplied_rows(variant: &Variant, rows: usize) -> usize {
+    match variant.family {
+        Family::Float => variant.rows,
+        Family::Quant { .. } => rows.next_power_of_two().max(variant.rows / 4).max(8),
+        Family::Hopper { .. } => rows.next_multiple_of(16),
+        Family::W4a8 => rows.next_multiple_of(32),
+    }
+}
+
+/// Near the larger of the two, and somewhat more where they are close, as two limits that overlap imperfectly are.
+fn soft_max(a: f32, b: f32) -> f32 {
+    (f64::from(a).powi(4) + f64::from(b).powi(4)).sqrt().sqrt() as f32
+}
+
+/// One GEMM on one variant, reduced to what its time depends on.
+#[derive(Debug, Clone, Copy)]
+pub struct Work {
+    /// Blocks on the busiest multiprocessor, with fewer, the expected and more tiles.
+    blocks: [f32; 3],
+    room: usize,
+    steps: f32,
+    rows: f32,
+    gathers: bool,
+    self_routed_tokens: f32,
+    kib: f32,
+}
+
+impl Work {
+    /// `gathers` says whether the rows are picked out of the tokens, as FC1's are.
+    pub fn new(machine: &Machine, variant: &Variant, gemm: &Gemm, load: &Load, gathers: bool) -> Self {
+        let (tiles, rows) = load.tiles(variant);
+        let (splits, blocks_per_tile) = match variant.family {
+            Family::Quant { splits, .. } => (splits, 1),
+            Family::Hopper { splits } => (splits, splits),
+            Family::Float | Family::W4a8 => (1, 1),
+        };
+        let multiprocessors = machine.multiprocessors as f32;
+        let blocks = tiles * (gemm.channels.div_ceil(variant.channels) * blocks_per_tile) as f32 / multiprocessors;
+        let doubt = if load.tokens > 1 && load.experts > load.top_k { 0.05 } else { 0.0 };
+        // The driver keeps 1 KiB of shared memory per block.
+        let held_rows = if variant.rows == 8 { load.tokens.min(8) } else { variant.rows };
+        let footprint = shared_bytes(variant, gemm.form, held_rows).unwrap_or(0) + 1024;
+        let is_moe = load.experts > 1;
+        let self_routed = is_moe && is_self_routed(load.tokens, load.experts, &[variant]);
+        // Int8 kernels pay for every group of a step, and for a pass that quantizes their input.
+        let int8 = variant.family == Family::W4a8;
+        let groups = if int8 { (128.0 / 2f32.powi(gemm.group_shift.min(7) as i32)).powf(0.75) } else { 1.0 };
+        let input_rows = if gathers { load.tokens } else { load.tokens * load.top_k };
+        let input_bytes = (input_rows * gemm.depth * if int8 { 4 } else { 2 }) as f32;
+        Self {
+            blocks: [-doubt, 0.0, doubt].map(|error| (blocks * (1.0 + error) - 1e-3).ceil().max(1.0)),
+            room: (machine.shared_bytes_per_multiprocessor / footprint).max(1),
+            steps: gemm.depth.div_ceil(64 * splits) as f32 * groups,
+            rows,
+            gathers,
+            self_routed_tokens: if self_routed { load.tokens as f32 } else { 0.0 },
+            kib: (load.active_experts() * weight_bytes(gemm) + input_bytes) / 1024.0 / multiprocessors,
+        }
+    }
+
+    pub fn nanoseconds(&self, cost: &Coefficients) -> f32 {
+        let resident = self.room.min(cost.resident) as f32;
+        let step = cost.step[0] + self.rows * (cost.step[1] + if self.gathers { cost.step[2] } else { 0.0 });
+        let block = cost.block[0] + cost.block[1] * self.rows + cost.block[2] * self.self_routed_tokens;
+        // Blocks that run together share the multiprocessor, and hide each other's latency.
+        let round = |together: f32| self.steps * soft_max(cost.latency, together * step) + together * block;
+        let busiest = |blocks: f32| {
+            let earlier_rounds = (blocks / resident).ceil() - 1.0;
+            earlier_rounds * round(resident) + round(blocks - earlier_rounds * resident)
+        };
+        let compute = self.blocks.into_iter().map(busiest).sum::<f32>() / 3.0;
+        cost.launch + soft_max(compute, self.kib * cost.kib)
+    }
+}
+
+/// Of one expert.
+fn weight_bytes(gemm: &Gemm) -> f32 {
+    let scale = 2.0 / 2f32.powi(gemm.group_shift as i32);
+    let per_weight = match gemm.form {
+        Form::Int4 => 0.5 + scale,
+        Form::Int8 => 1.0 + scale,
+        Form::Silu | Form::Gelu => 2.0,
+    };
+    gemm.channels as f32 * gemm.depth as f32 * per_weight
+}
