@@ -25,7 +25,8 @@ def read_rotary(config: Config, head_size: int) -> Rotary:
     # transformers 5 merged rope_theta and rope_scaling into rope_parameters, and still lets rope_scaling win.
     section = next((config.section(key) for key in ("rope_scaling", "rope_parameters") if config.has(key)), config)
     inherited = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if config.has(key)}
-    rope = section.with_defaults(**inherited, rope_type=section.values.get("type", "default"))
+    unnamed = None if section.has("factor") else "default"  # A factor must say what it is for.
+    rope = section.with_defaults(**inherited, rope_type=section.values.get("type", unnamed))
     rope.require("partial_rotary_factor", 1)
     kind = rope.choice("rope_type", ("default", "linear", "yarn"))
     frequencies = rope.number("rope_theta") ** -(np.arange(0, head_size, 2) / head_size)

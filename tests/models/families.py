@@ -10,20 +10,8 @@ from . import tiny
 from .tiny import EXPERTS, HIDDEN, LAYERS, VOCAB, WIDTH
 
 GROUP = 64  # Of the case "grouped", from which the GPTQ and AWQ checkpoints are made.
-_SHARED = {
-    "vocab_size": VOCAB,
-    "hidden_size": HIDDEN,
-    "intermediate_size": WIDTH,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 2,
-    "max_position_embeddings": 64,
-    "rms_norm_eps": 1e-3,
-    "rope_theta": 500.0,
-    "tie_word_embeddings": False,
-    "eos_token_id": tiny.STOP,
-}
+_SHARED = {key: x for key, x in tiny.CONFIG.items() if not key.endswith(("multiplier", "scaling", "local_experts"))}
+_SHARED |= {"max_position_embeddings": 64, "tie_word_embeddings": False}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 _QWEN = _SHARED | {
     "model_type": "qwen3_moe",

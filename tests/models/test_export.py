@@ -104,6 +104,7 @@ def test_stop_tokens_come_from_the_generation_config(checkpoint, tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope_type must be default or linear or yarn, and is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "factor must be a positive number"),
+        ({"rope_scaling": {"factor": 2.0}}, "rope_type must be"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5 is not supported"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quant_method must be .*, and is 'fp8'"),

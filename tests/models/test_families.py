@@ -1,6 +1,7 @@
 """Each family's export against transformers' stored logits."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -102,9 +103,7 @@ def test_experts_stacked_as_transformers_holds_them_change_nothing(tmp_path):
 @every_case
 def test_every_tensor_is_needed(tmp_path, case):
     weights = families.tensors(case)
-    for index, name in enumerate(name for name in weights if "layers.1" not in name and "experts.1" not in name):
-        if any(f"experts.{expert}" in name for expert in range(2, tiny.EXPERTS)):
-            continue
+    for index, name in enumerate(name for name in weights if not re.search(r"(layers|experts)\.[1-9]", name)):
         with pytest.raises(ModelError, match="is missing"):
             export_case(tmp_path / str(index), case, {key: x for key, x in weights.items() if key != name})
 
