@@ -17,7 +17,7 @@ from .quantize import BITS, BLOCK_SIZE
 from .weights import Weights
 
 # Raise it when the same checkpoint and options would give another export, so that cached ones are made again.
-RECIPE = 2
+RECIPE = 3
 
 
 def export(

@@ -37,7 +37,7 @@ def store_experts(graph: Graph, projections: dict[str, Experts], router_weights:
     attributes: dict[str, Any]
     if native_mxfp4 and len(mxfp4) == len(matrices):
         stored = [_store_mxfp4(graph, name, part) for name, part in zip(projections, _halves(mxfp4), strict=True)]
-        attributes = {"quant_type": "fp4", "expert_weight_bits": 4}
+        attributes = {"quant_type": "fp4", "expert_weight_bits": 4, "block_size": 32}
     else:
         ints = in_one_form([m.as_int8() if isinstance(m, Mxfp4) else m for m in matrices])
         stored = [_store_integers(graph, name, part) for name, part in zip(projections, _halves(ints), strict=True)]

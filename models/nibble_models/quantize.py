@@ -1,7 +1,5 @@
 """Rounds float weights to int4 or int8, searching for each block's scale."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,31 +12,38 @@ BLOCK_SIZE = 32
 # How far beyond the lowest step a block's largest weight is put. Plain rounding is 0, and comes first so that it wins
 # ties. On Granite's experts these five remove 11% of its squared error, and thirty remove little more.
 _OVERSHOOTS = (0.0, -1.0, -0.5, 0.5, 1.0)
+_LEAST_IMPORTANCE = 0.01
 _BLOCKS_PER_PASS = 4096  # Keeps the temporaries in the processor's cache.
-_MAX_THREADS = 4  # NumPy holds the interpreter's lock between operations.
 
 
-def quantize(weights: NDArray[Any], bits: int = BITS) -> Quantized:
-    """Quantizes a matrix of any float type, whose rows' length must be a multiple of the block size."""
+def quantize(weights: NDArray[Any], bits: int = BITS, input_sizes: Floats | None = None) -> Quantized:
+    """Quantizes a matrix of any float type, whose rows' length must be a multiple of the block size.
+
+    `input_sizes` estimates how large each input is, so that the errors of the weights that multiply it count for more.
+    """
+    importance = None if input_sizes is None else _importance(input_sizes)
     blocks = weights.reshape(-1, BLOCK_SIZE)
     codes = np.empty((len(blocks), BLOCK_SIZE * bits // 8), np.uint8)
     scales = np.empty(len(blocks), np.float32)
     zero = 1 << (bits - 1)
-
-    def one_pass(start: int) -> None:
+    for start in range(0, len(blocks), _BLOCKS_PER_PASS):
         part = slice(start, start + _BLOCKS_PER_PASS)
         # A block to a column: NumPy is several times faster across long rows than along short ones.
         columns = np.ascontiguousarray(blocks[part].astype(np.float32).T)
-        scales[part] = _best_scales(columns, zero)
+        places = np.arange(start, start + columns.shape[1]) % (weights.shape[1] // BLOCK_SIZE)
+        scales[part] = _best_scales(columns, zero, None if importance is None else importance.take(places, axis=1))
         steps = np.rint(columns / _nonzero(scales[part])).clip(-zero, zero - 1)
         codes[part] = pack((steps + zero).astype(np.uint8).T, bits)
-
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        list(pool.map(one_pass, range(0, len(blocks), _BLOCKS_PER_PASS)))
     return Quantized(bits, codes.reshape(len(weights), -1), scales.reshape(len(weights), -1))
 
 
-def _best_scales(columns: Floats, zero: int) -> Floats:
+def _importance(input_sizes: Floats) -> Floats:
+    """[block size, blocks in a row]. The sizes are only estimates, so no weight counts for nothing."""
+    energy = np.square(input_sizes, dtype=np.float64)
+    return np.asarray(energy / (energy.mean() or 1) + _LEAST_IMPORTANCE, np.float32).reshape(-1, BLOCK_SIZE).T
+
+
+def _best_scales(columns: Floats, zero: int, importance: Floats | None) -> Floats:
     """Rounds each column in several ways, fits a scale to each by least squares, and keeps the closest fit.
 
     Scales are signed, so that the largest weight gets `-zero`, the one step that has no opposite.
@@ -51,8 +56,9 @@ def _best_scales(columns: Floats, zero: int) -> Floats:
     for overshoot in _OVERSHOOTS:
         np.multiply(scaled, zero + overshoot, out=steps)
         np.rint(steps, out=steps).clip(-zero, zero - 1, out=steps)
-        product = np.einsum("ij,ij->j", steps, scaled)
-        scale = product / _nonzero(np.einsum("ij,ij->j", steps, steps))
+        weighted = steps if importance is None else steps * importance
+        product = np.einsum("ij,ij->j", weighted, scaled)
+        scale = product / _nonzero(np.einsum("ij,ij->j", weighted, steps))
         fit = scale * product  # The squared error is the column's squared length less this.
         best_scale, best_fit = np.where(fit > best_fit, scale, best_scale), np.maximum(fit, best_fit)
     return np.asarray(best_scale * unit, np.float32)

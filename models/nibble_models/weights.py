@@ -39,11 +39,11 @@ class Weights:
 
     def head(self) -> Quantized:
         if not self._tied:
-            return self._matrix(_HEAD, self.settings.vocab_size, self.settings.hidden_size)
+            return self._matrix(_HEAD, self.settings.vocab_size, self.settings.hidden_size, gain=self.final_norm())
         table, copy = self._table(_EMBEDDING), f"{_HEAD}.weight"
         if copy in self._checkpoint and not np.array_equal(self._table(copy), table):
             raise ModelError(f"tensor {copy} differs from {_EMBEDDING}, though config.json ties them")
-        return quantize(table, self._bits)
+        return quantize(table, self._bits, self.final_norm())
 
     def embedding(self) -> NDArray[Any] | None:
         """In the checkpoint's float type. None where the head's matrix is the embedding too."""
@@ -58,7 +58,7 @@ class Weights:
         norm = take(f"{layer}.input_layernorm.weight", s.hidden_size)
         sizes = {f"{name}.{x}_proj": n for x, n in zip("qkv", s.qkv_sizes, strict=True)}
         qkv = Linear(
-            joined([self._matrix(module, n, s.hidden_size, s.attention_bias) for module, n in sizes.items()]),
+            joined([self._matrix(module, n, s.hidden_size, s.attention_bias, norm) for module, n in sizes.items()]),
             np.concatenate([take(f"{module}.bias", n) for module, n in sizes.items()]) if s.attention_bias else None,
         )
         out = Linear(
@@ -123,10 +123,14 @@ class Weights:
     def _has_matrix(self, module: str) -> bool:
         return f"{module}.weight" in self._checkpoint or f"{module}.qweight" in self._checkpoint
 
-    def _matrix(self, module: str, n: int, k: int, biased: bool = False) -> Quantized:
+    def _matrix(self, module: str, n: int, k: int, biased: bool = False, gain: Floats | None = None) -> Quantized:
+        """`gain` is that of the norm before the matrix, as an estimate of its inputs' sizes.
+
+        Experts are given none: in Granite their largest inputs often have the smallest gains.
+        """
         checkpoint = self._checkpoint
         if f"{module}.qweight" not in checkpoint and f"{module}.scales" not in checkpoint:
-            return quantize(checkpoint.take_as_stored(f"{module}.weight", n, k), self._bits)
+            return quantize(checkpoint.take_as_stored(f"{module}.weight", n, k), self._bits, gain)
         if self._packing is None:
             raise ModelError(f"{module} is quantized, but config.json has no quantization_config that says how")
         # AutoGPTQ saves a bias of zeros for a module that has none.

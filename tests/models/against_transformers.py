@@ -37,22 +37,27 @@ def logits_of(model, tokens):
 
 @torch.no_grad()
 def rounded(checkpoint, rounding):
-    """The model with every matrix but the routers replaced by `rounding` of its blocks."""
+    """The model with every matrix but the routers replaced by `rounding` of it."""
     model = load(checkpoint)
+    gains = {model.lm_head: model.model.norm.weight}
+    for layer in model.model.layers:
+        gains |= {getattr(layer.self_attn, f"{x}_proj"): layer.input_layernorm.weight for x in "qkv"}
+    gain_of = {module.weight: gain.detach().numpy() for module, gain in gains.items()}
     for name, weights in model.named_parameters():
         if weights.ndim > 1 and "router" not in name:
-            weights.view(-1, 32).copy_(rounding(weights.view(-1, 32)))
+            weights.copy_(rounding(weights.detach().flatten(0, -2), gain_of.get(weights)).view_as(weights))
     return model
 
 
-def plain_rounding(blocks):
+def plain_rounding(matrix, gain):
     """As onnxruntime-genai's builder rounds: a block's largest weight sets its scale."""
+    blocks = matrix.view(-1, 32)
     scale = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
     return (blocks / scale).nan_to_num().round().clamp(-8, 7) * scale
 
 
-def our_rounding(blocks):
-    return torch.from_numpy(quantize(blocks.detach().numpy()).dequantize())
+def our_rounding(matrix, gain):
+    return torch.from_numpy(quantize(matrix.numpy(), input_sizes=gain).dequantize())
 
 
 def report(title, logits, original, tokens):

@@ -22,6 +22,18 @@ def test_searched_scales_beat_plain_rounding_and_weights_take_the_nearest_step(b
     assert (errors**2).sum() < 0.92 * (plain**2).sum()
 
 
+def test_the_weights_of_large_inputs_are_kept_closest():
+    weights = np.random.default_rng(0).normal(size=(3000, 96)).astype(np.float32)
+    sizes = np.ones(96, np.float32)
+    sizes[[5, 40, 90]] = -10, 10, 10
+
+    def error(result):
+        return (((result.dequantize() - weights) * sizes) ** 2).sum()
+
+    assert error(quantize(weights, 4, sizes)) < 0.6 * error(quantize(weights))
+    assert error(quantize(weights, 4, 0 * sizes)) == pytest.approx(error(quantize(weights)), rel=1e-2)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("size", [0, 1e-45, 1e-30, 1e30])
 def test_any_magnitude_is_quantized(size):
