@@ -25,6 +25,10 @@ impl Dense {
         Ok(Self { problem, weights: Packed::new(weights)?, variant: variant::choose(forced) })
     }
 
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.bytes()
+    }
+
     pub fn run(&self, context: &Context, rows: usize, x: &[u8], y: &mut [u8]) -> Result<()> {
         check_size("the input", x, rows, self.problem.k, self.problem.float)?;
         check_size("the output", y, rows, self.problem.n, self.problem.float)?;

@@ -39,6 +39,10 @@ impl Moe {
         Ok(Self { problem, fc1: Packed::new(fc1)?, fc2: Packed::new(fc2)?, variant: variant::choose(forced) })
     }
 
+    pub fn weight_bytes(&self) -> usize {
+        self.fc1.bytes() + self.fc2.bytes()
+    }
+
     pub fn run(
         &self,
         context: &Context,

@@ -27,7 +27,8 @@ impl Kernel {
             Host::Cuda => Target::Gpu(gpu::current_device(gpu::Kind::Cuda).map_err(|error| error.within(&node))?),
         };
         let mut operator = Operator::new(&node, Options::parse(&info.config_entries()?, &[SESSION_PREFIX])?, target)?;
-        operator.prepare(&node)?;
+        let logger = info.logger()?;
+        operator.prepare(&node, |line| logger.verbose(line))?;
         Ok(Self { api, operator })
     }
 }

@@ -39,8 +39,10 @@ impl Kernel {
     }
 
     fn prepare(&mut self) -> Result<()> {
+        let Some(info) = self.pending.take() else { return Ok(()) };
+        let logger = info.logger()?;
         // SAFETY: the kernel takes no weight while `pending` is set.
-        self.pending.take().map_or(Ok(()), |info| self.operator.prepare(&unsafe { info.node(self.op) }?))
+        self.operator.prepare(&unsafe { info.node(self.op) }?, |line| logger.verbose(line))
     }
 }
 

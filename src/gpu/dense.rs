@@ -34,6 +34,10 @@ impl Dense {
         self.gemm.force(forced)
     }
 
+    pub fn weight_bytes(&self) -> usize {
+        self.gemm.weight_bytes()
+    }
+
     /// Enqueues the work, and neither allocates nor waits once it has run with as many rows on this stream.
     ///
     /// # Safety

@@ -38,6 +38,7 @@ struct Prepared {
     n: usize,
     k: usize,
     weights: Weights,
+    bytes: usize,
     activation: abi::Activation,
     /// The library's handle for each of the selector's candidates.
     kernels: Vec<i32>,
@@ -76,6 +77,7 @@ impl<const N: usize> Gemms<N> {
                 activation: source.activation.into(),
                 kernels: kernels(device, &selector, element, source.form())?,
                 weights: Weights::upload(device, layout, source.projection)?,
+                bytes: layout.bytes(),
             })
         };
         let prepared = sources.iter().zip(&layouts).map(prepare).collect::<Result<_>>()?;
@@ -90,6 +92,10 @@ impl<const N: usize> Gemms<N> {
         self.prepared.iter_mut().zip(found).for_each(|(gemm, kernels)| gemm.kernels = kernels);
         self.selector = selector;
         Ok(())
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.prepared.iter().map(|gemm| gemm.bytes).sum()
     }
 
     /// The kernels for a chunk of `tokens`. Their tiles all have the same rows, but their families may differ.

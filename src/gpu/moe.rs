@@ -56,6 +56,10 @@ impl Moe {
         self.gemms.force(forced)
     }
 
+    pub fn weight_bytes(&self) -> usize {
+        self.gemms.weight_bytes()
+    }
+
     /// Enqueues the work, and neither allocates nor waits once it has run with as many tokens on this stream.
     ///
     /// # Safety

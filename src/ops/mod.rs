@@ -10,6 +10,7 @@ mod operator;
 mod options;
 mod prepared;
 mod shape;
+mod summary;
 #[cfg(test)]
 mod tests;
 

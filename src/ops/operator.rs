@@ -35,10 +35,12 @@ impl Operator {
         Ok(Self { node, options, target, variable, constant: None, latest: Mutex::default() })
     }
 
-    /// Repacks the weights of `node`, the one given to [`Self::new`], if they are all constant.
-    pub fn prepare(&mut self, node: &Node) -> Result<()> {
+    /// Repacks the weights of `node`, the one given to [`Self::new`], if they are all constant, and logs what they are.
+    pub fn prepare(&mut self, node: &Node, log: impl Fn(&str)) -> Result<()> {
         if node.weights().all(|(_, input)| input.bytes.is_some()) {
-            self.constant = Some(self.repack(node).map_err(|error| error.within(node))?);
+            let prepared = self.repack(node).map_err(|error| error.within(node))?;
+            log(&format!("{node}: loaded {}", prepared.summary));
+            self.constant = Some(prepared);
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use std::slice;
 use super::checked::{Checked, count_rows, expect_routing};
 use super::node::Named;
 use super::shape::product;
+use super::summary::summarize;
 use super::{Element, Input, Op, Shape};
 use crate::error::{Error, Result};
 use crate::float::Float;
@@ -55,6 +56,8 @@ pub(super) struct Prepared {
     input_width: usize,
     output_width: usize,
     experts: usize,
+    /// For the log.
+    pub summary: String,
 }
 
 /// Activations whose shapes have been checked.
@@ -85,7 +88,14 @@ impl Prepared {
             Checked::Dense(problem, _) => (problem.float, problem.k, problem.n, 1),
             Checked::Moe(problem, ..) => (problem.float, problem.hidden, problem.hidden, problem.experts),
         };
-        Ok(Self { backend, float, input_width, output_width, experts })
+        let bytes = match &backend {
+            Backend::CpuDense(dense) => dense.weight_bytes(),
+            Backend::CpuMoe(moe) => moe.weight_bytes(),
+            Backend::GpuDense(dense) => dense.weight_bytes(),
+            Backend::GpuMoe(moe) => moe.weight_bytes(),
+        };
+        let summary = format!("{} bytes={bytes}", summarize(checked));
+        Ok(Self { backend, float, input_width, output_width, experts, summary })
     }
 
     pub fn run(&self, op: Op, call: &impl Call, log: Option<&dyn Fn(&str)>) -> Result<()> {

@@ -90,7 +90,6 @@ impl Packed {
         Panel { values: part(0), scales: part(1), zeros: part(2), bias: bytemuck::cast_slice(part(3)) }
     }
 
-    #[cfg(test)]
     pub fn bytes(&self) -> usize {
         self.memory.len()
     }

@@ -132,6 +132,14 @@ impl<'a> Projection<'a> {
         self.matrices().iter().any(|matrix| matrix.bias.is_some())
     }
 
+    /// The byte order in the model's file.
+    pub fn order(&self) -> Order {
+        match self.matrices()[0].values {
+            Values::Float(_) => Order::Raw,
+            Values::Int(values) => values.order,
+        }
+    }
+
     pub fn format(&self) -> Format {
         let has_zeros = |matrix: &&Matrix| matches!(matrix.values, Values::Int(IntValues { zeros: Some(_), .. }));
         match self.matrices()[0].values {
