@@ -1,26 +1,31 @@
 PYTHON ?= python3
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= What is the capital of France?
 DEVICE ?= auto
 MAX_NEW_TOKENS ?= 256
 
 # The prompt reaches the program through the environment, unexpanded, so that it may hold quotes and dollar signs.
 override PROMPT := $(value PROMPT)
-export PROMPT
+export MODEL PROMPT
 export ORT_DISABLE_TELEMETRY := 1
 export PYTHONPATH := python:models
 
 BIN := .venv/bin
 VENV := .venv/requirements.txt
 CARGO := $(BIN)/python scripts/cargo.py
-NATIVE_SOURCES = $(shell find kernels tests -regextype egrep -regex '.*\.(c|cc|cpp|cu|cuh|h|hpp)')
+NATIVE_SOURCES = $(shell find kernels tests examples -regextype egrep -regex '.*\.(c|cc|cpp|cu|cuh|h|hpp)')
 
-.PHONY: build run test lint
+.PHONY: build run wheel test lint
 
 build: $(VENV)
 	$(CARGO) build --release --locked
 
 run: build
-	@$(BIN)/python -m nibble_models run --prompt="$$PROMPT" --device="$(DEVICE)" --max-new-tokens="$(MAX_NEW_TOKENS)"
+	@$(BIN)/python -m onnxruntime_ep_nibble run "$$MODEL" --prompt="$$PROMPT" --device="$(DEVICE)" \
+		--max-new-tokens="$(MAX_NEW_TOKENS)"
+
+wheel: $(VENV)
+	$(BIN)/python -m hatchling build --target wheel
 
 test: build lint
 	$(CARGO) test --release --locked
@@ -33,7 +38,7 @@ lint: $(VENV)
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy $(wildcard python models scripts)
+	$(BIN)/mypy $(wildcard python models scripts examples)
 
 # The copy of the pins is made last, so an interrupted install starts again.
 $(VENV): requirements.txt

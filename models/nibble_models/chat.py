@@ -1,7 +1,7 @@
 """Text in and out: a model's chat template and tokenizer."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +17,8 @@ from .files import read_json, read_text
 _TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 TOKENIZER_FILES = (_TOKENIZER, _CONFIG, _TEMPLATE, "special_tokens_map.json")
 
+Message = dict[str, str]  # Its role and its content.
+
 
 class Chat:
     def __init__(self, folder: Path) -> None:
@@ -28,11 +30,11 @@ class Chat:
         except Exception as error:  # tokenizers has no exception type of its own.
             raise ModelError(f"{folder / _TOKENIZER} is not a tokenizer: {error}") from error
 
-    def encode(self, prompt: str) -> list[int]:
-        """The tokens of a user's message in the chat template, or of the bare text if the model has no template."""
-        template = self._template()
+    def encode(self, prompt: str, history: Sequence[Message] = ()) -> list[int]:
+        """The tokens of a user's message after `history`: in the chat template, or without one as plain lines."""
+        template, messages = self._template(), [*history, {"role": "user", "content": prompt}]
         # A template writes the special tokens itself.
-        text = prompt if template is None else self._render(template, prompt)
+        text = "\n".join(each["content"] for each in messages) if template is None else self._render(template, messages)
         return self.tokenizer.encode(text, add_special_tokens=template is None).ids
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
@@ -50,7 +52,7 @@ class Chat:
             raise ModelError(f"{self._folder / _CONFIG}: chat_template must be one template, as text")
         return template
 
-    def _render(self, template: str, prompt: str) -> str:
+    def _render(self, template: str, messages: list[Message]) -> str:
         # A template is a stranger's program. The settings and helpers are those that transformers gives it.
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -64,7 +66,7 @@ class Chat:
         try:
             return sandbox.from_string(template).render(
                 special_tokens,
-                messages=[{"role": "user", "content": prompt}],
+                messages=messages,
                 add_generation_prompt=True,
                 raise_exception=_raise,
                 strftime_now=lambda form: datetime.now().strftime(form),

@@ -1,5 +1,9 @@
-"""The format of an exported folder: onnxruntime-genai's files, a second graph, and a record of the export."""
+"""The format of an exported folder: onnxruntime-genai's files, a second graph, and a record of the export.
 
+A folder from onnxruntime-genai's own builder has only the first, and is read too.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -25,32 +29,85 @@ def cache_names(layer: int) -> list[tuple[str, str]]:
 
 
 @dataclass(frozen=True)
+class StateNames:
+    """An input that takes what an output gave in the step before. The graph need not have it."""
+
+    past: str
+    present: str
+    is_cache: bool  # Keys or values.
+    window: int | None = None  # The positions that a sliding cache holds.
+
+
+@dataclass(frozen=True)
 class Folder:
     """An export, and what generation needs to know of it."""
 
     path: Path
+    graph: Path
     layers: int
     kv_heads: int
     head_size: int
-    vocab_size: int
     context_length: int
     stop_tokens: frozenset[int]
+    token_inputs: dict[str, str]  # The graph's names for input_ids, attention_mask and position_ids.
+    logits_output: str
+    states: tuple[StateNames, ...]
+    shares_cache: bool  # Whether a cache's past and present may be one buffer.
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        if not (path / RECORD_FILE).is_file():
-            raise ModelError(f"{path} is not an exported folder: it has no {RECORD_FILE}")
-        version = Config.read(path / RECORD_FILE).count("format_version")
-        if version > FORMAT_VERSION:
-            raise ModelError(f"{path} has format version {version}, and this Nibble reads up to {FORMAT_VERSION}")
-        model = Config.read(path / GENAI_FILE).section("model")
-        decoder = model.section("decoder")
+        is_ours = _check_format(path)
+        config = Config.read(path / GENAI_FILE).with_defaults(search={})
+        model = config.section("model")
+        decoder = model.section("decoder").with_defaults(inputs={}, outputs={})
+        inputs, outputs = decoder.section("inputs"), decoder.section("outputs")
         return cls(
             path,
+            graph=path / (LAST_LOGITS_GRAPH_FILE if is_ours else _name(decoder, "filename", GRAPH_FILE)),
             layers=decoder.count("num_hidden_layers"),
             kv_heads=decoder.count("num_key_value_heads"),
             head_size=decoder.count("head_size"),
-            vocab_size=model.count("vocab_size"),
             context_length=model.count("context_length"),
             stop_tokens=frozenset(model.token_ids("eos_token_id")),
+            token_inputs={role: _name(inputs, role, role) for role in ("input_ids", "attention_mask", "position_ids")},
+            logits_output=_name(outputs, "logits", "logits"),
+            states=tuple(_states(decoder)),
+            shares_cache=config.section("search").flag("past_present_share_buffer"),
         )
+
+
+def _check_format(path: Path) -> bool:
+    """Returns whether the export is Nibble's."""
+    if (path / RECORD_FILE).is_file():
+        version = Config.read(path / RECORD_FILE).count("format_version")
+        if version > FORMAT_VERSION:
+            raise ModelError(f"{path} has format version {version}, and this Nibble reads up to {FORMAT_VERSION}")
+        return True
+    if not (path / GENAI_FILE).is_file():
+        advice = "; `nibble export` makes one from a checkpoint" if (path / "config.json").is_file() else ""
+        raise ModelError(f"{path} is not an exported folder: it has no {GENAI_FILE}{advice}")
+    return False
+
+
+def _name(config: Config, key: str, default: str) -> str:
+    return str(config.values.get(key) or default)
+
+
+def _states(decoder: Config) -> Iterator[StateNames]:
+    inputs, outputs = decoder.section("inputs"), decoder.section("outputs")
+    for layer in range(decoder.count("num_hidden_layers")):
+        for kind in ("key", "value", "conv", "recurrent"):
+            past = _name(inputs, f"past_{kind}_names", _PAST + kind).replace("%d", str(layer))
+            present = _name(outputs, f"present_{kind}_names", _PRESENT + kind).replace("%d", str(layer))
+            yield StateNames(past, present, kind in ("key", "value"), _window(decoder, layer))
+
+
+def _window(decoder: Config, layer: int) -> int | None:
+    if not decoder.has("sliding_window"):
+        return None
+    sliding = decoder.section("sliding_window")
+    for key in ("slide_key_value_cache", "slide_inputs"):  # These ask the host to move the window.
+        sliding.require(key, False)
+    if layer not in (sliding.values.get("layers") or [layer]):
+        return None
+    return sliding.count("window_size") + (sliding.count("cache_slack") if sliding.values.get("cache_slack") else 0)

@@ -1,38 +1,66 @@
-"""Runs a decoder step by step, and picks tokens from its logits."""
+"""Runs a decoder step by step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from onnxruntime import InferenceSession, OrtValue
+from onnxruntime import InferenceSession
 
 from .errors import ModelError
-from .folder import Folder, cache_names
+from .folder import Folder
+from .state import CarriedState, SharedCache
+
+Logits = NDArray[np.float32]
 
 _FIRST_CAPACITY = 256
 # Attention's scratch memory is the tokens in a run times the context, so a long prompt is fed in pieces.
 _TOKENS_PER_RUN = 512
+_INTEGERS = {"tensor(int32)": np.int32, "tensor(int64)": np.int64}
 
 
 class Decoder:
-    """One sequence in progress, on a session of the graph that gives only the last position's logits.
-
-    Each layer's past and present are bound to one buffer, so a step writes only its own keys and values. The buffers
-    double when they are full. They are host memory, which is right only while attention runs on the CPU: ONNX Runtime
-    would copy an input to another device once, when it is bound.
-    """
+    """One sequence in progress. Its caches double when they are full."""
 
     def __init__(self, session: InferenceSession, folder: Folder) -> None:
         self.folder = folder
-        self.length = 0
-        self.capacity = 0
         self._session = session
-        self._binding = session.io_binding()
-        self._cache: dict[str, NDArray[np.float32]] = {}
-        self._logits = np.empty((1, 1, folder.vocab_size), np.float32)
-        self._binding.bind_ortvalue_output("logits", OrtValue.ortvalue_from_numpy(self._logits))
+        self._declared = {value.name: value for value in session.get_inputs()}
+        known = {*folder.token_inputs.values(), *(names.past for names in folder.states)}
+        if unknown := sorted(self._declared.keys() - known):
+            raise ModelError(f"{folder.graph} has inputs that Nibble cannot fill: {', '.join(unknown)}")
+        self._start()
 
-    def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+    def _start(self) -> None:
+        self.tokens: list[int] = []
+        self.capacity = 0
+        self._binding = self._session.io_binding()
+        self._caches: list[SharedCache] = []
+        self._carried: list[CarriedState] = []
+        for names in self.folder.states:
+            if declared := self._declared.get(names.past):
+                if names.is_cache and self.folder.shares_cache:
+                    self._caches.append(SharedCache(self._binding, declared, names, self.folder))
+                else:
+                    self._carried.append(CarriedState(self._binding, declared, names, self.folder))
+        # The binding lists its outputs in the order in which they were first bound.
+        self._binding.bind_output(self.folder.logits_output)
+        for state in self._carried:
+            state.bind()
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    def resume(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Goes back to what the sequence has in common with `tokens`, and returns the rest of them, to be fed."""
+        pairs = enumerate(zip(self.tokens, tokens[:-1], strict=False))
+        common = next((index for index, (old, new) in pairs if old != new), min(self.length, len(tokens[:-1])))
+        if common < self.length and (self._carried or not all(cache.can_rewind for cache in self._caches)):
+            self._start()
+        del self.tokens[common:]
+        return tokens[self.length :]
+
+    def feed(self, tokens: Sequence[int]) -> Logits:
         """Appends `tokens` and returns the logits for the token after them."""
         if not tokens:
             raise ModelError("the prompt is empty")
@@ -40,38 +68,48 @@ class Decoder:
         if needed > self.folder.context_length:
             raise ModelError(f"{needed} tokens do not fit the model's context of {self.folder.context_length}")
         if needed > self.capacity:
-            self._grow(min(max(needed, 2 * self.capacity, _FIRST_CAPACITY), self.folder.context_length))
+            self.capacity = min(max(needed, 2 * self.capacity, _FIRST_CAPACITY), self.folder.context_length)
+            for cache in self._caches:
+                cache.reserve(self.capacity)
         for start in range(0, len(tokens), _TOKENS_PER_RUN):
             logits = self._run(tokens[start : start + _TOKENS_PER_RUN])
         return logits
 
-    def _run(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        self._binding.bind_cpu_input("input_ids", np.array([tokens], np.int64))
-        self._binding.bind_cpu_input("attention_mask", np.ones((1, self.length + len(tokens)), np.int64))
+    def _run(self, tokens: Sequence[int]) -> Logits:
+        self._bind_tokens(tokens)
+        self._binding.bind_output(self.folder.logits_output)
         self._session.run_with_iobinding(self._binding)
         self._binding.synchronize_outputs()
-        self.length += len(tokens)
-        return self._logits.flatten()
+        logits, *presents = self._binding.get_outputs()
+        for state, present in zip(self._carried, presents, strict=False):
+            state.value = present
+            state.bind()
+        self.tokens += tokens
+        return np.array(logits.numpy()[0, -1], np.float32)
 
-    def _grow(self, capacity: int) -> None:
-        for layer in range(self.folder.layers):
-            for past, present in cache_names(layer):
-                buffer = np.zeros((1, self.folder.kv_heads, capacity, self.folder.head_size), np.float32)
-                if self.length:
-                    buffer[:, :, : self.length] = self._cache[past][:, :, : self.length]
-                value = OrtValue.ortvalue_from_numpy(buffer)  # A view: `_cache` keeps the memory alive.
-                self._binding.bind_ortvalue_input(past, value)
-                self._binding.bind_ortvalue_output(present, value)
-                self._cache[past] = buffer
-        self.capacity = capacity
+    def _bind_tokens(self, tokens: Sequence[int]) -> None:
+        end = self.length + len(tokens)
+        rows = {
+            "input_ids": np.array(tokens),
+            "attention_mask": np.ones(end),
+            "position_ids": np.arange(self.length, end),
+        }
+        for role, name in self.folder.token_inputs.items():
+            if declared := self._declared.get(name):
+                # Multimodal rotary positions have a leading axis, along which text is the same.
+                shape = (*declared.shape[:-2], 1, len(rows[role]))
+                values = np.broadcast_to(rows[role], shape).astype(_INTEGERS[declared.type], order="C")
+                self._binding.bind_cpu_input(name, values)
 
 
-def greedy(decoder: Decoder, logits: NDArray[np.float32], limit: int) -> Iterator[int]:
-    """From the prompt's `logits`, yields the likeliest tokens until a stop token, `limit` or the context's end."""
+def generate(
+    decoder: Decoder, logits: Logits, limit: int, pick: Callable[[Logits, Sequence[int]], int]
+) -> Iterator[int]:
+    """From the prompt's `logits`, yields tokens until a stop token, `limit` or the context's end."""
     for count in range(1, limit + 1):
         if not np.isfinite(logits).all():
             raise ModelError(f"the model's logits after token {decoder.length} are not finite")
-        token = int(logits.argmax())
+        token = pick(logits, decoder.tokens)
         if token in decoder.folder.stop_tokens:
             return
         yield token

@@ -2,17 +2,11 @@
 
 from collections import Counter
 
-from onnxruntime import InferenceSession, get_ep_devices
+from onnxruntime import InferenceSession
 
 from onnxruntime_ep_nibble import get_ep_names
 
 _OPERATORS = ("QMoE", "MoE", "MatMulNBits")
-
-
-def describe_device(session: InferenceSession, index: int) -> str:
-    provider = session.get_providers()[0]
-    device = [entry for entry in get_ep_devices() if entry.ep_name == provider][index]
-    return f"{device.ep_metadata['name']} ({provider})"
 
 
 def describe_nodes(session: InferenceSession) -> str:

@@ -1,6 +1,7 @@
 """Finds the Nibble plugin and opens ONNX Runtime sessions on it.
 
-ONNX Runtime comes in several flavours, so this package depends on none and imports it only in `session`.
+ONNX Runtime comes in several flavours, so this package depends on none and imports it only in `session`. The names in
+`__all__` are its interface; the subpackages serve the `nibble` command.
 """
 
 from __future__ import annotations
@@ -59,19 +60,19 @@ def session(model: str | bytes | os.PathLike[str], device: str = "auto", **optio
 
     settings = ort.SessionOptions()
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    settings.add_provider_for_devices([_choose(device)], {key: str(value) for key, value in options.items()})
+    settings.add_provider_for_devices([_choose(device)[1]], {key: str(value) for key, value in options.items()})
     # With its fallback on, ONNX Runtime answers our errors by running the model without us.
     return ort.InferenceSession(model, settings, enable_fallback=False)
 
 
-def _choose(device: str) -> OrtEpDevice:
+def _choose(device: str) -> tuple[str, OrtEpDevice]:
     parsed = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", device)
     if device != "auto" and (parsed is None or parsed[1] not in _PROVIDERS):
         raise ValueError(f"unknown device {device!r}: choose from auto, {', '.join(_PROVIDERS)}, cuda:N")
     found = _devices()
     for name, entry in found.items():
         if device == "auto" or name in (device, f"{device}:0"):
-            return entry
+            return name, entry
     advice = "; CUDA needs an NVIDIA driver and a build with NIBBLE_BACKENDS=all" if device.startswith("cuda") else ""
     raise RuntimeError(f"there is no device {device} (found: {', '.join(found) or 'none'}){advice}")
 

@@ -1,4 +1,6 @@
+import sys
+
 from .cli import main
 
 if __name__ == "__main__":  # The benchmark's child processes import this module too.
-    main()
+    sys.exit(main())

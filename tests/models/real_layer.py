@@ -19,7 +19,7 @@ import onnxruntime_ep_nibble
 from nibble_models.files import new_folder
 from nibble_models.folder import GRAPH_FILE
 from nibble_models.placement import describe_nodes
-from tests.ops.reference import Node, evaluate, tolerance, worst_row_error
+from onnxruntime_ep_nibble.harness.reference import Node, evaluate, tolerance, worst_row_error
 
 from .running import first_step, plain_session
 

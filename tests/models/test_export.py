@@ -11,12 +11,12 @@ from safetensors.numpy import save_file
 
 from nibble_models import hub
 from nibble_models.chat import Chat
-from nibble_models.cli import main
 from nibble_models.errors import ModelError
 from nibble_models.export import export
 from nibble_models.files import new_folder
 from nibble_models.folder import GRAPH_FILE, RECORD_FILE, WEIGHTS_FILE, Folder
-from tests.ops.reference import worst_row_error
+from onnxruntime_ep_nibble.cli import main
+from onnxruntime_ep_nibble.harness.reference import worst_row_error
 
 from . import tiny
 from .running import all_logits, python
@@ -243,7 +243,8 @@ def test_two_exports_do_not_share_a_destination(checkpoint, tmp_path):
 
 SIGNAL_WHILE_EXPORTING = """
 import signal, sys
-from nibble_models import cli, weights
+from nibble_models import weights
+from onnxruntime_ep_nibble import cli
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 weights.Weights.final_norm = lambda self: signal.raise_signal(int(sys.argv[1]))
 sys.exit(cli.main(sys.argv[2:]))

@@ -11,7 +11,7 @@ from nibble_models.errors import ModelError
 from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE, Folder
 from nibble_models.generate import Decoder
-from tests.ops.reference import worst_row_error
+from onnxruntime_ep_nibble.harness.reference import worst_row_error
 
 from . import families, tiny
 from .running import all_logits, plain_session

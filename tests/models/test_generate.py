@@ -8,8 +8,9 @@ from nibble_models import hub
 from nibble_models.chat import Chat
 from nibble_models.errors import ModelError
 from nibble_models.folder import LAST_LOGITS_GRAPH_FILE, Folder
-from nibble_models.generate import Decoder, greedy
-from tests.ops.reference import worst_row_error
+from nibble_models.generate import Decoder, generate
+from nibble_models.sampling import Sampler
+from onnxruntime_ep_nibble.harness.reference import worst_row_error
 
 from . import tiny
 from .running import all_logits, plain_session
@@ -21,7 +22,7 @@ def decoder_of(exported, **changes):
 
 
 def answer(decoder, limit):
-    return list(greedy(decoder, decoder.feed(tiny.TOKENS), limit))
+    return list(generate(decoder, decoder.feed(tiny.TOKENS), limit, Sampler()))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_greedy_takes_the_likeliest_token_until_it_must_stop(exported):
 
 def test_logits_that_are_not_finite_are_an_error(exported):
     with pytest.raises(ModelError, match="not finite"):
-        next(greedy(decoder_of(exported), np.array([0, np.nan], np.float32), 1))
+        next(generate(decoder_of(exported), np.array([0, np.nan], np.float32), 1, Sampler()))
 
 
 @pytest.mark.parametrize(("length", "cause"), [(0, "prompt is empty"), (701, "701 tokens .* context of 700")])

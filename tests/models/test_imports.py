@@ -13,7 +13,7 @@ from nibble_models.errors import ModelError
 from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE
 from nibble_models.packed import read_packed, read_packing
-from tests.ops.reference import worst_row_error
+from onnxruntime_ep_nibble.harness.reference import worst_row_error
 
 from . import families, tiny
 from .families import GROUP

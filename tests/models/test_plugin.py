@@ -7,15 +7,13 @@ import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from nibble_models.chat import Chat
-from nibble_models.cli import main
 from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, Folder
-from nibble_models.generate import Decoder, greedy
+from nibble_models.generate import Decoder
 from nibble_models.placement import describe_nodes
-from tests.ops.reference import worst_row_error
+from onnxruntime_ep_nibble.harness.reference import worst_row_error
 
 from . import real_layer, tiny
-from .running import all_logits, plain_session, python
+from .running import all_logits, python
 
 ALL_NODES = "2 of 2 QMoE, 5 of 5 MatMulNBits"
 on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
@@ -68,17 +66,6 @@ def test_nodes_elsewhere_are_not_counted_as_ours(exported):
     assert describe_nodes(session) == "0 of 2 QMoE, 0 of 5 MatMulNBits"
 
 
-def test_run_streams_the_answer_and_reports(exported, capsys):
-    chat, decoder = Chat(exported), Decoder(plain_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
-    expected = "".join(chat.decode(greedy(decoder, decoder.feed(chat.encode("Hi")), 20)))
-    assert main(["run", str(exported), "--prompt", "Hi", "--max-new-tokens", "20", "--device", "cpu"]) == 0
-    out, err = capsys.readouterr()
-    assert expected
-    assert out == expected + "\n"
-    for part in ("(NibbleCpuExecutionProvider)", ALL_NODES, "Prompt: 9 tokens at", "Answer: 19 tokens at", "cut short"):
-        assert part in err
-
-
 @on_providers
 def test_a_captured_layer_matches_the_reference(exported, target, tmp_path):
     real_layer.capture(exported, tiny.TOKENS, 1, tmp_path / "layer")
@@ -122,7 +109,7 @@ print([device.ep_name for device in onnxruntime.get_ep_devices()].count("NibbleC
 
 def test_a_missing_library_is_one_line(exported, tmp_path):
     missing = str(tmp_path / "missing.so")
-    process = python("-m", "nibble_models", "run", exported, "--prompt", "Hi", NIBBLE_LIBRARY=missing)
+    process = python("-m", "onnxruntime_ep_nibble", "run", exported, "--prompt", "Hi", NIBBLE_LIBRARY=missing)
     assert (process.returncode, process.stderr) == (1, f"error: NIBBLE_LIBRARY is {missing}, which is not a file\n")
 
 

@@ -60,17 +60,17 @@ class Workload:
         layer = self.layer
         per_weight = float(layer.dtype.itemsize)
         if layer.bits:
-            assert layer.block
-            per_weight = layer.bits / 8 + (layer.dtype.itemsize + layer.zeros * layer.bits / 8) / layer.block
+            per_block = layer.dtype.itemsize + layer.zeros * layer.bits / 8
+            per_weight = layer.bits / 8 + (per_block / layer.block if layer.block else 0)
         if isinstance(layer, Dense):
             return layer.n * layer.k * per_weight
         chosen = sum(np.unique(self.choices(rows, index)).size for index in range(self.layers))
-        return chosen / self.layers * 3 * layer.hidden * layer.inter * per_weight
+        return chosen / self.layers * layer.weights_per_expert * per_weight
 
     def figure(self, peer: str, rows: int, microseconds: float) -> Row:
         """For one layer, from the time of all. `bytes` and `ops` are the least that any kernel must move and do."""
         layer = self.layer
-        weights = layer.n * layer.k if isinstance(layer, Dense) else layer.top_k * 3 * layer.hidden * layer.inter
+        weights = layer.n * layer.k if isinstance(layer, Dense) else layer.top_k * layer.weights_per_expert
         return {
             "case": self.name,
             "rows": rows,
@@ -134,10 +134,13 @@ def _tiny(workload: Workload) -> Workload:
     return replace(workload, name=f"tiny {workload.name}", layer=small, layers=2, rows=(1, 16))
 
 
-def select(backend: str, groups: Sequence[str], only: str, rows: Sequence[int], tiny: bool) -> list[Workload]:
-    listed = [workload for workload in WORKLOADS[backend] if workload.group in groups]
+def of_groups(backend: str, groups: Sequence[str]) -> list[Workload]:
+    return [workload for workload in WORKLOADS[backend] if workload.group in groups]
+
+
+def select(listed: Sequence[Workload], only: str, rows: Sequence[int], tiny: bool) -> list[Workload]:
     chosen = [_tiny(workload) if tiny else workload for workload in listed if re.search(only, workload.label)]
     if not chosen:
         names = ", ".join(workload.label for workload in listed) or "none"
-        raise ValueError(f"no workload is selected; on {backend} these groups hold: {names}")
+        raise ValueError(f"no workload is selected; there are: {names}")
     return [replace(workload, rows=tuple(dict.fromkeys(rows or workload.rows))) for workload in chosen]

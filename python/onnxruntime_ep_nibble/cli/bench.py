@@ -1,16 +1,26 @@
 """`nibble bench`."""
 
-import sys
+import re
 from pathlib import Path
 
 import click
 
 from ..bench.peers import PEERS
+from .shared import report
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
+def _pattern(_context: click.Context, _parameter: click.Parameter, text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise click.BadParameter(f"{text} is not a regular expression: {error}") from error
+    return text
+
+
 @click.command()
+@click.argument("model", required=False)
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
 @click.option(
     "--peer",
@@ -25,9 +35,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     type=click.Choice(["main", "w4a8", "extra"]),
     multiple=True,
     default=["main", "w4a8"],
-    help="Which workloads.",
+    help="Which workloads, without MODEL.",
 )
-@click.option("--only", default="", metavar="REGEX", help="Only the workloads whose names match.")
+@click.option("--only", default="", metavar="REGEX", callback=_pattern, help="Only the workloads whose names match.")
 @click.option("--tokens", type=click.IntRange(1), multiple=True, help="In place of each workload's token counts.")
 @click.option("--variant", metavar="NAMES", help="The plugin's option of that name.")
 @click.option("--tiny", is_flag=True, help="Shrink the workloads, to check that the benchmark runs.")
@@ -35,6 +45,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--load", type=_FILE, multiple=True, help="Show saved figures, and time nothing.")
 @click.option("--plot", type=_FILE, default="nibble-bench.png", help="Where the plot goes: .png, .svg or .pdf.")
 def bench(
+    model: str | None,
     device: str,
     peers: tuple[str, ...],
     groups: tuple[str, ...],
@@ -48,7 +59,8 @@ def bench(
 ) -> None:
     """Time Nibble beside its peers, as a table and a plot.
 
-    Repeat --peer, --group, --tokens or --load to give several.
+    With MODEL, which is as for `nibble inspect`, the workloads have the shapes of its nodes. Repeat
+    --peer, --group, --tokens or --load to give several.
     """
     from ..bench import contest, figures, table, workloads
     from ..bench.plot import check_path, draw
@@ -59,13 +71,19 @@ def bench(
         results.rows = figures.load(load)
     else:
         backend = contest.choose_backend(device)
-        chosen = workloads.select(backend, groups, only, tokens, tiny)
+        if model is None:
+            listed = workloads.of_groups(backend, groups)
+        else:
+            from ..bench.of_model import workloads_of
+
+            listed = workloads_of(model, backend)
+        chosen = workloads.select(listed, only, tokens, tiny)
         contest.Contest(backend, variant, results).run(contest.choose_peers(backend, peers), chosen)
-    lines = figures.lines(results.rows, only)
+    lines = figures.lines(results.rows, only if load else "")
     if not lines:
         raise RuntimeError("there are no figures to show")
     click.echo(table.render(lines))
     draw(lines, plot)
-    click.echo(f"The plot is in {plot}", err=True)
+    report(f"The plot is in {plot}")
     if results.failures:
-        sys.exit(f"error: {results.failures} of Nibble's runs failed")
+        raise RuntimeError(f"{results.failures} of Nibble's runs failed")

@@ -91,6 +91,10 @@ class Experts:
     router_weights: bool = False
     attributes: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def weights_per_expert(self) -> int:
+        return (3 if self.fc3 or self.activation in ("swiglu", "geglu") else 2) * self.hidden * self.inter
+
     def node(self, rng: Generator) -> Node:
         """The node with its weights alone."""
         fused = self.activation in ("swiglu", "geglu") and not self.fc3

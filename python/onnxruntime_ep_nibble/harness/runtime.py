@@ -24,17 +24,11 @@ from .graph import onnx_type
 from .reference import Array
 
 ORT_CUDA = "CUDAExecutionProvider"
-VERBOSE, WARNING, FATAL = 0, 2, 4
+VERBOSE, INFO, WARNING, FATAL = 0, 1, 2, 4
 
 
 class UnavailableError(Exception):
     """This machine lacks what a target needs."""
-
-
-@functools.cache
-def _plugin_devices() -> list[ort.OrtEpDevice]:
-    ort.register_execution_provider_library("nibble", nibble.get_library_path())
-    return [device for device in ort.get_ep_devices() if device.ep_name in nibble.get_ep_names()]
 
 
 @functools.cache
@@ -67,7 +61,7 @@ class Target:
 
     def device(self) -> ort.OrtEpDevice:
         provider = "NibbleCudaExecutionProvider" if self.on_gpu else "NibbleCpuExecutionProvider"
-        for device in _plugin_devices():
+        for device in nibble._devices().values():
             if device.ep_name == provider:
                 return device
         if self.backend == "cuda":

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from onnxruntime_ep_nibble.bench import figures, table, workloads
+from tests.models import tiny
 
-from .command import assert_refused, nibble
+from .command import assert_refused, nibble, output
 
 GROUPS = ("main", "w4a8", "extra")
 
@@ -23,7 +24,7 @@ def test_every_cell_gets_a_figure(target, tmp_path):
     peers += [] if target.on_gpu else ["nibble-custom-op", "ort"]
     done, rows = bench(target, tmp_path, *(f"--peer={peer}" for peer in peers), *(f"--group={g}" for g in GROUPS))
     assert done.returncode == 0, done.stderr
-    chosen = workloads.select("cuda" if target.on_gpu else "cpu", GROUPS, "", (), tiny=True)
+    chosen = workloads.select(workloads.of_groups("cuda" if target.on_gpu else "cpu", GROUPS), "", (), tiny=True)
     ours = [peer for peer in peers if peer != "ort"]
     cells = [(each.name, peer + "-w4a8" * each.w4a8, count) for each in chosen for peer in ours for count in (1, 16)]
     assert [(row["case"], row["peer"], row["rows"]) for row in rows if row.get("variants")] == cells, rows
@@ -65,3 +66,12 @@ def test_saved_files_make_one_table_and_plot(tmp_path):
 def test_gpu_workloads_overflow_the_cache():
     for workload in workloads.WORKLOADS["cuda"]:
         assert workload.layers * workload.weight_bytes(1) >= 150 << 20, workload.label
+
+
+def test_a_model_is_timed_in_the_shapes_of_its_nodes(exported, tmp_path):
+    flags = ("--device=cpu", "--peer=nibble", "--peer=ort", "--peer=floor", "--tokens=2", "--save=rows.jsonl")
+    shown = output(nibble("bench", exported, *flags, cwd=tmp_path))
+    lines = figures.lines(figures.load([tmp_path / "rows.jsonl"]))
+    assert any(f"of {tiny.EXPERTS} experts {tiny.HIDDEN}x{tiny.WIDTH}" in line.workload for line in lines)
+    assert any(f"dense n{tiny.VOCAB} k{tiny.HIDDEN}" in line.workload for line in lines)
+    assert all(line.floor and line.times.keys() == {"Nibble", "ORT"} and line.workload in shown for line in lines)

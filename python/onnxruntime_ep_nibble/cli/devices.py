@@ -1,0 +1,30 @@
+"""`nibble devices`."""
+
+import re
+import textwrap
+
+import click
+
+from .. import _devices, get_library_path
+
+
+@click.command()
+def devices() -> None:
+    """List the devices that Nibble finds, and say why any kind is missing."""
+    import onnxruntime as ort
+
+    from ..harness.runtime import INFO, ORT_CUDA, WARNING, captured_log
+
+    ort.set_default_logger_severity(INFO)
+    with captured_log() as log:
+        found = _devices()
+        ort.set_default_logger_severity(WARNING)
+    click.echo(f"Plugin: {get_library_path()}")
+    beside_cuda = "the CPU and CUDA" if ORT_CUDA in ort.get_available_providers() else "the CPU only"
+    click.echo(f"ONNX Runtime: {ort.__version__} (custom ops run on {beside_cuda})")
+    for name, device in found.items():
+        click.echo(f"\n{name}: {device.ep_metadata['name']} ({device.ep_name})")
+        kernels = f"kernels: {device.ep_metadata['variants'].replace(',', ', ')}"
+        click.echo(textwrap.indent(textwrap.fill(kernels, 100), "  "))
+    for line in re.findall(r"Nibble\w+ is not offered: .*", log.text):
+        click.echo(f"\n{line}")

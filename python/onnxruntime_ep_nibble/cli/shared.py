@@ -1,0 +1,24 @@
+"""What several subcommands have in common."""
+
+import click
+
+
+def _parse_options(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    if wrong := [pair for pair in pairs if "=" not in pair]:
+        raise click.BadParameter(f"{wrong[0]} is not KEY=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+plugin_options = click.option(
+    "--option",
+    "options",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_parse_options,
+    help="An option of the plugin, such as accuracy_level=4. May be repeated.",
+)
+
+
+def report(line: str) -> None:
+    """Standard output is kept for the result."""
+    click.echo(line, err=True)

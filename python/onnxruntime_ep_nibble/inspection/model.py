@@ -1,0 +1,64 @@
+"""An ONNX file, read without its external weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+
+from nibble_models.external import read_graph
+from nibble_models.folder import Folder
+from nibble_models.hub import find_export
+
+from ..harness.reference import INPUT_NAMES
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def stored_bytes(tensor: onnx.TensorProto) -> int:
+    lengths = [int(entry.value) for entry in tensor.external_data if entry.key == "length"]
+    itemsize: int = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return sum(lengths) or len(tensor.raw_data) or math.prod(tensor.dims) * itemsize
+
+
+class Model:
+    def __init__(self, name: str) -> None:
+        """`name` is a file, an exported folder or a Hugging Face name."""
+        is_file = Path(name).is_file() or (name.endswith(".onnx") and not Path(name).is_dir())
+        self.folder = None if is_file else Folder.open(find_export(name))
+        self.path = self.folder.graph if self.folder else Path(name)
+        self.proto = read_graph(self.path)
+        graphs = list(_graphs(self.proto.graph))
+        self.constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+        # Those of the types that the plugin runs. The log tells them apart by name alone, so each gets its own.
+        self.nodes: dict[str, onnx.NodeProto] = {}
+        for node in (node for graph in graphs for node in graph.node):
+            if node.domain == "com.microsoft" and node.op_type in INPUT_NAMES:
+                if not node.name or node.name in self.nodes:
+                    node.name = f"{node.name or node.op_type}#{len(self.nodes)}"
+                self.nodes[node.name] = node
+
+    def weight_bytes(self) -> int:
+        return sum(map(stored_bytes, self.constants.values()))
+
+    def bytes_read_outside(self, names: set[str]) -> int:
+        """The size of the constants that nodes other than those named read."""
+        others = (node for graph in _graphs(self.proto.graph) for node in graph.node if node.name not in names)
+        read = {name for node in others for name in node.input}
+        return sum(stored_bytes(self.constants[name]) for name in read & self.constants.keys())
+
+    def cache_bytes_per_token(self) -> int | None:
+        if self.folder is None:
+            return None
+        growing = {names.past for names in self.folder.states if names.is_cache and names.window is None}
+        types = [value.type.tensor_type.elem_type for value in self.proto.graph.input if value.name in growing]
+        itemsizes: int = sum(onnx.helper.tensor_dtype_to_np_dtype(kind).itemsize for kind in types)
+        return itemsizes * self.folder.kv_heads * self.folder.head_size

@@ -1,0 +1,73 @@
+"""Everything that `nibble inspect` finds. The fields are those of its JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnxruntime as ort
+from tqdm import tqdm
+
+from .. import _choose, _devices
+from ..harness.runtime import FATAL
+from .loading import NodeReport, load
+from .model import Model
+from .probe import Probe, can_probe
+
+
+@dataclass
+class DeviceReport:
+    device: str
+    name: str
+    failure: str | None  # why the model does not load
+    plugin_bytes: int  # the repacked weights, in the device's memory
+    other_bytes: int  # the weights of the nodes that ONNX Runtime keeps, in the host's
+    nodes: list[NodeReport]
+
+
+@dataclass
+class Report:
+    model: str
+    weight_bytes: int
+    cache_bytes_per_token: int | None
+    verified: bool
+    devices: list[DeviceReport]
+
+    def faults(self) -> Iterator[str]:
+        for device in self.devices:
+            if device.failure:
+                yield f"the model does not load on {device.device}: {device.failure}"
+            yield from (f"{node.name} on {device.device}: {node.failure}" for node in device.nodes if node.failure)
+
+
+def examine(
+    model: Model, only: str | None, options: Mapping[str, str], token_counts: Sequence[int], verify: bool
+) -> Report:
+    ort.set_default_logger_severity(FATAL)
+    reports = []
+    for name, device in _devices().items() if only is None else [_choose(only)]:
+        nodes, failure = load(model, device, options)
+        _probe_all(model, nodes, device, options, token_counts, verify)
+        loaded = {node.name: node.weights["bytes"] for node in nodes if node.weights}
+        sizes = sum(loaded.values()), model.bytes_read_outside(set(loaded))
+        reports.append(DeviceReport(name, device.ep_metadata["name"], failure, *sizes, nodes))
+    return Report(str(model.path), model.weight_bytes(), model.cache_bytes_per_token(), verify, reports)
+
+
+def _probe_all(
+    model: Model,
+    nodes: list[NodeReport],
+    device: ort.OrtEpDevice,
+    options: Mapping[str, str],
+    token_counts: Sequence[int],
+    verify: bool,
+) -> None:
+    """Nodes of the same sizes and attributes get the same kernels, so unless they are verified only one is run."""
+    first_of_kind: dict[str, NodeReport] = {}
+    for node in tqdm([node for node in nodes if can_probe(model, node)], unit="node", disable=None, leave=False):
+        assert node.weights
+        first = first_of_kind.setdefault(f"{node.weights} {model.nodes[node.name].attribute}", node)
+        if verify or first is node:
+            Probe(model, node.name, node.weights, options).fill(node, device, token_counts, verify)
+        else:
+            node.kernels = first.kernels

@@ -1,0 +1,75 @@
+"""A report for people: nodes that are alike share an entry."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .loading import Facts, NodeReport
+from .report import DeviceReport, Report
+
+
+def _size(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"
+
+
+def _describe(facts: Facts) -> str:
+    if "n" in facts:
+        parts = [f"{facts['k']} to {facts['n']}"]
+    else:
+        parts = [f"top {facts['top_k']} of {facts['experts']} experts, {facts['hidden']} to {facts['inter']} and back"]
+    parts.append(facts["type"])
+    if "bits" in facts:
+        scales = f"in blocks of {facts['block']}" if facts["block"] else "per channel"
+        parts += [f"int{facts['bits']} {scales}", f"{facts['layout']} layout"]
+    flags = {"zero_points": "zero points", "bias": "bias", "int8_activations": "int8 activations allowed"}
+    return ", ".join(parts + [text for key, text in flags.items() if facts.get(key)])
+
+
+def _headline(node: NodeReport) -> str:
+    if not node.taken:
+        return f"{node.op}, declined: {node.reason or 'ONNX Runtime gave it to another provider'}"
+    return f"{node.op}: {_describe(node.weights) if node.weights else 'its weights are not constant'}"
+
+
+def _kernels(node: NodeReport) -> str:
+    each = (f"{' + '.join(names)} at {tokens} token{'s' * (tokens > 1)}" for tokens, names in node.kernels.items())
+    return ", ".join(each) or "unknown: the node could not be run alone"
+
+
+def _verdict(nodes: list[NodeReport]) -> str:
+    checked = [(node.error, node.tolerance) for node in nodes if node.error is not None and not node.failure]
+    if not checked:
+        return f"0 of {len(nodes)}"
+    error, tolerance = max(checked)
+    return f"{len(checked)} of {len(nodes)}, worst error {error:.1e} (tolerance {tolerance:.0e})"
+
+
+def _device_lines(device: DeviceReport, verified: bool) -> Iterator[str]:
+    yield f"\n{device.device}: {device.name}"
+    if device.failure:
+        yield "  The model does not load."
+    else:
+        taken, ours, others = sum(node.taken for node in device.nodes), device.plugin_bytes, device.other_bytes
+        yield f"  Nibble takes {taken} of {len(device.nodes)} QMoE, MoE and MatMulNBits nodes."
+        yield f"  Memory for weights: {_size(ours)} in Nibble, {_size(others)} on the host for other nodes."
+    groups: dict[tuple[str, str], list[NodeReport]] = {}
+    for node in device.nodes:
+        groups.setdefault((_headline(node), _kernels(node)), []).append(node)
+    for (headline, kernels), nodes in groups.items():
+        yield f"\n  {len(nodes)} x {headline}"
+        yield f"    nodes: {nodes[0].name}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)}"
+        if nodes[0].taken:
+            yield f"    kernels: {kernels}"
+            yield from [f"    verified: {_verdict(nodes)}"] * verified
+            yield from (f"    FAILED {node.name}: {node.failure}" for node in nodes if node.failure)
+
+
+def render(report: Report) -> str:
+    lines = [f"Model: {report.model}", f"Weights in the file: {_size(report.weight_bytes)}"]
+    if report.cache_bytes_per_token is not None:
+        lines.append(f"KV cache: {_size(report.cache_bytes_per_token)} per token")
+    return "\n".join(lines + [line for device in report.devices for line in _device_lines(device, report.verified)])

@@ -1,0 +1,1 @@
+"""What a user meets: the command, the wheel and the examples."""

@@ -1,0 +1,87 @@
+"""`nibble inspect`."""
+
+import json
+
+import numpy as np
+import pytest
+
+from onnxruntime_ep_nibble.cli import main
+from onnxruntime_ep_nibble.harness.graph import Graph
+from onnxruntime_ep_nibble.harness.layers import BF16, F32, Dense, Experts
+from onnxruntime_ep_nibble.inspection import probe
+from tests.models import tiny
+
+from .command import nibble, output
+
+
+def write_model(folder, *layers):
+    """Its nodes have no names."""
+    graph, rng = Graph(folder), np.random.default_rng(0)
+    for index, layer in enumerate(layers):
+        feeds = layer.feeds(rng, 1)
+        for role, like in feeds.items():
+            graph.input(f"{role}{index}", like)
+        graph.add("", layer.node(rng), {role: f"{role}{index}" for role in feeds}, f"y{index}")
+        graph.output(f"y{index}", layer.dtype)
+    return graph.model()
+
+
+@pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
+def test_every_node_is_accounted_for(target, tmp_path):
+    layers = [
+        Experts(cuda_shape=True, zeros=True),
+        Experts(dtype=BF16, bits=None, activation="relu"),
+        Dense(dtype=F32, bits=8, block=64, attributes={"accuracy_level": 4}),
+        Dense(dtype=F32, bits=2),
+    ]
+    device = "cuda" if target.on_gpu else "cpu"
+    flags = ("--json", "--verify", "--tokens=1", "--tokens=40", f"--device={device}")
+    (found,) = json.loads(output(nibble("inspect", write_model(tmp_path, *layers), *flags)))["devices"]
+    *taken, declined = found["nodes"]
+    expected = [
+        {"layout": "sm80", "bits": 4, "block": 32, "zero_points": True, "type": "float16", "inter": 192, "gated": True},
+        {"type": "bfloat16", "experts": 6, "top_k": 2, "hidden": 128, "gated": False},
+        {"layout": "raw", "bits": 8, "block": 64, "n": 80, "k": 384, "int8_activations": True},
+    ]
+    for node, facts in zip(taken, expected, strict=True):
+        assert node["taken"] and facts.items() <= node["weights"].items() and 0 < node["error"] < node["tolerance"], (
+            node
+        )
+        assert list(node["kernels"]) == ["1", "40"], node
+        assert all(names and set(names) <= set(target.variants()) for names in node["kernels"].values()), node
+    assert not declined["taken"] and "bits" in declined["reason"], declined
+    assert 1 <= taken[1]["weights"]["bytes"] / (6 * 2 * 128 * 192 * 2) < 1.5, taken[1]
+    assert found["plugin_bytes"] == sum(node["weights"]["bytes"] for node in taken), found
+    assert found["other_bytes"] == 80 * (384 // 4 + 12 * 4), found
+
+
+def test_the_text_groups_like_nodes(exported, capsys):
+    assert main(["inspect", str(exported), "--device=cpu", "--option=variant=portable", "--tokens=2"]) == 0
+    text = capsys.readouterr().out
+    cache = tiny.LAYERS * 2 * tiny.HIDDEN // 2 * 4 // 1024
+    for part in (
+        "takes 7 of 7",
+        "2 x QMoE: top 2 of",
+        "raw layout",
+        "portable at 2 tokens",
+        f"{cache} KiB per token",
+    ):
+        assert part in text
+    assert "unknown" not in text and "verified" not in text
+
+
+def test_verify_fails_on_a_wrong_answer(tmp_path, capsys, monkeypatch):
+    right = probe.evaluate
+    monkeypatch.setattr(probe, "evaluate", lambda *node: right(*node) * 1.01)
+    assert main(["inspect", str(write_model(tmp_path, Dense())), "--device=cpu", "--verify"]) == 1
+    out, err = capsys.readouterr()
+    assert "verified: 0 of 1" in out and "FAILED" in out and "off the reference by" in err
+
+
+def test_a_model_that_does_not_load_says_why(tmp_path, capsys):
+    ambiguous = Experts(inter=128, activation="silu", attributes={"weights_prepacked": None})
+    command = ["inspect", str(write_model(tmp_path, ambiguous)), "--device=cpu", "--verify"]
+    assert main(command) == 1
+    assert "weights_layout" in capsys.readouterr().err
+    assert main([*command, "--option=weights_layout=cuda"]) == 0
+    assert "sm80 layout" in capsys.readouterr().out
