@@ -1,0 +1,28 @@
+"""Continues a text in onnxruntime-genai (from PyPI), with Nibble's kernels in place of ONNX Runtime's.
+
+python examples/genai.py EXPORTED_FOLDER "The capital of France is"
+"""
+
+import json
+import sys
+
+import onnxruntime_genai as genai
+
+import onnxruntime_ep_nibble as nibble
+
+folder, text = sys.argv[1:]
+config = genai.Config(folder)
+config.overlay(
+    json.dumps({"model": {"decoder": {"session_options": {"custom_ops_library": nibble.get_library_path()}}}})
+)
+model = genai.Model(config)
+tokenizer = genai.Tokenizer(model)
+prompt = tokenizer.encode(text)
+
+parameters = genai.GeneratorParams(model)
+parameters.set_search_options(max_length=len(prompt) + 16)
+generator = genai.Generator(model, parameters)
+generator.append_tokens(prompt)
+while not generator.is_done():
+    generator.generate_next_token()
+print(tokenizer.decode(generator.get_sequence(0)))
