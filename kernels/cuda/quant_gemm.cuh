@@ -129,13 +129,11 @@ class QuantGemm {
     if constexpr (kUsedRows > 8 && kUsedRows > kRows / 4) {
       if (tile_.rows <= kUsedRows / 2) return sweep_fewest<kUsedRows / 2>(weights, inputs);
     }
-    if constexpr (kRows <= 32) {  // Beyond that, unpacking hides behind the tensor cores.
-      if (is_plain(gemm_.weights)) return sweep<kUsedRows, true>(weights, inputs);
-    }
+    if (gemm_.weights.lifted) return sweep<kUsedRows, true>(weights, inputs);
     sweep<kUsedRows, false>(weights, inputs);
   }
 
-  template <int kUsedRows, bool kPlain>
+  template <int kUsedRows, bool kLifted>
   __device__ __forceinline__ void sweep(const Weights& weights, const Inputs& inputs) {
     int reading = 0, writing = kStages - 1;
 #pragma unroll 1
@@ -143,19 +141,19 @@ class QuantGemm {
       cute::cp_async_wait<kStages - 2>();
       sync_pipeline();
       if (const int ahead = now + (kStages - 1) * kSplits; ahead < steps()) {
-        weights.template load<kPlain>(weight_stage(writing), ahead);
+        weights.template load<kLifted>(weight_stage(writing), ahead);
         inputs.load(input_stage(writing), ahead);
       }
       cute::cp_async_fence();
-      multiply<kUsedRows, kPlain>(pointer(weight_stage(reading)), pointer(input_stage(reading)));
+      multiply<kUsedRows, kLifted>(pointer(weight_stage(reading)), pointer(input_stage(reading)));
       writing = reading;
       reading = reading + 1 == kStages ? 0 : reading + 1;
     }
   }
 
-  template <int kUsedRows, bool kPlain>
+  template <int kUsedRows, bool kLifted>
   __device__ __forceinline__ void multiply(const char* weights, const char* inputs) {
-    Atoms<T, kBits, kStrips, kPlain> atoms(gemm_.weights, lane_, kMostGroups);
+    Atoms<T, kBits, kStrips, kLifted> atoms(gemm_.weights, lane_, kMostGroups);
     atoms.load(weights, weights + Weights::kScalesAt, weights + Weights::kZerosAt);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

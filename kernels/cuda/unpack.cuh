@@ -1,7 +1,4 @@
 // Turns packed codes into tensor-core operands, in registers. nibble_kernels.h gives the layout.
-//
-// A code is masked into the mantissa of a float whose unit in that place is 1. Subtracting the same float built from
-// the zero point leaves (code - zero) exactly, so the product with the scale is the only rounding.
 #pragma once
 
 #include "element.cuh"
@@ -19,15 +16,15 @@ __host__ __device__ inline int groups_per_stage(const NibbleWeights& weights, in
   return whole > 0 ? whole : 1;
 }
 
-// Most weights have no zero points and groups of 32 or more. They unpack in fewer instructions.
-__device__ __forceinline__ bool is_plain(const NibbleWeights& weights) {
-  return !weights.zeros && weights.group_shift >= 5;
-}
-
 // A lane's codes of one atom.
 template <int kBits>
 struct Codes {
   uint32_t words[kBits];
+
+  // A step's codes at the depths k and k + 1 or, in its second `half`, at k + 8 and k + 9.
+  __device__ uint32_t word(int step, int half) const {
+    return kBits == 4 ? words[step] >> 8 * half : words[(2 * step + half) % kBits];
+  }
 
   __device__ void load(const char* atom, int lane) {
 #pragma unroll
@@ -39,7 +36,9 @@ struct Codes {
   }
 };
 
-// The scales and zero points of a lane's two channels, in one group.
+// Unpacks one group of a lane's two channels. A code is masked into the mantissa of a float whose unit in that place
+// is 1. Subtracting the same float built from the zero point leaves (code - zero) exactly, so the product with the
+// scale is the only rounding.
 template <class T, int kBits>
 class Unpacker {
  public:
@@ -61,7 +60,7 @@ class Unpacker {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = i % 2;
-      const uint32_t word = kBits == 4 ? codes.words[step] >> (i / 2 * 8) : codes.words[(2 * step + i / 2) % kBits];
+      const uint32_t word = codes.word(step, i / 2);
       const T scale = channel ? scales_.y : scales_.x;
       fragment[i] = bit_cast<uint32_t>(__hmul2(centered(word, channel), Pair{scale, scale}));
     }
@@ -101,8 +100,35 @@ class Unpacker {
   uint32_t zeros_[2];
 };
 
+// The same for lifted scales. A code that is masked where it lies is a subnormal, which one multiply-add both scales
+// and centres. The offset is the scale times a power of two, so here too there is one rounding.
+template <class T, int kBits>
+class LiftedUnpacker {
+ public:
+  __device__ explicit LiftedUnpacker(uint32_t scales)
+      : scales_(bit_cast<Pair<T>>(scales)), offsets_(__hmul2(scales_, bit_cast<Pair<T>>(uint32_t{kMinusMidpoints}))) {}
+
+  __device__ void unpack(const Codes<kBits>& codes, int step, uint32_t (&fragment)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int channel = i % 2;
+      const uint32_t word = codes.word(step, i / 2);
+      const uint32_t masked =
+          kBits == 4 ? word & 0x000f000f << 4 * channel : __byte_perm(word, 0, channel ? 0x4342 : 0x4140);
+      const T scale = channel ? scales_.y : scales_.x, offset = channel ? offsets_.y : offsets_.x;
+      fragment[i] =
+          bit_cast<uint32_t>(__hfma2(bit_cast<Pair<T>>(masked), Pair<T>{scale, scale}, Pair<T>{offset, offset}));
+    }
+  }
+
+ private:
+  static constexpr uint32_t kMinusMidpoints = kBits == 4 ? 0x80808008 : 0x80808080;
+
+  Pair<T> scales_, offsets_;
+};
+
 // A warp's `kStrips` neighbouring atoms of one stage, in which each strip has room for `stride` groups.
-template <class T, int kBits, int kStrips, bool kPlain>
+template <class T, int kBits, int kStrips, bool kLifted>
 class Atoms {
  public:
   __device__ Atoms(const NibbleWeights& weights, unsigned lane, int stride)
@@ -123,9 +149,13 @@ class Atoms {
   __device__ __forceinline__ void unpack(int step, uint32_t (&fragments)[kStrips][4]) const {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
-      const uint32_t scales = kPlain || step % 2 == 0 ? half_scales_[step / 2][i] : scales_[group(i, step) * 8];
-      const uint32_t zeros = !kPlain && has_zeros_ ? zeros_[group(i, step) * 8] : 0x0101 << (kBits - 1);
-      Unpacker<T, kBits>(scales, zeros).unpack(codes_[i], step, fragments[i]);
+      if constexpr (kLifted) {
+        LiftedUnpacker<T, kBits>(half_scales_[step / 2][i]).unpack(codes_[i], step, fragments[i]);
+      } else {
+        const uint32_t scales = step % 2 == 0 ? half_scales_[step / 2][i] : scales_[group(i, step) * 8];
+        const uint32_t zeros = has_zeros_ ? zeros_[group(i, step) * 8] : 0x0101 << (kBits - 1);
+        Unpacker<T, kBits>(scales, zeros).unpack(codes_[i], step, fragments[i]);
+      }
     }
   }
 

@@ -44,6 +44,8 @@ class Int8MainLoop {
   template <int kRows, int kGroups>
   __device__ __forceinline__ void sweep(float* sums) {
     constexpr int kHalf = kRows / 2, kSteps = 4 / kGroups;
+    constexpr float kSubnormal = kIsHalf<T> ? 0x1p-24f : 0x1p-133f;
+    const float2 units = gemm_.weights.lifted ? float2{kSubnormal, 16 * kSubnormal} : float2{1, 1};
 #pragma unroll 1
     for (int left = Gemm::end_step(gemm_); left > 0; --left, ring_.advance()) {
       ring_.wait_until_filled();
@@ -63,7 +65,8 @@ class Int8MainLoop {
             wgmma<int8_t, kHalf>(a[step], rows + 2 * step, products[half], step > 0);
           cute::warpgroup_commit_batch();
         }
-        const Pair<T> scales = reinterpret_cast<const Pair<T>*>(stage + Gemm::kScalesAt)[pair];
+        const Pair<T> stored = reinterpret_cast<const Pair<T>*>(stage + Gemm::kScalesAt)[pair];
+        const float scales[] = {static_cast<float>(stored.x) * units.x, static_cast<float>(stored.y) * units.y};
         const float* row_scales = reinterpret_cast<const float*>(stage + Gemm::kRowScalesAt);
         cute::warpgroup_wait<1>();
         add_scaled(sums, products[0], scales, row_scales);
@@ -99,9 +102,8 @@ class Int8MainLoop {
   }
 
   template <int kCount>
-  __device__ __forceinline__ static void add_scaled(float* sums, uint32_t (&products)[kCount], Pair<T> pair,
+  __device__ __forceinline__ static void add_scaled(float* sums, uint32_t (&products)[kCount], const float (&scales)[2],
                                                     const float* row_scales) {
-    const float scales[] = {static_cast<float>(pair.x), static_cast<float>(pair.y)};
     fence(products);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

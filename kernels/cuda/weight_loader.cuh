@@ -34,7 +34,7 @@ class WeightLoader {
     copies_scales_ = pinned<int>(lane % 8 < 2 * groups_);
   }
 
-  template <bool kPlain>
+  template <bool kLifted>
   __device__ void load(uint32_t stage, unsigned step) const {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
@@ -45,7 +45,7 @@ class WeightLoader {
     }
     const uint64_t group = step * kStageDepth >> weights_.group_shift;
     if (copies_scales_) copy_async(stage + lane_offset_ + kScalesAt, scales_ + group * kGroupScaleBytes);
-    if (!kPlain && weights_.zeros && lane_ % 8 < groups_) {
+    if (!kLifted && weights_.zeros && lane_ % 8 < groups_) {
       copy_async(stage + kZerosAt + (lane_ / 8 * kMostGroups + lane_ % 8) * kGroupZeroBytes,
                  zeros_ + group * kGroupZeroBytes);
     }

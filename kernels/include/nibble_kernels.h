@@ -73,7 +73,7 @@ NIBBLE_EXPORT NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* 
 //   8 bits, part s / 2, word 2(s % 2):   c[k] c[k+1] d[k] d[k+1]; the next word holds the same at k + 8
 typedef struct NibbleWeights {
   const void* values;
-  const void* scales;    // T[expert][strip][group][16]; (code - zero) * scale must be finite in T
+  const void* scales;    // T[expert][strip][group][16]; the weight, (code - zero) * scale, must be finite in T
   const uint8_t* zeros;  // [expert][strip][group][16], or null for 2^(bits - 1)
   // [expert][channel], or null for 1. Powers of two that the sums are multiplied by: they let scales, or f32
   // weights, of any magnitude be stored in T.
@@ -84,6 +84,10 @@ typedef struct NibbleWeights {
   int32_t depth;        // padded
   int32_t group_shift;  // depth k is in group k >> group_shift; from 4 to 30
   int32_t groups;       // ((depth - 1) >> group_shift) + 1
+  // Whether each weight has one more factor: T's smallest subnormal, times 16 in the odd channels of 4-bit weights.
+  // That is what the code's bits mean where they lie, read as a T, so one multiply-add unpacks them; the scales are
+  // lifted to the top of T's range to make up for it. Only without zero points, and for groups of 32 or more.
+  int32_t lifted;
 } NibbleWeights;
 
 // ---- Launches ----

@@ -58,6 +58,7 @@ pub struct Weights {
     pub depth: i32,
     pub group_shift: i32,
     pub groups: i32,
+    pub lifted: i32,
 }
 
 #[repr(C)]

@@ -32,6 +32,7 @@ impl Weights {
             depth: int(layout.depth),
             group_shift: layout.group_shift.cast_signed(),
             groups: int(layout.groups),
+            lifted: layout.lifted.into(),
         };
         Ok(Self { view, _memory: memory })
     }

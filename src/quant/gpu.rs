@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
+use super::gpu_lift::can_lift;
 use super::gpu_strip::Packer;
 use super::{Format, Projection};
 use crate::error::{Error, Result};
@@ -46,6 +47,7 @@ pub struct Layout {
     pub depth: usize,
     pub group_shift: u32,
     pub groups: usize,
+    pub lifted: bool,
     pub(super) strip_bytes: [usize; SECTIONS],
 }
 
@@ -80,6 +82,7 @@ impl Layout {
             depth,
             group_shift,
             groups,
+            lifted: can_lift(projection),
             strip_bytes: channel_bytes.map(|bytes| bytes * STRIP),
         }
     }

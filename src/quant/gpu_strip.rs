@@ -7,6 +7,7 @@ use half::{bf16, f16};
 
 use super::gpu::{Layout, Needs, SECTIONS, STRIP};
 use super::gpu_fragments::write_pair;
+use super::gpu_lift::lift;
 use super::{Bits, Channel, Format, IntFormat, Projection};
 use crate::error::{Error, Result};
 use crate::float::Float;
@@ -122,7 +123,8 @@ impl Rows<'_> {
             return 1.0;
         }
         weights.read(0, &mut self.floats[..self.projection.depth()]);
-        let multiplier = self.narrow(weights.kind, 1);
+        let multiplier = self.bring_into_range(weights.kind, 1);
+        self.narrow();
         for (bytes, weight) in out.as_chunks_mut().0.iter_mut().zip(&self.narrowed) {
             *bytes = weight.to_le_bytes();
         }
@@ -168,25 +170,33 @@ impl Rows<'_> {
             None => self.floats.fill(0.0),
         }
         let largest_code = if int.has_zeros { u8::MAX >> (8 - int.bits.count()) } else { int.bits.midpoint() };
-        let multiplier = self.narrow(int.scale_type, largest_code);
+        let multiplier = if self.layout.lifted {
+            lift(&mut self.floats, self.layout.element, int.bits, slot)
+        } else {
+            self.bring_into_range(int.scale_type, largest_code)
+        };
+        self.narrow();
         for (group, scale) in out.as_chunks_mut().0.as_chunks_mut::<STRIP>().0.iter_mut().zip(&self.narrowed) {
             group[slot] = scale.to_le_bytes();
         }
         multiplier
     }
 
-    /// Fills `narrowed` with `floats` over the multiplier that it returns.
-    fn narrow(&mut self, source: Float, largest_code: u8) -> f32 {
+    /// Divides `floats` by the multiplier that it returns.
+    fn bring_into_range(&mut self, source: Float, largest_code: u8) -> f32 {
         let largest = f64::from(largest_finite(&self.floats)) * f64::from(largest_code);
         let multiplier = multiplier(largest, source, self.layout.element);
         if multiplier != 1.0 {
             self.floats.iter_mut().for_each(|value| *value /= multiplier);
         }
+        multiplier
+    }
+
+    fn narrow(&mut self) {
         match self.layout.element {
             Float::Bf16 => self.narrowed.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(&self.floats),
             _ => self.narrowed.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&self.floats),
         }
-        multiplier
     }
 }
 

@@ -176,7 +176,10 @@ impl Packed {
         };
         let index = (row / 16 * groups + (k >> group_shift)) * 16 + row % 16;
         let zero = self.section(Section::Zeros).map_or(int.bits.midpoint(), |zeros| zeros[index]);
-        (f64::from(self.code(int.bits, row, k)) - f64::from(zero)) * self.float(Section::Scales, element, index)
+        let subnormal = if element == Float::Bf16 { bf16::from_bits(1).to_f64() } else { f16::from_bits(1).to_f64() };
+        let odd_nibble = if int.bits == Bits::Four && row % 2 == 1 { 16.0 } else { 1.0 };
+        let unit = if self.layout.lifted { subnormal * odd_nibble } else { 1.0 };
+        (f64::from(self.code(int.bits, row, k)) - f64::from(zero)) * self.float(Section::Scales, element, index) * unit
     }
 
     fn multiplier(&self, row: usize) -> f64 {
@@ -203,7 +206,7 @@ fn check_round_trip(tensors: &Tensors, piece_bytes: usize) {
         assert_eq!(packed.bias(row), f64::from(bias));
         let multiplier = packed.multiplier(row);
         assert_eq!(multiplier.log2().fract(), 0.0, "{multiplier} is no power of two");
-        let is_exact = case.source == case.element && multiplier == 1.0;
+        let is_exact = case.source == case.element && (multiplier == 1.0 || packed.layout.lifted);
         for k in 0..depth {
             let (stored, expected) = (packed.weight(row, k), weights.get(k).copied().unwrap_or(0.0));
             let allowed = if is_exact || expected == 0.0 { 0.0 } else { expected.abs() * rounding + largest * 1e-9 };
@@ -229,12 +232,30 @@ proptest! {
 #[test]
 fn optional_arrays_are_needed_only_where_they_change_the_result() {
     let needs = |tensors: &Tensors| Packed::new(tensors, 1).needs;
-    let mut plain = tensors(PLAIN);
+    let unlifted = Case { zeros: true, ..PLAIN };
+    let mut plain = tensors(unlifted);
     assert_eq!(needs(&plain), Needs { multipliers: false, biases: true });
     plain.bias.fill(0);
     assert_eq!(needs(&plain), Needs::default());
-    assert!(needs(&tensors(Case { magnitude: 6e4, ..PLAIN })).multipliers);
-    assert!(needs(&tensors(Case { source: Float::F32, ..PLAIN })).multipliers);
+    assert!(needs(&tensors(Case { magnitude: 6e4, ..unlifted })).multipliers);
+    assert!(needs(&tensors(Case { source: Float::F32, ..unlifted })).multipliers);
+}
+
+#[test]
+fn scales_are_lifted_only_where_every_channel_keeps_a_narrow_range() {
+    let lifted = |case, last_scale: f32| {
+        let mut tensors = tensors(case);
+        let count = case.experts * case.channels * case.depth.div_ceil(case.block.unwrap());
+        tensors.floats = encode(case.source, (1..=count).map(|i| if i == count { last_scale } else { -0.5 }));
+        check_round_trip(&tensors, 1);
+        Packed::new(&tensors, 1).layout.lifted
+    };
+    for (source, element) in [(Float::F16, Float::F16), (Float::F32, Float::F16), (Float::Bf16, Float::Bf16)] {
+        let case = Case { source, element, ..PLAIN };
+        assert!([0.0, 0.002, 0.999_99, 120.0].into_iter().all(|scale| lifted(case, scale)));
+        assert!(![0.001, 200.0].into_iter().any(|scale| lifted(case, scale)));
+        assert!(!lifted(Case { zeros: true, ..case }, 1.0) && !lifted(Case { block: Some(16), ..case }, 1.0));
+    }
 }
 
 #[test]

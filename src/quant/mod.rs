@@ -3,6 +3,7 @@
 pub(crate) mod cpu;
 pub mod gpu;
 mod gpu_fragments;
+mod gpu_lift;
 mod gpu_strip;
 #[cfg(test)]
 mod gpu_tests;

@@ -11,6 +11,7 @@ inline void check_weights(const NibbleWeights& weights, int bits) {
   REQUIRE(weights.experts >= 1);
   REQUIRE(weights.channels >= 16 && weights.channels % 16 == 0);
   REQUIRE(weights.depth >= 64 && weights.depth % 64 == 0);
+  REQUIRE(!weights.lifted || (bits != 16 && !weights.zeros && weights.group_shift >= 5));
   if (bits == 16) {
     REQUIRE(!weights.scales && !weights.zeros);
   } else {
@@ -61,6 +62,7 @@ class Weights {
     size_t group = (channel / 16 * shape_.groups + (k >> shape_.group_shift)) * 16 + channel % 16;
     int zero = zeros_ ? zeros_[group] : 1 << (bits_ - 1);
     float scale = widen(type_, scales_[group]);
+    if (shape_.lifted) scale *= widen(type_, 1) * (bits_ == 4 && channel % 2 ? 16 : 1);
     float weight = widen(type_, narrow(type_, (code(channel, k) - zero) * scale));
     REQUIRE(zero < 1 << bits_ && (std::isfinite(weight) || !std::isfinite(scale)));
     return weight;

@@ -20,13 +20,15 @@ const TENSOR_BYTES: usize = 320 << 20;
 /// How long one timing lasts, in microseconds.
 const BURST: f32 = 1500.0;
 
-/// `bytes` of random data: codes or, given their range, f16 values. Zeros would run faster than real data.
+/// `bytes` of random data: codes or, given the range of their magnitudes, f16 values. Zeros would run faster than real data.
 fn random(bytes: usize, range: Option<(f32, f32)>) -> Vec<u8> {
     let mut state = 1u64;
     let element = move || {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         let bits = (state >> 48) as u16;
-        range.map_or(bits, |(low, high)| f16::from_f32(low + (high - low) * f32::from(bits) / 65536.0).to_bits())
+        range.map_or(bits, |(low, high)| {
+            f16::from_f32(low + (high - low) * f32::from(bits) / 65536.0).to_bits() | bits << 15
+        })
     };
     // Of a prime length, so that no two rows of a tensor are alike.
     let pattern = Vec::from_iter(std::iter::repeat_with(element).take(2_000_003).flat_map(u16::to_le_bytes));
@@ -57,14 +59,13 @@ impl Bench {
             shapes.map(|(shape, _)| shape.weight_bytes()).max().unwrap_or(0)
         };
         let (stream, input) = (device.stream()?, device.allocate(TENSOR_BYTES)?);
-        let values = random(TENSOR_BYTES, Some((-2.0, 2.0)));
+        let values = random(TENSOR_BYTES, Some((0.0, 2.0)));
         // SAFETY: both sides hold that many bytes, and `values` outlives the wait.
         unsafe {
             device.copy(stream, input, Pointer(values.as_ptr().expose_provenance()), TENSOR_BYTES)?;
             device.synchronize(stream)?;
         }
-        let (codes, small) =
-            (random(most(false), None), random(most(true).max(most(false) / 8), Some((-0.005, 0.005))));
+        let (codes, small) = (random(most(false), None), random(most(true).max(most(false) / 8), Some((0.001, 0.005))));
         Ok(Self {
             device,
             context: Context { stream, log: None },
