@@ -22,9 +22,7 @@ class Ring {
   }
 
  private:
-  __device__ Barrier* barriers() const {
-    return reinterpret_cast<Barrier*>(shared_ + Gemm::kStages * Gemm::kStageBytes);
-  }
+  __device__ Barrier* barriers() const { return reinterpret_cast<Barrier*>(shared_ + Gemm::kBarriersAt); }
 
   char* shared_;
   int index_ = 0, parity_ = 0;

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "driver.cuh"
 #include "registry.cuh"
 #include "steps.cuh"
 
@@ -18,17 +19,23 @@ NibbleStatus report(const char* action, cudaError_t error) {
   return error == cudaErrorMemoryAllocation ? NIBBLE_OUT_OF_MEMORY : NIBBLE_FAILED;
 }
 
-// Runs `work` with `device` current, then gives the caller its own back.
+// Runs `work` with `device` current, then gives the caller its own back. It goes by contexts: a new thread has none,
+// which the driver's functions refuse, and returning to device 0 would create one on a GPU that nobody asked for.
 template <class Work>
 NibbleStatus on_device(const char* action, int device, Work work) {
+  static const auto get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  static const auto set_context = driver_function<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
   return report(action, [&] {
-    if (device < 0 || device >= kMaxDevices) return cudaErrorInvalidDevice;
-    int previous = 0;
-    NIBBLE_TRY(cudaGetDevice(&previous));
-    if (previous == device) return work();
+    if (device < 0 || device >= kMaxDevices || !get_context || !set_context) return cudaErrorInvalidDevice;
+    int current = 0;
+    CUcontext previous = nullptr;
+    NIBBLE_TRY(cudaGetDevice(&current));
+    NIBBLE_TRY(as_runtime_error(get_context(&previous)));
+    if (previous && current == device) return work();
     NIBBLE_TRY(cudaSetDevice(device));
     const cudaError_t error = work();
-    const cudaError_t restored = cudaSetDevice(previous);
+    // A thread without a context means device 0.
+    const cudaError_t restored = previous || device != 0 ? as_runtime_error(set_context(previous)) : cudaSuccess;
     return error == cudaSuccess ? restored : error;
   }());
 }

@@ -1,7 +1,7 @@
 // Quantized GEMM, dense and grouped, on the mma.sync tensor cores of sm_80 and later.
 //
 // The weights are the instruction's A operand and the rows lie along its 8-wide side, so one token wastes little.
-// A block is `kSplits` independent pipelines that take turns along the depth and meet only in the epilogue. Within a
+// A block is `kSplits` pipelines that take turns along the depth, and whose sums meet in the epilogue. Within a
 // pipeline each warp loads and unpacks its own channels, and the warps share the activations.
 #pragma once
 
@@ -39,11 +39,9 @@ class QuantGemm {
  public:
   using Tiles = Tiling<kRows, kChannels>;
   static constexpr int kThreads = 32 * kWarpsPerSplit * kSplits;
-  static constexpr int kBlocksPerMultiprocessor = (kStrips > 2 && kRows <= 16 ? 512
-                                                   : kSumRegisters <= 8       ? 768
-                                                   : kSumRegisters <= 32      ? 512
-                                                                              : 256) /
-                                                  kThreads;
+  // Caps the registers, so that small tiles have enough warps to hide the memory's latency.
+  static constexpr int kResidentThreads = kSumRegisters <= 8 ? 768 : kSumRegisters <= 32 ? 512 : 256;
+  static constexpr int kBlocksPerMultiprocessor = kResidentThreads / kThreads;
 
   static cudaError_t launch(const NibbleGemm& gemm, const Target& target) {
     const int pipelines = kWeightBytes + kSplits * kStages * held_rows(gemm) * kRowBytes;
@@ -111,18 +109,6 @@ class QuantGemm {
     return static_cast<const char*>(__cvta_shared_to_generic(address));
   }
 
-  __device__ void sync_pipeline() const {
-    if constexpr (kWarpsPerSplit == 1) {
-      __syncwarp();
-    } else if constexpr (kSplits == 1) {
-      __syncthreads();
-    } else if constexpr (kSplits == 2) {  // A computed name would reserve all 16 barriers, and so limit the blocks.
-      split_ == 0 ? sync_threads<32 * kWarpsPerSplit>(1) : sync_threads<32 * kWarpsPerSplit>(2);
-    } else {
-      sync_threads<32 * kWarpsPerSplit>(split_ + 1);
-    }
-  }
-
   // An expert's last tile is often nearly empty: it multiplies only a half or a quarter of the rows.
   template <int kUsedRows>
   __device__ __forceinline__ void sweep_fewest(const Weights& weights, const Inputs& inputs) {
@@ -137,9 +123,11 @@ class QuantGemm {
   __device__ __forceinline__ void sweep(const Weights& weights, const Inputs& inputs) {
     int reading = 0, writing = kStages - 1;
 #pragma unroll 1
-    for (int now = split_; now < steps(); now += kSplits) {
+    for (int first = 0; first < steps(); first += kSplits) {
+      const int now = first + split_;
       cute::cp_async_wait<kStages - 2>();
-      sync_pipeline();
+      kWarpsPerSplit == 1 ? __syncwarp() : __syncthreads();
+      if (now >= steps()) break;
       if (const int ahead = now + (kStages - 1) * kSplits; ahead < steps()) {
         weights.template load<kLifted>(weight_stage(writing), ahead);
         inputs.load(input_stage(writing), ahead);

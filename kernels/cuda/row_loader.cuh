@@ -14,11 +14,6 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool r
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(readable ? 16 : 0));
 }
 
-template <int kThreads>
-__device__ __forceinline__ void sync_threads(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
-}
-
 // Hides where a value came from, so that the compiler keeps it in a register. Otherwise it recomputes the addresses
 // of a main loop in every turn, which doubles the loop's length at few rows. A whole warp must call it.
 template <class Value>

@@ -1,10 +1,9 @@
 // Describes a matrix to Hopper's copy engine (TMA).
 #pragma once
 
-#include <cuda.h>
-#include <cudaTypedefs.h>
+#include <cstdint>
 
-#include "launch.cuh"
+#include "driver.cuh"
 
 namespace nibble {
 
@@ -19,12 +18,7 @@ struct WordMatrix {
 };
 
 inline cudaError_t describe(const WordMatrix& matrix, CUtensorMap& map) {
-  // Found through the runtime, so that the library does not link to the driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (!encode) return cudaErrorSymbolNotFound;
   const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)}, row_bytes = sizes[0] * 4;
   const cuuint32_t box[] = {cuuint32_t(matrix.box_columns), cuuint32_t(matrix.box_rows)}, steps[] = {1, 1};
@@ -32,7 +26,7 @@ inline cudaError_t describe(const WordMatrix& matrix, CUtensorMap& map) {
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 2, const_cast<void*>(matrix.words), sizes, &row_bytes, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, matrix.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return static_cast<cudaError_t>(result);  // The runtime numbers its errors as the driver does.
+  return as_runtime_error(result);
 }
 
 }  // namespace nibble
