@@ -4,17 +4,25 @@ python examples/genai.py EXPORTED_FOLDER "The capital of France is"
 """
 
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import onnxruntime_genai as genai
 
 import onnxruntime_ep_nibble as nibble
 
 folder, text = sys.argv[1:]
+
+# onnxruntime-genai loads a library from a few places only, and the model's folder is one.
+plugin = Path(nibble.get_library_path())
+for library in plugin.parent.glob("lib*nibble*.so"):
+    copy = Path(folder, library.name)
+    copy.unlink(missing_ok=True)  # Writing over it would crash a process that has it loaded.
+    shutil.copy(library, copy)
+
 config = genai.Config(folder)
-config.overlay(
-    json.dumps({"model": {"decoder": {"session_options": {"custom_ops_library": nibble.get_library_path()}}}})
-)
+config.overlay(json.dumps({"model": {"decoder": {"session_options": {"custom_ops_library": plugin.name}}}}))
 model = genai.Model(config)
 tokenizer = genai.Tokenizer(model)
 prompt = tokenizer.encode(text)

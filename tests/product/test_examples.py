@@ -76,7 +76,7 @@ def test_genai(exported, tmp_path):
     vocabulary = definition["model"]["vocab"].items()
     definition["model"]["vocab"] = {text if text.isascii() else f"[{token}]": token for text, token in vocabulary}
     (folder / "tokenizer.json").write_text(json.dumps(definition))
-    done = python(EXAMPLES / "genai.py", folder, "Hi")
+    done = python(EXAMPLES / "genai.py", folder, "Hi", cwd=tmp_path)
 
     tokenizer, opened = Chat(folder).tokenizer, Folder.open(folder)
     decoder, prompt = Decoder(plain_session(opened.graph), opened), tokenizer.encode("Hi").ids

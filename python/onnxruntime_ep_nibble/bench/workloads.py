@@ -102,10 +102,10 @@ def _unquantized(workload: Workload, layers: int) -> Workload:
 _GPT_OSS = _experts("gpt-oss-20b", 8, Experts(hidden=2880, inter=2880, experts=32, top_k=4, block=32, bias=True))
 _QWEN = _experts("qwen3-30b-a3b", 12, Experts(hidden=2048, inter=768, experts=128, top_k=8, block=128))
 _GRANITE = Experts(hidden=1024, inter=512, experts=32, top_k=8)
-_CPU_LAYERS: dict[str, Dense | Experts] = {
-    "dense n14336 k4096 b32 f32": Dense(n=14336, k=4096, dtype=F32),
-    "granite-1b-a400m b32 f32": replace(_GRANITE, dtype=F32),
-}
+_CPU = [
+    Workload("dense n14336 k4096 b32 f32", Dense(n=14336, k=4096, dtype=F32), 4, (1, 16, 256)),
+    Workload("granite-1b-a400m b32 f32", replace(_GRANITE, dtype=F32), 12, (1, 16, 256)),
+]
 WORKLOADS = {
     "cuda": [
         _GPT_OSS,
@@ -120,9 +120,7 @@ WORKLOADS = {
         _unquantized(_QWEN, 4),
         _unquantized(_experts("granite-1b-a400m", 0, _GRANITE), 12),
     ],
-    "cpu": [
-        Workload(name, layer, 4, (1, 16, 256), w4a8) for name, layer in _CPU_LAYERS.items() for w4a8 in (False, True)
-    ],
+    "cpu": [replace(workload, w4a8=w4a8) for workload in _CPU for w4a8 in (False, True)],
 }
 
 
