@@ -194,6 +194,53 @@ mod tests {
         assert!(families(machine, GEMM, &["hopper"]).unwrap_err().to_string().contains("hopper"));
     }
 
+    fn chosen(machine: Machine, experts: usize, tokens: usize) -> [&'static Variant; 2] {
+        let gemm = |channels, depth| Gemm { channels, depth, int8_activations: false, ..GEMM };
+        let selector = Selector::new(machine, [gemm(5760, 2880), gemm(2880, 2880)], experts, 4, &[]).unwrap();
+        let choice = selector.choose(tokens);
+        assert_eq!(selector.choose(tokens), choice, "the remembered answer differs");
+        selector.choose(tokens + 1000);
+        assert_eq!(selector.choose(tokens), choice, "another answer was remembered");
+        choice.map(|index| selector.candidates()[index])
+    }
+
+    #[test]
+    fn every_variant_is_fitted() {
+        let names = Vec::from_iter(VARIANTS.iter().map(Variant::name));
+        assert_eq!(Vec::from_iter(FITTED.iter().map(|(name, _)| *name)), names, "rerun nibble-planner");
+    }
+
+    #[test]
+    fn both_tiles_have_the_same_rows_and_decoding_routes_itself() {
+        for tokens in (1..=20).chain([100, 1000, 10_000]) {
+            let [fc1, fc2] = chosen(H100, 32, tokens);
+            assert_eq!(fc1.rows, fc2.rows);
+            assert_eq!(is_self_routed(tokens, 32, &[fc1, fc2]), tokens <= 16);
+        }
+    }
+
+    #[test]
+    fn the_tile_follows_the_rows_per_expert_and_not_the_tokens() {
+        assert!(chosen(H100, 8, 1024).iter().all(|v| v.needs_sm90a() && v.rows >= 128));
+        assert!(chosen(H100, 1024, 1024).iter().all(|v| v.rows <= 32));
+    }
+
+    #[test]
+    fn a_gpu_with_less_shared_memory_gets_only_what_fits() {
+        let sm86 = Machine {
+            capability: 86,
+            multiprocessors: 82,
+            shared_bytes_per_block: 99 << 10,
+            shared_bytes_per_multiprocessor: 100 << 10,
+            has_sm90a: false,
+        };
+        for form in [Form::Int4, Form::Int8, Form::Silu] {
+            let candidates = |machine| Selector::new(machine, [Gemm { form, ..GEMM }], 1, 1, &[]).unwrap().candidates;
+            assert!(candidates(sm86).iter().all(|v| shared_bytes(v, form, v.rows).unwrap() <= 99 << 10));
+            assert!(candidates(sm86).iter().any(|v| v.rows <= 16) && candidates(sm86).len() < candidates(H100).len());
+        }
+    }
+
     #[test]
     fn even_tiles_are_possible_for_every_variant_that_asks_for_them() {
         assert!(VARIANTS.iter().filter(|v| v.needs_sm90a()).all(|v| v.rows % 16 == 0));

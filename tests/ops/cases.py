@@ -83,6 +83,11 @@ def dense_numerics():
     yield "sums-past-f16", Case(Dense(n=16, k=4096), (1, 17), cancelling, exact=True)
     yield "f16-largest-scales", Case(Dense(), edit=scale(scales=2e6, A=1e-3))
     yield "f16-subnormal-scales", Case(Dense(), edit=scale(scales=1e-4, A=1e3))
+    # Every group counts alike in the result, although the scales are far apart. Only the first can be lifted.
+    for (name, dtype), bits, spread in product(TYPES.items(), (4, 8), (10, 200)):
+        layer, weights = Dense(k=256, dtype=dtype, bits=bits), np.geomspace(1 / spread, spread, 8)
+        edit = change(scales=lambda s, w=weights: s * w, A=lambda x, w=weights: x / w.repeat(32))
+        yield f"{name}-int{bits}-groups-spread-{spread}", Case(layer, edit=edit)
     for name, dtype in (("f32", F32), ("bf16", BF16)):
         layer = Dense(dtype=dtype)
         yield f"{name}-graded-rows", Case(layer, edit=change(A=graded(1e20)))

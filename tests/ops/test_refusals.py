@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 from onnxruntime_ep_nibble.harness.layers import F16, F32, Dense, Experts, random_bytes
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, captured_log
+from onnxruntime_ep_nibble.harness.runtime import ORT_CUDA, VERBOSE, captured_log
 
 from .checks import NODE_NAME, ORT_ERRORS, assert_matches, assert_names, model_of, run, with_attributes
 
@@ -175,7 +176,11 @@ def test_custom_op_fails_and_says_why(target, feature):
 
 
 @pytest.mark.parametrize("layer", [DENSE, EXPERTS], ids=["dense", "experts"])
-def test_unknown_attribute_is_not_ignored(target, layer):
+@pytest.mark.parametrize("known_elsewhere", [False, True], ids=["new", "misplaced"])
+def test_unknown_attribute_is_not_ignored(target, layer, known_elsewhere):
+    if not known_elsewhere and target.route == "custom_op" and ORT_CUDA in ort.get_available_providers():
+        pytest.skip("onnxruntime-gpu lets a custom op ask for attributes only by name")
+    name = ("swiglu_fusion" if layer is DENSE else "bits") if known_elsewhere else "weights_transposed"
     with captured_log() as log, pytest.raises(ORT_ERRORS) as error:
-        target.session(model_of(*prepared(with_attributes(layer, weights_transposed=1))))
-    assert_names(f"{error.value}\n{log.text}", "weights_transposed")
+        target.session(model_of(*prepared(with_attributes(layer, **{name: 1}))))
+    assert_names(f"{error.value}\n{log.text}", name)

@@ -103,6 +103,19 @@ def test_threads_share_a_session(target, layer):
             assert_close(found, expected, tolerance(found.dtype, on_gpu=target.on_gpu), f"{len(found)} rows")
 
 
+@pytest.mark.targets("cuda-ep", "mock-ep")
+def test_a_new_thread_runs_on_device_tensors(target):
+    """The thread's first call to the driver is then a launch, with no copy before it."""
+    rng, layer = np.random.default_rng(0), Dense(n=4096, k=512)
+    node, feeds = layer.node(rng), layer.feeds(rng, 600)
+    session = target.session(model_of(node, feeds))
+    x, y = Buffer.holding(target, feeds["A"]), Buffer(target, F16, (600, layer.n))
+    binding = bind(session, {"x0": x}, {"y": y})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(session.run_with_iobinding, binding).result()
+    assert_close(y.read(), evaluate(fed(node, feeds)), tolerance(F16, on_gpu=True))
+
+
 def test_host_arrays_around_an_operator_of_ort(target):
     """A plain `run`, on a graph in which our provider hands a tensor to another and takes it back."""
     rng = np.random.default_rng(0)
