@@ -1,8 +1,12 @@
 //! Estimates how long a GEMM takes on a variant. `nibble-planner` fits the coefficients to a sweep.
 
+use super::fitted::FITTED;
 use super::routing::is_self_routed;
 use super::tile::{Gemm, Machine, shared_bytes};
 use super::variants::{Family, Form, Variant};
+
+/// About what a routing launch adds to a layer of few tokens.
+pub const ROUTING_NANOSECONDS: f32 = 4000.0;
 
 /// What one variant costs, in nanoseconds.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -28,6 +32,17 @@ impl Coefficients {
         let [launch, latency, step0, step1, step2, block0, block1, block2, kib] = times;
         Self { resident, launch, latency, step: [step0, step1, step2], block: [block0, block1, block2], kib }
     }
+}
+
+/// The two are fitted apart: a dense GEMM's blocks are all alike, and load their weights before its input is ready.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Layer {
+    Dense,
+    Moe,
+}
+
+pub fn fitted(variant: &str, layer: Layer) -> Option<Coefficients> {
+    FITTED.iter().find(|entry| (entry.0, entry.1) == (variant, layer)).map(|entry| entry.2)
 }
 
 /// The rows of one run, before the logits say how they fall on the experts.

@@ -1,7 +1,7 @@
 //! Problem and device facts -> kernel, tile and scratch size. Pure, so it is tested without a GPU.
 
 pub mod cost;
-pub mod fitted;
+mod fitted;
 pub mod routing;
 pub mod scratch;
 pub mod tile;

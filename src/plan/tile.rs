@@ -2,11 +2,13 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::cost::{Coefficients, Load, Work};
-use super::fitted::FITTED;
+use super::cost::{Coefficients, Layer, Load, ROUTING_NANOSECONDS, Work, fitted};
 use super::routing::is_self_routed;
 use super::variants::{Family, Form, VARIANTS, Variant};
 use crate::error::{Error, Result};
+
+/// Decoding keeps to three launches, which cost the host less, unless a fourth is clearly faster.
+const FOURTH_LAUNCH_HANDICAP: f32 = 1.1;
 
 /// What the planner knows of a GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -75,10 +77,8 @@ fn fits(machine: &Machine, variant: &Variant, form: Form) -> bool {
 }
 
 /// A variant that no sweep has measured yet is chosen only where it is forced.
-fn coefficients(variant: &Variant) -> Coefficients {
-    let name = variant.name();
-    let fitted = FITTED.iter().find(|(fitted, _)| *fitted == name);
-    fitted.map_or(Coefficients::new(1, [1e12, 0., 0., 0., 0., 0., 0., 0., 0.]), |&(_, cost)| cost)
+fn coefficients(variant: &Variant, layer: Layer) -> Coefficients {
+    fitted(&variant.name(), layer).unwrap_or(Coefficients::new(1, [1e12, 0., 0., 0., 0., 0., 0., 0., 0.]))
 }
 
 impl<const N: usize> Selector<N> {
@@ -93,7 +93,10 @@ impl<const N: usize> Selector<N> {
             .collect();
         match forced {
             _ if !candidates.is_empty() => {
-                let costs = candidates.iter().map(|variant| coefficients(variant)).collect();
+                let costs = candidates
+                    .iter()
+                    .map(|variant| coefficients(variant, if N == 1 { Layer::Dense } else { Layer::Moe }))
+                    .collect();
                 Ok(Self { machine, gemms, experts, top_k, candidates, costs, last: AtomicU64::new(0) })
             }
             Some(name) => Err(Error::Invalid(format!("this GPU cannot run the variant {name}"))),
@@ -124,18 +127,17 @@ impl<const N: usize> Selector<N> {
     }
 
     /// The GEMMs of `tokens` on `variant`, as the cost model sees them.
-    pub fn work(&self, variant: &Variant, tokens: usize) -> [Work; N] {
+    fn work(&self, variant: &Variant, tokens: usize) -> [Work; N] {
         let load = Load { tokens, experts: self.experts, top_k: self.top_k };
         std::array::from_fn(|gemm| Work::new(&self.machine, variant, &self.gemms[gemm], &load, N > 1 && gemm == 0))
     }
 
-    /// A layer that can route itself always does, which keeps decoding at three launches.
     fn cheapest(&self, tokens: usize) -> [usize; N] {
-        let routes_itself = |variant: &&Variant| N > 1 && is_self_routed(tokens, self.experts, &[variant]);
-        let wanted = self.candidates.iter().any(routes_itself);
-        let mut best_by_rows = std::collections::BTreeMap::<usize, [(f32, usize); N]>::new();
-        for (index, variant) in self.candidates.iter().enumerate().filter(|(_, v)| routes_itself(v) == wanted) {
-            let best = best_by_rows.entry(variant.rows).or_insert([(f32::INFINITY, index); N]);
+        // The GEMMs must agree on their rows, and on whether a routing launch comes first.
+        let mut best = std::collections::BTreeMap::<(usize, bool), [(f32, usize); N]>::new();
+        for (index, variant) in self.candidates.iter().enumerate() {
+            let needs_routing = N > 1 && !is_self_routed(tokens, self.experts, &[variant]);
+            let best = best.entry((variant.rows, needs_routing)).or_insert([(f32::INFINITY, index); N]);
             for (best, work) in best.iter_mut().zip(self.work(variant, tokens)) {
                 let time = work.nanoseconds(&self.costs[index]);
                 if time < best.0 {
@@ -143,9 +145,12 @@ impl<const N: usize> Selector<N> {
                 }
             }
         }
-        let total = |best: &[(f32, usize); N]| best.iter().map(|(time, _)| time).sum::<f32>();
-        let best = best_by_rows.values().min_by(|a, b| total(a).total_cmp(&total(b)));
-        best.expect("a selector has candidates").map(|(_, index)| index)
+        let totals = best.into_iter().map(|((_, needs_routing), gemms)| {
+            let time: f32 = gemms.iter().map(|(time, _)| time).sum();
+            (if needs_routing { (time + ROUTING_NANOSECONDS) * FOURTH_LAUNCH_HANDICAP } else { time }, gemms)
+        });
+        let (_, gemms) = totals.min_by(|a, b| a.0.total_cmp(&b.0)).expect("a selector has candidates");
+        gemms.map(|(_, index)| index)
     }
 }
 
@@ -206,8 +211,10 @@ mod tests {
 
     #[test]
     fn every_variant_is_fitted() {
-        let names = Vec::from_iter(VARIANTS.iter().map(Variant::name));
-        assert_eq!(Vec::from_iter(FITTED.iter().map(|(name, _)| *name)), names, "rerun nibble-planner");
+        for variant in VARIANTS {
+            let has = |layer| fitted(&variant.name(), layer).is_some();
+            assert!(has(Layer::Moe) && (has(Layer::Dense) || variant.family == Family::Float), "{variant:?}");
+        }
     }
 
     #[test]

@@ -2,8 +2,7 @@
 
 use std::fmt::Write;
 
-use onnxruntime_ep_nibble::plan::cost::{Coefficients, Load, Work};
-use onnxruntime_ep_nibble::plan::fitted::FITTED;
+use onnxruntime_ep_nibble::plan::cost::{Coefficients, Layer, Load, ROUTING_NANOSECONDS, Work, fitted};
 use onnxruntime_ep_nibble::plan::routing::is_self_routed;
 use onnxruntime_ep_nibble::plan::tile::{Machine, Selector};
 use onnxruntime_ep_nibble::plan::variants::{VARIANTS, Variant};
@@ -38,7 +37,7 @@ impl Observation {
         // The combine and the routing cost every variant alike, so an estimate will do.
         let combine =
             1000.0 + (tokens * shape.top_k * shape.hidden * 4) as f32 / (20.0 * machine.multiprocessors as f32);
-        let routing = if is_self_routed(tokens, shape.experts, &[variant]) { 0.0 } else { 4000.0 };
+        let routing = if is_self_routed(tokens, shape.experts, &[variant]) { 0.0 } else { ROUTING_NANOSECONDS };
         Self {
             gemms: gemms.collect(),
             around: if is_moe { combine + routing } else { 0.0 },
@@ -84,14 +83,15 @@ fn descend(observations: &[Observation], resident: usize) -> (f32, Times) {
     (least, times)
 }
 
-fn fit(sweep: &Sweep, variant: &Variant) -> Option<Coefficients> {
+fn fit(sweep: &Sweep, variant: &Variant, layer: Layer) -> Option<Coefficients> {
     let (name, mut observations) = (variant.name(), Vec::new());
     for cell in sweep.samples.chunk_by(|a, b| (a.shape, a.tokens) == (b.shape, b.tokens)) {
         // Against its own kind, since the sm_80 kernels have only each other on other GPUs.
         let rivals =
             cell.iter().filter(|sample| variant.needs_sm90a() || sample.variant.starts_with(variant.family_name()));
         let best = rivals.map(|sample| sample.micros).fold(f32::INFINITY, f32::min);
-        let own = cell.iter().filter(|sample| sample.variant == name);
+        let own =
+            cell.iter().filter(|sample| sample.variant == name && (sample.shape.experts > 1) == (layer == Layer::Moe));
         observations.extend(own.map(|sample| Observation::new(&sweep.machine, variant, sample, best)));
     }
     if observations.is_empty() {
@@ -99,23 +99,23 @@ fn fit(sweep: &Sweep, variant: &Variant) -> Option<Coefficients> {
     }
     let tries = [1, 2, 3, 4, 6].map(|resident| (resident, descend(&observations, resident)));
     let (resident, (loss, times)) = tries.into_iter().min_by(|a, b| a.1.0.total_cmp(&b.1.0))?;
-    eprintln!("{name}: {} samples, error {:.1}%", observations.len(), 100.0 * loss);
+    eprintln!("{name}, {layer:?}: {} samples, error {:.1}%", observations.len(), 100.0 * loss);
     Some(Coefficients::new(resident, times))
 }
 
 /// The text of `src/plan/fitted.rs`. A variant that the sweep lacks keeps the coefficients that it has.
 pub fn source(sweep: &Sweep) -> Result<String> {
     let mut text = format!(
-        "//! Written by `nibble-planner fit`, from a sweep on an {}.\n\nuse super::cost::Coefficients;\n\n\
-         #[rustfmt::skip]\n#[allow(clippy::approx_constant)]\npub const FITTED: &[(&str, Coefficients)] = &[\n",
+        "//! Written by `nibble-planner fit`, from a sweep on an {}.\n\nuse super::cost::{{Coefficients, Layer}};\n\n\
+         #[rustfmt::skip]\n#[allow(clippy::approx_constant)]\npub const FITTED: &[(&str, Layer, Coefficients)] = &[\n",
         sweep.device
     );
-    for variant in VARIANTS {
+    for (variant, layer) in VARIANTS.iter().flat_map(|variant| [(variant, Layer::Dense), (variant, Layer::Moe)]) {
         let name = variant.name();
-        let kept = || FITTED.iter().find(|(fitted, _)| *fitted == name).map(|&(_, cost)| cost);
-        if let Some(Coefficients { resident, launch, latency, step, block, kib }) = fit(sweep, variant).or_else(kept) {
+        let cost = fit(sweep, variant, layer).or_else(|| fitted(&name, layer));
+        if let Some(Coefficients { resident, launch, latency, step, block, kib }) = cost {
             let times = [&[launch, latency][..], &step, &block, &[kib]].concat();
-            writeln!(text, "    ({name:?}, Coefficients::new({resident}, {times:.2?})),")?;
+            writeln!(text, "    ({name:?}, Layer::{layer:?}, Coefficients::new({resident}, {times:.2?})),")?;
         }
     }
     Ok(text + "];\n")
