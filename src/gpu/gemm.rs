@@ -98,12 +98,12 @@ impl<const N: usize> Gemms<N> {
         self.prepared.iter().map(|gemm| gemm.bytes).sum()
     }
 
-    /// The kernels for a chunk of `tokens`. Their tiles all have the same rows, but their families may differ.
+    /// The kernels for a chunk of `tokens`. All are of one variant.
     pub fn choose(&self, tokens: usize) -> [Choice<'_>; N] {
-        let candidates = self.selector.choose(tokens);
+        let candidate = self.selector.choose(tokens);
+        let variant = self.selector.candidates()[candidate];
         std::array::from_fn(|index| {
-            let (gemm, candidate) = (&self.prepared[index], candidates[index]);
-            let variant = self.selector.candidates()[candidate];
+            let gemm = &self.prepared[index];
             Choice { device: self.device, gemm, variant, kernel: gemm.kernels[candidate], tokens }
         })
     }

@@ -100,7 +100,7 @@ impl Moe {
 
         let [fc1, fc2] = self.gemms.choose(tokens);
         let choice = self.choice(chunk);
-        let self_routed = is_self_routed(tokens, experts, &[fc1.variant(), fc2.variant()]);
+        let self_routed = is_self_routed(tokens, experts, fc1.variant());
         let route = (!self_routed).then(|| route(choice, scratch, &layout, fc1.variant()));
         let grouping = grouping(choice, route.as_ref());
         let inner = Rows::padded(scratch.at(layout.inner), float, inter, tokens * top_k);

@@ -206,7 +206,7 @@ fn moe_is_right_on_every_quantized_variant_and_logs_when_it_routes_itself() {
                 let lines = RefCell::new(Vec::new());
                 let log = |line: &str| lines.borrow_mut().push(line.to_owned());
                 run.enqueue_in(&moe, &Context { stream: gpu.stream, log: Some(&log) }).unwrap();
-                let self_routed = is_self_routed(run.tokens, EXPERTS, &[variant]);
+                let self_routed = is_self_routed(run.tokens, EXPERTS, variant);
                 let is_right =
                     |line: &String| line.contains(&variant.name()) && line.contains("self-routed") == self_routed;
                 assert_eq!(lines.borrow().iter().filter(|line| is_right(line)).count(), 2, "{lines:?}");

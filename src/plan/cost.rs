@@ -1,25 +1,24 @@
-//! Estimates how long a GEMM takes on a variant. `nibble-planner` fits the coefficients to a sweep.
+//! Estimates how long a layer takes on a variant. `nibble-planner` fits the coefficients to a sweep.
 
 use super::fitted::FITTED;
 use super::routing::is_self_routed;
 use super::tile::{Gemm, Machine, shared_bytes};
 use super::variants::{Family, Form, Variant};
 
-/// About what a routing launch adds to a layer of few tokens.
-pub const ROUTING_NANOSECONDS: f32 = 4000.0;
-
 /// What one variant costs, in nanoseconds.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Coefficients {
     /// The most blocks that share a multiprocessor, whatever its shared memory.
     pub resident: usize,
-    /// Once per launch.
+    /// Once per GEMM.
     pub launch: f32,
     /// The least that one 64-deep step of a block takes.
     pub latency: f32,
-    /// How long a step keeps its multiprocessor busy: a constant, then per row, then more per gathered row.
-    pub step: [f32; 3],
-    /// The same for a block's start and end: a constant, then per row, then more per token if it routes itself.
+    /// How long a step keeps its multiprocessor busy: a constant, then per row.
+    pub step: [f32; 2],
+    /// Per step of a block, for the last blocks, which run with too few others to use the memory's bandwidth.
+    pub tail: f32,
+    /// The same for a block's start and end: a constant, then per row, then per 64 logits if it routes itself.
     pub block: [f32; 3],
     /// Per KiB that a multiprocessor's share of the memory's bandwidth brings in.
     pub kib: f32,
@@ -29,8 +28,8 @@ impl Coefficients {
     pub const TIMES: usize = 9;
 
     pub const fn new(resident: usize, times: [f32; Self::TIMES]) -> Self {
-        let [launch, latency, step0, step1, step2, block0, block1, block2, kib] = times;
-        Self { resident, launch, latency, step: [step0, step1, step2], block: [block0, block1, block2], kib }
+        let [launch, latency, step0, step1, tail, block0, block1, block2, kib] = times;
+        Self { resident, launch, latency, step: [step0, step1], tail, block: [block0, block1, block2], kib }
     }
 }
 
@@ -97,22 +96,49 @@ fn soft_max(a: f32, b: f32) -> f32 {
     (f64::from(a).powi(4) + f64::from(b).powi(4)).sqrt().sqrt() as f32
 }
 
-/// One GEMM on one variant, reduced to what its time depends on.
-#[derive(Debug, Clone, Copy)]
+/// One run of a layer on one variant, reduced to what its time depends on.
+#[derive(Debug, Clone)]
 pub struct Work {
+    gemms: Vec<GemmWork>,
+    /// Nanoseconds of routing and combining.
+    around: f32,
+}
+
+impl Work {
+    /// `gemms` is a dense layer's one, or FC1 and FC2.
+    pub fn new(machine: &Machine, variant: &Variant, gemms: &[Gemm], load: &Load) -> Self {
+        let [_, fc2] = gemms else {
+            return Self { gemms: vec![GemmWork::new(machine, variant, &gemms[0], load, false, false)], around: 0.0 };
+        };
+        let self_routed = is_self_routed(load.tokens, load.experts, variant);
+        // These cost every variant alike, so an estimate will do.
+        let routing = if self_routed { 0.0 } else { 4000.0 };
+        let combined_bytes = load.tokens as f32 * (load.top_k * fc2.channels * 4) as f32;
+        let combine = 1000.0 + combined_bytes / (20.0 * machine.multiprocessors as f32);
+        let work = |(index, gemm)| GemmWork::new(machine, variant, gemm, load, index == 0, self_routed);
+        Self { gemms: gemms.iter().enumerate().map(work).collect(), around: routing + combine }
+    }
+
+    pub fn nanoseconds(&self, cost: &Coefficients) -> f32 {
+        self.around + self.gemms.iter().map(|gemm| gemm.nanoseconds(cost)).sum::<f32>()
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct GemmWork {
     /// Blocks on the busiest multiprocessor, with fewer, the expected and more tiles.
     blocks: [f32; 3],
     room: usize,
     steps: f32,
     rows: f32,
-    gathers: bool,
-    self_routed_tokens: f32,
+    /// What a block that routes itself reads, in tokens of 64 logits.
+    logit_loads: f32,
     kib: f32,
 }
 
-impl Work {
+impl GemmWork {
     /// `gathers` says whether the rows are picked out of the tokens, as FC1's are.
-    pub fn new(machine: &Machine, variant: &Variant, gemm: &Gemm, load: &Load, gathers: bool) -> Self {
+    fn new(machine: &Machine, variant: &Variant, gemm: &Gemm, load: &Load, gathers: bool, self_routed: bool) -> Self {
         let (tiles, rows) = load.tiles(variant);
         let (splits, blocks_per_tile) = match variant.family {
             Family::Quant { splits, .. } => (splits, 1),
@@ -121,12 +147,12 @@ impl Work {
         };
         let multiprocessors = machine.multiprocessors as f32;
         let blocks = tiles * (gemm.channels.div_ceil(variant.channels) * blocks_per_tile) as f32 / multiprocessors;
+        // A cluster stays within one group of multiprocessors, of which an odd size leaves some over.
+        let blocks = if blocks_per_tile > 2 { blocks / 0.85 } else { blocks };
         let doubt = if load.tokens > 1 && load.experts > load.top_k { 0.05 } else { 0.0 };
         // The driver keeps 1 KiB of shared memory per block.
         let held_rows = if variant.rows == 8 { load.tokens.min(8) } else { variant.rows };
         let footprint = shared_bytes(variant, gemm.form, held_rows).unwrap_or(0) + 1024;
-        let is_moe = load.experts > 1;
-        let self_routed = is_moe && is_self_routed(load.tokens, load.experts, &[variant]);
         // Int8 kernels pay for every group of a step, and for a pass that quantizes their input.
         let int8 = variant.family == Family::W4a8;
         let groups = if int8 { (128.0 / 2f32.powi(gemm.group_shift.min(7) as i32)).powf(0.75) } else { 1.0 };
@@ -137,16 +163,15 @@ impl Work {
             room: (machine.shared_bytes_per_multiprocessor / footprint).max(1),
             steps: gemm.depth.div_ceil(64 * splits) as f32 * groups,
             rows,
-            gathers,
-            self_routed_tokens: if self_routed { load.tokens as f32 } else { 0.0 },
+            logit_loads: if self_routed { (load.tokens * load.experts.div_ceil(64)) as f32 } else { 0.0 },
             kib: (load.active_experts() * weight_bytes(gemm) + input_bytes) / 1024.0 / multiprocessors,
         }
     }
 
-    pub fn nanoseconds(&self, cost: &Coefficients) -> f32 {
+    fn nanoseconds(&self, cost: &Coefficients) -> f32 {
         let resident = self.room.min(cost.resident) as f32;
-        let step = cost.step[0] + self.rows * (cost.step[1] + if self.gathers { cost.step[2] } else { 0.0 });
-        let block = cost.block[0] + cost.block[1] * self.rows + cost.block[2] * self.self_routed_tokens;
+        let step = cost.step[0] + self.rows * cost.step[1];
+        let block = cost.block[0] + cost.block[1] * self.rows + cost.block[2] * self.logit_loads;
         // Blocks that run together share the multiprocessor, and hide each other's latency.
         let round = |together: f32| self.steps * soft_max(cost.latency, together * step) + together * block;
         let busiest = |blocks: f32| {
@@ -154,7 +179,7 @@ impl Work {
             earlier_rounds * round(resident) + round(blocks - earlier_rounds * resident)
         };
         let compute = self.blocks.into_iter().map(busiest).sum::<f32>() / 3.0;
-        cost.launch + soft_max(compute, self.kib * cost.kib)
+        cost.launch + self.steps * cost.tail + soft_max(compute, self.kib * cost.kib)
     }
 }
 

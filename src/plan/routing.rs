@@ -7,11 +7,11 @@ pub const SELF_ROUTED_TOKENS: usize = 16;
 /// `NIBBLE_SELF_ROUTED_EXPERTS`.
 pub const SELF_ROUTED_EXPERTS: usize = 256;
 
-/// Whether a layer whose GEMMs run on `variants` routes itself.
-pub fn is_self_routed(tokens: usize, experts: usize, variants: &[&Variant]) -> bool {
-    let can =
-        |v: &&Variant| matches!(v.family, Family::Quant { .. }) && (tokens..=SELF_ROUTED_TOKENS).contains(&v.rows);
-    experts <= SELF_ROUTED_EXPERTS && variants.iter().all(can)
+/// Whether a layer that runs on `variant` routes itself.
+pub fn is_self_routed(tokens: usize, experts: usize, variant: &Variant) -> bool {
+    matches!(variant.family, Family::Quant { .. })
+        && (tokens..=SELF_ROUTED_TOKENS).contains(&variant.rows)
+        && experts <= SELF_ROUTED_EXPERTS
 }
 
 #[cfg(test)]
@@ -19,15 +19,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_limit_holds_for_both_variants() {
+    fn every_limit_holds() {
         let family = Family::Quant { warp_channels: 32, splits: 1 };
         let [q8, q16, q32] = [8, 16, 32].map(|rows| Variant { family, rows, channels: 128, stages: 4 });
-        assert!(is_self_routed(8, 256, &[&q8, &q16]) && is_self_routed(16, 1, &[&q16, &q16]));
-        assert!(!is_self_routed(1, 257, &[&q8, &q8]));
-        assert!(!is_self_routed(9, 8, &[&q16, &q8]) && !is_self_routed(17, 8, &[&q32, &q32]));
-        assert!(!is_self_routed(1, 8, &[&q8, &q32]));
+        assert!(is_self_routed(8, 256, &q8) && is_self_routed(16, 1, &q16));
+        assert!(!is_self_routed(1, 257, &q8) && !is_self_routed(9, 8, &q8) && !is_self_routed(1, 8, &q32));
         for family in [Family::Float, Family::Hopper { splits: 1 }, Family::W4a8] {
-            assert!(!is_self_routed(1, 8, &[&q16, &Variant { family, ..q16 }]));
+            assert!(!is_self_routed(1, 8, &Variant { family, ..q16 }));
         }
     }
 }

@@ -1,14 +1,10 @@
-//! Chooses each GEMM's variant from the rows per expert, its sizes and the device.
+//! Chooses a node's variant from the rows per expert, its sizes and the device.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::cost::{Coefficients, Layer, Load, ROUTING_NANOSECONDS, Work, fitted};
-use super::routing::is_self_routed;
+use super::cost::{Coefficients, Layer, Load, Work, fitted};
 use super::variants::{Family, Form, VARIANTS, Variant};
 use crate::error::{Error, Result};
-
-/// Decoding keeps to three launches, which cost the host less, unless a fourth is clearly faster.
-const FOURTH_LAUNCH_HANDICAP: f32 = 1.1;
 
 /// What the planner knows of a GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,7 +38,7 @@ impl Gemm {
     }
 }
 
-/// Chooses for the `N` GEMMs of one node. They read one tile table, so their tiles have the same rows.
+/// Chooses the variant that all `N` GEMMs of one node run on.
 #[derive(Debug)]
 pub struct Selector<const N: usize> {
     machine: Machine,
@@ -51,7 +47,7 @@ pub struct Selector<const N: usize> {
     top_k: usize,
     candidates: Vec<&'static Variant>,
     costs: Vec<Coefficients>,
-    /// The last answer, a byte per GEMM, above which stand its tokens. Decoding asks the same every time.
+    /// The last answer, in a byte above which stand its tokens. Decoding asks the same every time.
     last: AtomicU64,
 }
 
@@ -114,48 +110,25 @@ impl<const N: usize> Selector<N> {
         &self.candidates
     }
 
-    /// For each GEMM, an index into [`Self::candidates`]. `tokens` is at least 1.
-    pub fn choose(&self, tokens: usize) -> [usize; N] {
+    /// An index into [`Self::candidates`]. `tokens` is at least 1.
+    pub fn choose(&self, tokens: usize) -> usize {
         let last = self.last.load(Ordering::Relaxed);
-        if last >> (8 * N) == tokens as u64 {
-            return std::array::from_fn(|gemm| usize::from((last >> (8 * gemm)) as u8));
+        if last >> 8 == tokens as u64 {
+            return usize::from(last as u8);
         }
-        let choice = self.cheapest(tokens);
-        let packed = choice.iter().rev().fold(tokens as u64, |packed, &index| packed << 8 | index as u64);
-        self.last.store(packed, Ordering::Relaxed);
-        choice
-    }
-
-    /// The GEMMs of `tokens` on `variant`, as the cost model sees them.
-    fn work(&self, variant: &Variant, tokens: usize) -> [Work; N] {
         let load = Load { tokens, experts: self.experts, top_k: self.top_k };
-        std::array::from_fn(|gemm| Work::new(&self.machine, variant, &self.gemms[gemm], &load, N > 1 && gemm == 0))
-    }
-
-    fn cheapest(&self, tokens: usize) -> [usize; N] {
-        // The GEMMs must agree on their rows, and on whether a routing launch comes first.
-        let mut best = std::collections::BTreeMap::<(usize, bool), [(f32, usize); N]>::new();
-        for (index, variant) in self.candidates.iter().enumerate() {
-            let needs_routing = N > 1 && !is_self_routed(tokens, self.experts, &[variant]);
-            let best = best.entry((variant.rows, needs_routing)).or_insert([(f32::INFINITY, index); N]);
-            for (best, work) in best.iter_mut().zip(self.work(variant, tokens)) {
-                let time = work.nanoseconds(&self.costs[index]);
-                if time < best.0 {
-                    *best = (time, index);
-                }
-            }
-        }
-        let totals = best.into_iter().map(|((_, needs_routing), gemms)| {
-            let time: f32 = gemms.iter().map(|(time, _)| time).sum();
-            (if needs_routing { (time + ROUTING_NANOSECONDS) * FOURTH_LAUNCH_HANDICAP } else { time }, gemms)
-        });
-        let (_, gemms) = totals.min_by(|a, b| a.0.total_cmp(&b.0)).expect("a selector has candidates");
-        gemms.map(|(_, index)| index)
+        let time =
+            |(variant, cost): (&&Variant, _)| Work::new(&self.machine, variant, &self.gemms, &load).nanoseconds(cost);
+        let times = self.candidates.iter().zip(&self.costs).map(time).enumerate();
+        let (choice, _) = times.min_by(|a, b| a.1.total_cmp(&b.1)).expect("a selector has candidates");
+        self.last.store((tokens as u64) << 8 | choice as u64, Ordering::Relaxed);
+        choice
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::routing::is_self_routed;
     use super::*;
 
     const H100: Machine = Machine {
@@ -199,14 +172,14 @@ mod tests {
         assert!(families(machine, GEMM, &["hopper"]).unwrap_err().to_string().contains("hopper"));
     }
 
-    fn chosen(machine: Machine, experts: usize, tokens: usize) -> [&'static Variant; 2] {
+    fn chosen(machine: Machine, experts: usize, tokens: usize) -> &'static Variant {
         let gemm = |channels, depth| Gemm { channels, depth, int8_activations: false, ..GEMM };
         let selector = Selector::new(machine, [gemm(5760, 2880), gemm(2880, 2880)], experts, 4, &[]).unwrap();
         let choice = selector.choose(tokens);
         assert_eq!(selector.choose(tokens), choice, "the remembered answer differs");
         selector.choose(tokens + 1000);
         assert_eq!(selector.choose(tokens), choice, "another answer was remembered");
-        choice.map(|index| selector.candidates()[index])
+        selector.candidates()[choice]
     }
 
     #[test]
@@ -218,18 +191,14 @@ mod tests {
     }
 
     #[test]
-    fn both_tiles_have_the_same_rows_and_decoding_routes_itself() {
-        for tokens in (1..=20).chain([100, 1000, 10_000]) {
-            let [fc1, fc2] = chosen(H100, 32, tokens);
-            assert_eq!(fc1.rows, fc2.rows);
-            assert_eq!(is_self_routed(tokens, 32, &[fc1, fc2]), tokens <= 16);
-        }
+    fn a_few_tokens_need_no_routing_launch() {
+        assert!((1..=8).all(|tokens| is_self_routed(tokens, 32, chosen(H100, 32, tokens))));
     }
 
     #[test]
     fn the_tile_follows_the_rows_per_expert_and_not_the_tokens() {
-        assert!(chosen(H100, 8, 1024).iter().all(|v| v.needs_sm90a() && v.rows >= 128));
-        assert!(chosen(H100, 1024, 1024).iter().all(|v| v.rows <= 32));
+        assert!(chosen(H100, 8, 1024).needs_sm90a() && chosen(H100, 8, 1024).rows >= 128);
+        assert!(chosen(H100, 1024, 1024).rows <= 32);
     }
 
     #[test]

@@ -2,8 +2,7 @@
 
 use std::fmt::Write;
 
-use onnxruntime_ep_nibble::plan::cost::{Coefficients, Layer, Load, ROUTING_NANOSECONDS, Work, fitted};
-use onnxruntime_ep_nibble::plan::routing::is_self_routed;
+use onnxruntime_ep_nibble::plan::cost::{Coefficients, Layer, Load, Work, fitted};
 use onnxruntime_ep_nibble::plan::tile::{Machine, Selector};
 use onnxruntime_ep_nibble::plan::variants::{VARIANTS, Variant};
 
@@ -18,9 +17,7 @@ pub fn candidates(machine: Machine, shape: &Shape) -> Result<Vec<&'static Varian
 }
 
 struct Observation {
-    gemms: Vec<Work>,
-    /// What the layer takes beside its GEMMs.
-    around: f32,
+    work: Work,
     nanoseconds: f32,
     weight: f32,
 }
@@ -30,37 +27,34 @@ impl Observation {
     fn new(machine: &Machine, variant: &Variant, sample: &Sample, best: f32) -> Self {
         let Sample { shape, tokens, micros, .. } = *sample;
         let load = Load { tokens, experts: shape.experts, top_k: shape.top_k };
-        let is_moe = shape.experts > 1;
-        let gemms = shape.gemms();
-        let gemms =
-            gemms.iter().enumerate().map(|(i, gemm)| Work::new(machine, variant, gemm, &load, is_moe && i == 0));
-        // The combine and the routing cost every variant alike, so an estimate will do.
-        let combine =
-            1000.0 + (tokens * shape.top_k * shape.hidden * 4) as f32 / (20.0 * machine.multiprocessors as f32);
-        let routing = if is_self_routed(tokens, shape.experts, &[variant]) { 0.0 } else { ROUTING_NANOSECONDS };
         Self {
-            gemms: gemms.collect(),
-            around: if is_moe { combine + routing } else { 0.0 },
+            work: Work::new(machine, variant, &shape.gemms(), &load),
             nanoseconds: micros * 1e3,
             // The choice is decided among the variants that are nearly the best.
-            weight: (best / micros).powi(3).max(0.02),
+            weight: (best / micros).powi(5).max(0.02),
         }
     }
 }
 
+/// Where the search starts.
+const GUESS: Times = [1500.0, 150.0, 60.0, 2.0, 30.0, 400.0, 10.0, 20.0, 45.0];
+/// How strongly each time is drawn to its guess. It settles those that the samples leave open; the last, the memory's,
+/// could otherwise be traded for a step's, and would then mislead on int8 weights.
+const PULL: Times = [1e-4, 1e-4, 1e-4, 1e-4, 1e-4, 1e-4, 1e-4, 1e-4, 1e-2];
+
 fn loss(observations: &[Observation], resident: usize, times: Times) -> f32 {
     let cost = Coefficients::new(resident, times);
     let error = |seen: &Observation| {
-        let estimate = seen.around + seen.gemms.iter().map(|work| work.nanoseconds(&cost)).sum::<f32>();
         // Not squared, so that a disturbed sample has little say.
-        seen.weight * (estimate / seen.nanoseconds).ln().hypot(0.02)
+        seen.weight * (seen.work.nanoseconds(&cost) / seen.nanoseconds).ln().hypot(0.02)
     };
-    observations.iter().map(error).sum::<f32>() / observations.iter().map(|seen| seen.weight).sum::<f32>()
+    let drift: f32 = (0..times.len()).map(|i| PULL[i] * (times[i] / GUESS[i]).ln().abs()).sum();
+    drift + observations.iter().map(error).sum::<f32>() / observations.iter().map(|seen| seen.weight).sum::<f32>()
 }
 
 /// A pattern search that scales one time, or trades two, in ever smaller steps.
 fn descend(observations: &[Observation], resident: usize) -> (f32, Times) {
-    let mut times = [1500.0, 150.0, 60.0, 2.0, 0.2, 400.0, 10.0, 20.0, 45.0];
+    let mut times = GUESS;
     let mut least = loss(observations, resident, times);
     for factor in [2.0f32, 1.4, 1.15, 1.05, 1.02] {
         for _ in 0..30 {
@@ -113,8 +107,8 @@ pub fn source(sweep: &Sweep) -> Result<String> {
     for (variant, layer) in VARIANTS.iter().flat_map(|variant| [(variant, Layer::Dense), (variant, Layer::Moe)]) {
         let name = variant.name();
         let cost = fit(sweep, variant, layer).or_else(|| fitted(&name, layer));
-        if let Some(Coefficients { resident, launch, latency, step, block, kib }) = cost {
-            let times = [&[launch, latency][..], &step, &block, &[kib]].concat();
+        if let Some(Coefficients { resident, launch, latency, step, tail, block, kib }) = cost {
+            let times = [&[launch, latency][..], &step, &[tail], &block, &[kib]].concat();
             writeln!(text, "    ({name:?}, Layer::{layer:?}, Coefficients::new({resident}, {times:.2?})),")?;
         }
     }
