@@ -140,6 +140,8 @@ impl GemmWork {
     /// `gathers` says whether the rows are picked out of the tokens, as FC1's are.
     fn new(machine: &Machine, variant: &Variant, gemm: &Gemm, load: &Load, gathers: bool, self_routed: bool) -> Self {
         let (tiles, rows) = load.tiles(variant);
+        // A dense tile on Hopper fills all of its rows in shared memory, however few it multiplies.
+        let rows = if variant.needs_sm90a() && load.experts == 1 { rows.midpoint(variant.rows as f32) } else { rows };
         let (splits, blocks_per_tile) = match variant.family {
             Family::Quant { splits, .. } => (splits, 1),
             Family::Hopper { splits } => (splits, splits),
