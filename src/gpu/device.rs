@@ -98,7 +98,6 @@ impl Device {
             return Err(Error::Runtime(format!("the kernel library holds no code for {name} (sm_{capability})")));
         }
         let machine = Machine {
-            capability: info.capability as usize,
             multiprocessors: info.multiprocessors as usize,
             shared_bytes_per_block: info.shared_bytes_per_block as usize,
             shared_bytes_per_multiprocessor: info.shared_bytes_per_multiprocessor as usize,

@@ -99,9 +99,9 @@ impl Moe {
         let scratch = lease.pointer();
 
         let [fc1, fc2] = self.gemms.choose(tokens);
-        let choice = self.choice(chunk);
-        let self_routed = is_self_routed(tokens, experts, fc1.variant());
-        let route = (!self_routed).then(|| route(choice, scratch, &layout, fc1.variant()));
+        let (choice, variant, precision) = (self.choice(chunk), fc1.variant(), fc1.precision());
+        let self_routed = is_self_routed(tokens, experts, variant);
+        let route = (!self_routed).then(|| route(choice, scratch, &layout, variant));
         let grouping = grouping(choice, route.as_ref());
         let inner = Rows::padded(scratch.at(layout.inner), float, inter, tokens * top_k);
         // In f32, because one expert's output may pass the f16 range although its weighted share does not.
@@ -109,12 +109,12 @@ impl Moe {
 
         // SAFETY: as `run`, and the lease covers the layout.
         unsafe {
-            let input = chunk.x.for_gemm(device, stream, scratch, layout.input, fc1.precision())?;
+            let input = chunk.x.for_gemm(device, stream, scratch, layout.input, precision)?;
             if let Some(route) = &route {
                 library.check((library.route)(device.queue(stream), route))?;
             }
             fc1.launch(context, input, grouping, inner)?;
-            let input = inner.for_gemm(device, stream, scratch, layout.staged_inner, fc2.precision())?;
+            let input = inner.for_gemm(device, stream, scratch, layout.staged_inner, precision)?;
             fc2.launch(context, input, grouping.next(), outputs)?;
             library.check((library.combine)(device.queue(stream), &combine(choice, route.as_ref(), outputs, chunk.y)))
         }
@@ -136,7 +136,7 @@ impl Moe {
     }
 }
 
-fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, fc1: &Variant) -> abi::Route {
+fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, variant: &Variant) -> abi::Route {
     let routes = choice.tokens * choice.top_k;
     abi::Route {
         choice,
@@ -145,9 +145,9 @@ fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, fc1: &Varian
         rows_of_routes: scratch.at(layout.rows_of_routes),
         tokens_of_rows: scratch.at(layout.tokens_of_rows),
         tiles: scratch.at(layout.tiles),
-        tile_rows: int(fc1.rows),
-        tile_slots: int(tile_slots(routes as usize, fc1.rows, choice.experts as usize)),
-        even_tiles: fc1.needs_sm90a().into(),
+        tile_rows: int(variant.rows),
+        tile_slots: int(tile_slots(routes as usize, variant.rows, choice.experts as usize)),
+        even_tiles: variant.needs_sm90a().into(),
     }
 }
 

@@ -18,7 +18,7 @@ pub struct Coefficients {
     pub step: [f32; 2],
     /// Per step of a block, for the last blocks, which run with too few others to use the memory's bandwidth.
     pub tail: f32,
-    /// The same for a block's start and end: a constant, then per row, then per 64 logits if it routes itself.
+    /// A block's start and end: a constant, then per row, then per 64 logits if it routes itself.
     pub block: [f32; 3],
     /// Per KiB that a multiprocessor's share of the memory's bandwidth brings in.
     pub kib: f32,
@@ -152,8 +152,8 @@ impl GemmWork {
         // A cluster stays within one group of multiprocessors, of which an odd size leaves some over.
         let blocks = if blocks_per_tile > 2 { blocks / 0.85 } else { blocks };
         let doubt = if load.tokens > 1 && load.experts > load.top_k { 0.05 } else { 0.0 };
-        // The driver keeps 1 KiB of shared memory per block.
         let held_rows = if variant.rows == 8 { load.tokens.min(8) } else { variant.rows };
+        // The driver keeps 1 KiB of shared memory per block.
         let footprint = shared_bytes(variant, gemm.form, held_rows).unwrap_or(0) + 1024;
         // Int8 kernels pay for every group of a step, and for a pass that quantizes their input.
         let int8 = variant.family == Family::W4a8;

@@ -9,8 +9,6 @@ use crate::error::{Error, Result};
 /// What the planner knows of a GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Machine {
-    /// 90 for sm_90.
-    pub capability: usize,
     pub multiprocessors: usize,
     pub shared_bytes_per_block: usize,
     pub shared_bytes_per_multiprocessor: usize,
@@ -132,7 +130,6 @@ mod tests {
     use super::*;
 
     const H100: Machine = Machine {
-        capability: 90,
         multiprocessors: 132,
         shared_bytes_per_block: 227 << 10,
         shared_bytes_per_multiprocessor: 228 << 10,
@@ -204,7 +201,6 @@ mod tests {
     #[test]
     fn a_gpu_with_less_shared_memory_gets_only_what_fits() {
         let sm86 = Machine {
-            capability: 86,
             multiprocessors: 82,
             shared_bytes_per_block: 99 << 10,
             shared_bytes_per_multiprocessor: 100 << 10,

@@ -35,12 +35,12 @@ impl fmt::Display for Sample {
 
 impl fmt::Display for Sweep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Machine { capability, multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor, has_sm90a } =
+        let Machine { multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor, has_sm90a } =
             self.machine;
         writeln!(f, "{}", self.device)?;
         writeln!(
             f,
-            "{capability} {multiprocessors} {shared_bytes_per_block} {shared_bytes_per_multiprocessor} {}",
+            "{multiprocessors} {shared_bytes_per_block} {shared_bytes_per_multiprocessor} {}",
             u8::from(has_sm90a)
         )?;
         self.samples.iter().try_for_each(|sample| writeln!(f, "{sample}"))
@@ -67,15 +67,9 @@ impl FromStr for Sweep {
     fn from_str(text: &str) -> Result<Self> {
         let mut lines = text.lines();
         let (Some(device), Some(facts)) = (lines.next(), lines.next()) else { return Err("the sweep is empty".into()) };
-        let ([capability, multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor, sm90a], _) =
-            fields(facts)?;
-        let machine = Machine {
-            capability,
-            multiprocessors,
-            shared_bytes_per_block,
-            shared_bytes_per_multiprocessor,
-            has_sm90a: sm90a != 0,
-        };
+        let ([multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor, sm90a], _) = fields(facts)?;
+        let machine =
+            Machine { multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor, has_sm90a: sm90a != 0 };
         Ok(Self { device: device.to_owned(), machine, samples: lines.map(sample).collect::<Result<_>>()? })
     }
 }
