@@ -1,6 +1,6 @@
 """A stand-in for the CUDA kernel library, on which the provider's device path runs without a GPU.
 
-docs/building.md says what it checks, and lists its settings.
+docs/testing.md says what it checks, and lists its settings.
 """
 
 from __future__ import annotations
