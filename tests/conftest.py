@@ -23,6 +23,7 @@ MARKERS = {
     "ep": "enters through the plugin provider",
     "custom_op": "enters through the custom-op library",
     "ort": "runs ONNX Runtime's own kernels",
+    "large": "needs gigabytes or minutes, and runs only with --large",
     "targets(*names)": "runs on these targets only",
     "alone(**environment)": "needs a new process with these variables, and the GPU to itself",
 }
@@ -30,6 +31,7 @@ MARKERS = {
 
 def pytest_addoption(parser):
     parser.addoption("--in-process", action="store_true", help="run kernels in pytest's process, for a debugger")
+    parser.addoption("--large", action="store_true", help="also run the tests that need gigabytes or minutes")
     parser.addoption("--shard", metavar="I/N", help="run every Nth selected test, from the Ith (counted from 0)")
 
 
@@ -51,6 +53,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--large"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("large")])
+        items[:] = [item for item in items if not item.get_closest_marker("large")]
     if shard := config.getoption("--shard"):
         index, count = map(int, shard.split("/"))
         items[:] = items[index::count]

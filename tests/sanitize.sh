@@ -19,7 +19,8 @@ for ((shard = 0; shard < shards; shard++)); do
   compute-sanitizer --tool "$tool" --error-exitcode 99 --print-limit 10 \
     "${PYTHON:-python3}" -u -m pytest -q -p no:cacheprovider --tb=short --in-process --shard "$shard/$shards" \
     -m "cuda and ep" tests/ops/test_cases.py::test_forced_at_tile_edges tests/ops/test_cases.py::test_planned \
-    tests/ops/test_sessions.py::test_chained_nodes "$@" >"$logs/$tool-$shard.log" 2>&1 &
+    tests/ops/test_sessions.py::test_chained_nodes tests/faults/test_{layout,numerics,shapes}.py \
+    "$@" >"$logs/$tool-$shard.log" 2>&1 &
   pids+=($!)
 done
 

@@ -52,8 +52,6 @@ def dense_formats():
     for (name, order), bits in product({"raw": 0, "sm80": 1, "sm90": 2}.items(), (4, 8)):
         layer = Dense(n=64, k=128, bits=bits, block=64, attributes={"weight_prepacked": order})
         yield f"int{bits}-{name}", Case(layer)
-        identity = change(A=lambda x: np.eye(*x.shape), scales=np.ones_like)
-        yield f"int{bits}-{name}-identity", Case(layer, (1, 128), identity, exact=True)
     yield "flat-scales", Case(Dense(zeros=True), edit=change(scales=np.ravel, zero_points=np.ravel))
     yield "default-bits", Case(Dense(attributes={"bits": None}))
     for level in (1, 2, 3):
@@ -68,7 +66,6 @@ def dense_shapes():
     yield "rank1", Case(Dense(), ((),))
     yield "rank3", Case(Dense(), ((2, 3), (3, 0), (1, 1)))
     yield "n1", Case(Dense(n=1), edit=edits.same_signs)
-    yield "n3-k72", Case(Dense(n=3, k=72, zeros=True), (1, 2, 17))
     yield "k1", Case(Dense(k=1, block=16))
     yield "one-block", Case(Dense(k=32, zeros=True))
     for name, dtype in TYPES.items():
@@ -79,8 +76,6 @@ def dense_shapes():
 
 
 def dense_numerics():
-    cancelling = change(A=lambda x: np.full_like(x, 256), scales=lambda s: np.full_like(s, 8), B=edits.opposite_halves)
-    yield "sums-past-f16", Case(Dense(n=16, k=4096), (1, 17), cancelling, exact=True)
     yield "f16-largest-scales", Case(Dense(), edit=scale(scales=2e6, A=1e-3))
     yield "f16-subnormal-scales", Case(Dense(), edit=scale(scales=1e-4, A=1e3))
     # Every group counts alike in the result, although the scales are far apart. Only the first can be lifted.
@@ -163,8 +158,6 @@ def expert_routing():
         yield f"{name}-large-logits", Case(layer, edit=scale(router_probs=200))
         nans = put((1, np.nan), (np.s_[4, 0], np.nan), (np.s_[6, -1], -np.nan))
         yield f"{name}-nan-logits", Case(layer, (8, 70), change(router_probs=nans))
-    infinities = put((0, -np.inf), (1, np.inf), (np.s_[2, 5], np.inf))
-    yield "infinite-logits", Case(small, (5, 70), change(router_probs=infinities), unspecified_rows=3)
     yield "ties", Case(small, edit=fill(router_probs=1))
     yield "ties-of-signed-zeros", Case(small, edit=change(router_probs=edits.signed_zeros))
     yield "ties-among-many", Case(replace(small, experts=100), edit=change(router_probs=np.round))
@@ -185,8 +178,6 @@ def expert_routing():
 def expert_shapes():
     yield "no-tokens", Case(Experts(), (0, 2, 0))
     yield "rank3", Case(Experts(), ((2, 3), (0, 4), (1, 1)))
-    yield "hidden96", Case(Experts(hidden=96, inter=160), (1, 63, 64, 65))
-    yield "hidden192-block64", Case(Experts(hidden=192, block=64), (1, 63, 64, 65))
     for name, dtype in TYPES.items():
         yield f"{name}-hidden50", Case(Experts(hidden=50, inter=38, dtype=dtype, block=None, zeros=True, bias=True))
         yield f"{name}-unquantized-hidden45", Case(Experts(hidden=45, inter=27, dtype=dtype, bits=None, bias=True))
@@ -196,8 +187,6 @@ def expert_shapes():
 
 
 def expert_numerics():
-    huge = Experts(hidden=64, inter=64, experts=2, activation="relu", bias=True)
-    yield "expert-output-past-f16", Case(huge, (1, 17), edits.one_huge_expert, exact=True)
     for name, dtype in (("f32", F32), ("bf16", BF16)):
         layer = Experts(dtype=dtype, activation="relu")
         yield f"{name}-graded-rows", Case(layer, edit=change(input=graded(1e20)))
@@ -231,7 +220,6 @@ def every_operator():
         yield f"{kind}-level4-nan-rows", Case(layer, (7, 40), change(A=nans, input=nans), LEVEL4)
         yield f"{kind}-zero-rows", Case(replace(layer, bias=False), edit=change(A=put((0, 0)), input=put((0, 0))))
         yield f"{kind}-fed-weights", Case(layer, (1, 1, 20), fed_weights=True)
-        yield f"{kind}-prepacking-off", Case(layer, config={"session.disable_prepacking": "1"})
 
 
 def tile_edges():

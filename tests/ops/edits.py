@@ -66,18 +66,6 @@ def near_rivals(logits):
     return sizes * np.where(np.arange(len(logits)) % 2, -1, 1)[:, None]
 
 
-def opposite_halves(codes):
-    """Weights of +7 along the first half of K, and -7 along the second."""
-    half = codes.shape[1] // 2
-    return put((np.s_[:, :half], 0xFF), (np.s_[:, half:], 0x11))(codes)
-
-
-def one_huge_expert(tensors):
-    """Expert 0 yields 64 * 16 * 7 * 16 = 114688, past f16's range, and expert 1 zero. Each has half the weight."""
-    fill(fc1_experts_weights=0x88, fc1_experts_bias=16, fc2_scales=16, fc2_experts_bias=0, router_probs=0)(tensors)
-    change(fc2_experts_weights=put((0, 0xFF), (1, 0x88)))(tensors)
-
-
 def central_zeros(tensors):
     """Zero points of 6 to 9, near the mean of the random int4 codes, as a quantizer's are.
 

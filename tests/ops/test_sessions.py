@@ -1,4 +1,4 @@
-"""Behaviour beyond one node and one run: chains, repeats, threads and host tensors."""
+"""Behaviour beyond one node and one run: chains, a new thread and host tensors."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,15 +12,7 @@ from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, Dense, Experts,
 from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance
 from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, bind, captured_log
 
-from .checks import assert_close, model_of, run
-
-LAYERS = {
-    "dense": Dense(n=96, k=1024),
-    "dense-level4": Dense(n=96, k=1024, dtype=F32, attributes={"accuracy_level": 4}),
-    "experts": Experts(hidden=128, inter=64, experts=16, top_k=4, dtype=BF16),
-    "experts-f32": Experts(hidden=128, inter=64, experts=16, top_k=4, dtype=F32),
-    "unquantized": Experts(hidden=128, inter=64, experts=16, top_k=4, bits=None),
-}
+from .checks import assert_close, model_of
 
 
 class Chain:
@@ -72,35 +64,6 @@ def test_chained_nodes(target, dtype, rows):
         assert_close(tensors[output], expected, tolerance(dtype, on_gpu=target.on_gpu), output)
     last = chain.run(target, x, [chain.last])[chain.last]
     assert last.tobytes() == tensors[chain.last].tobytes(), "the result changes when ORT may reuse the buffers between"
-
-
-@pytest.mark.parametrize("rows", [1, 600])
-@pytest.mark.parametrize("layer", LAYERS)
-def test_runs_repeat_bit_for_bit(target, layer, rows):
-    rng = np.random.default_rng(0)
-    node, feeds, other = LAYERS[layer].node(rng), LAYERS[layer].feeds(rng, rows), LAYERS[layer].feeds(rng, 9)
-    results = set()
-    for _ in range(2):
-        session = target.session(model_of(node, feeds))
-        for _ in range(10 if target.backend == "cuda" else 2):
-            output = run(target, session, node, feeds)
-            results.add(output.tobytes())
-            run(target, session, node, other)  # leaves other values in the scratch memory
-    assert np.isfinite(output.astype(F32)).all(), "the output is not finite"
-    assert len(results) == 1, f"{len(results)} different results"
-
-
-@pytest.mark.parametrize("layer", ["dense", "experts", "unquantized"])
-def test_threads_share_a_session(target, layer):
-    rng = np.random.default_rng(0)
-    node, jobs = LAYERS[layer].node(rng), [LAYERS[layer].feeds(rng, rows) for rows in (1, 2, 5, 17, 40, 90)]
-    session = target.session(model_of(node, jobs[0]))
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        outputs = list(pool.map(lambda feeds: [run(target, session, node, feeds) for _ in range(8)], jobs))
-    for feeds, repeats in zip(jobs, outputs, strict=True):
-        expected = evaluate(fed(node, feeds))
-        for found in repeats:
-            assert_close(found, expected, tolerance(found.dtype, on_gpu=target.on_gpu), f"{len(found)} rows")
 
 
 @pytest.mark.targets("cuda-ep", "mock-ep")

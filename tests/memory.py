@@ -1,0 +1,110 @@
+"""Measures and limits the memory of the host and of a device, and gives sessions something to fill it with."""
+
+import contextlib
+import ctypes
+import os
+import re
+import resource
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from onnxruntime_ep_nibble.harness.graph import Graph
+from onnxruntime_ep_nibble.harness.layers import F16, Dense, Experts
+
+from .ops.checks import assert_matches, model_of
+
+MIB = 1 << 20
+OUT_OF_MEMORY = "out of (device )?memory"
+LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+def host_bytes(field):
+    """A size in this process's status, such as RssAnon."""
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def resident_bytes():
+    """Without what the C allocator merely caches, and without mapped files."""
+    LIBC.malloc_trim(0)
+    return host_bytes("RssAnon")
+
+
+@contextlib.contextmanager
+def host_leaving(spare_bytes):
+    """Allocations fail once the process has `spare_bytes` more of writable memory."""
+    LIBC.malloc_trim(0)
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (host_bytes("VmData") + int(spare_bytes), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+class Driver:
+    """The CUDA driver's own account of device 0."""
+
+    def __init__(self):
+        self._library = ctypes.CDLL("libcuda.so.1")
+        context = ctypes.c_void_p()
+        self._call("cuInit", 0)
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+        self._call("cuCtxSetCurrent", context)
+
+    def _call(self, name, *arguments):
+        status = getattr(self._library, name)(*arguments)
+        assert status == 0, f"{name} returned {status}"
+
+    def free_bytes(self):
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        self._call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+        return free.value
+
+    @contextlib.contextmanager
+    def leaving(self, spare_bytes):
+        pointer = ctypes.c_uint64()
+        self._call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(self.free_bytes() - spare_bytes))
+        try:
+            yield
+        finally:
+            self._call("cuMemFree_v2", pointer)
+
+
+def mock_capacity(size):
+    return mock.patch.dict(os.environ, NIBBLE_MOCK_MEMORY_BYTES=str(int(size)))
+
+
+def nearly_full(target):
+    return Driver().leaving(96 * MIB) if target.backend == "cuda" else mock_capacity(96 * MIB)
+
+
+def small_session(target, layer):
+    """A session that has run once, with its node and those inputs."""
+    rng = np.random.default_rng(0)
+    node, feeds = layer.node(rng), layer.feeds(rng, 3)
+    session = target.session(model_of(node, feeds))
+    assert_matches(target, session, node, feeds)
+    return session, node, feeds
+
+
+def large_model(folder):
+    """About 300 MiB of weights with the widths of gpt-oss and Granite, in several formats, and their size."""
+    layers = [
+        Experts(hidden=2880, inter=2880, experts=4, bias=True),
+        Experts(hidden=1024, inter=512, experts=32, zeros=True, cuda_shape=True),
+        Experts(hidden=1024, inter=512, experts=8, bits=None),
+        Dense(n=1024, k=1024),
+    ]
+    rng, graph, size = np.random.default_rng(0), Graph(folder), 0
+    for kind, layer in enumerate(layers):
+        node, wires = layer.node(rng), {}
+        for role, like in layer.feeds(rng, 1).items():
+            wires[role] = f"{role}{kind}"
+            graph.input(wires[role], like)
+        for copy in range(3):
+            graph.add(f"node{kind}.{copy}", node, wires, f"y{kind}.{copy}")
+            graph.output(f"y{kind}.{copy}", F16)
+            size += sum(array.nbytes for array in node.inputs.values())
+    return graph.model(), size

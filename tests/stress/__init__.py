@@ -1,0 +1,1 @@
+"""Seeded tests of the library under load, abuse and want."""
