@@ -6,12 +6,13 @@ use super::shape::{at_most, product};
 use super::{Element, Node, Options};
 use crate::error::{Error, Result};
 use crate::problem::{self, MAX_WIDTH};
-use crate::quant::{Bits, IntValues, Matrix, Order, Projection, Values, Zeros};
+use crate::quant::native::{Code, Groups, NativeValues, NativeZeros, Packing, ScaleType};
+use crate::quant::{Matrix, Order, Projection, Values, Zeros};
 
 pub(super) struct Settings {
     n: usize,
     k: usize,
-    bits: usize,
+    code: Code,
     block: usize,
     order: Order,
     int8_activations: bool,
@@ -24,7 +25,7 @@ impl Settings {
         Ok(Self {
             n: attributes.size("N", None)?,
             k: attributes.size("K", None)?,
-            bits: attributes.int_among("bits", 4, &[2, 4, 8])? as usize,
+            code: integer_code(attributes.int_among("bits", 4, &[2, 4, 8])? as usize)?,
             block: attributes.block_size()?,
             order: [Order::Raw, Order::Sm80, Order::Sm90][order as usize],
             int8_activations: attributes.allow_int8(options.accuracy_level)?,
@@ -36,7 +37,7 @@ impl Settings {
     }
 
     fn block_bytes(&self) -> usize {
-        self.block / 8 * self.bits
+        self.block / 8 * self.code.bits()
     }
 
     /// Scales and zero points have a row per channel, and may be flat.
@@ -52,23 +53,33 @@ pub(super) fn check<'a>(node: &'a Node, options: &Options) -> Result<Checked<'a>
         return Err(Error::Unsupported("an empty input B is not supported".into()));
     }
     let settings = Settings::parse(node, options)?;
-    let Settings { n, k, block, order, int8_activations, .. } = settings;
+    let Settings { n, k, code, block, order, int8_activations } = settings;
     check_shapes(node, &settings)?;
-    let bits = check_support(node, &settings)?;
+    at_most("N", n, MAX_WIDTH)?;
+    at_most("K", k, MAX_WIDTH)?;
+    at_most("block_size", block, MAX_WIDTH)?;
     if order != Order::Raw {
-        expect_granule(codes, order, bits, n, k)?;
+        expect_granule(codes, order, code, n, k)?;
         if !k.is_multiple_of(block) {
             return Err(codes.mismatch(format_args!("K to be a multiple of block_size {block} when prepacked"), k));
         }
     }
-    let values = Values::Int(IntValues {
-        bits,
-        order,
+    let zeros = match node.optional("zero_points") {
+        None => NativeZeros::None,
+        Some(zeros) if zeros.input.element == Element::U8 => NativeZeros::Packed(Zeros::PerBlock(zeros.bytes())),
+        Some(zeros) => NativeZeros::Float(zeros.floats()?),
+    };
+    let scales = node.required("scales")?.floats()?;
+    let values = Values::quantized(NativeValues {
+        code,
+        packing: Packing::AlongDepth { order, row_bytes: settings.blocks() * settings.block_bytes() },
         block: Some(block),
-        row_bytes: settings.blocks() * settings.block_bytes(),
         codes: codes.bytes(),
-        scales: node.required("scales")?.floats()?,
-        zeros: node.optional("zero_points").map(|zeros| Zeros::PerBlock(zeros.bytes())),
+        scale_type: ScaleType::Float(scales.kind),
+        scales: scales.bytes,
+        global_scales: None,
+        zeros,
+        groups: node.optional("g_idx").map(|groups| Groups(group_entries(groups, k))),
     });
     let bias = node.optional("bias").map(Named::floats).transpose()?;
     let problem = problem::Dense { float: node.required("A")?.floats()?.kind, n, k, int8_activations };
@@ -85,7 +96,7 @@ fn check_shapes(node: &Node, settings: &Settings) -> Result<()> {
     settings.expect_rows(node.required("scales")?, blocks)?;
     if let Some(zeros) = node.optional("zero_points") {
         let columns = match zeros.input.element {
-            Element::U8 => (blocks * settings.bits).div_ceil(8),
+            Element::U8 => (blocks * settings.code.bits()).div_ceil(8),
             Element::Float(_) => blocks,
             other => return Err(zeros.mismatch("uint8 or a floating-point type", other)),
         };
@@ -103,11 +114,17 @@ fn check_shapes(node: &Node, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
+/// Without those of the last block's padding.
+fn group_entries(groups: Named<'_>, depth: usize) -> &[[u8; 4]] {
+    let entries = groups.bytes().as_chunks().0;
+    &entries[..depth.min(entries.len())]
+}
+
 fn check_groups(groups: Named, settings: &Settings) -> Result<()> {
     let blocks = settings.blocks();
     groups.expect_element(Element::I32)?;
     groups.expect_shape(&[&[settings.k], &[product("input g_idx", &[blocks, settings.block])?]])?;
-    let values = groups.bytes().as_chunks().0.iter().map(|bytes| i32::from_le_bytes(*bytes));
+    let values = group_entries(groups, settings.k).iter().map(|bytes| i32::from_le_bytes(*bytes));
     match values.enumerate().find(|&(_, group)| !usize::try_from(group).is_ok_and(|group| group < blocks)) {
         Some((at, group)) => {
             Err(groups.mismatch(format_args!("groups from 0 to {}", blocks - 1), format_args!("{group} at index {at}")))
@@ -116,29 +133,25 @@ fn check_groups(groups: Named, settings: &Settings) -> Result<()> {
     }
 }
 
-fn check_support(node: &Node, settings: &Settings) -> Result<Bits> {
-    if node.optional("g_idx").is_some() {
-        return Err(Error::Unsupported("input g_idx is not supported".into()));
-    }
-    if node.optional("zero_points").is_some_and(|zeros| zeros.input.element != Element::U8) {
-        return Err(Error::Unsupported("floating-point zero_points are not supported".into()));
-    }
-    at_most("N", settings.n, MAX_WIDTH)?;
-    at_most("K", settings.k, MAX_WIDTH)?;
-    at_most("block_size", settings.block, MAX_WIDTH)?;
-    supported_bits(settings.bits)
-}
-
-pub(super) fn supported_bits(bits: usize) -> Result<Bits> {
+pub(super) fn integer_code(bits: usize) -> Result<Code> {
     match bits {
-        4 => Ok(Bits::Four),
-        8 => Ok(Bits::Eight),
-        _ => Err(Error::Unsupported(format!("{bits}-bit weights are not supported, only 4 and 8 bits"))),
+        2 => Ok(Code::Int2),
+        4 => Ok(Code::Int4),
+        8 => Ok(Code::Int8),
+        _ => Err(Error::Unsupported(format!("{bits}-bit weights are not supported, only 2, 4 and 8 bits"))),
     }
 }
 
 /// A CUDA order exists only for matrices made of whole tiles.
-pub(super) fn expect_granule(codes: Named, order: Order, bits: Bits, channels: usize, depth: usize) -> Result<()> {
+pub(super) fn expect_granule(codes: Named, order: Order, code: Code, channels: usize, depth: usize) -> Result<()> {
+    let bits = match code.plain() {
+        _ if order == Order::Raw => return Ok(()),
+        Some(bits) => bits,
+        None => {
+            let reason = format!("input {}: {}-bit weights in CUDA's prepacked order", codes.name, code.bits());
+            return Err(Error::Unsupported(format!("{reason} are not supported")));
+        }
+    };
     let (rows, columns) = order.granule(bits);
     if !channels.is_multiple_of(rows) || !depth.is_multiple_of(columns) {
         return Err(codes.mismatch(

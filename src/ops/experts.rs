@@ -1,13 +1,15 @@
 //! The weights of a `QMoE` or `MoE` node: which sizes and byte order their shapes mean, and views of them.
 
 use super::checked::count_rows;
-use super::dense::{expect_granule, supported_bits};
+use super::dense::expect_granule;
+use super::expert_format::{Quantization, Shaped};
 use super::node::Named;
 use super::shape::product;
 use super::{Element, Node, Shape};
 use crate::error::{Error, Result};
 use crate::float::Float;
-use crate::quant::{IntValues, Matrix, Order, Projection, Values, Zeros};
+use crate::quant::native::{NativeValues, NativeZeros, Packing, ScaleType};
+use crate::quant::{Matrix, Projection, Values, Zeros};
 
 /// Where the gate and up channels are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,15 +19,6 @@ pub(super) enum Gating {
     Halves,
     /// The gate is FC1 and up is FC3.
     Separate,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Quantization {
-    /// 2, 4 or 8 by the time that shapes are read.
-    pub bits: usize,
-    pub block: Option<usize>,
-    /// `None` where neither the node nor the user says.
-    pub order: Option<Order>,
 }
 
 /// One way to read the shapes of a node's weights.
@@ -38,6 +31,8 @@ pub(super) struct Layout {
     quantization: Option<Quantization>,
     /// Codes are declared as `[E, K, N/pack]`, as CUDA exports do, not as `[E, N, K/pack]`.
     transposed: bool,
+    /// The other declaration fits as well.
+    square: bool,
 }
 
 /// The inputs of FC1, FC2 or FC3.
@@ -45,6 +40,7 @@ struct Inputs<'a> {
     weights: Named<'a>,
     scales: Option<Named<'a>>,
     zeros: Option<Named<'a>>,
+    global_scales: Option<Named<'a>>,
     bias: Option<Named<'a>>,
 }
 
@@ -54,6 +50,8 @@ impl<'a> Inputs<'a> {
             weights: node.required(&format!("fc{fc}_experts_weights"))?,
             scales: quantized.then(|| node.required(&format!("fc{fc}_scales"))).transpose()?,
             zeros: node.optional(&format!("fc{fc}_zero_points")),
+            // FC3 is the other half of FC1, and the schema gives it no global scale of its own.
+            global_scales: node.optional(if fc == 2 { "fc2_global_scale" } else { "fc1_global_scale" }),
             bias: node.optional(&format!("fc{fc}_experts_bias")),
         })
     }
@@ -80,7 +78,7 @@ pub(super) fn find_layout(
     gatings: &[Gating],
     quantization: Option<Quantization>,
 ) -> Result<Option<Layout>> {
-    check_types(node, quantization.is_some())?;
+    check_types(node, quantization)?;
     if node.weights().any(|(_, input)| input.shape.as_ref().and_then(Shape::known).is_none()) {
         return Ok(None);
     }
@@ -100,18 +98,12 @@ pub(super) fn find_layout(
             Err(fewest.expect("there is a reading").swap_remove(0))
         }
         [only] => Ok(Some(only)),
-        [raw, ..] if quantization.is_some_and(|quantization| quantization.order.is_some()) => Ok(Some(raw)),
-        // CUDA exports are never f32.
-        [raw, ..] if node.required("input")?.floats()?.kind == Float::F32 && !node.widened => Ok(Some(raw)),
-        _ => Err(Error::Invalid(
-            "input fc1_experts_weights: the shapes fit both raw and CUDA-prepacked weights, and the node has no \
-             weights_prepacked attribute; set the option weights_layout=raw|cuda"
-                .into(),
-        )),
+        [raw, ..] => Ok(Some(Layout { square: true, ..raw })),
     }
 }
 
-fn check_types(node: &Node, quantized: bool) -> Result<()> {
+fn check_types(node: &Node, quantization: Option<Quantization>) -> Result<()> {
+    let (quantized, fp4_scales) = (quantization.is_some(), quantization.and_then(|format| format.kind.fp4_scales()));
     let has_fc3 = node.optional("fc3_experts_weights").is_some();
     let mut fc3_inputs = node.op.inputs().iter().filter(|name| name.starts_with("fc3_"));
     if let (false, Some(stray)) = (has_fc3, fc3_inputs.find_map(|name| node.optional(name))) {
@@ -119,12 +111,21 @@ fn check_types(node: &Node, quantized: bool) -> Result<()> {
     }
     let weight_type = if quantized { Element::U8 } else { node.required("input")?.input.element };
     for fc in 1..=2 + usize::from(has_fc3) {
-        let Inputs { weights, scales, zeros, bias } = Inputs::of(node, fc, quantized)?;
+        let Inputs { weights, scales, zeros, bias, .. } = Inputs::of(node, fc, quantized)?;
         weights.expect_element(weight_type)?;
         zeros.map(|zeros| zeros.expect_element(Element::U8)).transpose()?;
         bias.map(Named::floats).transpose()?;
         if let Some(scales) = scales {
-            scales.expect_element(Element::Float(node.required("fc1_scales")?.floats()?.kind))?;
+            let float = || node.required("fc1_scales")?.floats().map(|scales| Element::Float(scales.kind));
+            scales.expect_element(fp4_scales.map_or_else(float, Ok)?)?;
+        }
+        if let (Some(_), Some(zeros)) = (fp4_scales, zeros) {
+            return Err(zeros.mismatch("none with FP4 weights", "one"));
+        }
+    }
+    if fp4_scales.is_some() {
+        for name in ["fc1_global_scale", "fc2_global_scale"] {
+            node.required(name)?.expect_element(Element::Float(Float::F32))?;
         }
     }
     Ok(())
@@ -140,7 +141,7 @@ impl Layout {
             1 => (depth, channels.div_ceil(gating.fc1_channels_per_output())),
             _ => (channels, depth),
         };
-        Self { experts, hidden, inter, gating, quantization, transposed }
+        Self { experts, hidden, inter, gating, quantization, transposed, square: false }
     }
 
     /// The channels and the depth of FC1, FC2 or FC3.
@@ -170,12 +171,13 @@ impl Layout {
         let experts = self.experts;
         let mut verdicts = Vec::new();
         for fc in 1..=if self.gating == Gating::Separate { 3 } else { 2 } {
-            let Inputs { weights, scales, zeros, bias } = self.inputs(node, fc)?;
+            let Inputs { weights, scales, zeros, global_scales, bias } = self.inputs(node, fc)?;
             let (channels, depth) = self.sizes(fc);
             let (rows, columns) = if self.transposed { (depth, channels) } else { (channels, depth) };
             verdicts.push(weights.expect_shape(&[&[experts, rows, self.packed(columns)]]).map(drop));
             verdicts.extend(scales.map(|scales| self.check_scales(scales, channels, depth)));
             verdicts.extend(zeros.map(|zeros| self.zeros(zeros, channels, depth).map(drop)));
+            verdicts.extend(global_scales.map(|scales| scales.expect_shape(&[&[experts]]).map(drop)));
             verdicts.extend(bias.map(|bias| bias.expect_shape(&[&[experts, channels]]).map(drop)));
         }
         verdicts.push(count_rows(node.required("input")?, self.hidden).map(drop));
@@ -204,25 +206,51 @@ impl Layout {
     }
 
     fn matrix<'a>(&self, node: &'a Node, fc: usize) -> Result<Matrix<'a>> {
-        let Inputs { weights, scales, zeros, bias } = self.inputs(node, fc)?;
+        let Inputs { weights, scales, zeros, global_scales, bias } = self.inputs(node, fc)?;
         let (channels, depth) = self.sizes(fc);
         let values = match self.quantization.zip(scales) {
             None => Values::Float(weights.floats()?),
-            Some((Quantization { bits, block, order }, scales)) => {
-                let bits = supported_bits(bits)?;
-                let order = order.unwrap_or(if self.transposed { Order::Sm80 } else { Order::Raw });
-                expect_granule(weights, order, bits, channels, depth)?;
-                let row_bytes = self.packed(depth);
-                let stored = weights.dims().map_or(0, |dims| dims[1] * dims[2]);
-                if stored != channels * row_bytes {
-                    return Err(weights.mismatch("channels that fill whole bytes", format_args!("K = {depth}")));
-                }
+            Some((quantization, scales)) => {
                 let zeros = zeros.map(|zeros| self.zeros(zeros, channels, depth)).transpose()?;
-                let (codes, scales) = (weights.bytes(), scales.floats()?);
-                Values::Int(IntValues { bits, order, block, row_bytes, codes, scales, zeros })
+                Values::quantized(NativeValues {
+                    code: quantization.code()?,
+                    packing: self.packing(node, quantization, weights, channels, depth)?,
+                    block: quantization.block,
+                    codes: weights.bytes(),
+                    scale_type: match scales.input.element {
+                        Element::E8m0 => ScaleType::E8m0,
+                        Element::E4m3 => ScaleType::E4m3,
+                        _ => ScaleType::Float(scales.floats()?.kind),
+                    },
+                    scales: scales.bytes(),
+                    global_scales: global_scales.map(Named::floats).transpose()?,
+                    zeros: zeros.map_or(NativeZeros::None, NativeZeros::Packed),
+                    groups: None,
+                })
             }
         };
         Ok(Matrix { experts: self.experts, channels, depth, values, bias: bias.map(Named::floats).transpose()? })
+    }
+
+    fn packing(&self, node: &Node, format: Quantization, weights: Named, n: usize, k: usize) -> Result<Packing> {
+        let shaped = match (self.square, self.transposed) {
+            (true, _) => Shaped::Either,
+            (_, true) => Shaped::Transposed,
+            (_, false) => Shaped::Raw,
+        };
+        let stored = weights.dims().map_or(0, |dims| dims[1] * dims[2]);
+        let Some(order) = format.order(node, shaped)? else {
+            if !n.is_multiple_of(2) || stored != n / 2 * k {
+                return Err(weights.mismatch("channels that pair up in whole bytes", format_args!("N = {n}, K = {k}")));
+            }
+            return Ok(Packing::AlongChannels);
+        };
+        expect_granule(weights, order, format.code()?, n, k)?;
+        let row_bytes = self.packed(k);
+        if stored != n * row_bytes {
+            return Err(weights.mismatch("channels that fill whole bytes", format_args!("K = {k}")));
+        }
+        Ok(Packing::AlongDepth { order, row_bytes })
     }
 
     /// FC1, with FC3 if there is one, and FC2.

@@ -3,6 +3,7 @@
 mod attributes;
 mod checked;
 mod dense;
+mod expert_format;
 mod experts;
 mod moe;
 mod node;

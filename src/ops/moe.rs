@@ -2,13 +2,12 @@
 
 use super::attributes::mismatch;
 use super::checked::{Checked, count_rows, expect_routing};
-use super::dense::supported_bits;
-use super::experts::{self, Gating, Quantization};
+use super::expert_format::{self, Quantization};
+use super::experts::{self, Gating};
 use super::shape::at_most;
 use super::{Attributes, Element, Node, Op, Options};
 use crate::error::{Error, Result};
 use crate::problem::{self, Activation, Function, Gate, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, Routing};
-use crate::quant::Order;
 
 const ACTIVATIONS: &[&str] = &["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"];
 const PLAIN_GATE: Gate =
@@ -34,7 +33,10 @@ impl Settings {
         let top_k = attributes.size("k", Some(1))?;
         let activation = attributes.text_among("activation_type", "relu", ACTIVATIONS)?;
         let (function, gate) = parse_activation(attributes, activation)?;
-        let quantization = (node.op == Op::QMoE).then(|| parse_quantization(attributes, options)).transpose()?;
+        let (quantization, foreign_format) = match node.op {
+            Op::QMoE => (Some(Quantization::parse(attributes, options)?), expert_format::foreign_format(node)?),
+            _ => (None, None),
+        };
         Ok(Self {
             top_k,
             routing: parse_routing(node, top_k)?,
@@ -42,7 +44,7 @@ impl Settings {
             gate,
             gatings: parse_gatings(node, activation)?,
             quantization,
-            foreign_format: foreign_format(node)?,
+            foreign_format,
             int8_activations: attributes.allow_int8(options.accuracy_level)? && quantization.is_some(),
         })
     }
@@ -105,46 +107,6 @@ fn parse_gatings(node: &Node, activation: &str) -> Result<Vec<Gating>> {
     }
 }
 
-fn parse_quantization(attributes: &Attributes, options: &Options) -> Result<Quantization> {
-    let order = match attributes.int_among("weights_prepacked", -1, &[-1, 0, 1])? {
-        0 => Some(Order::Raw),
-        1 => Some(Order::Sm80),
-        _ => options.weights_layout,
-    };
-    let block = match attributes.int("block_size")? {
-        None | Some(0 | -1) => None,
-        Some(_) => Some(attributes.block_size()?),
-    };
-    Ok(Quantization { bits: projection_bits(attributes, 1)?, block, order })
-}
-
-fn projection_bits(attributes: &Attributes, fc: usize) -> Result<usize> {
-    const WIDTHS: &[i64] = &[2, 3, 4, 8];
-    let common = attributes.int_among("expert_weight_bits", 4, WIDTHS)?;
-    Ok(attributes.int_among(&format!("fc{fc}_expert_weight_bits"), common, WIDTHS)? as usize)
-}
-
-fn foreign_format(node: &Node) -> Result<Option<String>> {
-    let attributes = &node.attributes;
-    let kind = attributes.text_among("quant_type", "int", &["int", "fp4", "nvfp4", "fp8", "wfp4afp8"])?;
-    let [fc1, fc2, fc3] = [1, 2, 3].map(|fc| projection_bits(attributes, fc));
-    let (fc1, fc2, fc3) = (fc1?, fc2?, fc3?);
-    let fc3_applies =
-        node.optional("fc3_experts_weights").is_some() || attributes.0.contains_key("fc3_expert_weight_bits");
-    let mut scale_inputs = node.op.inputs().iter().filter(|name| name.contains("_global_") || name.contains("_act_"));
-    Ok(if kind != "int" {
-        Some(format!("quant_type {kind} is not supported, only int"))
-    } else if fc1 != fc2 || (fc3_applies && fc1 != fc3) {
-        let found = format!("fc1_expert_weight_bits {fc1}, fc2_expert_weight_bits {fc2}, fc3_expert_weight_bits {fc3}");
-        Some(format!("mixed widths are not supported: {found}"))
-    } else if fc1 == 3 {
-        supported_bits(fc1).err().map(|error| error.to_string())
-    } else {
-        let given = scale_inputs.find(|name| node.optional(name).is_some());
-        given.map(|name| format!("input {name} is not supported with integer weights"))
-    })
-}
-
 pub(super) fn check<'a>(node: &'a Node, options: &Options) -> Result<Option<Checked<'a>>> {
     let settings = Settings::parse(node, options)?;
     let Settings { top_k, routing, function, gate, quantization, int8_activations, .. } = settings;
@@ -158,7 +120,6 @@ pub(super) fn check<'a>(node: &'a Node, options: &Options) -> Result<Option<Chec
         return Err(Error::Unsupported(reason));
     }
     let Some(layout) = experts::find_layout(node, &settings.gatings, quantization)? else {
-        quantization.map(|quantization| supported_bits(quantization.bits)).transpose()?;
         return at_most("k", top_k, MAX_TOP_K).map(|()| None);
     };
     let experts::Layout { experts, hidden, inter, gating, .. } = layout;

@@ -85,6 +85,8 @@ pub enum Element {
     Float(Float),
     U8,
     I32,
+    E8m0,
+    E4m3,
     /// Any other type, by its number in ONNX.
     Other(u32),
 }
@@ -97,6 +99,8 @@ impl fmt::Display for Element {
             Self::Float(Float::Bf16) => f.write_str("bfloat16"),
             Self::U8 => f.write_str("uint8"),
             Self::I32 => f.write_str("int32"),
+            Self::E8m0 => f.write_str("float8e8m0"),
+            Self::E4m3 => f.write_str("float8e4m3fn"),
             Self::Other(number) => write!(f, "ONNX type {number}"),
         }
     }

@@ -2,6 +2,7 @@
 
 use super::Element;
 use super::checked::Checked;
+use crate::quant::native::{ScaleType, ZeroType};
 use crate::quant::{Format, Projection};
 
 pub(super) fn summarize(checked: &Checked) -> String {
@@ -19,13 +20,22 @@ pub(super) fn summarize(checked: &Checked) -> String {
     format!("type={element} {sizes} {} bias={bias} int8_activations={int8_activations}", storage(weights))
 }
 
-/// A block of 0 is a whole channel.
+/// The format in the file. A block of 0 is a whole channel.
 fn storage(weights: &Projection) -> String {
-    let layout = format!("layout={:?}", weights.order()).to_lowercase();
-    match weights.format() {
-        Format::Float(_) => layout,
-        Format::Int(int) => {
-            format!("bits={} block={} zero_points={} {layout}", int.bits.count(), int.block.unwrap_or(0), int.has_zeros)
+    let layout = weights.order().map_or("transposed".into(), |order| format!("{order:?}").to_lowercase());
+    let (bits, block, has_zeros, extras) = match (weights.native(), weights.format()) {
+        (None, Format::Float(_)) => return format!("layout={layout}"),
+        (None, Format::Int(int)) => (int.bits.count(), int.block, int.has_zeros, String::new()),
+        (Some(native), _) => {
+            let extras = [
+                (native.scale_type == ScaleType::E8m0, " format=mxfp4"),
+                (native.scale_type == ScaleType::E4m3, " format=nvfp4"),
+                (native.zeros == ZeroType::Float, " float_zero_points=true"),
+                (native.shuffled, " g_idx=true"),
+            ];
+            let extras = extras.into_iter().filter_map(|(applies, pair)| applies.then_some(pair)).collect();
+            (native.code.bits(), native.block, native.zeros != ZeroType::None, extras)
         }
-    }
+    };
+    format!("bits={bits} block={} zero_points={has_zeros} layout={layout}{extras}", block.unwrap_or(0))
 }

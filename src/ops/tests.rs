@@ -235,7 +235,7 @@ fn ambiguous_experts_are_raw_only_if_the_file_has_them_in_f32() {
 
 #[test]
 fn a_malformed_node_is_invalid_although_it_is_also_unsupported() {
-    let mut node = dense(4, 32, 2, 16, false);
+    let mut node = dense(4, 32, 2, 16, false).attribute("weight_prepacked", Attribute::Int(1));
     assert!(matches!(refusal(&node), Error::Unsupported(reason) if reason.contains("2-bit")));
     assert!(!has_unknown_value(&node));
     node.set("scales", HALF, &[4, 1]);

@@ -8,6 +8,9 @@ use crate::float::Float;
 use crate::gpu::Pointer;
 use crate::ops::{Element, Input, Shape, Tensor};
 
+/// Newer than the headers that the bindings come from, and not the number that ONNX gives it.
+const FLOAT8E8M0: sys::ONNXTensorElementDataType = 26;
+
 pub const fn onnx_type(float: Float) -> sys::ONNXTensorElementDataType {
     match float {
         Float::F32 => sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
@@ -23,6 +26,8 @@ fn element(number: sys::ONNXTensorElementDataType) -> Element {
         sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16 => Element::Float(Float::Bf16),
         sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 => Element::U8,
         sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32 => Element::I32,
+        sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FN => Element::E4m3,
+        FLOAT8E8M0 => Element::E8m0,
         _ => Element::Other(number),
     }
 }

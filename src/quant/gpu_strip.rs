@@ -118,7 +118,7 @@ impl Rows<'_> {
         };
         if weights.kind == self.layout.element {
             let (real, padding) = out.split_at_mut(weights.bytes.len());
-            real.copy_from_slice(weights.bytes);
+            real.copy_from_slice(&weights.bytes);
             padding.fill(0);
             return 1.0;
         }

@@ -7,10 +7,12 @@ mod gpu_lift;
 mod gpu_strip;
 #[cfg(test)]
 mod gpu_tests;
+pub mod native;
 mod order;
 mod source;
 #[cfg(test)]
 mod source_tests;
+mod widened;
 
 pub use order::Order;
-pub use source::{Bits, Channel, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};
+pub use source::{Bits, Channel, FloatRow, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};

@@ -2,7 +2,11 @@
 //!
 //! `ops` checks every length before it builds a view, so a read out of range is a bug and panics.
 
+use std::borrow::Cow;
+
 use super::Order;
+use super::native::{Code, Packing};
+use super::widened::{self, Widened};
 use crate::float::{Float, Floats};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,6 +46,18 @@ pub enum Zeros<'a> {
     PerChannel(&'a [u8]),
 }
 
+impl Zeros<'_> {
+    /// The zero point of one of the `groups` of `channel`.
+    #[inline]
+    pub(super) fn get(self, code: Code, channel: &Channel, groups: usize, group: usize) -> u8 {
+        let (packed, row, length, index) = match self {
+            Self::PerBlock(packed) => (packed, channel.row(), groups, group),
+            Self::PerChannel(packed) => (packed, channel.expert, channel.matrix.channels, channel.index),
+        };
+        code.unpack(&packed[row * (length * code.bits()).div_ceil(8)..], index)
+    }
+}
+
 /// `weight = (code - zero) * scale`.
 #[derive(Debug, Clone, Copy)]
 pub struct IntValues<'a> {
@@ -60,6 +76,20 @@ pub struct IntValues<'a> {
 pub enum Values<'a> {
     Float(Floats<'a>),
     Int(IntValues<'a>),
+    /// Any other format, which reads as one of the two above. [`Values::quantized`] makes it.
+    Widened(Widened<'a>),
+}
+
+impl Values<'_> {
+    fn format(&self) -> Format {
+        match *self {
+            Self::Float(values) => Format::Float(values.kind),
+            Self::Int(IntValues { bits, block, scales, zeros, .. }) => {
+                Format::Int(IntFormat { bits, block, scale_type: scales.kind, has_zeros: zeros.is_some() })
+            }
+            Self::Widened(widened) => widened.format,
+        }
+    }
 }
 
 /// One weight input with its scales, zero points and bias. A dense node has one expert.
@@ -74,6 +104,7 @@ pub struct Matrix<'a> {
 
 /// The weights of one GEMM. Gate and up channels always read as alternating, wherever they are stored.
 #[derive(Debug, Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "views are `Copy`, and a node has two")]
 pub enum Projection<'a> {
     /// Channels in their stored order.
     Whole(Matrix<'a>),
@@ -106,7 +137,7 @@ impl IntFormat {
 }
 
 impl<'a> Projection<'a> {
-    fn matrices(&self) -> [&Matrix<'a>; 2] {
+    pub(super) fn matrices(&self) -> [&Matrix<'a>; 2] {
         match self {
             Self::Whole(matrix) | Self::Halves(matrix) => [matrix, matrix],
             Self::Pair(gate, up) => [gate, up],
@@ -132,24 +163,25 @@ impl<'a> Projection<'a> {
         self.matrices().iter().any(|matrix| matrix.bias.is_some())
     }
 
-    /// The byte order in the model's file.
-    pub fn order(&self) -> Order {
+    /// The byte order in the model's file; `None` for codes that are packed along the channels.
+    pub fn order(&self) -> Option<Order> {
         match self.matrices()[0].values {
-            Values::Float(_) => Order::Raw,
-            Values::Int(values) => values.order,
+            Values::Float(_) => Some(Order::Raw),
+            Values::Int(values) => Some(values.order),
+            Values::Widened(widened) => match widened.native.packing {
+                Packing::AlongDepth { order, .. } => Some(order),
+                Packing::AlongChannels => None,
+            },
         }
     }
 
+    /// What a [`Channel`] reads as, which is wider than the file's format where there is a [`Self::native`] one.
     pub fn format(&self) -> Format {
-        let has_zeros = |matrix: &&Matrix| matches!(matrix.values, Values::Int(IntValues { zeros: Some(_), .. }));
-        match self.matrices()[0].values {
-            Values::Float(values) => Format::Float(values.kind),
-            Values::Int(values) => Format::Int(IntFormat {
-                bits: values.bits,
-                block: values.block,
-                scale_type: values.scales.kind,
-                has_zeros: self.matrices().iter().any(has_zeros),
-            }),
+        match self.matrices().map(|matrix| matrix.values.format()) {
+            [Format::Int(gate), Format::Int(up)] => {
+                Format::Int(IntFormat { has_zeros: gate.has_zeros || up.has_zeros, ..gate })
+            }
+            [format, _] => format,
         }
     }
 
@@ -166,21 +198,14 @@ impl<'a> Projection<'a> {
 /// One output channel of one expert. A reader for the other [`Format`] panics.
 #[derive(Debug, Clone, Copy)]
 pub struct Channel<'a> {
-    matrix: &'a Matrix<'a>,
-    expert: usize,
-    index: usize,
+    pub(super) matrix: &'a Matrix<'a>,
+    pub(super) expert: usize,
+    pub(super) index: usize,
 }
 
 impl<'a> Channel<'a> {
-    fn row(&self) -> usize {
+    pub(super) fn row(&self) -> usize {
         self.expert * self.matrix.channels + self.index
-    }
-
-    fn ints(&self) -> &'a IntValues<'a> {
-        match &self.matrix.values {
-            Values::Int(values) => values,
-            Values::Float(_) => panic!("float weights have no codes"),
-        }
     }
 
     /// Zero where the node has none.
@@ -189,12 +214,14 @@ impl<'a> Channel<'a> {
     }
 
     /// The channel's `depth` unquantized weights.
-    pub fn floats(&self) -> Floats<'a> {
-        let Values::Float(Floats { kind, bytes }) = self.matrix.values else {
-            panic!("quantized weights have no floats");
-        };
-        let row_bytes = self.matrix.depth * kind.bytes();
-        Floats { kind, bytes: &bytes[self.row() * row_bytes..][..row_bytes] }
+    pub fn floats(&self) -> FloatRow<'a> {
+        match self.matrix.values {
+            Values::Float(Floats { kind, bytes }) => {
+                let row_bytes = self.matrix.depth * kind.bytes();
+                FloatRow { kind, bytes: bytes[self.row() * row_bytes..][..row_bytes].into() }
+            }
+            _ => FloatRow { kind: Float::F32, bytes: widened::floats(self.native()).into() },
+        }
     }
 
     /// The codes in raw order, lowest k in the lowest bits. Those past the depth are arbitrary.
@@ -202,28 +229,55 @@ impl<'a> Channel<'a> {
     where
         'a: 'b,
     {
-        let values = self.ints();
-        values.order.raw_row(values.bits, values.codes, self.row(), values.row_bytes, buffer)
+        match self.matrix.values {
+            Values::Int(values) => {
+                values.order.raw_row(values.bits, values.codes, self.row(), values.row_bytes, buffer)
+            }
+            _ => widened::codes(self.native(), buffer),
+        }
     }
 
     /// Fills `out`, which has [`IntFormat::groups`] elements.
     pub fn read_scales(&self, out: &mut [f32]) {
-        self.ints().scales.read(self.row() * out.len(), out);
+        match self.matrix.values {
+            Values::Int(values) => values.scales.read(self.row() * out.len(), out),
+            _ => widened::read_scales(self.native(), out),
+        }
     }
 
     /// Fills `out`, which has [`IntFormat::groups`] elements.
     pub fn read_zeros(&self, out: &mut [u8]) {
-        let &IntValues { bits, zeros, .. } = self.ints();
-        let row_bytes = |elements: usize| (elements * bits.count()).div_ceil(8);
-        match zeros {
-            None => out.fill(bits.midpoint()),
-            Some(Zeros::PerBlock(packed)) => {
-                let row = &packed[self.row() * row_bytes(out.len())..];
-                out.iter_mut().enumerate().for_each(|(group, zero)| *zero = bits.unpack(row, group));
+        let groups = out.len();
+        match self.matrix.values {
+            Values::Int(IntValues { bits, zeros: None, .. }) => out.fill(bits.midpoint()),
+            Values::Int(IntValues { bits, zeros: Some(zeros), .. }) => {
+                out.iter_mut()
+                    .enumerate()
+                    .for_each(|(group, zero)| *zero = zeros.get(bits.into(), self, groups, group));
             }
-            Some(Zeros::PerChannel(packed)) => {
-                out.fill(bits.unpack(&packed[self.expert * row_bytes(self.matrix.channels)..], self.index));
-            }
+            _ => widened::read_zeros(self.native(), out),
         }
+    }
+}
+
+/// One channel's unquantized weights: [`Floats`] that own their bytes where those had to be computed.
+#[derive(Debug, Clone)]
+pub struct FloatRow<'a> {
+    pub kind: Float,
+    pub bytes: Cow<'a, [u8]>,
+}
+
+impl FloatRow<'_> {
+    pub fn view(&self) -> Floats<'_> {
+        Floats { kind: self.kind, bytes: &self.bytes }
+    }
+
+    pub fn get(&self, index: usize) -> f32 {
+        self.view().get(index)
+    }
+
+    /// Fills `out` with the elements from `start` on.
+    pub fn read(&self, start: usize, out: &mut [f32]) {
+        self.view().read(start, out);
     }
 }

@@ -3,12 +3,11 @@
 import contextlib
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F16, F32, Dense, Experts, random_bytes
+from onnxruntime_ep_nibble.harness.layers import Dense, Experts
 from onnxruntime_ep_nibble.harness.runtime import ORT_CUDA, VERBOSE, captured_log
 
 from .checks import NODE_NAME, ORT_ERRORS, assert_matches, assert_names, model_of, run, with_attributes
@@ -126,24 +125,8 @@ def test_bad_option_lists_what_is_known(target, key, value, causes):
     assert_names(error.value, *causes, *(target.variants() if key == "variant" else []))
 
 
-def fp4_scales(scales):
-    return np.ones(scales.shape, ml_dtypes.float8_e4m3fn)
-
-
-FP4 = {
-    "fc1_scales": fp4_scales,
-    "fc2_scales": fp4_scales,
-    "fc1_global_scale": lambda _: np.ones(EXPERTS.experts, F32),
-    "fc2_global_scale": lambda _: np.ones(EXPERTS.experts, F32),
-}
-FLOAT_ZEROS = {"zero_points": lambda _: (random_bytes(np.random.default_rng(0), DENSE.n, 12) / 17).astype(F16)}
 # A layer, changes to its inputs, the reason, and whether ORT's CPU provider then computes it rightly.
 UNSUPPORTED = {
-    "dense-int2": (Dense(bits=2), {}, r"bits", True),
-    "float-zero-points": (DENSE, FLOAT_ZEROS, "zero_points", True),
-    "g_idx": (Dense(), {"g_idx": g_idx(5)}, "g_idx", True),
-    "experts-int2": (Experts(bits=2, block=None), {}, "bits", True),
-    "fp4": (Experts(block=16, cuda_shape=True, attributes={"quant_type": "nvfp4"}), FP4, "fp4|quant_type", False),
     "activation": (with_attributes(EXPERTS, activation_type="mish"), {}, "activation_type.*mish", False),
     "swiglu-fusion": (with_attributes(EXPERTS, swiglu_fusion=3), {}, "swiglu_fusion", False),
     "weight-prepacked": (with_attributes(DENSE, weight_prepacked=3), {}, "weight_prepacked", False),
