@@ -69,13 +69,13 @@ class Workers:
         self._lock_path = folders.getbasetemp().parent / "gpu.lock"  # the parent is common to xdist's processes
 
     @functools.cached_property
-    def _mock_plugin(self):
+    def mock_plugin(self):
         from .mock import install
 
         return install(nibble.get_library_path(), self._folders.mktemp("mock"))
 
     def new(self, target, environment):
-        library = {"NIBBLE_LIBRARY": str(self._mock_plugin)} if target.backend == "mock" else {}
+        library = {"NIBBLE_LIBRARY": str(self.mock_plugin)} if target.backend == "mock" else {}
         return Worker(library | environment)
 
     def kept(self, target):
@@ -102,6 +102,12 @@ def _workers(tmp_path_factory):
     workers = Workers(tmp_path_factory)
     yield workers
     workers.stop()
+
+
+@pytest.fixture
+def mock_plugin(_workers):
+    """For a test that starts a process of its own: the NIBBLE_LIBRARY that has the mock beside it."""
+    return _workers.mock_plugin
 
 
 def _run_test(test, arguments):
