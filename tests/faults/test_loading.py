@@ -11,6 +11,18 @@ import onnxruntime_ep_nibble as nibble
 from onnxruntime_ep_nibble.harness.layers import Experts
 
 from ..memory import small_session
+from ..product.command import output
+from ..versions.releases import OLDEST, smoke
+
+
+def test_built_against_a_newer_runtime(mock_plugin):
+    """No table of ours may claim a version that the host lacks, and no call may be one that it lacks.
+
+    A GPU's provider has the most of both. `tests/versions` has the other releases, and one that is too old.
+    """
+    done = smoke(OLDEST, "mock-ep", NIBBLE_LIBRARY=mock_plugin)
+    assert output(done).split() == ["mock-ep"]
+    assert "API version" not in done.stderr
 
 
 @pytest.mark.alone(NIBBLE_MOCK_DEVICES="2")

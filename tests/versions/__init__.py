@@ -1,0 +1,1 @@
+"""One build of the library in other releases of ONNX Runtime."""
