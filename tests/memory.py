@@ -16,6 +16,9 @@ from onnxruntime_ep_nibble.harness.layers import F16, Dense, Experts
 from .ops.checks import assert_matches, model_of
 
 MIB = 1 << 20
+SMALL_BYTES = 16 << 10
+# For a process that calls `host_leaving`: no other block then comes from memory that the C allocator has kept.
+NO_HEAP_SLACK = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={2 * SMALL_BYTES}:glibc.malloc.arena_max=1"}
 OUT_OF_MEMORY = "out of (device )?memory"
 LIBC = ctypes.CDLL(None, use_errno=True)
 
@@ -33,7 +36,12 @@ def resident_bytes():
 
 @contextlib.contextmanager
 def host_leaving(spare_bytes):
-    """Allocations fail once the process has `spare_bytes` more of writable memory."""
+    """Allocations fail once the process has `spare_bytes` more of writable memory.
+
+    Small ones go on to succeed, in holes that are left in the heap: neither ORT nor Python survives their failure.
+    """
+    blocks = [bytearray(SMALL_BYTES) for _ in range(256)]
+    del blocks[::2]
     LIBC.malloc_trim(0)
     before = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (host_bytes("VmData") + int(spare_bytes), before[1]))

@@ -8,14 +8,14 @@ import faulthandler
 import multiprocessing
 import os
 import traceback
+from unittest import mock
 
 import pytest
 
 HANG_SECONDS = 300
 
 
-def _serve(connection, environment):
-    os.environ.update(environment)
+def _serve(connection):
     faulthandler.enable(os.dup(2))
     while call := connection.recv():
         function, arguments = call
@@ -40,8 +40,9 @@ class Worker:
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._environment), daemon=True)
-        self._process.start()
+        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        with mock.patch.dict(os.environ, self._environment):  # the C library reads some before any code of ours runs
+            self._process.start()
         theirs.close()
 
     def call(self, function, **arguments):

@@ -10,7 +10,7 @@ import pytest
 from onnxruntime_ep_nibble.harness.layers import F32, Experts
 from onnxruntime_ep_nibble.harness.runtime import VERBOSE, captured_log
 
-from ..memory import MIB, host_leaving
+from ..memory import MIB, NO_HEAP_SLACK, host_leaving
 from ..ops.cases import Case
 from ..ops.checks import assert_matches, model_of, run
 from .families import DENSE, EXPERTS, ROWS, check_every_family
@@ -75,7 +75,7 @@ def test_decode_leaves_cores_idle(target):
             assert any(share < 0.55 for share in shares), f"{variant} at level {level}: one thread does most of it"
 
 
-@pytest.mark.alone
+@pytest.mark.alone(**NO_HEAP_SLACK)
 @pytest.mark.targets("cpu-ep", "cpu-custom_op")
 def test_decode_expands_the_weights(target):
     """The expert would take 96 MiB as floats, and takes 12 as it is."""
