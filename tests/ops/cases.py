@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, Dense, Experts
+from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, MXFP4, NVFP4, Dense, Experts
 
 from . import edits
 from .edits import change, fill, graded, put, scale
@@ -15,6 +15,7 @@ from .edits import change, fill, graded, put, scale
 TYPES = {"f32": F32, "f16": F16, "bf16": BF16}
 HALF_TYPES = {"f16": F16, "bf16": BF16}
 GPT_OSS = {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 1.25}
+FP4 = {"mxfp4": MXFP4, "nvfp4": NVFP4}
 LEVEL4 = {"accuracy_level": "4"}
 
 
@@ -59,6 +60,46 @@ def dense_formats():
     for (name, dtype), (bits, block) in product(TYPES.items(), ((4, 16), (4, 32), (4, 128), (8, 64))):
         layer = Dense(dtype=dtype, bits=bits, block=block, zeros=block != 32, attributes={"accuracy_level": 4})
         yield f"level4-{name}-int{bits}-block{block}", Case(layer)
+
+
+def dense_widened_formats():
+    """2 bits, float zero points and g_idx, alone and with all that they can meet."""
+    small, rows = Dense(n=21, k=141, bias=True), (1, 19)
+    formats = {
+        "int2": replace(small, bits=2),
+        "int2-zeros": replace(small, bits=2, zeros=True),
+        "float-zeros": replace(small, float_zeros=True),
+        "g_idx-zeros": replace(small, g_idx=True, zeros=True),
+    }
+    nans = put((1, np.nan), (np.s_[3, -1], np.nan))
+    for kind, layer in formats.items():
+        for name, dtype in TYPES.items():
+            yield f"{name}-{kind}", Case(replace(layer, dtype=dtype), rows)
+        yield f"{kind}-level4", Case(layer, rows, options=LEVEL4)
+        yield f"{kind}-flat", Case(layer, (2,), change(scales=np.ravel, zero_points=np.ravel))
+        yield f"{kind}-fed-weights", Case(layer, (1, 2), fed_weights=True)
+        yield f"{kind}-nan-rows", Case(layer, (5,), change(A=nans))
+        yield f"{kind}-huge-scales", Case(layer, (2,), scale(scales=5e5, A=1e-3))
+    for block in (16, 128, 512):
+        yield f"int2-block{block}", Case(replace(small, k=601, bits=2, block=block, zeros=block != 128), rows)
+    yield "int2-k1", Case(Dense(k=1, bits=2, block=16), rows)
+    for bits in (2, 4, 8):
+        layer = replace(small, bits=bits, dtype=F32)
+        yield f"int{bits}-g_idx", Case(replace(layer, g_idx=True), (2,))
+        layer = replace(layer, float_zeros=True)
+        yield f"int{bits}-g_idx-float-zeros", Case(replace(layer, g_idx=True), (2,))
+        yield f"int{bits}-whole-float-zeros", Case(layer, rows, change(zero_points=np.round))
+        for name, zero in {"fraction": 0.5, "negative": -7, "large": 2**bits + 6}.items():
+            edit = change(zero_points=lambda zeros, zero=zero: put((np.s_[-1, -1], zero))(np.round(zeros)))
+            yield f"int{bits}-one-{name}-float-zero", Case(layer, (2,), edit)
+    shuffled = formats["g_idx-zeros"]
+    yield "g_idx-in-order", Case(shuffled, rows, change(g_idx=np.sort))
+    yield "g_idx-uneven", Case(shuffled, rows, change(g_idx=lambda groups: np.where(groups < 3, 4, groups)))
+    yield "g_idx-padded", Case(shuffled, rows, change(g_idx=lambda groups: np.pad(groups, (0, 160 - len(groups)))))
+    for (name, order), bits in product({"sm80": 1, "sm90": 2}.items(), (4, 8)):
+        layer = Dense(n=24, k=256, bits=bits, block=128, attributes={"weight_prepacked": order})
+        yield f"int{bits}-{name}-zeros", Case(replace(layer, zeros=True, dtype=BF16), (2,))
+        yield f"int{bits}-{name}-g_idx-float-zeros", Case(replace(layer, g_idx=True, float_zeros=True), (2,))
 
 
 def dense_shapes():
@@ -108,6 +149,50 @@ def expert_formats():
         yield f"{name}-f32-scales", Case(Experts(dtype=dtype, scale_type=F32))
 
 
+def expert_widened_formats():
+    """2 bits and FP4, with all that they can meet."""
+    small, rows = Experts(hidden=96, inter=32, experts=3, bias=True), (1, 19)
+    for kind, form in ({"int2": {"bits": 2}} | FP4).items():
+        layer = replace(small, **form)
+        for name, dtype in TYPES.items():
+            yield f"{name}-{kind}", Case(replace(layer, dtype=dtype, attributes=GPT_OSS), rows)
+        yield f"{kind}-level4", Case(layer, rows, options=LEVEL4)
+        yield f"{kind}-halves", Case(replace(layer, activation="geglu", attributes={"swiglu_fusion": 2}), (3,))
+        yield f"{kind}-fc3", Case(replace(layer, activation="silu", fc3=True), (3,))
+        yield f"{kind}-relu2-router-weights", Case(replace(layer, activation="relu2", router_weights=True), (3,))
+        yield f"{kind}-partial-blocks", Case(replace(layer, hidden=52, inter=36), rows)
+        yield f"{kind}-fed-weights", Case(layer, (1, 2), fed_weights=True)
+        yield f"{kind}-no-tokens", Case(layer, ((0, 2), (2, 1)))
+    for block in (16, 64, None):
+        layer = replace(small, hidden=192, inter=64, bits=2, block=block, zeros=True)
+        yield f"int2-block{block or 0}-zeros", Case(layer, rows)
+    yield "int2-unmarked", Case(replace(small, bits=2, attributes={"weights_prepacked": None}), (3,))
+
+
+def fp4_layouts_and_scales():
+    for kind, form in FP4.items():
+        layer, rows = Experts(hidden=96, inter=32, experts=3, dtype=F32, **form), (6,)
+        bare = dict.fromkeys(("block_size", "expert_weight_bits"))
+        yield f"{kind}-default-attributes", Case(replace(layer, attributes=bare), rows)
+        yield f"{kind}-marked-unpacked", Case(replace(layer, attributes={"weights_prepacked": 0}), rows)
+        yield f"{kind}-raw-shape", Case(replace(layer, cuda_shape=False), rows)
+        yield f"{kind}-square", Case(replace(layer, inter=96, activation="silu"), rows)
+        yield f"{kind}-option-raw", Case(layer, rows, options={"weights_layout": "raw"})
+        for layout in ("raw", "cuda"):
+            marked = replace(layer, attributes={"weights_prepacked": 1})
+            yield f"{kind}-prepacked-option-{layout}", Case(marked, rows, options={"weights_layout": layout})
+        linear = replace(layer, activation="relu")
+        yield f"{kind}-graded-global-scales", Case(linear, rows, change(fc1_global_scale=graded(1e12)))
+        yield f"{kind}-blank-blocks", Case(replace(layer, cuda_shape=False), rows, edits.blank_blocks)
+    small = Experts(hidden=64, inter=64, experts=2, dtype=F32, activation="identity")
+    yield "nvfp4-prepacked", Case(replace(small, **NVFP4, attributes={"weights_prepacked": 1}), (3,))
+    subnormal = scale(fc1_scales=2.0**-13, fc1_global_scale=2.0**13)
+    yield "nvfp4-subnormal-scales", Case(replace(small, **NVFP4), (3,), subnormal)
+    for name, power in (("tiny", -120), ("huge", 110)):
+        edit = scale(fc1_scales=2.0**power, fc1_global_scale=2.0**-power)
+        yield f"mxfp4-{name}-scales", Case(replace(small, **MXFP4), (3,), edit)
+
+
 def expert_layouts():
     unmarked = {"weights_prepacked": None}
     for bits, block in product((4, 8), (64, None)):
@@ -137,6 +222,13 @@ def expert_activations():
                 f"{name}-fusion{fusion}",
                 Case(replace(layer, attributes=GPT_OSS | {"swiglu_fusion": fusion}), (1, 40)),
             )
+    late = GPT_OSS | {"activation_alpha": 0.5, "swiglu_limit_after_activation": 1}
+    for name, form in ({"int4": {}, "unquantized": {"bits": None}} | FP4).items():
+        layer = Experts(hidden=64, inter=96, experts=3, attributes=late, **form)
+        yield f"{name}-limit-after-activation", Case(layer, (1, 19), scale(input=3))
+    for fusion in (1, 2):
+        layer = Experts(hidden=64, inter=96, experts=3, attributes={"activation_type": "silu", "swiglu_fusion": fusion})
+        yield f"silu-fusion{fusion}", Case(layer, (3,))
     yield "fc3-zeros", Case(Experts(activation="silu", fc3=True, zeros=True))
     yield "halves-per-channel-zeros", Case(Experts(block=None, zeros=True, attributes={"swiglu_fusion": 2}))
     yield "limit-zero", Case(Experts(attributes=GPT_OSS | {"swiglu_limit": 0.0}))
@@ -314,10 +406,12 @@ def _named(groups):
 
 CASES = _named(
     {
-        "dense-": [dense_formats, dense_shapes, dense_numerics, many_dense_tiles],
+        "dense-": [dense_formats, dense_widened_formats, dense_shapes, dense_numerics, many_dense_tiles],
         "experts-": [
             expert_formats,
+            expert_widened_formats,
             expert_layouts,
+            fp4_layouts_and_scales,
             expert_activations,
             expert_routing,
             expert_shapes,

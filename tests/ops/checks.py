@@ -11,6 +11,8 @@ from onnxruntime_ep_nibble.harness.layers import fed
 from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance, worst_row_error
 from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, bind, captured_log
 
+from .widening import widened_bits
+
 NODE_NAME = "/layer.7/under_test"
 W4A8 = "w4a8_"  # starts the names of the GPU variants that round activations to int8
 # ORT raises a class per status code, and they share no base but Exception.
@@ -101,8 +103,9 @@ class Trial:
         layer = self.case.layer
         if not target.on_gpu:
             return target.variants()
-        families = ("quant_", "hopper_") if layer.bits else ("float_",)
-        if self._at_level4 and layer.bits == 4 and (layer.block or 32) >= 32:
+        bits = widened_bits(fed(self.node, self.runs[0]))
+        families = ("quant_", "hopper_") if bits else ("float_",)
+        if self._at_level4 and bits == 4 and (layer.block or 32) >= 32:
             families += (W4A8,)
         return [name for name in target.variants() if name.startswith(families)]
 

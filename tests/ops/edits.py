@@ -4,6 +4,7 @@ Each takes tensors by input name. It is called on the weights and then on each r
 that it finds.
 """
 
+import ml_dtypes
 import numpy as np
 
 
@@ -74,6 +75,14 @@ def central_zeros(tensors):
     """
     for name in {"fc1_zero_points", "fc2_zero_points"} & tensors.keys():
         tensors[name] = (tensors[name] & 0x33) + 0x66
+
+
+def blank_blocks(tensors):
+    """Gives the first 32 depths of raw FP4 codes zeros of both signs, and the largest scale that there is."""
+    if "fc1_scales" in tensors:
+        scales = tensors["fc1_scales"]
+        tensors["fc1_experts_weights"][..., :16] = 0x80
+        scales[..., 0] = ml_dtypes.finfo(scales.dtype).max
 
 
 def same_signs(tensors):

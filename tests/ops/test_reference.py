@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F16, Dense, Experts, fed
+from onnxruntime_ep_nibble.harness.layers import F16, MXFP4, NVFP4, Dense, Experts, fed
 from onnxruntime_ep_nibble.harness.reference import Node, evaluate, worst_row_error
 
 from .cases import CASES
-from .checks import Trial, assert_close
+from .checks import Trial, assert_close, model_of, run
 
 RIGHT_IN_ORT = [
     "dense-f32-int4-bias",
@@ -15,6 +15,11 @@ RIGHT_IN_ORT = [
     "dense-f32-int8-zeros",
     "dense-f32-n37-k77",
     "dense-flat-scales",
+    "dense-f32-int2",
+    "dense-f32-int2-zeros",
+    "dense-f32-float-zeros",
+    "dense-int4-g_idx",
+    "experts-int2-block0-zeros",
     "experts-f32-gpt-oss",
     "experts-f32-unquantized",
     "experts-int4-block64-zeros",
@@ -51,6 +56,43 @@ def test_cuda_orders(bits, first_depths):
     assert place_of(64, 1) == [1, 0]
     assert place_of(64 * 16 // bits, 1) == [0, 64]
     assert place_of(65, 2) == [0, 72]
+
+
+@pytest.mark.parametrize(("form", "scale_byte", "scale"), [(MXFP4, 129, 4), (NVFP4, 0xBC, -1.5)])
+def test_fp4_by_hand(form, scale_byte, scale):
+    """FC1's first depth holds every code in turn along the channels, and FC2 is the identity."""
+    layer = Experts(hidden=32, inter=32, experts=1, top_k=1, activation="identity", **form)
+    node = layer.node(np.random.default_rng(0))
+    node.inputs["fc1_experts_weights"][0, 0] = 2 * [0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]
+    node.inputs["fc1_scales"].view(np.uint8)[:] = scale_byte
+    node.inputs["fc2_experts_weights"][0] = np.kron(np.eye(16), [[0x02], [0x20]])
+    node.inputs["fc2_scales"][:] = 1
+    node.inputs["fc1_global_scale"][:], node.inputs["fc2_global_scale"][:] = 3, 5
+    found = evaluate(fed(node, {"input": np.eye(1, 32), "router_probs": np.zeros((1, 1))}))
+    values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    assert np.array_equal(found[0], np.tile([*values, *-values], 2) * scale * 15)
+
+
+@pytest.mark.targets("cpu-ort")
+@pytest.mark.parametrize("form", [MXFP4, NVFP4], ids=["mxfp4", "nvfp4"])
+def test_prepacked_fp4_agrees_with_onnxruntime(target, form):
+    """The one form of FP4 that its CPU provider runs."""
+    rng, layer = np.random.default_rng(0), Experts(hidden=128, inter=128, attributes={"weights_prepacked": 1}, **form)
+    node, feeds = layer.node(rng), layer.feeds(rng, 3)
+    found = run(target, target.session(model_of(node, feeds)), node, feeds)
+    assert_close(found, evaluate(fed(node, feeds), "raw"), 4e-3)
+
+
+@pytest.mark.parametrize(("late", "gate"), [(0, 2 / (1 + np.exp(-2))), (1, 2)])
+def test_where_the_limit_applies(late, gate):
+    inputs = {
+        "input": np.ones((1, 1)),
+        "router_probs": np.zeros((1, 1)),
+        "fc1_experts_weights": np.array([[[3.0], [-5.0]]]),
+        "fc2_experts_weights": np.ones((1, 1, 1)),
+    }
+    attributes = {"activation_type": "swiglu", "swiglu_limit": 2.0, "swiglu_limit_after_activation": late}
+    assert evaluate(Node("MoE", inputs, attributes))[0, 0] == pytest.approx(gate * -2)
 
 
 def shares(logits, **attributes):

@@ -7,7 +7,7 @@ import pytest
 
 from onnxruntime_ep_nibble.cli import main
 from onnxruntime_ep_nibble.harness.graph import Graph
-from onnxruntime_ep_nibble.harness.layers import BF16, F32, Dense, Experts
+from onnxruntime_ep_nibble.harness.layers import BF16, F32, MXFP4, NVFP4, Dense, Experts
 from onnxruntime_ep_nibble.inspection import probe
 from tests.models import tiny
 
@@ -68,6 +68,20 @@ def test_the_text_groups_like_nodes(exported, capsys):
     ):
         assert part in text
     assert "unknown" not in text and "verified" not in text
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (Experts(**MXFP4), "mxfp4 in blocks of 32, transposed layout"),
+        (Experts(**NVFP4), "nvfp4 in blocks of 16, transposed layout"),
+        (Dense(bits=2, float_zeros=True, g_idx=True), "int2 in blocks of 32, raw layout, float zero points, g_idx"),
+    ],
+)
+def test_other_formats_are_named_and_verified(tmp_path, capsys, layer, words):
+    assert main(["inspect", str(write_model(tmp_path, layer)), "--device=cpu", "--tokens=2", "--verify"]) == 0
+    text = capsys.readouterr().out
+    assert words in text and "verified: 1 of 1" in text
 
 
 def test_verify_fails_on_a_wrong_answer(tmp_path, capsys, monkeypatch):

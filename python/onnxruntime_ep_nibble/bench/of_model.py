@@ -21,9 +21,11 @@ def _workload(facts: Facts) -> Workload:
     shared = {"dtype": np.dtype(facts["type"]), "zeros": facts.get("zero_points", False), "bias": facts["bias"]}
     layer: Dense | Experts
     if "n" in facts:
+        shared |= {"float_zeros": facts.get("float_zero_points", False), "g_idx": facts.get("g_idx", False)}
         layer = Dense(n=facts["n"], k=facts["k"], bits=facts["bits"], block=facts["block"], **shared)
         words = [f"dense n{layer.n} k{layer.k}"]
     else:
+        shared["quant_type"] = {"mxfp4": "fp4", "nvfp4": "nvfp4"}.get(facts.get("format", ""))
         sizes = {key: facts[key] for key in ("hidden", "inter", "experts", "top_k")}
         layer = Experts(**sizes, bits=bits, block=block, activation="swiglu" if facts["gated"] else "silu", **shared)
         words = [
@@ -31,7 +33,7 @@ def _workload(facts: Facts) -> Workload:
             "ungated" * (not facts["gated"]),
         ]
     words += [
-        f"int{bits}" * bool(bits),
+        facts.get("format", f"int{bits}" * bool(bits)),
         f"b{block}" * bool(block),
         facts["type"],
         "zeros" * layer.zeros,

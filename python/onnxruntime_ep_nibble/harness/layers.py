@@ -14,6 +14,9 @@ from .reference import Array, Node
 
 F32, F16, BF16 = (np.dtype(kind) for kind in (np.float32, np.float16, ml_dtypes.bfloat16))
 Tensors = dict[str, Array]
+# Arguments of `Experts` for the two kinds of FP4, in the shapes that exports give them.
+MXFP4: dict[str, Any] = {"quant_type": "fp4", "block": 32, "cuda_shape": True}
+NVFP4: dict[str, Any] = {"quant_type": "nvfp4", "block": 16, "cuda_shape": True}
 
 
 def random_bytes(rng: Generator, *shape: int) -> Array:
@@ -29,6 +32,15 @@ def _scales(rng: Generator, dtype: np.dtype[Any], shape: tuple[int, ...], bits: 
     """Of either sign, and never near zero, so that every block counts in the result."""
     sizes = np.linspace(2, 5, 128) / (2**bits * math.sqrt(depth))
     return np.asarray(np.concatenate([sizes, -sizes]).astype(dtype)[random_bytes(rng, *shape)])
+
+
+def _fp4_scales(rng: Generator, quant_type: str, shape: tuple[int, ...], depth: int) -> Tensors:
+    if quant_type == "fp4":
+        sizes = (2.0 ** np.arange(4, 8)).repeat(64).astype(ml_dtypes.float8_e8m0fnu)
+    else:
+        sizes = np.outer([1, -1], np.linspace(16, 128, 128)).ravel().astype(ml_dtypes.float8_e4m3fn)
+    global_scales = rng.uniform(0.5, 1.5, shape[0]) / (200 * math.sqrt(depth))
+    return {"scales": sizes[random_bytes(rng, *shape)], "global_scale": global_scales.astype(F32)}
 
 
 def _packed_length(count: int, bits: int) -> int:
@@ -52,6 +64,8 @@ class Dense:
     zeros: bool = False
     bias: bool = False
     attributes: dict[str, Any] = field(default_factory=dict)
+    float_zeros: bool = False  # fractions, in place of the packed `zeros`
+    g_idx: bool = False  # a shuffle of the usual groups
 
     def node(self, rng: Generator) -> Node:
         """The node with its weights alone."""
@@ -60,8 +74,12 @@ class Dense:
             "B": random_bytes(rng, self.n, blocks, self.block * self.bits // 8),
             "scales": _scales(rng, self.dtype, (self.n, blocks), self.bits, self.k),
         }
-        if self.zeros:
+        if self.float_zeros:
+            weights["zero_points"] = rng.uniform(0, 2**self.bits - 1, (self.n, blocks)).astype(self.dtype)
+        elif self.zeros:
             weights["zero_points"] = random_bytes(rng, self.n, _packed_length(blocks, self.bits))
+        if self.g_idx:
+            weights["g_idx"] = rng.permutation(np.arange(self.k, dtype=np.int32) // self.block)
         if self.bias:
             weights["bias"] = _normal(rng, self.dtype, self.n)
         sizes = {"N": self.n, "K": self.k, "bits": self.bits, "block_size": self.block}
@@ -90,6 +108,7 @@ class Experts:
     cuda_shape: bool = False
     router_weights: bool = False
     attributes: dict[str, Any] = field(default_factory=dict)
+    quant_type: str | None = None  # fp4 or nvfp4; None is integers
 
     @property
     def weights_per_expert(self) -> int:
@@ -104,7 +123,9 @@ class Experts:
         weights = {
             f"{name}_{part}": array for name, size in sizes.items() for part, array in self._matrix(rng, *size).items()
         }
+        weights.pop("fc3_global_scale", None)  # FC3 shares FC1's
         attributes: dict[str, Any] = {
+            "quant_type": self.quant_type,
             "k": self.top_k,
             "activation_type": self.activation,
             "swiglu_fusion": int(fused),
@@ -121,7 +142,9 @@ class Experts:
             return parts | {"experts_weights": _normal(rng, self.dtype, self.experts, n, k, spread=k**-0.5)}
         rows, length = (k, n) if self.cuda_shape else (n, k)
         parts["experts_weights"] = random_bytes(rng, self.experts, rows, length * self.bits // 8)
-        groups = (self.experts, n, k // self.block) if self.block else (self.experts, n)
+        groups = (self.experts, n, math.ceil(k / self.block)) if self.block else (self.experts, n)
+        if self.quant_type:
+            return parts | _fp4_scales(rng, self.quant_type, groups, k)
         parts["scales"] = _scales(rng, self.dtype if self.scale_type is None else self.scale_type, groups, self.bits, k)
         if self.zeros:
             parts["zero_points"] = random_bytes(rng, *groups[:-1], _packed_length(groups[-1], self.bits))

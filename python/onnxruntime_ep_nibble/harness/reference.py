@@ -7,15 +7,14 @@ model needs little memory. Nodes are assumed to be well formed.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from .matrix import Array as Array
+from .matrix import Matrix, packed_along_depth, unpack
 
 
 def _expert_inputs(*parts: str) -> list[str]:
@@ -31,11 +30,10 @@ INPUT_NAMES = {
         *_expert_inputs("experts_weights", "scales", "experts_bias"),
         *_expert_inputs("zero_points"),
         "router_weights",
-        "fc1_global_scale",
-        "fc2_global_scale",
+        *(f"fc{index}_{part}" for part in ("global_scale", "act_scale", "act_block_scale") for index in (1, 2)),
     ],
 }
-SLAB_WEIGHTS = 1 << 19
+FP4_BLOCKS = {"fp4": 32, "nvfp4": 16}
 
 
 @dataclass
@@ -83,80 +81,33 @@ def tolerance(dtype: np.dtype[Any], *, on_gpu: bool, int8_activations: bool = Fa
     return {"float32": 4e-3 if on_gpu else 2e-5, "float16": 4e-3, "bfloat16": 3e-2}[dtype.name]
 
 
-def _unpack(packed: Array, bits: int) -> Array:
-    """Splits each byte of the last axis into codes, lowest bits first."""
-    fields = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return np.stack(fields, axis=-1).reshape(*packed.shape[:-1], -1)
-
-
-def _undo_cuda_order(codes: Array, bits: int, interleaved: int) -> Array:
-    """[N, K] codes as ORT's CUDA packer stores them, back in plain order.
-
-    Runs of 64 codes from `interleaved` neighbouring channels take turns. Within a run, every 16 bytes are indexed
-    [word][half of the word][slot], and belong at [slot][word][half].
-    """
-    channels, depth = codes.shape
-    stored = codes.reshape(channels // interleaved, depth // 64, interleaved, -1, 4, 2, 16 // bits)
-    return stored.transpose(0, 2, 1, 3, 6, 4, 5).reshape(channels, depth)
-
-
-@dataclass
-class _Matrix:
-    """One GEMM's weights, a row per output channel. Without `scales` they are plain floats."""
-
-    stored: Array
-    bias: Array | None
-    scales: Array | None = None
-    zeros: Array | None = None
-    bits: int = 0
-    group_of_depth: Array | None = None
-    interleaved: int = 0  # 0 for the raw order
-
-    def _decode(self, channels: slice, depth: int) -> Array:
-        if self.scales is None:
-            return self.stored[channels].astype(np.float64)
-        codes = _unpack(self.stored[channels], self.bits)
-        if self.interleaved:
-            codes = _undo_cuda_order(codes, self.bits, self.interleaved)
-        weights = codes[:, :depth].astype(np.float64)
-        weights -= 2 ** (self.bits - 1) if self.zeros is None else self._spread(self.zeros[channels])
-        weights *= self._spread(self.scales[channels])
-        return weights
-
-    def _spread(self, per_group: Array) -> Array:
-        assert self.group_of_depth is not None
-        return per_group.astype(np.float64).take(self.group_of_depth, axis=1)
-
-    def apply(self, x: Array) -> Array:
-        depth = x.shape[1]
-        step = max(4, SLAB_WEIGHTS // depth // 4 * 4)  # keeps interleaved channels together
-        slabs = [slice(start, start + step) for start in range(0, len(self.stored), step)]
-
-        def product(slab: slice) -> Array:
-            return np.asarray(x @ self._decode(slab, depth).T)
-
-        if len(slabs) == 1:
-            y = product(slabs[0])
-        else:
-            with ThreadPoolExecutor() as pool:
-                y = np.hstack(list(pool.map(product, slabs)))
-        return y if self.bias is None else y + self.bias.astype(np.float64)
-
-
-def _dense_matrix(node: Node) -> _Matrix:
+def _dense_matrix(node: Node) -> Matrix:
     n, k, bits = node.attributes["N"], node.attributes["K"], node.attributes.get("bits", 4)
     zeros = node.inputs.get("zero_points")
     if zeros is not None:
-        zeros = _unpack(zeros.reshape(n, -1), bits) if zeros.dtype == np.uint8 else zeros.reshape(n, -1)
-    return _Matrix(
+        zeros = unpack(zeros.reshape(n, -1), bits) if zeros.dtype == np.uint8 else zeros.reshape(n, -1)
+    return Matrix(
         stored=node.inputs["B"].reshape(n, -1),
         bias=node.inputs.get("bias"),
         scales=node.inputs["scales"].reshape(n, -1),
         zeros=zeros,
         bits=bits,
-        group_of_depth=node.inputs.get("g_idx", np.arange(k) // node.attributes["block_size"]),
+        group_of_depth=node.inputs.get("g_idx", np.arange(k) // node.attributes["block_size"])[:k],
         interleaved=(0, 16 // bits, 1)[node.attributes.get("weight_prepacked", 0)],
     )
+
+
+def _declared_layouts(node: Node) -> tuple[bool, bool]:
+    """Whether the codes' shapes fit [E, N, K / pack], and whether they fit [E, K, N / pack]."""
+    hidden, fc1_channels = node.activations.shape[-1], node.inputs["fc1_scales"].shape[1]
+    fc1, fc2 = (node.inputs[f"fc{index}_experts_weights"] for index in (1, 2))
+    inter = fc2[0].size * 8 // _expert_bits(node) // hidden
+    middle_axes = (fc1.shape[1], fc2.shape[1])
+    return middle_axes == (fc1_channels, hidden), middle_axes == (hidden, inter)
+
+
+def _expert_bits(node: Node) -> int:
+    return int(node.attributes.get("fc1_expert_weight_bits", node.attributes.get("expert_weight_bits", 4)))
 
 
 def _in_cuda_order(node: Node, weights_layout: str | None) -> bool:
@@ -165,37 +116,57 @@ def _in_cuda_order(node: Node, weights_layout: str | None) -> bool:
         return bool(marked)
     if weights_layout is not None:
         return weights_layout == "cuda"
-    hidden, fc1_channels = node.activations.shape[-1], node.inputs["fc1_scales"].shape[1]
-    fc1, fc2 = (node.inputs[f"fc{index}_experts_weights"] for index in (1, 2))
-    inter = fc2[0].size * 8 // node.attributes.get("expert_weight_bits", 4) // hidden
-    middle_axes = (fc1.shape[1], fc2.shape[1])
-    fits_raw, fits_cuda = middle_axes == (fc1_channels, hidden), middle_axes == (hidden, inter)
+    fits_raw, fits_cuda = _declared_layouts(node)
     if fits_raw and fits_cuda and node.activations.dtype != np.float32:
         raise ValueError("the weights' shapes fit both layouts: give weights_layout")
     return not fits_raw
 
 
-def _expert_matrix(node: Node, name: str, expert: int, depth: int, weights_layout: str | None) -> _Matrix:
+def _fp4_is_along_channels(node: Node, weights_layout: str | None) -> bool:
+    marked = node.attributes.get("weights_prepacked", -1)
+    if marked == 1 and node.attributes["quant_type"] == "nvfp4":
+        return False
+    if marked != 0 and weights_layout is not None:
+        return weights_layout == "cuda"
+    _, fits_cuda = _declared_layouts(node)
+    if marked == 1 and fits_cuda:
+        raise ValueError("prepacked MXFP4 has two readings: give weights_layout")
+    return fits_cuda
+
+
+def _expert_matrix(node: Node, name: str, expert: int, depth: int, weights_layout: str | None) -> Matrix:
     stored, bias, scales, zeros = (
         node.inputs[key][expert] if (key := f"{name}_{part}") in node.inputs else None
         for part in ("experts_weights", "experts_bias", "scales", "zero_points")
     )
     assert stored is not None
     if scales is None:
-        return _Matrix(stored, bias)
-    if node.attributes.get("quant_type", "int") != "int":
-        raise NotImplementedError(f"quant_type {node.attributes['quant_type']}")
-    channels, bits = len(scales), node.attributes.get("expert_weight_bits", 4)
+        return Matrix(stored, bias)
+    channels, bits, kind = len(scales), _expert_bits(node), node.attributes.get("quant_type", "int")
+    if kind in FP4_BLOCKS:
+        codes = packed_along_depth(stored, depth) if _fp4_is_along_channels(node, weights_layout) else stored
+        global_scale = node.inputs["fc2_global_scale" if name == "fc2" else "fc1_global_scale"][expert]
+        return Matrix(
+            stored=codes.reshape(channels, -1),
+            bias=bias,
+            scales=scales.reshape(channels, -1).astype(np.float64) * global_scale,
+            bits=4,
+            group_of_depth=np.arange(depth) // FP4_BLOCKS[kind],
+            e2m1=True,
+        )
+    if kind != "int":
+        raise NotImplementedError(f"quant_type {kind}")
+    block = node.attributes.get("block_size", 0)
     if zeros is not None:
         # Per-channel zero points are packed along the channels, not along the blocks.
-        zeros = _unpack(zeros, bits)[:channels].reshape(channels, -1)
-    return _Matrix(
+        zeros = unpack(zeros, bits)[:channels].reshape(channels, -1)
+    return Matrix(
         stored=stored.reshape(channels, -1),
         bias=bias,
         scales=scales.reshape(channels, -1),
         zeros=zeros,
         bits=bits,
-        group_of_depth=np.arange(depth) // (node.attributes.get("block_size") or depth),
+        group_of_depth=np.arange(depth) // (block if block > 0 else depth),
         interleaved=16 // bits if _in_cuda_order(node, weights_layout) else 0,
     )
 
@@ -255,6 +226,14 @@ def _activate(gate: Array, up: Array | None, attributes: Mapping[str, Any]) -> A
     return gate if up is None else gate * up
 
 
+def _is_fused(node: Node, fc1_channels: int) -> bool:
+    """Whether FC1 holds both gate and up, being twice as wide as FC2 is deep."""
+    weights_per_byte = 8 // _expert_bits(node) if node.op == "QMoE" else 1
+    fc2_depth = node.inputs["fc2_experts_weights"][0].size * weights_per_byte // node.activations.shape[-1]
+    is_gated = node.attributes.get("activation_type") in ("swiglu", "geglu")
+    return bool(is_gated or (node.attributes.get("swiglu_fusion") and fc1_channels > fc2_depth))
+
+
 def _expert(node: Node, expert: int, x: Array, weights_layout: str | None) -> Array:
     def project(name: str, rows: Array) -> Array:
         return _expert_matrix(node, name, expert, rows.shape[1], weights_layout).apply(rows)
@@ -262,7 +241,7 @@ def _expert(node: Node, expert: int, x: Array, weights_layout: str | None) -> Ar
     gate, up = project("fc1", x), None
     if "fc3_experts_weights" in node.inputs:
         up = project("fc3", x)
-    elif node.attributes.get("activation_type") in ("swiglu", "geglu"):
+    elif _is_fused(node, gate.shape[1]):
         half = gate.shape[1] // 2
         stacked = node.attributes.get("swiglu_fusion") == 2
         gate, up = (gate[:, :half], gate[:, half:]) if stacked else (gate[:, 0::2], gate[:, 1::2])

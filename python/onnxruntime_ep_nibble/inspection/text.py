@@ -24,8 +24,10 @@ def _describe(facts: Facts) -> str:
     parts.append(facts["type"])
     if "bits" in facts:
         scales = f"in blocks of {facts['block']}" if facts["block"] else "per channel"
-        parts += [f"int{facts['bits']} {scales}", f"{facts['layout']} layout"]
-    flags = {"zero_points": "zero points", "bias": "bias", "int8_activations": "int8 activations allowed"}
+        codes = facts.get("format", f"int{facts['bits']}")
+        parts += [f"{codes} {scales}", f"{facts['layout']} layout"]
+    zeros = "float zero points" if facts.get("float_zero_points") else "zero points"
+    flags = {"zero_points": zeros, "g_idx": "g_idx", "bias": "bias", "int8_activations": "int8 activations allowed"}
     return ", ".join(parts + [text for key, text in flags.items() if facts.get(key)])
 
 
