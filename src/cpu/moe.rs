@@ -129,7 +129,8 @@ impl Moe {
     /// FC2 and the weighted sum. A unit of work is one panel of every expert, added in the order of their indices.
     fn combine<R: Run>(&self, threads: &dyn Threads, routes: &Routes, inner: &Rows<R>, y: &mut [u8]) -> Result<()> {
         let problem::Moe { float, hidden, inter, top_k, .. } = self.problem;
-        let (slots, units) = (Vec::from_iter(0..routes.tokens.len() as u32), self.fc2.shape.panels);
+        let (mut slots, units) = (zeroed(routes.tokens.len())?, self.fc2.shape.panels);
+        slots.iter_mut().zip(0_u32..).for_each(|(slot, index)| *slot = index);
         let tokens = slots.len() / top_k;
         let grid = Grid { jobs: 1, units, widest: max_panels(tokens), cost: slots.len() * hidden * inter };
         let stride = hidden * float.bytes();

@@ -40,7 +40,9 @@ impl Routes {
     fn group(problem: &Moe, picks: &[usize], shares: &[f32]) -> Result<Self> {
         let mut next = zeroed::<usize>(problem.experts)?;
         picks.iter().for_each(|&expert| next[expert] += 1);
-        let experts = Vec::from_iter((0..problem.experts).filter(|&expert| next[expert] > 0));
+        let mut experts = zeroed(problem.experts)?;
+        experts.clear();
+        experts.extend((0..problem.experts).filter(|&expert| next[expert] > 0));
         let mut starts = zeroed(experts.len() + 1)?;
         for (job, &expert) in experts.iter().enumerate() {
             starts[job + 1] = starts[job] + std::mem::replace(&mut next[expert], starts[job]);

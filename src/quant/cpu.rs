@@ -12,7 +12,7 @@ use std::thread;
 use half::{bf16, f16};
 use memmap2::MmapMut;
 
-use super::{Bits, Channel, Format, IntFormat, Projection};
+use super::{Bits, Channel, FloatBuffer, Format, IntFormat, Projection};
 use crate::error::{Error, Result};
 use crate::float::Float;
 
@@ -140,6 +140,7 @@ fn map(bytes: usize) -> Result<MmapMut> {
 struct Writer<'a> {
     source: &'a Projection<'a>,
     shape: Shape,
+    floats: FloatBuffer,
     codes: Vec<u8>,
     scales: Vec<f32>,
     zeros: Vec<u8>,
@@ -151,7 +152,8 @@ impl<'a> Writer<'a> {
             Format::Int(int) => (int.groups(source.depth()), source.depth()),
             Format::Float(_) => (0, 0),
         };
-        Ok(Self { source, shape, codes: zeroed(code_bytes)?, scales: zeroed(groups)?, zeros: zeroed(groups)? })
+        let floats = FloatBuffer::new(source)?;
+        Ok(Self { source, shape, floats, codes: zeroed(code_bytes)?, scales: zeroed(groups)?, zeros: zeroed(groups)? })
     }
 
     fn write(&mut self, panel: usize, [values, scales, zeros, bias]: [&mut [u8]; 4]) {
@@ -159,8 +161,12 @@ impl<'a> Writer<'a> {
         for lane in 0..PANEL.min(self.source.channels() - first) {
             let channel = self.source.channel(expert, first + lane);
             match self.shape.format {
-                Format::Float(Float::F32) => scatter(values, lane, channel.floats().bytes.as_chunks::<4>().0, |v| v),
-                Format::Float(_) => scatter(values, lane, channel.floats().bytes.as_chunks::<2>().0, |v| v),
+                Format::Float(Float::F32) => {
+                    scatter(values, lane, channel.floats(&mut self.floats).bytes.as_chunks::<4>().0, |v| v)
+                }
+                Format::Float(_) => {
+                    scatter(values, lane, channel.floats(&mut self.floats).bytes.as_chunks::<2>().0, |v| v)
+                }
                 Format::Int(int) => {
                     write_codes(values, lane, channel.codes(&mut self.codes), int.bits);
                     self.write_groups(scales, zeros, lane, &channel, int);

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use super::gpu::{Layout, Needs, SECTIONS, STRIP};
 use super::gpu_fragments::write_pair;
 use super::gpu_lift::lift;
-use super::{Bits, Channel, Format, IntFormat, Projection};
+use super::{Bits, Channel, FloatBuffer, Format, IntFormat, Projection};
 use crate::error::{Error, Result};
 use crate::float::Float;
 
@@ -23,6 +23,7 @@ struct Rows<'a> {
     layout: &'a Layout,
     projection: &'a Projection<'a>,
     needs: Needs,
+    widened: FloatBuffer,
     /// A channel's scales, or its unquantized weights.
     floats: Vec<f32>,
     narrowed: Vec<u16>,
@@ -55,6 +56,7 @@ impl<'a> Packer<'a> {
             layout,
             projection,
             needs: Needs::default(),
+            widened: FloatBuffer::new(projection)?,
             floats: zeroed(floats)?,
             narrowed: zeroed(floats)?,
             zeros: zeroed(layout.groups)?,
@@ -112,18 +114,19 @@ impl Rows<'_> {
 
     /// Returns the channel's multiplier. `None` is a channel of padding, here and below.
     fn pack_floats(&mut self, channel: Option<Channel>, out: &mut [u8]) -> f32 {
-        let Some(weights) = channel.map(|channel| channel.floats()) else {
+        let Some(weights) = channel.map(|channel| channel.floats(&mut self.widened)) else {
             out.fill(0);
             return 1.0;
         };
         if weights.kind == self.layout.element {
             let (real, padding) = out.split_at_mut(weights.bytes.len());
-            real.copy_from_slice(&weights.bytes);
+            real.copy_from_slice(weights.bytes);
             padding.fill(0);
             return 1.0;
         }
         weights.read(0, &mut self.floats[..self.projection.depth()]);
-        let multiplier = self.bring_into_range(weights.kind, 1);
+        let source = weights.kind;
+        let multiplier = self.bring_into_range(source, 1);
         self.narrow();
         for (bytes, weight) in out.as_chunks_mut().0.iter_mut().zip(&self.narrowed) {
             *bytes = weight.to_le_bytes();

@@ -112,7 +112,8 @@ impl Tensors {
 fn source_weights(projection: &Projection, expert: usize, channel: usize) -> (Vec<f64>, f64) {
     let (channel, depth) = (projection.channel(expert, channel), projection.depth());
     let Format::Int(int) = projection.format() else {
-        let weights: Vec<_> = (0..depth).map(|k| f64::from(channel.floats().get(k))).collect();
+        let mut buffer = super::FloatBuffer::new(projection).unwrap();
+        let weights: Vec<_> = (0..depth).map(|k| f64::from(channel.floats(&mut buffer).get(k))).collect();
         let largest = weights.iter().fold(0.0, |largest, weight| weight.abs().max(largest));
         return (weights, largest);
     };

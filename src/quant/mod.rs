@@ -15,4 +15,5 @@ mod source_tests;
 mod widened;
 
 pub use order::Order;
-pub use source::{Bits, Channel, FloatRow, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};
+pub use source::{Bits, Channel, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};
+pub use widened::FloatBuffer;

@@ -2,11 +2,9 @@
 //!
 //! `ops` checks every length before it builds a view, so a read out of range is a bug and panics.
 
-use std::borrow::Cow;
-
 use super::Order;
 use super::native::{Code, Packing};
-use super::widened::{self, Widened};
+use super::widened::{self, FloatBuffer, Widened};
 use crate::float::{Float, Floats};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -214,13 +212,16 @@ impl<'a> Channel<'a> {
     }
 
     /// The channel's `depth` unquantized weights.
-    pub fn floats(&self) -> FloatRow<'a> {
+    pub fn floats<'b>(&self, buffer: &'b mut FloatBuffer) -> Floats<'b>
+    where
+        'a: 'b,
+    {
         match self.matrix.values {
             Values::Float(Floats { kind, bytes }) => {
                 let row_bytes = self.matrix.depth * kind.bytes();
-                FloatRow { kind, bytes: bytes[self.row() * row_bytes..][..row_bytes].into() }
+                Floats { kind, bytes: &bytes[self.row() * row_bytes..][..row_bytes] }
             }
-            _ => FloatRow { kind: Float::F32, bytes: widened::floats(self.native()).into() },
+            _ => widened::floats(self.native(), buffer),
         }
     }
 
@@ -257,27 +258,5 @@ impl<'a> Channel<'a> {
             }
             _ => widened::read_zeros(self.native(), out),
         }
-    }
-}
-
-/// One channel's unquantized weights: [`Floats`] that own their bytes where those had to be computed.
-#[derive(Debug, Clone)]
-pub struct FloatRow<'a> {
-    pub kind: Float,
-    pub bytes: Cow<'a, [u8]>,
-}
-
-impl FloatRow<'_> {
-    pub fn view(&self) -> Floats<'_> {
-        Floats { kind: self.kind, bytes: &self.bytes }
-    }
-
-    pub fn get(&self, index: usize) -> f32 {
-        self.view().get(index)
-    }
-
-    /// Fills `out` with the elements from `start` on.
-    pub fn read(&self, start: usize, out: &mut [f32]) {
-        self.view().read(start, out);
     }
 }

@@ -7,8 +7,10 @@
 //! | float zero points that are all whole and in range | integer ones |
 //! | other float zero points, or a `g_idx` that is not trivial | unquantized f32 |
 
+use super::cpu::zeroed;
 use super::native::{Code, DOUBLED_E2M1, NativeChannel, NativeValues, NativeZeros, Packing, ScaleType};
-use super::{Bits, Format, IntFormat, IntValues, Values};
+use super::{Bits, Format, IntFormat, IntValues, Projection, Values};
+use crate::error::Result;
 use crate::float::{Float, Floats};
 
 /// Native values, and the format that they read as.
@@ -117,20 +119,36 @@ pub(super) fn read_zeros(channel: NativeChannel, out: &mut [u8]) {
     out.iter_mut().enumerate().for_each(|(group, zero)| *zero = (channel.zero(group) + offset) as u8);
 }
 
-/// The channel's weights as little-endian f32.
-pub(super) fn floats(channel: NativeChannel) -> Vec<u8> {
-    let (values, depth) = (channel.values, channel.depth());
-    let (mut buffer, mut scales) = (Vec::new(), vec![0.0; channel.groups()]);
-    let zeros = Vec::from_iter((0..scales.len()).map(|group| channel.zero(group)));
-    channel.read_scales(&mut scales);
-    let codes = channel.codes(&mut buffer);
-    let weight = |(k, group): (usize, usize)| {
+/// Room to compute one channel's unquantized weights in. It is empty for a projection that stores them, or has none.
+pub struct FloatBuffer {
+    codes: Vec<u8>,
+    scales: Vec<f32>,
+    zeros: Vec<f32>,
+    weights: Vec<[u8; 4]>,
+}
+
+impl FloatBuffer {
+    pub fn new(projection: &Projection) -> Result<Self> {
+        let (depth, groups) = match (projection.native(), projection.format()) {
+            (Some(native), Format::Float(_)) => (projection.depth(), native.groups(projection.depth())),
+            _ => (0, 0),
+        };
+        Ok(Self { codes: zeroed(depth)?, scales: zeroed(groups)?, zeros: zeroed(groups)?, weights: zeroed(depth)? })
+    }
+}
+
+pub(super) fn floats<'a>(channel: NativeChannel, buffer: &'a mut FloatBuffer) -> Floats<'a> {
+    let (values, FloatBuffer { codes, scales, zeros, weights }) = (channel.values, buffer);
+    zeros.iter_mut().enumerate().for_each(|(group, zero)| *zero = channel.zero(group));
+    channel.read_scales(scales);
+    let (codes, block) = (channel.codes(codes), values.block.unwrap_or(channel.depth()));
+    let weight = |k: usize, group: usize| {
         ((values.code.value(values.code.unpack(codes, k)) - zeros[group]) * scales[group]).to_le_bytes()
     };
-    let block = values.block.unwrap_or(depth);
-    let weights: Vec<_> = match values.groups {
-        Some(groups) => groups.iter().enumerate().map(weight).collect(),
-        None => (0..depth).map(|k| weight((k, k / block))).collect(),
-    };
-    weights.into_flattened()
+    let outputs = weights.iter_mut().enumerate();
+    match values.groups {
+        Some(groups) => outputs.zip(groups.iter()).for_each(|((k, out), group)| *out = weight(k, group)),
+        None => outputs.for_each(|(k, out)| *out = weight(k, k / block)),
+    }
+    Floats { kind: Float::F32, bytes: weights.as_flattened() }
 }
