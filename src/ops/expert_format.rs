@@ -55,11 +55,13 @@ pub(super) struct Quantization {
 impl Quantization {
     pub fn parse(attributes: &Attributes, options: &Options) -> Result<Self> {
         let prepacked = attributes.int_among("weights_prepacked", -1, &[-1, 0, 1])?;
+        let (bits, name) = (projection_bits(attributes, 1)?, attributes.text_among("quant_type", "int", QUANT_TYPES)?);
         let block = match attributes.int("block_size")? {
             None | Some(0 | -1) => None,
+            // FP8's tiles follow other rules, and the node must stay free for a provider that runs it.
+            Some(_) if name == "fp8" => None,
             Some(_) => Some(attributes.block_size()?),
         };
-        let (bits, name) = (projection_bits(attributes, 1)?, attributes.text_among("quant_type", "int", QUANT_TYPES)?);
         let (kind, block) = match name {
             "fp4" => (Kind::Mxfp4, Some(fp4_block(attributes, name, block, 32)?)),
             "nvfp4" => (Kind::Nvfp4, Some(fp4_block(attributes, name, block, 16)?)),

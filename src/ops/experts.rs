@@ -93,9 +93,11 @@ pub(super) fn find_layout(
     match fits[..] {
         [] => {
             // The input to blame is the one that disagrees with most of the others, and that may be FC1 itself.
-            let mismatches = from_fc1.iter().chain(&from_fc2).map(|layout| layout.mismatches(node));
-            let fewest = mismatches.filter(|mismatches| !mismatches.is_empty()).min_by_key(Vec::len);
-            Err(fewest.expect("there is a reading").swap_remove(0))
+            // In a tie, sizes that need padding are the less likely ones.
+            let readings = from_fc1.iter().chain(&from_fc2).map(|layout| (layout.mismatches(node), layout.is_padded()));
+            let wrong = readings.filter(|(mismatches, _)| !mismatches.is_empty());
+            let likeliest = wrong.min_by_key(|(mismatches, is_padded)| (mismatches.len(), *is_padded));
+            Err(likeliest.expect("there is a reading").0.swap_remove(0))
         }
         [only] => Ok(Some(only)),
         [raw, ..] => Ok(Some(Layout { square: true, ..raw })),
@@ -156,6 +158,11 @@ impl Layout {
     /// The length of a last dimension that holds `count` weights or zero points.
     fn packed(&self, count: usize) -> usize {
         self.quantization.map_or(count, |quantization| (count * quantization.bits).div_ceil(8))
+    }
+
+    /// Whether the hidden or the intermediate size ends within a byte of codes.
+    fn is_padded(&self) -> bool {
+        self.quantization.is_some_and(|format| [self.hidden, self.inter].iter().any(|size| size * format.bits % 8 != 0))
     }
 
     fn inputs<'a>(&self, node: &'a Node, fc: usize) -> Result<Inputs<'a>> {

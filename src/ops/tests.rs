@@ -8,7 +8,8 @@ use super::checked::{Checked, analyse};
 use super::{Attribute, Attributes, Element, Input, Node, Op, Options, Shape, check, has_unknown_value};
 use crate::error::Error;
 use crate::float::Float;
-use crate::quant::{Format, Matrix, Order, Projection, Values};
+use crate::quant::native::Packing;
+use crate::quant::{FloatBuffer, Format, Matrix, Order, Projection, Values};
 
 const HALF: Element = Element::Float(Float::F16);
 
@@ -49,6 +50,14 @@ fn dense(n: usize, k: usize, bits: usize, block: usize, flat: bool) -> Node<'sta
     node
 }
 
+/// With float zero points and `g_idx`.
+fn shuffled_dense(n: usize, k: usize, bits: usize, block: usize) -> Node<'static> {
+    let mut node = dense(n, k, bits, block, false);
+    node.set("zero_points", HALF, &[n, k.div_ceil(block)]);
+    node.set("g_idx", Element::I32, &[k]);
+    node
+}
+
 #[derive(Debug, Clone, Copy)]
 struct Mixture {
     experts: usize,
@@ -86,6 +95,20 @@ impl Mixture {
         node
     }
 
+    fn fp4_node(self, quant_type: &str) -> Node<'static> {
+        let (scale_type, block) = if quant_type == "fp4" { (Element::E8m0, 32) } else { (Element::E4m3, 16) };
+        let mut node =
+            Self { bits: 4, block, ..self }.node().attribute("quant_type", Attribute::Text(quant_type.into()));
+        for (name, input) in node.op.inputs().iter().zip(&mut node.inputs) {
+            input.take_if(|_| name.ends_with("_zero_points"));
+            input.iter_mut().filter(|_| name.ends_with("_scales")).for_each(|scales| scales.element = scale_type);
+        }
+        for name in ["fc1_global_scale", "fc2_global_scale"] {
+            node.set(name, Element::Float(Float::F32), &[self.experts]);
+        }
+        node
+    }
+
     fn is_ambiguous(self) -> bool {
         self.gating.0 == 1 && self.hidden == self.inter
     }
@@ -107,11 +130,16 @@ fn mixtures() -> impl Strategy<Value = Mixture> {
 }
 
 fn valid_nodes() -> impl Strategy<Value = Node<'static>> {
-    let dense = (1..9_usize, 1..200_usize, select(&[4_usize, 8][..]), select(&[16_usize, 32, 512][..]), any::<bool>())
-        .prop_map(|(n, k, bits, block, flat)| dense(n, k, bits, block, flat));
+    let bits = || select(&[2_usize, 4, 8][..]);
+    let unambiguous = || mixtures().prop_filter("has one reading", |mixture| !mixture.is_ambiguous());
     prop_oneof![
-        dense,
-        mixtures().prop_filter("has one reading", |mixture| !mixture.is_ambiguous()).prop_map(Mixture::node)
+        (1..9_usize, 1..200_usize, bits(), select(&[16_usize, 32, 512][..]), any::<bool>())
+            .prop_map(|(n, k, bits, block, flat)| dense(n, k, bits, block, flat)),
+        // `g_idx` may also have the padded length, which is then none of `wild_sizes`.
+        (1..9_usize, 65..112_usize, bits()).prop_map(|(n, k, bits)| shuffled_dense(n, k, bits, 16)),
+        unambiguous().prop_map(Mixture::node),
+        unambiguous().prop_map(|mixture| Mixture { bits: 2, cuda_shape: false, ..mixture }.node()),
+        (mixtures(), select(&["fp4", "nvfp4"][..])).prop_map(|(mixture, quant_type)| mixture.fp4_node(quant_type)),
     ]
 }
 
@@ -129,8 +157,12 @@ fn expert_order(node: &Node, options: &Options) -> Result<Order, Error> {
 /// Gives every weight exactly as many bytes as its shape says, and reads the far end of each view.
 fn read_views(node: &Node) {
     let length = |input: &Input| {
-        input.shape.as_ref().unwrap().known().unwrap().iter().product::<usize>()
-            * if input.element == HALF { 2 } else { 1 }
+        let size = match input.element {
+            Element::Float(float) => float.bytes(),
+            Element::I32 => 4,
+            _ => 1,
+        };
+        input.shape.as_ref().unwrap().known().unwrap().iter().product::<usize>() * size
     };
     let zeros = vec![0; node.weights().map(|(_, input)| length(input)).max().unwrap()];
     let mut filled = node.with_inputs(node.inputs.clone());
@@ -142,12 +174,18 @@ fn read_views(node: &Node) {
         Checked::Moe(_, fc1, fc2) => vec![fc1, fc2],
     };
     for projection in projections {
-        let Format::Int(format) = projection.format() else { panic!("the weights are quantized") };
         let (last, depth) =
             (projection.channel(projection.experts() - 1, projection.channels() - 1), projection.depth());
-        last.read_scales(&mut vec![0.0; format.groups(depth)]);
-        last.read_zeros(&mut vec![0; format.groups(depth)]);
-        assert_eq!((format.bits.unpack(last.codes(&mut Vec::new()), depth - 1), last.bias()), (0, 0.0));
+        let weight = match projection.format() {
+            Format::Float(_) => last.floats(&mut FloatBuffer::new(&projection).unwrap()).get(depth - 1),
+            Format::Int(format) => {
+                let mut scales = vec![f32::NAN; format.groups(depth)];
+                last.read_scales(&mut scales);
+                last.read_zeros(&mut vec![0; format.groups(depth)]);
+                f32::from(format.bits.unpack(last.codes(&mut Vec::new()), depth - 1)) * scales[scales.len() - 1]
+            }
+        };
+        assert_eq!((weight, last.bias()), (0.0, 0.0));
     }
 }
 
@@ -231,6 +269,33 @@ fn ambiguous_experts_are_raw_only_if_the_file_has_them_in_f32() {
     assert_eq!(expert_order(&node, &Options::default()), Ok(Order::Raw));
     node.widened = true;
     assert!(refusal(&node).to_string().contains("weights_layout"));
+}
+
+#[test]
+fn fp4_is_packed_as_its_attribute_option_and_shape_say() {
+    let (raw, cuda) = (Some(Order::Raw), Some(Order::Sm80));
+    // The type, `weights_prepacked`, the option, whether the shape is CUDA's, and whether codes pair up along N.
+    let table = [
+        ("fp4", -1, None, true, Some(true)),
+        ("fp4", -1, None, false, Some(false)),
+        ("fp4", -1, raw, true, Some(false)),
+        ("fp4", 0, raw, true, Some(true)),
+        ("fp4", 1, None, true, None),
+        ("fp4", 1, raw, true, Some(false)),
+        ("fp4", 1, cuda, true, Some(true)),
+        ("nvfp4", 0, None, true, Some(true)),
+        ("nvfp4", 1, cuda, true, Some(false)),
+    ];
+    for row @ (quant_type, prepacked, weights_layout, cuda_shape, along_channels) in table {
+        let mixture = Mixture { experts: 2, hidden: 64, inter: 64, bits: 4, block: 0, gating: (2, false), cuda_shape };
+        let node = mixture.fp4_node(quant_type).attribute("weights_prepacked", Attribute::Int(prepacked));
+        let found = match analyse(&node, &Options { weights_layout, ..Options::default() }) {
+            Ok(Some(Checked::Moe(_, _, Projection::Whole(fc2)))) => fc2.values.native().map(|native| native.packing),
+            Err(Error::Invalid(reason)) if reason.contains("weights_layout=raw|cuda") => None,
+            other => panic!("{row:?}: {other:?}"),
+        };
+        assert_eq!(found.map(|packing| packing == Packing::AlongChannels), along_channels, "{row:?}");
+    }
 }
 
 #[test]

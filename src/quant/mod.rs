@@ -8,6 +8,8 @@ mod gpu_strip;
 #[cfg(test)]
 mod gpu_tests;
 pub mod native;
+#[cfg(test)]
+mod native_tests;
 mod order;
 mod source;
 #[cfg(test)]

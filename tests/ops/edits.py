@@ -8,6 +8,17 @@ import ml_dtypes
 import numpy as np
 
 
+def prepared(layer, **changes):
+    """The node and one run's inputs; each of `changes` maps the input of that name, or None, to its replacement."""
+    rng = np.random.default_rng(0)
+    node, feeds = layer.node(rng), layer.feeds(rng, 5)
+    for name, function in changes.items():
+        tensors = feeds if name in feeds else node.inputs
+        if (changed := function(tensors.pop(name, None))) is not None:
+            tensors[name] = np.ascontiguousarray(changed)
+    return node, {name: feeds[name] for name in layer.feeds(rng, 5)}
+
+
 def change(**functions):
     """Replaces each named tensor by a function of it. The type stays."""
 

@@ -1,30 +1,21 @@
-"""Malformed nodes, bad options, and nodes that we do not support: each gets a message that names the cause."""
+"""Malformed nodes, bad options and unknown attributes: each gets a message that names the cause."""
 
-import contextlib
 from dataclasses import replace
 
 import numpy as np
 import onnxruntime as ort
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import Dense, Experts
-from onnxruntime_ep_nibble.harness.runtime import ORT_CUDA, VERBOSE, captured_log
+from onnxruntime_ep_nibble.harness.layers import F16, MXFP4, NVFP4, Dense, Experts
+from onnxruntime_ep_nibble.harness.runtime import ORT_CUDA, captured_log
 
 from .checks import NODE_NAME, ORT_ERRORS, assert_matches, assert_names, model_of, run, with_attributes
+from .edits import prepared
 
 DENSE, EXPERTS = Dense(zeros=True, bias=True), Experts(zeros=True, bias=True)
 UNQUANTIZED = Experts(bits=None, bias=True)
-
-
-def prepared(layer, **changes):
-    """The node and one run's inputs; each of `changes` maps the input of that name, or None, to its replacement."""
-    rng = np.random.default_rng(0)
-    node, feeds = layer.node(rng), layer.feeds(rng, 5)
-    for name, function in changes.items():
-        tensors = feeds if name in feeds else node.inputs
-        if (changed := function(tensors.pop(name, None))) is not None:
-            tensors[name] = np.ascontiguousarray(changed)
-    return node, {name: feeds[name] for name in layer.feeds(rng, 5)}
+MX, NV = Experts(**MXFP4), Experts(**NVFP4)
+NO_GLOBAL_SCALES = dict.fromkeys(("fc1_global_scale", "fc2_global_scale"), lambda _: None)
 
 
 def short(axis):
@@ -45,6 +36,13 @@ MALFORMED = {
     "bias": (DENSE, {"bias": short(0)}, "bias"),
     "g_idx-too-large": (DENSE, {"g_idx": g_idx(12)}, "g_idx"),
     "g_idx-negative": (DENSE, {"g_idx": g_idx(-1)}, "g_idx"),
+    "g_idx-short": (Dense(g_idx=True), {"g_idx": short(0)}, "g_idx"),
+    "g_idx-matrix": (Dense(g_idx=True), {"g_idx": np.atleast_2d}, "g_idx"),
+    "float-zero-points": (Dense(float_zeros=True), {"zero_points": short(1)}, "zero_points"),
+    "float-zero-points-packed": (DENSE, {"zero_points": lambda zeros: zeros.astype(F16)}, "zero_points"),
+    "int2-B-of-int4": (with_attributes(Dense(), bits=2), {}, r"\bB\b"),
+    "int2-zero-points": (Dense(bits=2, zeros=True), {"zero_points": lambda zeros: zeros.repeat(2, 1)}, "zero_points"),
+    "sm90-ragged": (Dense(k=96, attributes={"weight_prepacked": 2}), {}, r"weight_prepacked|\bB\b"),
     "N-above-B": (with_attributes(DENSE, N=640), {}, r"\b[BN]\b"),
     "N-negative": (with_attributes(DENSE, N=-80), {}, r"\bN\b"),
     "N-overflows": (with_attributes(DENSE, N=2**58 + 80), {}, r"\b[BN]\b"),
@@ -66,6 +64,25 @@ MALFORMED = {
     "fc3-scales": (Experts(activation="silu", fc3=True), {"fc3_scales": short(1)}, "fc3_scales"),
     "swiglu-without-up": (Experts(activation="relu", attributes={"activation_type": "swiglu"}), {}, "fc[123]_|swiglu"),
     "layout-ambiguous": (Experts(inter=128, activation="relu", cuda_shape=True), {}, "weights_layout"),
+    "int2-fc2-zero-points": (replace(EXPERTS, bits=2), {"fc2_zero_points": short(2)}, "fc2_zero_points"),
+    "int-with-fp4-scales": (with_attributes(MX, quant_type="int"), NO_GLOBAL_SCALES, "fc1_scales"),
+    "fp4-with-float-scales": (with_attributes(Experts(), quant_type="fp4"), {}, "fc1_scales.*float8e8m0"),
+    "nvfp4-with-mxfp4-scales": (with_attributes(MX, quant_type="nvfp4", block_size=16), {}, "fc1_scales.*e4m3"),
+    "mxfp4-block": (with_attributes(MX, block_size=64), {}, "block_size.*32"),
+    "nvfp4-block": (with_attributes(NV, block_size=32), {}, "block_size.*16"),
+    "fp4-bits": (with_attributes(MX, expert_weight_bits=8), {}, "expert_weight_bits"),
+    "mxfp4-scales": (MX, {"fc2_scales": short(2)}, "fc2_scales"),
+    "nvfp4-weights": (NV, {"fc1_experts_weights": short(1)}, "fc1_experts_weights"),
+    "fp4-global-scale": (NV, {"fc1_global_scale": short(0)}, "fc1_global_scale"),
+    "fp4-global-scale-missing": (MX, {"fc2_global_scale": lambda _: None}, "fc2_global_scale"),
+    "fp4-zero-points": (MX, {"fc1_zero_points": lambda _: np.zeros((6, 384, 2), np.uint8)}, "fc1_zero_points"),
+    "mxfp4-prepacked-ambiguous": (with_attributes(MX, weights_prepacked=1), {}, "weights_layout"),
+    "geglu-unfused": (Experts(activation="geglu", attributes={"swiglu_fusion": 0}), {}, "swiglu_fusion"),
+    "late-limit-without-swiglu": (
+        Experts(activation="geglu", attributes={"swiglu_limit_after_activation": 1}),
+        {},
+        "swiglu_limit_after_activation",
+    ),
     "unquantized-fc2": (UNQUANTIZED, {"fc2_experts_weights": short(2)}, "fc[12]_experts_weights"),
     "unquantized-bias": (UNQUANTIZED, {"fc2_experts_bias": short(0)}, "fc2_experts_bias"),
 }
@@ -100,6 +117,17 @@ def test_wrong_input_fails_its_run_only(target, fault):
     assert_matches(target, session, node, feeds)
 
 
+def test_a_fed_g_idx_is_checked_in_every_run(target):
+    node, feeds = prepared(Dense(g_idx=True))
+    feeds["g_idx"] = node.inputs.pop("g_idx")
+    session = target.session(model_of(node, feeds))
+    assert_matches(target, session, node, feeds)
+    with pytest.raises(ORT_ERRORS) as error:
+        run(target, session, node, feeds | {"g_idx": g_idx(12)(None)})
+    assert_names(error.value, NODE_NAME, "g_idx")
+    assert_matches(target, session, node, feeds | {"g_idx": np.sort(feeds["g_idx"])})
+
+
 @pytest.mark.parametrize("fault", ["A-width", "input-width", "logit-columns"])
 def test_wrong_declared_shape_fails_at_load(target, fault):
     layer, changes, cause = WRONG_INPUTS[fault]
@@ -123,39 +151,6 @@ def test_bad_option_lists_what_is_known(target, key, value, causes):
     with pytest.raises(ORT_ERRORS) as error:
         target.session(model_of(*prepared(DENSE)), {key: value}, fallback=True)
     assert_names(error.value, *causes, *(target.variants() if key == "variant" else []))
-
-
-# A layer, changes to its inputs, the reason, and whether ORT's CPU provider then computes it rightly.
-UNSUPPORTED = {
-    "activation": (with_attributes(EXPERTS, activation_type="mish"), {}, "activation_type.*mish", False),
-    "swiglu-fusion": (with_attributes(EXPERTS, swiglu_fusion=3), {}, "swiglu_fusion", False),
-    "weight-prepacked": (with_attributes(DENSE, weight_prepacked=3), {}, "weight_prepacked", False),
-}
-
-
-@pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
-@pytest.mark.parametrize("feature", UNSUPPORTED)
-def test_provider_declines_and_says_why(target, feature):
-    layer, changes, reason, ort_computes_it = UNSUPPORTED[feature]
-    node, feeds = prepared(layer, **changes)
-    model = model_of(node, feeds)
-    with pytest.raises(ORT_ERRORS):
-        target.session(model, fallback=False)
-    with captured_log() as log, contextlib.suppress(*([] if ort_computes_it else ORT_ERRORS)):
-        session = target.session(model, fallback=True, log_level=VERBOSE)
-        if ort_computes_it:
-            assert_matches(replace(target, backend="cpu"), session, node, feeds)
-    assert_names("\n".join(line for line in log.text.splitlines() if "[W:" in line), NODE_NAME, reason)
-    assert not log.variants(), "a kernel of ours ran"
-
-
-@pytest.mark.targets("cpu-custom_op", "cuda-custom_op")
-@pytest.mark.parametrize("feature", UNSUPPORTED)
-def test_custom_op_fails_and_says_why(target, feature):
-    layer, changes, reason, _ = UNSUPPORTED[feature]
-    with pytest.raises(ORT_ERRORS) as error:
-        target.session(model_of(*prepared(layer, **changes)), fallback=True)
-    assert_names(error.value, NODE_NAME, reason)
 
 
 @pytest.mark.parametrize("layer", [DENSE, EXPERTS], ids=["dense", "experts"])
