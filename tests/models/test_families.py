@@ -8,13 +8,14 @@ import onnx
 import pytest
 
 from nibble_models.errors import ModelError
-from nibble_models.export import export
+from nibble_models.export import export, is_current
 from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE, Folder
 from nibble_models.generate import Decoder
+from onnxruntime_ep_nibble.cli import main
 from onnxruntime_ep_nibble.harness.reference import worst_row_error
 
 from . import families, tiny
-from .running import all_logits, plain_session
+from .running import all_logits, plain_session, python
 
 every_case = pytest.mark.parametrize("case", families.CONFIGS)
 pytestmark = pytest.mark.usefixtures("float_activations")
@@ -50,11 +51,45 @@ def test_int8_matches_transformers(tmp_path, case):
     assert {attribute.i for attribute in attributes if attribute.name.endswith("bits")} == {8}
 
 
-@pytest.mark.parametrize("case", ["qwen3_moe", "mixtral", "olmoe", "gpt_oss"])
-def test_the_plugin_matches_transformers(tmp_path, case, target):
-    error = error_of(export_case(tmp_path, case), case, lambda model: target.session(model, fallback=True))
+@pytest.mark.parametrize(
+    ("case", "native"), [*((case, False) for case in ("qwen3_moe", "mixtral", "olmoe", "gpt_oss")), ("gpt_oss", True)]
+)
+def test_the_plugin_matches_transformers(tmp_path, case, native, target):
+    folder = export_case(tmp_path, case, native_mxfp4=native)
+    error = error_of(folder, case, lambda model: target.session(model, fallback=True))
     limit = 1e-2 if target.on_gpu else tiny.TOLERANCE  # A GPU multiplies f32 with a 10-bit mantissa.
     assert error < limit, f"row error {error:.1e}"
+
+
+def test_onnxruntime_alone_refuses_native_mxfp4(tmp_path):
+    with pytest.raises(Exception, match=r"(?i)E8M0"):
+        all_logits(export_case(tmp_path, "gpt_oss", native_mxfp4=True), tiny.TOKENS)
+
+
+def test_onnxruntime_genai_runs_native_mxfp4_on_the_plugin(tmp_path):
+    pytest.importorskip("onnxruntime_genai")
+    program = """
+import sys, numpy, onnxruntime_genai as genai, onnxruntime_ep_nibble as nibble
+genai.register_execution_provider_library("nibble", nibble.get_library_path())
+config = genai.Config(sys.argv[1])
+config.append_provider("NibbleCpuExecutionProvider")
+model = genai.Model(config)
+generator = genai.Generator(model, genai.GeneratorParams(model))
+generator.append_tokens([int(token) for token in sys.argv[3:]])
+numpy.save(sys.argv[2], generator.get_logits()[0])
+"""
+    process = python(
+        "-c", program, export_case(tmp_path, "gpt_oss", native_mxfp4=True), tmp_path / "y.npy", *tiny.TOKENS
+    )
+    assert process.returncode == 0, process.stderr
+    assert worst_row_error(np.load(tmp_path / "y.npy"), np.load(families.answer_file("gpt_oss"))[-1:]) < tiny.TOLERANCE
+
+
+@pytest.mark.parametrize("flags", [[], ["--native-mxfp4"]])
+def test_mxfp4_stays_native_only_on_request(tmp_path, flags):
+    checkpoint, folder = families.write_checkpoint(tmp_path / "checkpoint", "gpt_oss"), tmp_path / "out"
+    assert main(["export", str(checkpoint), str(folder), *flags]) == 0
+    assert (b"quant_type" in (folder / GRAPH_FILE).read_bytes(), is_current(folder)) == (bool(flags), not flags)
 
 
 @every_case
