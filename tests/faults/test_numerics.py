@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import BF16, F32, Dense, Experts
+from onnxruntime_ep_nibble.harness.layers import BF16, F32, MXFP4, Dense, Experts
 
 from ..ops.cases import Case
 from ..ops.checks import run
@@ -89,6 +89,7 @@ REPEATED = {
     "dense": Dense(n=96, k=1024),
     "experts": Experts(hidden=128, inter=64, experts=16, top_k=4, dtype=BF16),
     "experts-f32": Experts(hidden=128, inter=64, experts=16, top_k=4, dtype=F32),
+    "mxfp4": Experts(hidden=128, inter=64, experts=16, top_k=4, **MXFP4),
     "unquantized": Experts(hidden=128, inter=64, experts=16, top_k=4, bits=None),
 }
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F16, F32, Dense, Experts, fed
+from onnxruntime_ep_nibble.harness.layers import F16, F32, MXFP4, Dense, Experts, fed
 from onnxruntime_ep_nibble.harness.reference import Node, evaluate, tolerance
+from onnxruntime_ep_nibble.harness.runtime import FATAL
 
 from ..ops.cases import Case
 from ..ops.checks import NODE_NAME, ORT_ERRORS, assert_close, assert_names, model_of, run, with_attributes
@@ -21,7 +22,7 @@ def test_block_size_without_a_kernel_gives_zeros(target, block):
     check_every_family(target, Case(layer, (1, 17), fill(A=1, B=0x22, zero_points=0x33, scales=0.5), exact=True))
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 4, 8])
 def test_partial_last_block_with_zero_points(target, bits):
     """Three blocks, the last a quarter full. Its padding and the spare half byte of zero points are all ones."""
 
@@ -34,10 +35,14 @@ def test_partial_last_block_with_zero_points(target, bits):
     check_every_family(target, Case(layer, ROWS[:3], edit))
 
 
-@pytest.mark.parametrize(("hidden", "inter", "block"), [(192, 192, 64), (96, 160, 32)])
-def test_size_that_no_tile_divides(target, hidden, inter, block):
+@pytest.mark.parametrize(
+    ("hidden", "inter", "form"),
+    [(192, 192, {"block": 64}), (96, 160, {}), (192, 192, MXFP4)],
+    ids=["64", "32", "mxfp4"],
+)
+def test_size_that_no_tile_divides(target, hidden, inter, form):
     """gpt-oss's 2880 leaves the same 64 over a multiple of 128."""
-    check_every_family(target, Case(replace(EXPERTS, hidden=hidden, inter=inter, block=block), (0, 1, 63, 64, 65)))
+    check_every_family(target, Case(replace(EXPERTS, hidden=hidden, inter=inter, **form), (0, 1, 63, 64, 65)))
 
 
 def assert_periodic_rows_match(target, layer, rows, folder):
@@ -89,6 +94,25 @@ def test_weight_offset_overflows_32_bits(target, bits, tmp_path):
     assert_close(found[:, -layer.n :], evaluate(fed(last, feeds)), tolerance(F16, on_gpu=target.on_gpu))
 
 
+@pytest.mark.large
+@pytest.mark.alone
+@pytest.mark.parametrize("form", [{"bits": 8, "block": 128}, MXFP4], ids=["int8", "mxfp4"])
+def test_expert_offset_overflows_32_bits(target, form, tmp_path):
+    """FC1 has more than 2^32 weights. Only the last two experts are chosen, and only their bytes are not zero."""
+    rng, experts = np.random.default_rng(0), 2050
+    layer = Experts(hidden=2048, inter=512, experts=2, **form)
+    last, feeds = layer.node(rng), layer.feeds(rng, 3)
+    weights = {name: np.zeros((experts, *array.shape[1:]), array.dtype) for name, array in last.inputs.items()}
+    for name in weights:
+        weights[name][-layer.experts :] = last.inputs[name]
+    logits = np.pad(feeds["router_probs"], ((0, 0), (experts - layer.experts, 0)), constant_values=-np.inf)
+    among_all = feeds | {"router_probs": logits}
+    model = model_of(replace(last, inputs=weights), among_all, folder=tmp_path)
+    del weights
+    found = run(target, target.session(model), last, among_all)
+    assert_close(found, evaluate(fed(last, feeds)), tolerance(F16, on_gpu=target.on_gpu))
+
+
 OVERSTATED = {
     "N": (with_attributes(replace(DENSE, n=8), N=64), r"\bB\b"),
     "K": (with_attributes(DENSE, K=4096), r"\bB\b"),
@@ -109,3 +133,26 @@ def test_attribute_larger_than_its_tensor(target, attribute):
         with pytest.raises(ORT_ERRORS) as error:
             target.session(model, config={"session.disable_prepacking": prepacking_off}, fallback=True)
         assert_names(error.value, NODE_NAME, cause)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        replace(DENSE, zeros=True, bias=True, g_idx=True),
+        replace(DENSE, bits=2, float_zeros=True),
+        replace(EXPERTS, zeros=True, bias=True, fc3=True),
+        replace(EXPERTS, **MXFP4),
+        replace(EXPERTS, bits=None, bias=True),
+    ],
+    ids=["dense", "float-zeros", "experts", "mxfp4", "unquantized"],
+)
+def test_tensor_smaller_than_the_others_say(target, layer):
+    """Each weight in turn is one short along each of its axes."""
+    rng = np.random.default_rng(0)
+    node, feeds = layer.node(rng), layer.feeds(rng, 1)
+    for name, whole in node.inputs.items():
+        for axis in range(whole.ndim):
+            short = replace(node, inputs=node.inputs | {name: np.delete(whole, 0, axis)})
+            with pytest.raises(ORT_ERRORS) as error:
+                target.session(model_of(short, feeds), log_level=FATAL)
+            assert_names(error.value, NODE_NAME, rf"input {name}\b|{name} shape must")  # the second is ORT's own
