@@ -90,7 +90,7 @@ DECLINED = {
     ],
     "Global scales with integer weights": [(SMALL, {"fc1_global_scale": given(3)}, "fc1_global_scale")],
     "An empty `B`": [(SMALL_DENSE, {"B": lambda codes: codes[:0]}, "empty input B")],
-    "More than 4,096 experts; k above 64; N, K or `block_size` above 2^24": [
+    "A size past the [limits](#limits)": [
         (Experts(hidden=16, inter=16, block=16, experts=4097), {}, "experts is 4097.*4096"),
         (replace(SMALL, experts=65, top_k=65), {}, "k is 65.*64"),
         (replace(SMALL, block=2**25), {}, f"block_size.*{2**24}"),

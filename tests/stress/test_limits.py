@@ -1,5 +1,7 @@
 """The limits that docs/operators.md states: a node at one runs, and a node past one is refused before any work."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -12,6 +14,7 @@ from ..faults.families import check_every_family
 from ..memory import MIB, NO_HEAP_SLACK, host_leaving, small_session
 from ..ops.cases import Case
 from ..ops.checks import NODE_NAME, ORT_ERRORS, assert_names, model_of
+from ..product.command import ROOT
 
 MOST_EXPERTS, MOST_CHOSEN, WIDEST = 4096, 64, 2**24
 
@@ -19,6 +22,11 @@ MOST_EXPERTS, MOST_CHOSEN, WIDEST = 4096, 64, 2**24
 def test_the_most_experts_and_the_largest_k(target):
     layer = Experts(hidden=32, inter=16, block=16, experts=MOST_EXPERTS, top_k=MOST_CHOSEN, dtype=F32)
     check_every_family(target, Case(layer, (1, 3) if target.backend == "mock" else (1, 70)))
+
+
+def test_the_docs_state_these_limits():
+    section = (ROOT / "docs/operators.md").read_text().partition("\n## Limits\n")[2].partition("\n## ")[0]
+    assert re.findall(r"\| ([\d,]+) ", section) == [f"{limit:,}" for limit in (MOST_EXPERTS, MOST_CHOSEN, WIDEST)]
 
 
 AT_THE_WIDEST = {
