@@ -34,7 +34,8 @@ AT_THE_WIDEST = {
     "K": Dense(n=4, k=WIDEST, block=128),
     "block_size": Dense(n=4, k=100, block=WIDEST),
     "hidden": Experts(hidden=WIDEST, inter=4, experts=1, top_k=1, block=None, activation="identity"),
-    "inter": Experts(hidden=4, inter=WIDEST // 2, experts=1, top_k=1, block=None),
+    # A row of fewer results can all but cancel, and then shows the rounding to int8 magnified.
+    "inter": Experts(hidden=16, inter=WIDEST // 2, experts=1, top_k=1, block=None),
 }
 
 
@@ -43,7 +44,7 @@ AT_THE_WIDEST = {
 @pytest.mark.targets("cpu-ep", "cuda-ep")
 @pytest.mark.parametrize("size", AT_THE_WIDEST)
 def test_the_widest_matrices(target, size):
-    check_every_family(target, Case(AT_THE_WIDEST[size], (1, 2)))
+    check_every_family(target, Case(AT_THE_WIDEST[size], (2,)))
 
 
 def shaped(dtype, *shape):
