@@ -3,13 +3,14 @@
 use super::disjoint::Bands;
 use super::rows::{self, F32Run, Int8Run, Rows, Run};
 use super::schedule::{Grid, even_bands};
-use super::tile::{MAX_ROWS, Product, Tile, max_panels};
+use super::tile::{MAX_ROWS, Product, Tile, max_panels, panel_grain};
 use super::variant::{self, Variant};
 use super::{Context, Threads, check_size};
 use crate::error::Result;
+use crate::float::Floats;
 use crate::problem;
+use crate::quant::Projection;
 use crate::quant::cpu::{PANEL, Packed};
-use crate::quant::{Format, Projection};
 
 #[derive(Debug)]
 pub struct Dense {
@@ -21,8 +22,9 @@ pub struct Dense {
 impl Dense {
     pub fn new(mut problem: problem::Dense, weights: &Projection, forced: &[String]) -> Result<Self> {
         assert_eq!((weights.channels(), weights.depth()), (problem.n, problem.k));
-        problem.int8_activations &= matches!(weights.format(), Format::Int(_));
-        Ok(Self { problem, weights: Packed::new(weights)?, variant: variant::choose(forced) })
+        let weights = Packed::new(weights)?;
+        problem.int8_activations &= weights.is_quantized();
+        Ok(Self { problem, weights, variant: variant::choose(forced) })
     }
 
     pub fn weight_bytes(&self) -> usize {
@@ -47,7 +49,12 @@ impl Dense {
         let pass = Rows::<R>::tokens_per_pass(rows, k);
         let mut input = Rows::<R>::new(pass, k)?;
         for (x, y) in x.chunks(pass * k * float.bytes()).zip(y.chunks_mut(pass * n * float.bytes())) {
-            input.load(context.threads, self.variant, float, x)?;
+            input.load(
+                context.threads,
+                self.variant,
+                Floats { kind: float, bytes: x },
+                self.weights.order.as_deref(),
+            )?;
             self.multiply(context.threads, &input, y)?;
         }
         Ok(())
@@ -60,6 +67,7 @@ impl Dense {
         let grid = Grid {
             jobs: starts.len() - 1,
             units: self.weights.shape.panels,
+            grain: panel_grain(count),
             widest: max_panels(count),
             cost: count * n * k,
         };

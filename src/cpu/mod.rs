@@ -3,8 +3,6 @@
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 mod activation;
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 mod dense;
 mod disjoint;
 mod moe;
@@ -16,6 +14,8 @@ mod schedule;
 mod tests;
 mod tile;
 mod variant;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub use dense::Dense;
 pub use moe::Moe;

@@ -4,14 +4,14 @@ use super::disjoint::Bands;
 use super::routing::Routes;
 use super::rows::{self, F32Run, Int8Run, Rows, Run};
 use super::schedule::Grid;
-use super::tile::{Product, Tile, max_panels};
+use super::tile::{MAX_PANELS, Product, Tile, max_panels, panel_grain};
 use super::variant::{self, Variant};
 use super::{Context, Threads, check_size};
 use crate::error::{Error, Result};
 use crate::float::Floats;
 use crate::problem::{self, Routing};
+use crate::quant::Projection;
 use crate::quant::cpu::{PANEL, Packed, RUN, zeroed};
-use crate::quant::{Format, Projection};
 
 #[derive(Debug)]
 pub struct Moe {
@@ -35,8 +35,9 @@ impl Moe {
         let sizes = |weights: &Projection| (weights.experts(), weights.channels(), weights.depth());
         assert_eq!(sizes(fc1), (experts, inter * channels_per_value(&problem), hidden));
         assert_eq!(sizes(fc2), (experts, hidden, inter));
-        problem.int8_activations &= [fc1, fc2].iter().all(|weights| matches!(weights.format(), Format::Int(_)));
-        Ok(Self { problem, fc1: Packed::new(fc1)?, fc2: Packed::new(fc2)?, variant: variant::choose(forced) })
+        let (fc1, fc2) = (Packed::new(fc1)?, Packed::new(fc2)?);
+        problem.int8_activations &= fc1.is_quantized() && fc2.is_quantized();
+        Ok(Self { problem, fc1, fc2, variant: variant::choose(forced) })
     }
 
     pub fn weight_bytes(&self) -> usize {
@@ -87,7 +88,7 @@ impl Moe {
             let logits = Floats { kind: float, bytes: &inputs.logits[skipped..] };
             let given = inputs.given.map(|given| Floats { kind: float, bytes: &given[skipped..] });
             let routes = Routes::new(&self.problem, x.len() / row_bytes, logits, given)?;
-            input.load(context.threads, self.variant, float, x)?;
+            input.load(context.threads, self.variant, Floats { kind: float, bytes: x }, None)?;
             self.expand(context.threads, &routes, &input, &mut inner)?;
             self.combine(context.threads, &routes, &inner, y)?;
         }
@@ -102,6 +103,7 @@ impl Moe {
         let grid = Grid {
             jobs: routes.experts.len(),
             units: inter.div_ceil(RUN),
+            grain: panel_grain(busiest).div_ceil(run_panels),
             widest: max_panels(busiest) / run_panels,
             cost: routes.tokens.len() * panels * PANEL * hidden,
         };
@@ -114,13 +116,11 @@ impl Moe {
                 let rows = &routes.tokens[routes.slots(job)];
                 let (first, next) = (panel(runs.start), panel(runs.end));
                 let product = Product { weights: &self.fc1, panels: first..next, next, x, rows };
+                let mut values = [[0.0; RUN]; MAX_PANELS * PANEL / RUN];
+                let (values, count) = (&mut values[..runs.len()], inter.min(runs.end * RUN) - runs.start * RUN);
                 tile.each_row(self.variant, &product, |row, sums| {
-                    for ((run, out), sums) in runs.clone().zip(window.row(row)).zip(sums.chunks(run_channels)) {
-                        let mut values = [0.0; RUN];
-                        (self.variant.activate)(&activation, sums, &mut values);
-                        values[RUN.min(inter - run * RUN)..].fill(0.0);
-                        *out = R::encode(self.variant, &values);
-                    }
+                    (self.variant.activate)(&activation, sums, &mut values.as_flattened_mut()[..count]);
+                    R::encode(self.variant, values, window.row(row));
                 });
             },
         )
@@ -132,7 +132,8 @@ impl Moe {
         let (mut slots, units) = (zeroed(routes.tokens.len())?, self.fc2.shape.panels);
         slots.iter_mut().zip(0_u32..).for_each(|(slot, index)| *slot = index);
         let tokens = slots.len() / top_k;
-        let grid = Grid { jobs: 1, units, widest: max_panels(tokens), cost: slots.len() * hidden * inter };
+        let (grain, widest) = (panel_grain(routes.busiest()), max_panels(tokens));
+        let grid = Grid { jobs: 1, units, grain, widest, cost: slots.len() * hidden * inter };
         let stride = hidden * float.bytes();
         Bands { data: y, stride, starts: &[0, tokens], unit_columns: PANEL * float.bytes() }.fill(
             threads,

@@ -5,16 +5,20 @@ use super::rows::{F32Run, Int8Run, Run};
 use super::tile::Product;
 use super::variant::Variant;
 use crate::float::Floats;
-use crate::quant::cpu::{PANEL, Panel, RUN, Shape};
-use crate::quant::{Bits, Format};
+use crate::quant::cpu::{Coding, PANEL, Panel, RUN, Shape, Storage, ZeroStorage, depth_at};
+use crate::quant::native::{Code, DOUBLED_E2M1};
 
 pub static VARIANT: Variant =
-    Variant { name: "portable", multiply_f32, multiply_int8, quantize: Int8Run::new, activate: activation::apply };
+    Variant { name: "portable", multiply_f32, multiply_int8, quantize, activate: activation::apply };
 
 /// The smallest block: no scale changes within a step.
 const STEP: usize = 16;
 
 type Lanes = [f32; PANEL];
+
+fn quantize(values: &[F32Run], out: &mut [Int8Run]) {
+    out.iter_mut().zip(values).for_each(|(out, values)| *out = Int8Run::new(values, |_| 0));
+}
 
 fn multiply_f32(product: &Product<F32Run>, sums: &mut [f32]) {
     multiply(product, sums, |run, first| (std::array::from_fn(|k| run[first + k]), 1.0));
@@ -40,7 +44,7 @@ fn multiply<R: Run>(product: &Product<R>, sums: &mut [f32], read: impl Fn(&R, us
                     dots.iter_mut().zip(weights).for_each(|(dot, weight)| *dot += x * weight);
                 }
                 for ((sum, dot), scale) in sums[column * PANEL..][..PANEL].iter_mut().zip(dots).zip(scales) {
-                    *sum += dot * (scale * x_scale);
+                    *sum += dot * x_scale * scale;
                 }
             }
         }
@@ -50,23 +54,34 @@ fn multiply<R: Run>(product: &Product<R>, sums: &mut [f32], read: impl Fn(&R, us
 /// Fills `weights` with the unscaled step that starts at `depth`, and returns its scales.
 fn unpack(shape: &Shape, panel: &Panel, depth: usize, weights: &mut [Lanes; STEP]) -> Lanes {
     let mut scales = [1.0; PANEL];
-    match shape.format {
-        Format::Float(kind) => Floats { kind, bytes: panel.values }.read(depth * PANEL, weights.as_flattened_mut()),
-        Format::Int(int) => {
-            let group = depth >> shape.group_shift;
-            Floats { kind: int.scale_type, bytes: panel.scales }.read(group * PANEL, &mut scales);
-            let zeros = panel.zeros.as_chunks().0.get(group).copied().unwrap_or([int.bits.midpoint(); PANEL]);
-            let lines = panel.values.as_chunks::<4>().0.as_chunks::<PANEL>().0;
-            for (k, weights) in (depth..).zip(weights) {
-                let (line, shift, mask) = match int.bits {
-                    Bits::Four => (k / 8, k % 4 * 8 + k / 4 % 2 * 4, 15),
-                    Bits::Eight => (k / 4, k % 4 * 8, 255),
-                };
-                for ((weight, word), zero) in weights.iter_mut().zip(lines[line]).zip(zeros) {
-                    *weight = ((i32::from_le_bytes(word) >> shift & mask) - i32::from(zero)) as f32;
-                }
-            }
+    let coding = match shape.storage {
+        Storage::Codes(coding) => coding,
+        Storage::Float(kind) => {
+            Floats { kind, bytes: panel.values }.read(depth * PANEL, weights.as_flattened_mut());
+            return scales;
         }
+    };
+    let (group, bits) = (depth >> shape.group_shift, coding.code.bits());
+    coding.scale_type.decode(&panel.scales[group * PANEL * coding.scale_type.bytes()..], &mut scales);
+    scales.iter_mut().zip(panel.factors).for_each(|(scale, factor)| *scale *= factor);
+    let zeros = zeros(&coding, panel, group);
+    let lines = &panel.values.as_chunks::<4>().0.as_chunks::<PANEL>().0[depth * bits / 32..];
+    for (line, bit) in (0..STEP).map(|index| (index * bits / 32, index * bits % 32)) {
+        let codes = lines[line].map(|word| i32::from_le_bytes(word) >> bit & ((1 << bits) - 1));
+        weights[depth_at(bits, line, bit)] = match coding.code {
+            Code::E2m1 => codes.map(|code| DOUBLED_E2M1[code as usize].into()),
+            _ => std::array::from_fn(|lane| codes[lane] as f32 - zeros[lane]),
+        };
     }
     scales
+}
+
+fn zeros(coding: &Coding, panel: &Panel, group: usize) -> Lanes {
+    let mut zeros = [coding.code.midpoint().into(); PANEL];
+    match coding.zeros {
+        ZeroStorage::Midpoint => {}
+        ZeroStorage::Bytes => zeros = panel.zeros.as_chunks().0[group].map(f32::from),
+        ZeroStorage::Floats(kind) => Floats { kind, bytes: panel.zeros }.read(group * PANEL, &mut zeros),
+    }
+    zeros
 }

@@ -10,7 +10,7 @@ use super::schedule::{Grid, even_bands};
 use super::tile::Product;
 use super::variant::Variant;
 use crate::error::Result;
-use crate::float::Float;
+use crate::float::{Float, Floats};
 use crate::quant::Bits;
 use crate::quant::cpu::{RUN, zeroed};
 
@@ -20,11 +20,14 @@ const SCRATCH_BYTES: usize = 32 << 20;
 const MAX_TOKENS: usize = 1024;
 /// Converting a value takes about as long as this many multiply-adds.
 const CONVERSION_COST: usize = 4;
+/// The most runs that are widened at a time.
+const BATCH: usize = 8;
 
 /// [`RUN`] neighbouring activations of one row.
 pub trait Run: Zeroable + Send + Sync + Sized {
     const NAME: &str;
-    fn encode(variant: &Variant, values: &F32Run) -> Self;
+    /// Fills as much of `out` as there are `values`.
+    fn encode(variant: &Variant, values: &[F32Run], out: &mut [Self]);
     fn multiply(variant: &Variant, product: &Product<Self>, sums: &mut [f32]);
 }
 
@@ -33,8 +36,8 @@ pub type F32Run = [f32; RUN];
 impl Run for F32Run {
     const NAME: &str = "f32";
 
-    fn encode(_: &Variant, values: &F32Run) -> Self {
-        *values
+    fn encode(_: &Variant, values: &[F32Run], out: &mut [Self]) {
+        out[..values.len()].copy_from_slice(values);
     }
 
     fn multiply(variant: &Variant, product: &Product<Self>, sums: &mut [f32]) {
@@ -50,16 +53,16 @@ pub struct Int8Run {
     /// NaN if a value is not finite, so that it reaches the output.
     pub scale: f32,
     /// What a zero point of 1 adds to a dot product: over the first half, the second half and the whole run.
-    /// Each is split as `vpmaddubsw` splits it, into the first two and the last two of every four codes.
-    pub offsets: [[i16; 2]; 3],
-    /// The whole run's offset times the default zero point of 4-bit weights.
-    pub midpoint_offset: [i16; 2],
+    pub offsets: [f32; 3],
+    /// The whole run's offset times the default zero point of 4-bit weights, in the form that the variant sums in.
+    pub midpoint_offset: i32,
 }
 
 impl Int8Run {
+    /// `running_sum` is given an offset's parts from the first two and the last two of every four codes.
     /// Inlined, so that each variant compiles it for its own instruction set.
     #[inline(always)]
-    pub fn new(values: &F32Run) -> Self {
+    pub fn new(values: &F32Run, running_sum: impl Fn([i16; 2]) -> i32) -> Self {
         // Adding this leaves the nearest integer in the low bits.
         const ROUND: f32 = (3 << 22) as f32;
         // As integers, magnitudes keep their order and NaN is the largest.
@@ -71,21 +74,25 @@ impl Int8Run {
                 *code = (value * inverse + ROUND).to_bits() as i8;
             }
         }
-        let mut offsets = [[0; 2]; 3];
+        let mut parts = [[0i16; 2]; 2];
         for (k, &code) in codes.iter().enumerate() {
-            offsets[k / (RUN / 2)][k / 2 % 2] -= i16::from(code);
+            parts[k / (RUN / 2)][k / 2 % 2] -= i16::from(code);
         }
-        offsets[2] = [offsets[0][0] + offsets[1][0], offsets[0][1] + offsets[1][1]];
-        let midpoint_offset = offsets[2].map(|offset| offset * i16::from(Bits::Four.midpoint()));
-        Self { codes, scale: if largest.is_finite() { largest / 127.0 } else { f32::NAN }, offsets, midpoint_offset }
+        let whole = [parts[0][0] + parts[1][0], parts[0][1] + parts[1][1]];
+        Self {
+            codes,
+            scale: if largest.is_finite() { largest / 127.0 } else { f32::NAN },
+            offsets: [parts[0], parts[1], whole].map(|[first, last]| (first + last).into()),
+            midpoint_offset: running_sum(whole.map(|part| part * i16::from(Bits::Four.midpoint()))),
+        }
     }
 }
 
 impl Run for Int8Run {
     const NAME: &str = "int8";
 
-    fn encode(variant: &Variant, values: &F32Run) -> Self {
-        (variant.quantize)(values)
+    fn encode(variant: &Variant, values: &[F32Run], out: &mut [Self]) {
+        (variant.quantize)(values, out);
     }
 
     fn multiply(variant: &Variant, product: &Product<Self>, sums: &mut [f32]) {
@@ -122,19 +129,26 @@ impl<R: Run> Rows<R> {
         Bands { data: &mut self.runs, stride: self.stride, starts, unit_columns: unit_runs }
     }
 
-    /// Replaces the first rows with those of `x`.
-    pub fn load(&mut self, threads: &dyn Threads, variant: &Variant, float: Float, x: &[u8]) -> Result<()> {
+    /// Replaces the first rows with those of `x`. With an `order`, a row's value `k` is `x`'s `order[k]`.
+    pub fn load(&mut self, threads: &dyn Threads, variant: &Variant, x: Floats, order: Option<&[u32]>) -> Result<()> {
+        let Floats { kind: float, bytes: x } = x;
         let row_bytes = self.width * float.bytes();
         let starts = even_bands(x.len() / row_bytes, 4);
-        let grid =
-            Grid { jobs: starts.len() - 1, units: 1, widest: 1, cost: x.len() / float.bytes() * CONVERSION_COST };
+        let grid = Grid {
+            jobs: starts.len() - 1,
+            units: 1,
+            grain: 1,
+            widest: 1,
+            cost: x.len() / float.bytes() * CONVERSION_COST,
+        };
         self.bands(&starts, usize::MAX).fill(
             threads,
             grid,
-            || Ok(()),
-            |(), job, _, mut window| {
+            || zeroed::<u8>(order.map_or(0, |_| row_bytes)),
+            |sorted, job, _, mut window| {
                 let rows = x[starts[job] * row_bytes..starts[job + 1] * row_bytes].chunks_exact(row_bytes);
                 for (index, row) in rows.enumerate() {
+                    let row = order.map_or(row, |order| gather(float, row, order, sorted));
                     encode_row(variant, float, row, window.row(index));
                 }
             },
@@ -142,29 +156,39 @@ impl<R: Run> Rows<R> {
     }
 }
 
+fn gather<'a>(float: Float, row: &[u8], order: &[u32], out: &'a mut [u8]) -> &'a [u8] {
+    fn gather<const N: usize>(row: &[u8], order: &[u32], out: &mut [u8]) {
+        let (row, out) = (row.as_chunks::<N>().0, out.as_chunks_mut::<N>().0);
+        out.iter_mut().zip(order).for_each(|(out, &k)| *out = row[k as usize]);
+    }
+    (if float == Float::F32 { gather::<4> } else { gather::<2> })(row, order, out);
+    out
+}
+
 fn encode_row<R: Run>(variant: &Variant, float: Float, row: &[u8], out: &mut [R]) {
     // Whole, aligned runs of f32 need no copy.
     let whole = if float == Float::F32 { row.len() / size_of::<F32Run>() * size_of::<F32Run>() } else { 0 };
     let runs: &[F32Run] = bytemuck::try_cast_slice(&row[..whole]).unwrap_or_default();
-    let (first, rest) = out.split_at_mut(runs.len());
-    first.iter_mut().zip(runs).for_each(|(out, run)| *out = R::encode(variant, run));
-    for (out, bytes) in rest.iter_mut().zip(row[size_of_val(runs)..].chunks(RUN * float.bytes())) {
-        *out = R::encode(variant, &read_run(float, bytes));
+    R::encode(variant, runs, out);
+    let batches = row[size_of_val(runs)..].chunks(BATCH * RUN * float.bytes());
+    for (out, bytes) in out[runs.len()..].chunks_mut(BATCH).zip(batches) {
+        R::encode(variant, &widen(float, bytes)[..bytes.len().div_ceil(RUN * float.bytes())], out);
     }
 }
 
-/// Up to a run of floats, padded with zeros.
-fn read_run(float: Float, bytes: &[u8]) -> F32Run {
-    let (mut values, mut halves) = ([0.0; RUN], [0u16; RUN]);
+/// Up to a batch of floats, padded with zeros.
+fn widen(float: Float, bytes: &[u8]) -> [F32Run; BATCH] {
+    let (mut runs, mut halves) = ([[0.0; RUN]; BATCH], [0u16; BATCH * RUN]);
+    let values = runs.as_flattened_mut();
     let stored: &mut [u8] =
-        if float == Float::F32 { bytemuck::bytes_of_mut(&mut values) } else { bytemuck::bytes_of_mut(&mut halves) };
+        if float == Float::F32 { bytemuck::cast_slice_mut(values) } else { bytemuck::bytes_of_mut(&mut halves) };
     stored[..bytes.len()].copy_from_slice(bytes);
     match float {
         Float::F32 => {}
-        Float::F16 => halves.reinterpret_cast::<f16>().convert_to_f32_slice(&mut values),
-        Float::Bf16 => values = halves.map(|half| f32::from_bits(u32::from(half) << 16)),
+        Float::F16 => halves.reinterpret_cast::<f16>().convert_to_f32_slice(values),
+        Float::Bf16 => values.iter_mut().zip(halves).for_each(|(x, half)| *x = f32::from_bits(u32::from(half) << 16)),
     }
-    values
+    runs
 }
 
 /// Fills `out` with the first of `values`, rounded to `float`.

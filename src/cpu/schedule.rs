@@ -20,7 +20,9 @@ static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallel
 pub struct Grid {
     pub jobs: usize,
     pub units: usize,
-    /// The most units in one piece.
+    /// A piece is a multiple of this many units, unless it ends its job.
+    pub grain: usize,
+    /// The most units in one piece, a multiple of the grain.
     pub widest: usize,
     /// Roughly the whole grid's multiply-adds.
     pub cost: usize,
@@ -30,7 +32,8 @@ impl Grid {
     /// The next piece, within one job. Pieces shrink towards the end, so that threads finish together.
     fn claim(&self, next: &AtomicUsize) -> Option<(usize, Range<usize>)> {
         let total = self.jobs * self.units;
-        let size = |at: usize| ((total - at) / (2 * *CORES)).clamp(1, self.widest).min(self.units - at % self.units);
+        let grains = |at: usize| ((total - at) / (2 * *CORES * self.grain)).max(1);
+        let size = |at: usize| (grains(at) * self.grain).min(self.widest).min(self.units - at % self.units);
         let at = next.fetch_update(Relaxed, Relaxed, |at| (at < total).then(|| at + size(at))).ok()?;
         Some((at / self.units, at % self.units..at % self.units + size(at)))
     }

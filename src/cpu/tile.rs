@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::slice::ChunksExact;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::rows::{Rows, Run};
 use super::variant::Variant;
 use crate::error::Result;
@@ -28,17 +30,32 @@ impl<R> Product<'_, R> {
     }
 }
 
+/// The most panels in any product.
+pub const MAX_PANELS: usize = 32;
+/// Up to this many rows, kernels take one panel at a time.
+const FEW_ROWS: usize = 16;
+
 /// The most panels in a product. Few rows take more, for longer sequential reads of the weights.
 pub fn max_panels(rows: usize) -> usize {
-    if rows <= 16 { 32 } else { 8 }
+    if rows <= FEW_ROWS { MAX_PANELS } else { 16 }
 }
 
+/// What a product's panels should be a multiple of: as many as the widest kernel takes together.
+pub fn panel_grain(rows: usize) -> usize {
+    if rows <= FEW_ROWS { 1 } else { 4 }
+}
+
+/// A float for each channel of a panel, in one cache line.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; PANEL]);
+
 /// Room for a product's sums.
-pub struct Tile(Vec<f32>);
+pub struct Tile(Vec<Line>);
 
 impl Tile {
     pub fn new(rows: usize, panels: usize) -> Result<Self> {
-        zeroed(rows.min(MAX_ROWS) * panels * PANEL).map(Self)
+        zeroed(rows.min(MAX_ROWS) * panels).map(Self)
     }
 
     /// Calls `finish(index, sums)` for each of the product's rows, with the bias added. Takes any number of rows.
@@ -51,7 +68,7 @@ impl Tile {
 
     fn multiply<R: Run>(&mut self, variant: &Variant, product: &Product<R>) -> ChunksExact<'_, f32> {
         let columns = product.columns();
-        let sums = &mut self.0[..product.rows.len() * columns];
+        let sums = bytemuck::cast_slice_mut(&mut self.0[..product.rows.len() * product.panels.len()]);
         sums.fill(0.0);
         R::multiply(variant, product, sums);
         // The bias comes last: partial sums that later cancel would round it away.

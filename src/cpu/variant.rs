@@ -12,19 +12,17 @@ pub struct Variant {
     pub multiply_f32: fn(&Product<F32Run>, &mut [f32]),
     /// The same, for quantized weights only.
     pub multiply_int8: fn(&Product<Int8Run>, &mut [f32]),
-    pub quantize: fn(&F32Run) -> Int8Run,
+    pub quantize: fn(&[F32Run], &mut [Int8Run]),
     /// As [`super::activation::apply`].
     pub activate: fn(&Activation, &[f32], &mut [f32]),
 }
 
 /// Those that this CPU runs, slowest first.
 fn available() -> impl Iterator<Item = &'static Variant> {
-    let variants = [
-        Some(&portable::VARIANT),
-        #[cfg(target_arch = "x86_64")]
-        super::avx2::detect(),
-    ];
-    variants.into_iter().flatten()
+    let variants = std::iter::once(&portable::VARIANT);
+    #[cfg(target_arch = "x86_64")]
+    let variants = variants.chain(super::x86::available());
+    variants
 }
 
 /// The names of the variants that this CPU runs.

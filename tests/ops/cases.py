@@ -169,6 +169,22 @@ def expert_widened_formats():
     yield "int2-unmarked", Case(replace(small, bits=2, attributes={"weights_prepacked": None}), (3,))
 
 
+def narrow_formats_at_every_row_count():
+    """The CPU has kernels of its own for these. The depth takes several slices, and the width leaves a panel over."""
+    dense, experts = Dense(n=80, k=1100, dtype=F32), Experts(hidden=1088, inter=32, experts=1, top_k=1, dtype=F32)
+    layers = {
+        "int2": replace(dense, bits=2),
+        "int2-block16-zeros": replace(dense, bits=2, block=16, zeros=True),
+        "int2-float-zeros": replace(dense, bits=2, float_zeros=True),
+        "int4-float-zeros": replace(dense, block=16, float_zeros=True),
+        "int8-float-zeros": replace(dense, bits=8, block=128, float_zeros=True),
+        "g_idx": replace(dense, g_idx=True),
+    } | {kind: replace(experts, **form) for kind, form in FP4.items()}
+    for name, layer in layers.items():
+        yield f"rows-{name}", Case(layer, (1, 7, 41))
+        yield f"rows-{name}-level4", Case(layer, (1, 7, 41), options=LEVEL4)
+
+
 def fp4_layouts_and_scales():
     for kind, form in FP4.items():
         layer, rows = Experts(hidden=96, inter=32, experts=3, dtype=F32, **form), (6,)
@@ -417,7 +433,7 @@ CASES = _named(
             expert_shapes,
             expert_numerics,
         ],
-        "": [every_operator, level4_rows],
+        "": [every_operator, level4_rows, narrow_formats_at_every_row_count],
         "tiles-": [tile_edges, tile_groups, tile_rows],
     }
 )

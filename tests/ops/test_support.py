@@ -52,7 +52,8 @@ FORMATS = {
     ],
     "Any other float zero points": [(replace(DENSE, float_zeros=True), {})],
     "`g_idx` that leaves the groups in order": [(replace(DENSE, g_idx=True), {"g_idx": np.sort})],
-    "Any other `g_idx`": [(replace(DENSE, g_idx=True), {})],
+    "`g_idx` that shuffles full groups, as act-order does": [(replace(DENSE, g_idx=True), {})],
+    "Any other `g_idx`": [(replace(DENSE, g_idx=True), {"g_idx": lambda groups: groups // 2})],
 }
 FED = "[Weights that are not constant](#weights-that-are-not-constant)"
 FEATURES = {

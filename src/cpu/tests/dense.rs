@@ -43,7 +43,7 @@ proptest! {
     #[test]
     fn matches_f64(
         (format, float) in (any_format(), any_float()),
-        (rows, n, k) in (prop_oneof![0..8usize, 8..24usize], 1..50usize, prop_oneof![1..70usize, 70..300usize]),
+        (rows, n, k) in (prop_oneof![0..8usize, 8..48usize], 1..90usize, prop_oneof![1..70usize, 70..300usize]),
         (bias, int8, seed) in any::<(bool, bool, u8)>(),
     ) {
         let rng = &mut rng(seed);
@@ -75,15 +75,34 @@ fn many_rows_take_several_passes_and_many_channels_several_repack_batches() {
 fn deep_weights_take_several_slices() {
     let rng = &mut rng(0);
     for (block, int8) in [(Some(16), true), (Some(512), true), (Some(512), false), (None, false)] {
-        let weights = Weights::random(rng, int(Bits::Four, block, true), [1, 40, 1100], true);
-        check(&weights, &Array::random(rng, Float::F32, 19 * 1100, 0.0, 1.0), int8, tolerance(Float::F32, int8));
+        let weights = Weights::random(rng, int(Bits::Four, block, true), [1, 72, 1100], true);
+        check(&weights, &Array::random(rng, Float::F32, 37 * 1100, 0.0, 1.0), int8, tolerance(Float::F32, int8));
+    }
+}
+
+/// With f32 activations, many rows take kernels that round in another order.
+#[test]
+fn a_row_has_the_same_bits_beside_others() {
+    let rng = &mut rng(0);
+    for (bits, block, has_zeros) in
+        [(Bits::Four, Some(32), false), (Bits::Four, None, true), (Bits::Eight, Some(16), true)]
+    {
+        let weights = Weights::random(rng, int(bits, block, has_zeros), [1, 40, 1100], true);
+        for (rows, int8) in [(2, false), (3, false), (12, false), (3, true), (37, true)] {
+            let x = Array::random(rng, Float::F32, rows * 1100, 0.0, 1.0);
+            let first = Array { kind: x.kind, bytes: x.bytes[..x.bytes.len() / rows].into() };
+            for ((variant, alone), (_, all)) in results(&weights, &first, int8).iter().zip(results(&weights, &x, int8))
+            {
+                assert_eq!(alone, &all[..40], "{variant} at {rows} rows");
+            }
+        }
     }
 }
 
 #[test]
 fn a_large_mean_costs_no_precision() {
     let rng = &mut rng(0);
-    for (bits, rows) in [(Bits::Four, 1), (Bits::Eight, 1), (Bits::Eight, 20)] {
+    for (bits, rows) in [(Bits::Four, 1), (Bits::Eight, 1), (Bits::Eight, 40)] {
         let mut weights = Weights::random(rng, int(bits, None, false), [1, 16, 8192], false);
         // Weights of -1, 0 and 1 are small beside their zero point.
         let near = if bits == Bits::Four { [0x79, 0x88, 0x97] } else { [127, 128, 129] };
@@ -97,7 +116,7 @@ fn sums_that_cancel_leave_the_bias() {
     let mut weights = Weights::random(&mut rng(0), int(Bits::Four, Some(32), false), [1, 16, 4096], true);
     weights.floats = Array::new(Float::F16, [4.0; 16 * 128]);
     weights.codes.chunks_mut(1024).enumerate().for_each(|(half, codes)| codes.fill([0xff, 0x11][half % 2]));
-    for rows in [1, 20] {
+    for rows in [1, 40] {
         check(&weights, &Array::new(Float::F32, vec![16.0; rows * 4096]), false, 0.0);
     }
 }

@@ -1,0 +1,83 @@
+//! AVX-512 with VNNI. A panel is one vector wide, and there are 32 registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::avx2::Avx2;
+use super::isa::{Isa, Tiling, Vectors, enter, operations};
+use crate::quant::native::DOUBLED_E2M1;
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+impl Vectors for Avx512 {
+    type Floats = __m512;
+    type Words = __m512i;
+    const F32_TILING: Tiling = Tiling { direct_limit: 32, rows: 6, panels: 4 };
+    const CHAINED_ROWS: usize = 4;
+
+    enter!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,bmi2");
+
+    operations! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn to_floats(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
+
+        fn splat_word(word: i32) -> __m512i { _mm512_set1_epi32(word) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn max(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
+        fn shift_left(words: __m512i, bits: usize) -> __m512i {
+            _mm512_sllv_epi32(words, _mm512_set1_epi32(bits as i32))
+        }
+        fn shift_right(words: __m512i, bits: usize) -> __m512i {
+            _mm512_srlv_epi32(words, _mm512_set1_epi32(bits as i32))
+        }
+        fn join_halves(low: __m512i, high: __m512i) -> __m512i { _mm512_mask_blend_epi16(0xaaaa_aaaa, low, high) }
+
+        fn widen_u8(bytes: [u8; 16]) -> __m512i { _mm512_cvtepu8_epi32(cast(bytes)) }
+        fn widen_u16(halves: __m256i) -> __m512i { _mm512_cvtepu16_epi32(halves) }
+        fn widen_f16(halves: __m256i) -> __m512 { _mm512_cvtph_ps(halves) }
+        fn look_up(table: [u8; 16], bytes: __m512i) -> __m512i { _mm512_shuffle_epi8(cast([table; 4]), bytes) }
+        fn permute(table: [f32; 16], words: __m512i) -> Option<__m512> {
+            Some(_mm512_permutexvar_ps(words, cast(table)))
+        }
+        fn doubled_e2m1(words: __m512i) -> __m512 {
+            _mm512_permutexvar_ps(words, _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(DOUBLED_E2M1))))
+        }
+    }
+}
+
+impl Isa for Avx512 {
+    type Vectors = Self;
+    const NAME: &str = "avx512";
+    const INT8_TILING: Tiling = Tiling { direct_limit: 8, rows: 6, panels: 2 };
+
+    fn detect() -> Option<Self> {
+        let runs = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        Avx2::detect().filter(|_| runs).map(|_| Self(()))
+    }
+
+    #[inline(always)]
+    fn vectors(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn enter<T>(self, work: impl FnOnce() -> T) -> T {
+        Vectors::enter(self, work)
+    }
+
+    #[inline(always)]
+    fn accumulate<const WIDE: bool>(self, sums: __m512i, codes: __m512i, x: __m512i) -> __m512i {
+        // SAFETY: `self` proves that the CPU has the instruction.
+        unsafe { _mm512_dpbusd_epi32(sums, codes, x) }
+    }
+}
