@@ -26,8 +26,8 @@ def test_every_cell_gets_a_figure(target, tmp_path):
     assert done.returncode == 0, done.stderr
     chosen = workloads.select(workloads.of_groups("cuda" if target.on_gpu else "cpu", GROUPS), "", (), tiny=True)
     ours = [peer for peer in peers if peer != "ort"]
-    cells = [(each.name, peer + "-w4a8" * each.w4a8, count) for each in chosen for peer in ours for count in (1, 16)]
-    assert [(row["case"], row["peer"], row["rows"]) for row in rows if row.get("variants")] == cells, rows
+    expected = [(each.name, peer + "-w4a8" * each.w4a8, count) for each in chosen for peer in ours for count in (1, 16)]
+    assert [(row["case"], row["peer"], row["rows"]) for row in rows if row.get("variants")] == expected, rows
     assert all(each.label in done.stdout for each in chosen) and ("ORT" in done.stdout) == ("ort" in peers), done.stdout
     assert (tmp_path / "nibble-bench.png").read_bytes().startswith(b"\x89PNG"), "no plot"
 
@@ -37,6 +37,25 @@ def test_a_failure_spares_the_other_figures(target, tmp_path):
     done, rows = bench(target, tmp_path, "--variant=fastest", "--only=granite.*f32$", "--peer=nibble", "--peer=ort")
     assert_refused(done, "1 of Nibble's runs failed")
     assert "fastest" in done.stderr and [row["peer"] for row in rows] == ["ort-cpu", "ort-cpu"], done.stderr
+
+
+def cells(done):
+    """The body of the table."""
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in output(done).splitlines()[2:]]
+
+
+def test_a_whole_model_is_timed_at_both_levels(exported):
+    body = cells(nibble("bench-model", exported, "--prompt-tokens=5", "--new-tokens=2", "--turns=1"))
+    titles = ["Decode, tokens/s", "Prefill, tokens/s", "Peak memory, MiB", "Less the KV cache, over the weights"]
+    assert [row[:2] for row in body] == [[title, level] for level in "04" for title in titles]
+    assert all(float(figure) > 0 for row in body for figure in row[2:4]), body
+    assert_refused(nibble("bench-model", exported / "model.onnx"), "needs an exported folder")
+
+
+def test_growth_counts_the_memory_of_a_run():
+    (row,) = cells(nibble("bench-growth", "--tiny", "--only=dense.*f32$", "--tokens=2000"))
+    output_mib = 20_000 * 64 * 4 / 2**20
+    assert row[0].startswith("tiny dense") and float(row[5]) >= 0.9 * output_mib, row
 
 
 def figure(peer, microseconds):
@@ -51,7 +70,8 @@ def test_a_column_is_the_fastest_of_its_peers_latest_figures():
         figures.Line("layer", 4, 3.0, {"Nibble": 10, "ORT": 20}),
         figures.Line("layer w4a8", 4, 2.0, {"Nibble": 5}),
     ]
-    assert "Nibble is 2.00x as fast as ORT" in table.render(lines)
+    shown = table.render(lines, rates)
+    assert "Nibble is 2.00x as fast as ORT" in shown and "1,000 GB/s, 100,000 GFLOPS, 200,000 int8 GOPS" in shown
 
 
 def test_saved_files_make_one_table_and_plot(tmp_path):

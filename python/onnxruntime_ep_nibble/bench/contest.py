@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -26,6 +25,7 @@ from ..harness.runtime import ORT_CUDA, Target, UnavailableError
 from . import sessions
 from .figures import Results, Row
 from .peers import PEERS
+from .process import children
 from .workloads import Workload
 
 
@@ -99,10 +99,6 @@ def _rates(backend: str) -> list[Row]:
     return [_call("cublas" if backend == "cuda" else "cpu_floor", "rates")]
 
 
-def _children(count: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
-
-
 def _report(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
@@ -142,13 +138,13 @@ class Contest:
     def _compile_humming(self, workloads: Sequence[Workload]) -> None:
         """Side by side, while nothing is timed. A failure here recurs in the timing, and is reported there."""
         start = time.perf_counter()
-        with _children(min(len(workloads), len(os.sched_getaffinity(0)))) as pool:
+        with children(min(len(workloads), len(os.sched_getaffinity(0)))) as pool:
             wait([pool.submit(_call, "humming", "compile_kernels", workload) for workload in workloads])
         _report(f"Compiled Humming's kernels ({time.perf_counter() - start:.1f} s)")
 
     def _run_jobs(self, pending: list[Job]) -> None:
         while pending:
-            with _children(1) as child:
+            with children(1) as child:
                 while pending and self._run_job(child, pending.pop(0)):
                     pass
 

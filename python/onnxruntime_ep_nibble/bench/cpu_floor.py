@@ -1,27 +1,52 @@
-"""What all the CPU's cores reach together, through NumPy."""
+"""What all the CPU's cores reach together. A rate is the best of its runs, since it stands for a ceiling."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from onnx import helper, numpy_helper
 
+from ..harness.graph import Graph
 from ..harness.reference import Array
+from ..harness.runtime import Target
 from .figures import Row
-from .timing import median_of, wall_microseconds
+from .timing import RUNS, wall_microseconds
 from .workloads import COLD_BYTES
 
 SIDE = 768
+# Products in a run: enough that handing them to threads takes no time beside them.
+REPEATS = 4
 
 
-def _together(work: Callable[[Array], object], shares: Sequence[Array]) -> float:
-    with ThreadPoolExecutor(len(shares)) as pool:
-        return median_of(lambda _: wall_microseconds(lambda: list(pool.map(work, shares))))
+def _together(work: Callable[[int], object], cores: int) -> float:
+    with ThreadPoolExecutor(cores) as pool:
+        return min(wall_microseconds(lambda: list(pool.map(work, range(cores)))) for _ in range(RUNS))
+
+
+def _tera_operations(op: str, x: Array, weights: Array, result: type[np.generic], cores: int) -> float:
+    """Of ONNX Runtime's plain matrix product, on operands that stay in the cache."""
+    graph = Graph()
+    graph.input("x", x)
+    graph.output("y", np.dtype(result))
+    graph.proto.initializer.append(numpy_helper.from_array(weights, "weights"))
+    graph.proto.node.append(helper.make_node(op, ["x", "weights"], ["y"]))
+    session = Target("cpu", "ort").session(graph.model(), threads=1)
+
+    def multiply(_core: int) -> None:
+        for _ in range(REPEATS):
+            session.run(None, {"x": x})
+
+    return cores * REPEATS * 2 * SIDE**3 / _together(multiply, cores) / 1e6
 
 
 def rates() -> Row:
-    """NumPy has no fast int8 product, so the floor of W4A8 is that of its memory traffic alone."""
-    cores = len(os.sched_getaffinity(0))
-    reading = _together(np.max, np.array_split(np.ones(COLD_BYTES, np.uint8), cores))
-    multiplying = _together(lambda square: square @ square, list(np.ones((cores, SIDE, SIDE), np.float32)))
-    return {"memory_tb_s": COLD_BYTES / reading / 1e6, "float_tflops": cores * 2 * SIDE**3 / multiplying / 1e6}
+    cores, square = len(os.sched_getaffinity(0)), np.ones((SIDE, SIDE), np.float32)
+    shares = np.array_split(np.ones(COLD_BYTES, np.uint8), cores)
+    return {
+        "memory_tb_s": COLD_BYTES / _together(lambda core: shares[core].max(), cores) / 1e6,
+        "float_tflops": _tera_operations("MatMul", square, square, np.float32, cores),
+        "int8_tops": _tera_operations(
+            "MatMulInteger", square.astype(np.uint8), square.astype(np.int8), np.int32, cores
+        ),
+    }

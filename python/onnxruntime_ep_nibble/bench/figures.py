@@ -75,14 +75,19 @@ def _floor(row: Row, rates: Row | None) -> float | None:
     return float(max(row["bytes"] / rates["memory_tb_s"], row["ops"] / tera_operations) / 1e6)
 
 
+def rates(rows: Sequence[Row]) -> Row | None:
+    """The device's ceilings, as last measured."""
+    return next((row for row in reversed(rows) if "memory_tb_s" in row), None)
+
+
 def lines(rows: Sequence[Row], only: str = "") -> list[Line]:
-    rates = next((row for row in reversed(rows) if "memory_tb_s" in row), None)
+    ceilings = rates(rows)
     latest = {(row["case"], row["rows"], row["peer"]): row for row in rows if "case" in row}
     gathered: dict[str, dict[int, Line]] = {}
     for (case, tokens, peer), row in latest.items():
         workload = f"{case} w4a8" if peer.endswith(W4A8) else case
         if re.search(only, workload):
-            line = gathered.setdefault(workload, {}).setdefault(tokens, Line(workload, tokens, _floor(row, rates)))
+            line = gathered.setdefault(workload, {}).setdefault(tokens, Line(workload, tokens, _floor(row, ceilings)))
             column = next((title for start, title in COLUMNS.items() if peer.startswith(start)), peer)
             line.times[column] = min(row["us"], line.times.get(column, float("inf")))
     return [line for by_tokens in gathered.values() for _, line in sorted(by_tokens.items())]

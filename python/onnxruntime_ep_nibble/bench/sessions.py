@@ -36,14 +36,22 @@ class Entry:
     config: dict[str, str] = field(default_factory=dict)
 
 
+def ort_has_qmoe_levels() -> bool:
+    """Without `accuracy_level`, ORT's QMoE has only its default precision."""
+    return tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32)
+
+
+def plugin_options(workload: Workload, variant: str | None) -> dict[str, str]:
+    return {"accuracy_level": str(4 * workload.w4a8)} | ({"variant": variant} if variant else {})
+
+
 def entries(peer: str, backend: str, workload: Workload) -> list[Entry]:
     """None where the peer has no such kernel."""
     layer = workload.layer
     if not peer.startswith("ort"):
         return [Entry(peer)]
     if backend == "cpu":
-        # QMoE has the attribute from ORT 1.32 on; an older one has only its default precision.
-        if isinstance(layer, Dense) or tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32):
+        if isinstance(layer, Dense) or ort_has_qmoe_levels():
             return [Entry("ort-cpu", {"accuracy_level": 4 * workload.w4a8})]
         return [] if workload.w4a8 else [Entry("ort-cpu")]
     if workload.w4a8:
@@ -75,14 +83,14 @@ class Fixture:
             {"A": "x"} if isinstance(self.workload.layer, Dense) else {"input": "x", "router_probs": f"logits{index}"}
         )
 
-    def _inputs(self, rows: int) -> Tensors:
+    def inputs(self, rows: int) -> Tensors:
         routed = range(0 if isinstance(self.workload.layer, Dense) else self.workload.layers)
         return {"x": self._x[:rows]} | {f"logits{index}": self.workload.logits(rows, index) for index in routed}
 
     def write_model(self, folder: Path, changes: dict[str, Any]) -> bytes | Path:
         attributes = {name: value for name, value in (self._node.attributes | changes).items() if value is not None}
         graph, node = Graph(folder), replace(self._node, attributes=attributes)
-        for name, like in self._inputs(1).items():
+        for name, like in self.inputs(1).items():
             graph.input(name, like)
         for index in range(self.workload.layers):
             graph.add(f"layer{index}", node, self._wires(index), f"y{index}")
@@ -94,7 +102,7 @@ class Fixture:
         """By row count and layer. One call serves all, because decoding the weights is most of its cost."""
         samples = {}
         for rows, picks in self._sampled.items():
-            inputs = self._inputs(rows)
+            inputs = self.inputs(rows)
             for index in self._checked_layers:
                 samples[rows, index] = {role: inputs[name][picks] for role, name in self._wires(index).items()}
         feeds = {role: np.concatenate([sample[role] for sample in samples.values()]) for role in self._wires(0)}
@@ -103,7 +111,7 @@ class Fixture:
 
     def time(self, target: Target, session: ort.InferenceSession, name: str, rows: int) -> Row:
         dtype, shape = self.workload.layer.dtype, (rows, self.workload.widths[1])
-        inputs = {name: Buffer.holding(target, values) for name, values in self._inputs(rows).items()}
+        inputs = {name: Buffer.holding(target, values) for name, values in self.inputs(rows).items()}
         checked = {f"y{index}": Buffer(target, dtype, shape) for index in self._checked_layers}
         binding = bind(session, inputs, checked)
         for unchecked in {f"y{index}" for index in range(self.workload.layers)} - checked.keys():
@@ -166,8 +174,7 @@ def time_entry(
     gc.collect()  # a session that failed may be held by its traceback
     target.require()
     fixture = _fixture(workload)
-    options = {"accuracy_level": str(4 * workload.w4a8)} | ({"variant": variant} if variant else {})
-    threads = len(os.sched_getaffinity(0))
+    options, threads = plugin_options(workload, variant), len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory(dir=folder) as own:
         model = fixture.write_model(Path(own), entry.attributes)
         session = target.session(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Sequence
 
-from .figures import Line, columns
+from .figures import Line, Row, columns
+
+_CEILINGS = {"memory_tb_s": "GB/s", "float_tflops": "GFLOPS", "int8_tops": "int8 GOPS"}
 
 
 def markdown(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
@@ -16,14 +18,18 @@ def markdown(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
 
 
-def render(lines: Sequence[Line]) -> str:
+def render(lines: Sequence[Line], rates: Row | None = None) -> str:
     titles, has_floor = columns(lines), any(line.floor for line in lines)
     body = []
     for line in lines:
         times = [line.floor] * has_floor + [line.times.get(title) for title in titles]
         body.append([line.workload, str(line.tokens), *("-" if time is None else f"{time:.1f}" for time in times)])
     table = markdown(["Microseconds", "Tokens", *["Floor"] * has_floor, *titles], body)
-    return "\n".join([table, "", *_comparisons(lines, titles)]).rstrip()
+    notes = list(_comparisons(lines, titles))
+    if rates:
+        ceilings = (f"{rates[key] * 1e3:,.0f} {unit}" for key, unit in _CEILINGS.items() if key in rates)
+        notes.append(f"- The floor is at the measured {', '.join(ceilings)}.")
+    return "\n".join([table, "", *notes]).rstrip()
 
 
 def _comparisons(lines: Sequence[Line], titles: list[str]) -> Iterator[str]:

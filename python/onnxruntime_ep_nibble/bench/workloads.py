@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..harness.layers import BF16, F32, Dense, Experts
+from ..harness.layers import BF16, F16, F32, MXFP4, NVFP4, Dense, Experts
 from ..harness.reference import Array
 from .figures import W4A8, Row
 
@@ -60,7 +60,8 @@ class Workload:
         layer = self.layer
         per_weight = float(layer.dtype.itemsize)
         if layer.bits:
-            per_block = layer.dtype.itemsize + layer.zeros * layer.bits / 8
+            scale = 1 if isinstance(layer, Experts) and layer.quant_type else layer.dtype.itemsize
+            per_block = scale + layer.zeros * layer.bits / 8
             per_weight = layer.bits / 8 + (per_block / layer.block if layer.block else 0)
         if isinstance(layer, Dense):
             return layer.n * layer.k * per_weight
@@ -102,9 +103,21 @@ def _unquantized(workload: Workload, layers: int) -> Workload:
 _GPT_OSS = _experts("gpt-oss-20b", 8, Experts(hidden=2880, inter=2880, experts=32, top_k=4, block=32, bias=True))
 _QWEN = _experts("qwen3-30b-a3b", 12, Experts(hidden=2048, inter=768, experts=128, top_k=8, block=128))
 _GRANITE = Experts(hidden=1024, inter=512, experts=32, top_k=8)
+_CPU_ROWS = (1, 16, 256)
 _CPU = [
-    Workload("dense n14336 k4096 b32 f32", Dense(n=14336, k=4096, dtype=F32), 4, (1, 16, 256)),
-    Workload("granite-1b-a400m b32 f32", replace(_GRANITE, dtype=F32), 12, (1, 16, 256)),
+    Workload("dense n14336 k4096 b32 f32", Dense(n=14336, k=4096, dtype=F32), 4, _CPU_ROWS),
+    Workload("qwen3-30b-a3b b32 f32", Experts(hidden=2048, inter=768, experts=128, top_k=8, dtype=F32), 4, _CPU_ROWS),
+    Workload("granite-1b-a400m b32 f32", replace(_GRANITE, dtype=F32), 12, _CPU_ROWS),
+    *(
+        Workload(f"granite-1b-a400m {name}", replace(_GRANITE, **changes), layers, _CPU_ROWS, extra=True)
+        for name, changes, layers in [
+            ("b32 f16", {"dtype": F16}, 14),
+            ("b32 bf16", {"dtype": BF16}, 14),
+            ("mxfp4 f16", MXFP4, 14),
+            ("nvfp4 f16", NVFP4, 14),
+            ("int2 b32 f16", {"bits": 2}, 24),
+        ]
+    ),
 ]
 WORKLOADS = {
     "cuda": [

@@ -19,6 +19,13 @@ def _pattern(_context: click.Context, _parameter: click.Parameter, text: str) ->
     return text
 
 
+only_option = click.option(
+    "--only", default="", metavar="REGEX", callback=_pattern, help="Only the workloads whose names match."
+)
+variant_option = click.option("--variant", metavar="NAMES", help="The plugin's option of that name.")
+tiny_option = click.option("--tiny", is_flag=True, help="Shrink the workloads, to check that the benchmark runs.")
+
+
 @click.command()
 @click.argument("model", required=False)
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
@@ -37,10 +44,10 @@ def _pattern(_context: click.Context, _parameter: click.Parameter, text: str) ->
     default=["main", "w4a8"],
     help="Which workloads, without MODEL.",
 )
-@click.option("--only", default="", metavar="REGEX", callback=_pattern, help="Only the workloads whose names match.")
+@only_option
 @click.option("--tokens", type=click.IntRange(1), multiple=True, help="In place of each workload's token counts.")
-@click.option("--variant", metavar="NAMES", help="The plugin's option of that name.")
-@click.option("--tiny", is_flag=True, help="Shrink the workloads, to check that the benchmark runs.")
+@variant_option
+@tiny_option
 @click.option("--save", type=_FILE, help="Append each figure to this file, as a line of JSON.")
 @click.option("--load", type=_FILE, multiple=True, help="Show saved figures, and time nothing.")
 @click.option("--plot", type=_FILE, default="nibble-bench.png", help="Where the plot goes: .png, .svg or .pdf.")
@@ -82,7 +89,7 @@ def bench(
     lines = figures.lines(results.rows, only if load else "")
     if not lines:
         raise RuntimeError("there are no figures to show")
-    click.echo(table.render(lines))
+    click.echo(table.render(lines, figures.rates(results.rows)))
     draw(lines, plot)
     report(f"The plot is in {plot}")
     if results.failures:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import click
 
 from .bench import bench
+from .bench_cpu import bench_growth, bench_model
 from .devices import devices
 from .export import export
 from .inspect import inspect
@@ -13,7 +14,7 @@ from .run import run
 
 
 @click.group(
-    commands=[run, export, inspect, bench, devices],
+    commands=[run, export, inspect, bench, bench_model, bench_growth, devices],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="onnxruntime-ep-nibble")
