@@ -83,6 +83,7 @@ impl Dense {
                     panels,
                     x,
                     rows: &indices[starts[band]..starts[band + 1]],
+                    mean_rows: count,
                 };
                 tile.each_row(self.variant, &product, |row, sums| rows::store(float, sums, window.row(row)));
             },

@@ -115,7 +115,8 @@ impl Moe {
                 let panel = |run: usize| routes.experts[job] * panels + panels.min(run * run_panels);
                 let rows = &routes.tokens[routes.slots(job)];
                 let (first, next) = (panel(runs.start), panel(runs.end));
-                let product = Product { weights: &self.fc1, panels: first..next, next, x, rows };
+                let product =
+                    Product { weights: &self.fc1, panels: first..next, next, x, rows, mean_rows: routes.mean_rows };
                 let mut values = [[0.0; RUN]; MAX_PANELS * PANEL / RUN];
                 let (values, count) = (&mut values[..runs.len()], inter.min(runs.end * RUN) - runs.start * RUN);
                 tile.each_row(self.variant, &product, |row, sums| {
@@ -147,7 +148,8 @@ impl Moe {
                     let next = routes.experts.get(job + 1).unwrap_or(expert) * units + panels.start;
                     let (rows, panels) =
                         (&slots[routes.slots(job)], expert * units + panels.start..expert * units + panels.end);
-                    let product = Product { weights: &self.fc2, panels, next, x: inner, rows };
+                    let product =
+                        Product { weights: &self.fc2, panels, next, x: inner, rows, mean_rows: routes.mean_rows };
                     tile.each_row(self.variant, &product, |row, sums| {
                         let slot = routes.starts[job] + row;
                         let (token, share) = (routes.tokens[slot] as usize, routes.shares[slot]);

@@ -20,6 +20,8 @@ pub struct Routes {
     pub tokens: Vec<u32>,
     /// By slot.
     pub shares: Vec<f32>,
+    /// Slots per expert, chosen or not.
+    pub mean_rows: usize,
 }
 
 impl Routes {
@@ -47,7 +49,9 @@ impl Routes {
         for (job, &expert) in experts.iter().enumerate() {
             starts[job + 1] = starts[job] + std::mem::replace(&mut next[expert], starts[job]);
         }
-        let mut routes = Self { experts, starts, tokens: zeroed(picks.len())?, shares: zeroed(picks.len())? };
+        let mean_rows = picks.len() / problem.experts;
+        let mut routes =
+            Self { experts, starts, tokens: zeroed(picks.len())?, shares: zeroed(picks.len())?, mean_rows };
         for (index, (&expert, &share)) in picks.iter().zip(shares).enumerate() {
             (routes.tokens[next[expert]], routes.shares[next[expert]]) = ((index / problem.top_k) as u32, share);
             next[expert] += 1;

@@ -22,6 +22,9 @@ pub struct Product<'a, R> {
     pub x: &'a Rows<R>,
     /// Indices into `x`.
     pub rows: &'a [u32],
+    /// The mean rows per expert. Kernels that round differently are chosen by this, so that no token's bits depend on
+    /// where the others are routed.
+    pub mean_rows: usize,
 }
 
 impl<R> Product<'_, R> {

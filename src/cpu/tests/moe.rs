@@ -155,6 +155,22 @@ fn a_nan_logit_spoils_its_own_row_only() {
 }
 
 #[test]
+fn a_token_s_bits_do_not_depend_on_where_the_others_go() {
+    for (tokens, int8_activations) in [(16, false), (40, false), (70, false), (70, true)] {
+        let problem = problem::Moe { hidden: 600, top_k: 1, int8_activations, ..small(ROUTINGS[0]) };
+        let mut case = Case::new(problem, INT4, tokens, true, 0);
+        let mut first_token = |others: usize, variant: &str| {
+            let logit = |at: usize| f32::from(at % 3 == if at < 3 { 0 } else { others });
+            case.logits = Array::new(Float::F32, (0..3 * tokens).map(logit));
+            case.run(variant)[..600].to_vec()
+        };
+        for variant in variant_names() {
+            assert!(first_token(0, &variant) == first_token(1, &variant), "{variant} at {tokens} tokens");
+        }
+    }
+}
+
+#[test]
 fn activations_are_accurate_over_the_whole_range_and_keep_nan() {
     let inputs = Vec::from_iter((-2000..2000).map(|step| step as f32 * 0.0613).chain([-1e12, 1e12]));
     for &kind in FUNCTIONS {

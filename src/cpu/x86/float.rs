@@ -39,7 +39,7 @@ pub fn multiply<V: Vectors>(v: V, product: &Product<F32Run>, sums: &mut [f32]) {
 
 fn multiply_as<V: Vectors, const BITS: usize, const KIND: u8>(v: V, product: &Product<F32Run>, sums: &mut [f32]) {
     let (decoder, tiling) = (&Decoder::<V, BITS, KIND>::new(v, &product.weights.shape), V::F32_TILING);
-    if product.rows.len() <= tiling.direct_limit {
+    if product.mean_rows <= tiling.direct_limit {
         return each_panel(product, sums, |stream, block| {
             with_constant!(ROWS = block.rows.len(), DIRECT_ROWS => {
                 v.enter(#[inline(always)] move || direct::<V, BITS, KIND, ROWS>(*decoder, *stream, block))
