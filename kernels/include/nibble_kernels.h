@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define NIBBLE_ABI_VERSION 1
+#define NIBBLE_ABI_VERSION 2
 #define NIBBLE_EXPORT __attribute__((visibility("default")))
 
 // After a failure, nibble_last_error() has the text, and the library stays usable if the device does.
@@ -60,6 +60,7 @@ NIBBLE_EXPORT NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* 
 
 // ---- Weights ----
 //
+// This is CUDA's layout; Intel's is at the end of this file.
 // Channels are padded to a multiple of 16 and the depth to a multiple of 64. Padding must decode to zero.
 // With a gate, channels alternate gate, up. T is the kernel's 16-bit type.
 //
@@ -109,6 +110,7 @@ typedef struct NibbleStage {
   int32_t input_stride;   // in elements, as every stride
   int32_t output_stride;  // a multiple of 8; with `quantize`, of NIBBLE_INT8_GROUP
   int32_t quantize;
+  const int32_t* gather;  // Intel only: the input row of each output row, or null
 } NibbleStage;
 
 // Consecutive sorted rows of one expert, at most a GEMM tile's worth. An unused slot has no rows.
@@ -214,6 +216,20 @@ NIBBLE_EXPORT NibbleStatus nibble_stage(NibbleQueue queue, const NibbleStage* st
 NIBBLE_EXPORT NibbleStatus nibble_route(NibbleQueue queue, const NibbleRoute* route);
 NIBBLE_EXPORT NibbleStatus nibble_gemm(NibbleQueue queue, int32_t kernel, const NibbleGemm* gemm);
 NIBBLE_EXPORT NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine* combine);
+
+// ---- Where Intel's library differs ----
+//
+// Channels are padded to a multiple of 64. With a gate, even strips hold gates and odd strips their ups. T is f16 for
+// quantized weights, which are never lifted.
+//
+// All `values` are [expert][strip][line][16 channels][word of 32 bits], which is the B operand of DPAS. A word holds
+// p = 2, 4 or 8 consecutive depths of its channel: from the lowest bits up, the p / 2 even ones, then the odd ones.
+// 4-bit codes are stored less 8, in two's complement. In `scales` and `zeros`, channel c of a strip is at
+// 2 * (c % 8) + c / 8.
+//
+// A GEMM neither gathers nor routes. Its input is a 2D block surface: aligned to 64 bytes, with rows of 64 to 2^24
+// bytes. nibble_stage turns every type into scaled f16 if it is given `row_scales`. When it quantizes, it orders each 8
+// elements as a word of 4-bit codes does. Tiles are never even. `output_type` may be any of the three.
 
 #ifdef __cplusplus
 }
