@@ -3,6 +3,7 @@
 //! This file is also the root of a test target, since Cargo runs no tests of a build script.
 
 mod cuda;
+mod folder;
 mod jobs;
 mod options;
 mod step;
@@ -12,13 +13,17 @@ mod toolchain;
 #[allow(dead_code, reason = "the planner uses the rest")]
 #[path = "../kernels/cuda/variants.rs"]
 mod variants;
+mod xpu;
+#[allow(dead_code, reason = "the planner uses the rest")]
+#[path = "../kernels/xpu/variants.rs"]
+mod xpu_variants;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
 use options::Want;
-use toolchain::Toolchain;
+use toolchain::{Dpcpp, Toolchain};
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -28,8 +33,22 @@ pub fn run() -> Result<()> {
     watch(Path::new("build.rs"));
     // A device's stream and memory pool live in statics, which unloading the plugin would leak.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
-    let Some(toolchain) = cuda_toolchain()? else { return Ok(()) };
+    let mut libraries = Vec::new();
+    if let Some(toolchain) = toolchain_if_wanted("cuda", "libcuda.so.1", Toolchain::find)? {
+        libraries.push(build_cuda(toolchain, &jobs)?);
+    }
+    if let Some(toolchain) = toolchain_if_wanted("xpu", "libze_intel_gpu.so.1", Dpcpp::find)? {
+        libraries.extend(build_xpu(toolchain, &jobs)?);
+    }
+    // A library is watched so that it comes back if deleted. Cargo would take a time within this run for an edit.
+    for library in libraries {
+        watch(&library);
+        fs::File::open(library)?.set_modified(started - Duration::from_secs(5))?;
+    }
+    Ok(())
+}
 
+fn build_cuda(toolchain: Toolchain, jobs: &jobserver::Client) -> Result<PathBuf> {
     let profile = profile_folder()?;
     let architectures = options::architecture_flags(setting("NIBBLE_CUDA_ARCHS").as_deref())?;
     let variants = options::variants_for(&architectures);
@@ -42,21 +61,29 @@ pub fn run() -> Result<()> {
         folder: profile.join("nibble-cuda"),
         library: profile.join("libnibble_cuda.so"),
     };
-    for path in [&build.kernels, &build.toolchain.nvcc, &build.toolchain.cutlass, &build.library] {
+    for path in [&build.kernels, &build.toolchain.nvcc, &build.toolchain.cutlass] {
         watch(path);
     }
-    build.run(&jobs)?;
-    // The library is watched so that it comes back if deleted. Cargo would take a time within this run for an edit.
-    fs::File::open(&build.library)?.set_modified(started - Duration::from_secs(5))?;
-    Ok(())
+    build.run(jobs).map(|()| build.library)
 }
 
-/// `None` if CUDA is not to be built.
-fn cuda_toolchain() -> Result<Option<Toolchain>> {
-    match options::cuda_wanted(setting("NIBBLE_BACKENDS").as_deref())? {
-        Want::Yes => Ok(Some(Toolchain::find().map_err(|error| format!("cannot build the CUDA back end: {error}"))?)),
-        Want::IfUsable if toolchain::has_driver() => Ok(Toolchain::find()
-            .inspect_err(|error| println!("cargo::warning=found an NVIDIA driver, but building without CUDA: {error}"))
+fn build_xpu(toolchain: Dpcpp, jobs: &jobserver::Client) -> Result<[PathBuf; 2]> {
+    let devices = setting("NIBBLE_XPU_ARCHS").unwrap_or("bmg-g21,pvc".into());
+    let build =
+        xpu::Build { toolchain, devices, kernels: env::current_dir()?.join("kernels"), profile: profile_folder()? };
+    for path in [&build.kernels, &build.toolchain.sycl_tla] {
+        watch(path);
+    }
+    build.run(jobs).map(|()| build.libraries())
+}
+
+/// `None` if `backend` is not to be built.
+fn toolchain_if_wanted<T>(backend: &str, driver: &str, find: fn() -> Result<T>) -> Result<Option<T>> {
+    let name = backend.to_uppercase();
+    match options::wanted(backend, setting("NIBBLE_BACKENDS").as_deref())? {
+        Want::Yes => Ok(Some(find().map_err(|error| format!("cannot build the {name} back end: {error}"))?)),
+        Want::IfUsable if toolchain::has_driver(driver) => Ok(find()
+            .inspect_err(|error| println!("cargo::warning=found {driver}, but building without {name}: {error}"))
             .ok()),
         Want::IfUsable | Want::No => Ok(None),
     }

@@ -16,13 +16,14 @@ pub enum Want {
     Yes,
 }
 
-pub fn cuda_wanted(backends: Option<&str>) -> Result<Want> {
+/// Whether the list `backends` asks for `backend`.
+pub fn wanted(backend: &str, backends: Option<&str>) -> Result<Want> {
     backends.unwrap_or("auto").split(',').try_fold(Want::No, |want, name| {
         Ok(want.max(match name.trim() {
-            "cpu" => Want::No,
             "auto" => Want::IfUsable,
-            "cuda" | "all" => Want::Yes,
-            other => return Err(format!("NIBBLE_BACKENDS: '{other}' is not one of auto, all, cpu and cuda").into()),
+            name if name == "all" || name == backend => Want::Yes,
+            "cpu" | "cuda" | "xpu" => Want::No,
+            other => Err(format!("NIBBLE_BACKENDS: '{other}' is not one of auto, all, cpu, cuda and xpu"))?,
         }))
     })
 }

@@ -1,5 +1,6 @@
 //! The build script against a fake nvcc.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -9,11 +10,11 @@ use std::time::{Duration, SystemTime};
 use jobserver::Client;
 
 use super::cuda::Build;
-use super::options::{Want, architecture_flags, cuda_wanted, split, variants_for};
+use super::options::{Want, architecture_flags, split, variants_for, wanted};
 use super::step::parse_depfile;
 use super::toolchain::Toolchain;
 use super::variants::{Family, Split, Unit, Variant, units};
-use super::{Result, jobs};
+use super::{Result, jobs, xpu_variants};
 
 fn unit(stem: &str, header: &str) -> Unit {
     Unit {
@@ -163,6 +164,21 @@ fn a_family_is_split_by_tile_or_only_by_type() {
 }
 
 #[test]
+fn each_intel_tile_has_a_unit_and_each_kernel_a_name_of_its_own() {
+    let units = xpu_variants::units();
+    let ((_, table), launchers) = units.split_last().unwrap();
+    let mut names = BTreeSet::new();
+    for (variant, (file_name, text)) in xpu_variants::VARIANTS.iter().zip(launchers) {
+        assert_eq!(*file_name, format!("{}.cpp", variant.name()));
+        for name in variant.family.forms().into_iter().map(|form| variant.kernel_name(form)) {
+            assert!(text.contains(&format!("struct {name} :")) && table.contains(&format!("\"{name}\"")));
+            assert!(names.insert(name));
+        }
+    }
+    assert!(table.contains(&format!("kKernelCount = {};", names.len())));
+}
+
+#[test]
 fn jobs_use_every_slot_and_no_more() {
     for limit in [1, 3] {
         let (running, most, together) = (AtomicUsize::new(0), AtomicUsize::new(0), Barrier::new(limit));
@@ -195,13 +211,15 @@ fn depfiles_may_wrap_and_hold_spaces() {
 
 #[test]
 fn settings_are_parsed_or_refused_by_name() {
-    let wants = [None, Some("cpu"), Some("cpu, cuda"), Some("all")].map(|list| cuda_wanted(list).unwrap());
+    let wants = [None, Some("cpu"), Some("cpu, cuda"), Some("all")].map(|list| wanted("cuda", list).unwrap());
     assert_eq!(wants, [Want::IfUsable, Want::No, Want::Yes, Want::Yes]);
+    let wants = [Some("cuda"), Some("auto,xpu"), Some("all")].map(|list| wanted("xpu", list).unwrap());
+    assert_eq!(wants, [Want::No, Want::Yes, Want::Yes]);
     assert_eq!(
         architecture_flags(Some("sm_90a, compute_80,sm_90a")).unwrap(),
         ["--generate-code=arch=compute_80,code=compute_80", "--generate-code=arch=compute_90a,code=sm_90a"]
     );
-    assert!(cuda_wanted(Some("cuda,rocm")).unwrap_err().to_string().contains("'rocm'"));
+    assert!(wanted("cuda", Some("cuda,rocm")).unwrap_err().to_string().contains("'rocm'"));
     assert!(split(Some("file")).unwrap_err().to_string().contains("'file'"));
     for name in ["sm_75", "90", "sm_9x"] {
         assert!(architecture_flags(Some(name)).unwrap_err().to_string().contains(name));

@@ -1,4 +1,4 @@
-//! Finds nvcc, CUTLASS and a compiler cache.
+//! Finds the GPUs' compilers and headers, and a compiler cache.
 
 use std::env;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -34,6 +34,35 @@ impl Toolchain {
     }
 }
 
+/// What builds the Intel kernels.
+pub struct Dpcpp {
+    pub home: PathBuf,
+    pub sycl_tla: PathBuf,
+    /// Without it, the library holds SPIR-V alone.
+    pub ocloc: Option<PathBuf>,
+}
+
+impl Dpcpp {
+    pub fn find() -> Result<Self> {
+        let given = |name, what, file| {
+            let found = setting(name).ok_or(format!("{name} is not set to {what}").into());
+            found
+                .and_then(|folder| holding(name, &folder, file))
+                .map_err(|missing| format!("{missing} (`NIBBLE_BACKENDS=xpu make build` installs it)"))
+        };
+        let ocloc = match setting("NIBBLE_OCLOC").as_deref() {
+            Some("none") => None,
+            Some(path) => Some(Path::new(path).canonicalize().map_err(|error| format!("NIBBLE_OCLOC: {error}"))?),
+            None => on_path("ocloc"),
+        };
+        Ok(Self {
+            home: given("NIBBLE_DPCPP_HOME", "Intel's DPC++ compiler", "bin/icpx")?,
+            sycl_tla: given("NIBBLE_SYCL_TLA_INCLUDE", "SYCL-TLA's headers", "cute/arch/mma_xe.hpp")?,
+            ocloc,
+        })
+    }
+}
+
 fn find_nvcc() -> Result<PathBuf> {
     let home = ["NIBBLE_CUDA_HOME", "CUDA_HOME"].into_iter().find_map(|name| Some((name, setting(name)?)));
     let nvcc = match home {
@@ -63,7 +92,7 @@ fn on_path(program: &str) -> Option<PathBuf> {
 }
 
 #[allow(unsafe_code)]
-pub fn has_driver() -> bool {
+pub fn has_driver(library: &str) -> bool {
     // SAFETY: the driver's initializers have no preconditions, and it is never unloaded.
-    unsafe { libloading::Library::new("libcuda.so.1") }.map(std::mem::forget).is_ok()
+    unsafe { libloading::Library::new(library) }.map(std::mem::forget).is_ok()
 }

@@ -5,7 +5,6 @@ With NIBBLE_PREBUILT set to a folder, it packs the libraries in that folder and 
 
 import os
 import re
-import runpy
 import subprocess
 import sys
 import sysconfig
@@ -14,22 +13,24 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PLUGIN, CUDA_KERNELS = "libonnxruntime_ep_nibble.so", "libnibble_cuda.so"
+PLUGIN = "libonnxruntime_ep_nibble.so"
+KERNELS = {"cuda": "libnibble_cuda.so", "xpu": "libnibble_xpu.so"}
 
 
 def build(root: Path) -> list[Path]:
-    cargo = root / "scripts/cargo.py"
-    if subprocess.run([sys.executable, cargo, "build", "--release", "--locked"], cwd=root, check=False).returncode:
+    cargo = [sys.executable, str(root / "scripts/cargo.py")]
+    if subprocess.run([*cargo, "build", "--release", "--locked"], cwd=root, check=False).returncode:
         sys.exit("error: the libraries did not build; the cause is above")
     folder = root / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
     # Not by what is in the folder: a CPU build leaves an earlier build's kernels there.
-    return [folder / PLUGIN] + [folder / CUDA_KERNELS] * runpy.run_path(str(cargo))["wants_cuda"]()
+    wanted = subprocess.run([*cargo, "--wanted"], check=True, capture_output=True, text=True).stdout.split()
+    return [folder / PLUGIN, *(folder / KERNELS[backend] for backend in wanted)]
 
 
 def prebuilt(folder: Path) -> list[Path]:
     if not (folder / PLUGIN).is_file():
         sys.exit(f"error: NIBBLE_PREBUILT is {folder}, which has no {PLUGIN}")
-    return [path for path in (folder / PLUGIN, folder / CUDA_KERNELS) if path.is_file()]
+    return [folder / name for name in (PLUGIN, *KERNELS.values()) if (folder / name).is_file()]
 
 
 def platform_tag(libraries: list[Path]) -> str:

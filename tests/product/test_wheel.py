@@ -36,13 +36,13 @@ def wheel(tmp_path_factory):
 def test_what_the_wheel_holds(wheel):
     assert re.fullmatch(r"onnxruntime_ep_nibble-[\d.]+-py3-none-manylinux_2_\d+_\w+\.whl", wheel.name)
     assert wheel.stat().st_size < 40e6
-    assert libraries(wheel) == {path.name for path in BUILT.glob("lib*nibble*.so")}
+    assert libraries(wheel) == {path.name for path in BUILT.glob("lib*nibble*.so")} - {"libnibble_xpu_emulator.so"}
     archive = zipfile.ZipFile(wheel)
     (information,) = {name.split("/")[0] for name in archive.namelist()} - {"onnxruntime_ep_nibble", "nibble_models"}
     licences = {f"{information}/licenses/{name}" for name in ("LICENSE-MIT", "LICENSE-APACHE", "THIRD-PARTY-NOTICES")}
     assert {"onnxruntime_ep_nibble/py.typed", *licences} <= set(archive.namelist())
     requirements = re.findall(r"Requires-Dist: (.*)", archive.read(f"{information}/METADATA").decode())
-    assert requirements and all(line.endswith("extra == 'cli'") for line in requirements)
+    assert requirements and all(re.search("extra == '(cli|xpu)'$", line) for line in requirements)
 
 
 def test_the_installed_wheel(wheel, exported, checkpoint, tmp_path):
@@ -80,15 +80,17 @@ def test_the_installed_wheel(wheel, exported, checkpoint, tmp_path):
     assert "Nibble" in output(installed("nibble", "bench", "model", "--peer=nibble", "--tokens=1", "--only=experts"))
 
 
-@pytest.mark.parametrize(("backends", "count"), [("cpu", 1), ("all", 2)])
+@pytest.mark.parametrize(("backends", "count"), [("cpu", 1), ("cuda", 2), ("all", 3)])
 def test_a_source_build_packs_the_back_ends_asked_for(tmp_path, backends, count):
     """Cargo is a stand-in, and the target folder holds the kernels of an earlier build."""
     (tmp_path / "release").mkdir()
-    (tmp_path / "release/libnibble_cuda.so").touch()
+    for name in ("cuda", "xpu", "xpu_emulator"):
+        (tmp_path / f"release/libnibble_{name}.so").touch()
     cargo = tmp_path / "cargo"
     cargo.write_text('#!/bin/sh\n[ "$1" = build ] && : >"$CARGO_TARGET_DIR/release/libonnxruntime_ep_nibble.so"\n')
     cargo.chmod(0o755)
-    paths = dict.fromkeys(("PATH", "CARGO_TARGET_DIR", "NIBBLE_CUDA_HOME", "NIBBLE_CUTLASS_INCLUDE"), tmp_path)
+    tools = (f"NIBBLE_{name}" for name in ("CUDA_HOME", "CUTLASS_INCLUDE", "DPCPP_HOME", "SYCL_TLA_INCLUDE", "OCLOC"))
+    paths = dict.fromkeys(("PATH", "CARGO_TARGET_DIR", *tools), tmp_path)
     output(build(tmp_path, NIBBLE_BACKENDS=backends, NIBBLE_PREBUILT=None, **paths))
     assert len(libraries(next(tmp_path.glob("*.whl")))) == count
 
