@@ -1,18 +1,20 @@
 //! The kernel of one overridden node.
 
 use std::ffi::c_void;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use super::NEWEST_KNOWN_RELEASE;
 use super::definition::{Definition, Host};
-use crate::error::Result;
-use crate::gpu::{self, Stream};
+use crate::error::{Error, Result};
+use crate::gpu::{self, Kind, Stream, Tenancy};
 use crate::ops::{Operator, Options, SESSION_PREFIX, Target};
 use crate::ort::{Api, KernelContext, KernelInfo, contain, method, sys};
 
 struct Kernel {
     api: Api,
     operator: Operator,
+    /// Where the tensors pass through our own pool.
+    _tenancy: Option<Arc<Tenancy>>,
 }
 
 impl Kernel {
@@ -21,15 +23,30 @@ impl Kernel {
         warn_of_newer_release(api, info)?;
         // SAFETY: a custom op has no way to take a weight from the runtime.
         let node = unsafe { info.node(definition.op) }?;
-        let target = match definition.host {
-            Host::Cpu => Target::Cpu,
-            // The CUDA provider has selected its device on the thread that loads the session.
-            Host::Cuda => Target::Gpu(gpu::current_device(gpu::Kind::Cuda).map_err(|error| error.within(&node))?),
-        };
-        let mut operator = Operator::new(&node, Options::parse(&info.config_entries()?, &[SESSION_PREFIX])?, target)?;
+        let options = Options::parse(&info.config_entries()?, &[SESSION_PREFIX])?;
+        let device = device(definition.host, options.intel_gpu).map_err(|error| error.within(&node))?;
+        let _tenancy = device.filter(|_| options.intel_gpu.is_some()).map(Tenancy::of);
+        let mut operator = Operator::new(&node, options, device.map_or(Target::Cpu, Target::Gpu))?;
         let logger = info.logger()?;
         operator.prepare(&node, |line| logger.verbose(line))?;
-        Ok(Self { api, operator })
+        Ok(Self { api, operator, _tenancy })
+    }
+}
+
+/// `None` for the CPU.
+fn device(host: Host, intel_gpu: Option<usize>) -> Result<Option<&'static gpu::Device>> {
+    match (host, intel_gpu) {
+        (Host::Cpu, None) => Ok(None),
+        // The CUDA provider has selected its device on the thread that loads the session.
+        (Host::Cuda, None) => gpu::current_device(Kind::Cuda).map(Some),
+        (Host::Cpu, Some(index)) => {
+            let devices = gpu::devices(Kind::Xpu)?;
+            let missing = || Error::Invalid(format!("there is no xpu:{index}; Intel GPUs found: {}", devices.len()));
+            devices.get(index).ok_or_else(missing).map(Some)
+        }
+        (Host::Cuda, Some(_)) => {
+            Err(Error::Invalid("Nibble option device names an Intel GPU, but the CUDA provider has the node".into()))
+        }
     }
 }
 
@@ -66,7 +83,7 @@ pub(super) unsafe extern "C" fn create(
 pub(super) unsafe extern "C" fn compute(kernel: *mut c_void, context: *mut sys::OrtKernelContext) -> sys::OrtStatusPtr {
     // SAFETY: the table's contract. A CUDA provider that names no stream works on the default one.
     unsafe {
-        let Kernel { api, operator } = &*kernel.cast::<Kernel>();
+        let Kernel { api, operator, .. } = &*kernel.cast::<Kernel>();
         api.guard(|| operator.run(&KernelContext::new(*api, context, Stream(0))?))
     }
 }

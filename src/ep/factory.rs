@@ -23,8 +23,10 @@ pub(super) struct Family {
     kind: gpu::Kind,
 }
 
-const CUDA: Family =
-    Family { provider: c"NibbleCudaExecutionProvider", vendor_id: 0x10de, vendor: c"NVIDIA", kind: gpu::Kind::Cuda };
+static FAMILIES: [Family; 2] = [
+    Family { provider: c"NibbleCudaExecutionProvider", vendor_id: 0x10de, vendor: c"NVIDIA", kind: gpu::Kind::Cuda },
+    Family { provider: c"NibbleXpuExecutionProvider", vendor_id: 0x8086, vendor: c"Intel", kind: gpu::Kind::Xpu },
+];
 
 pub struct Factory {
     api: Api,
@@ -44,12 +46,18 @@ impl Factory {
     /// The fastest provider first.
     pub fn all(api: Api, logger: Logger) -> Result<Vec<Self>> {
         let mut factories = Vec::new();
-        match gpu::devices(CUDA.kind) {
-            Ok(devices) => {
-                let gpus = devices.iter().map(|device| Gpu::new(api, &CUDA, device)).collect::<Result<_>>()?;
-                factories.push(Self { api, family: Some(&CUDA), gpus });
+        for family in &FAMILIES {
+            match gpu::devices(family.kind) {
+                Ok(devices) => {
+                    let gpus = devices.iter().map(|device| Gpu::new(api, family, device)).collect::<Result<_>>()?;
+                    factories.push(Self { api, family: Some(family), gpus });
+                }
+                Err(reason) => {
+                    let line = format!("{} is not offered: {reason}", family.provider.to_string_lossy());
+                    // Whoever asks for the emulator wants to know.
+                    if gpu::is_emulated(family.kind) { logger.warning(&line) } else { logger.info(&line) }
+                }
             }
-            Err(reason) => logger.info(&format!("{} is not offered: {reason}", CUDA.provider.to_string_lossy())),
         }
         factories.push(Self { api, family: None, gpus: Vec::new() });
         Ok(factories)

@@ -1,12 +1,12 @@
 //! The provider of one session on one device: it decides which nodes are ours.
 
 use std::ffi::{CStr, c_char};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 
 use super::registry::{OPSET, Recipe, Registry};
 use super::stream::SyncStream;
 use crate::error::{Error, Result};
-use crate::gpu::Device;
+use crate::gpu::Tenancy;
 use crate::ops::{self, Node, Options, SESSION_PREFIX, Target};
 use crate::ort::{self, Api, Exported, GraphNode, Logger, call, method, sys};
 
@@ -18,28 +18,6 @@ pub(super) struct Provider {
     /// Whether the runtime's CPU provider may take what we decline.
     fallback: bool,
     _tenancy: Option<Arc<Tenancy>>,
-}
-
-/// Shared by the sessions on one device. When the last has gone, the driver gets the pool's memory back.
-struct Tenancy(&'static Device);
-
-impl Tenancy {
-    fn of(device: &'static Device) -> Arc<Self> {
-        static ALL: Mutex<Vec<Weak<Tenancy>>> = Mutex::new(Vec::new());
-        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|tenancy| tenancy.strong_count() > 0);
-        all.iter().filter_map(Weak::upgrade).find(|tenancy| std::ptr::eq(tenancy.0, device)).unwrap_or_else(|| {
-            let tenancy = Arc::new(Self(device));
-            all.push(Arc::downgrade(&tenancy));
-            tenancy
-        })
-    }
-}
-
-impl Drop for Tenancy {
-    fn drop(&mut self) {
-        self.0.trim();
-    }
 }
 
 impl Provider {
@@ -54,6 +32,9 @@ impl Provider {
         // The runtime files provider options among the session's entries.
         let own_prefix = format!("ep.{}.", name.to_string_lossy().to_lowercase());
         let options = Options::parse(config, &[SESSION_PREFIX, &own_prefix])?;
+        if options.intel_gpu.is_some() {
+            return Err(Error::Invalid("Nibble option device is for the custom ops: a provider has its own".into()));
+        }
         let recipe = Recipe { api, target, options, prepacking: !is_set("session.disable_prepacking") };
         let tenancy = match target {
             Target::Cpu => None,

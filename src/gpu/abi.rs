@@ -4,7 +4,7 @@ use super::{Pointer, Stream};
 use crate::float::Float;
 use crate::problem::{self, Function, Gate, Routing};
 
-pub const VERSION: i32 = 1;
+pub const VERSION: i32 = 2;
 
 pub type Status = i32;
 pub const OK: Status = 0;
@@ -72,6 +72,7 @@ pub struct Stage {
     pub input_stride: i32,
     pub output_stride: i32,
     pub quantize: i32,
+    pub gather: Pointer,
 }
 
 #[repr(C)]

@@ -26,7 +26,13 @@ impl Dense {
     ) -> Result<Self> {
         let source = Source { label: "dense", projection: weights, activation: NO_ACTIVATION };
         let gemm = Gemms::new(device, problem.float, problem.int8_activations, [source], 1, forced)?;
-        Ok(Self { device, problem, gemm, chunk_rows: DenseLayout::chunk_rows(&problem), scratch: Scratch::default() })
+        Ok(Self {
+            device,
+            problem,
+            gemm,
+            chunk_rows: DenseLayout::chunk_rows(device.kind(), &problem),
+            scratch: Scratch::default(),
+        })
     }
 
     /// Forces other variants on the same weights, for the planner's sweep.
@@ -55,15 +61,15 @@ impl Dense {
 
     unsafe fn run_chunk(&self, context: &Context, x: Rows, y: Rows) -> Result<()> {
         let [gemm] = self.gemm.choose(x.count);
-        if let Some(input) = x.in_place(gemm.precision()) {
+        if let Some(input) = x.in_place(self.device.kind(), gemm.precision()) {
             // SAFETY: as `run`.
             return unsafe { gemm.launch(context, input, Grouping::NONE, y) };
         }
-        let layout = DenseLayout::new(&self.problem, x.count);
+        let layout = DenseLayout::new(self.device.kind(), &self.problem, x.count);
         let lease = self.scratch.lease(self.device, context.stream, layout.bytes)?;
         // SAFETY: as `run`, and the lease covers the layout.
         unsafe {
-            let input = x.for_gemm(self.device, context.stream, lease.pointer(), layout.input, gemm.precision())?;
+            let input = x.for_gemm(self.device, context.stream, (lease.pointer(), layout.input), gemm.precision())?;
             gemm.launch(context, input, Grouping::NONE, y)
         }
     }

@@ -2,25 +2,44 @@
 
 use std::collections::BTreeSet;
 use std::ffi::CStr;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
 use super::abi::{self, Queue};
 use super::library::{Library, beside_plugin};
 use super::pool::{Driver, MemoryStats, Pool};
 use super::scratch::SharedBlocks;
 use super::slabs::Slabs;
-use super::{Kind, Pointer, Stream, lock};
+use super::{Kind, Pointer, Stream, is_set, lock};
 use crate::error::{Error, Result};
-use crate::plan::tile::{self, Machine};
-use crate::plan::variants::{Element, VARIANTS, Variant};
+use crate::plan::planner::Variant;
+use crate::plan::tile::Machine;
+use crate::plan::variants::{Element, VARIANTS};
 
 /// The devices that our kernels run on: at least one, or the reason why there is none.
 pub fn devices(kind: Kind) -> Result<&'static [Device]> {
-    static CUDA: OnceLock<Result<Vec<Device>>> = OnceLock::new();
-    let (found, file) = match kind {
-        Kind::Cuda => (&CUDA, "libnibble_cuda.so"),
-    };
-    found.get_or_init(|| enumerate(Library::open(&beside_plugin(file)?)?)).as_deref().map_err(Clone::clone)
+    static FOUND: [OnceLock<Result<Vec<Device>>>; 2] = [const { OnceLock::new() }; 2];
+    FOUND[kind as usize].get_or_init(|| enumerate(kind, open(kind)?)).as_deref().map_err(Clone::clone)
+}
+
+/// Whether the devices of this kind are the emulator's. The variable is read once, as the library is loaded once.
+pub fn is_emulated(kind: Kind) -> bool {
+    static ASKED: LazyLock<bool> = LazyLock::new(|| is_set("NIBBLE_XPU_EMULATOR"));
+    kind == Kind::Xpu && *ASKED
+}
+
+fn open(kind: Kind) -> Result<&'static Library> {
+    if kind == Kind::Cuda {
+        return Library::open(&beside_plugin("libnibble_cuda.so")?);
+    }
+    let path = beside_plugin(if is_emulated(kind) { "libnibble_xpu_emulator.so" } else { "libnibble_xpu.so" })?;
+    Library::open(&path).map_err(|error| {
+        let advice = if path.exists() {
+            "it needs Intel's SYCL runtime: `pip install 'onnxruntime-ep-nibble[xpu]'`, or oneAPI 2025.3"
+        } else {
+            "`NIBBLE_BACKENDS=xpu make build` builds it"
+        };
+        Error::Runtime(format!("{error} ({advice})"))
+    })
 }
 
 /// The device that the calling thread has selected.
@@ -33,13 +52,13 @@ pub fn current_device(kind: Kind) -> Result<&'static Device> {
     device.ok_or_else(|| Error::Runtime(format!("the kernel library holds no code that GPU {ordinal} runs")))
 }
 
-pub(super) fn enumerate(library: &'static Library) -> Result<Vec<Device>> {
+pub(super) fn enumerate(kind: Kind, library: &'static Library) -> Result<Vec<Device>> {
     let mut count = 0;
     // SAFETY: it only writes `count`.
     library.check(unsafe { (library.device_count)(&mut count) })?;
     let (mut devices, mut reasons) = (Vec::new(), String::new());
     for ordinal in 0..count {
-        match Device::new(library, ordinal) {
+        match Device::new(kind, library, ordinal) {
             Ok(device) => devices.push(device),
             Err(error) => reasons += &format!("; GPU {ordinal}: {error}"),
         }
@@ -78,6 +97,7 @@ pub struct Device {
     pub(super) machine: Machine,
     pub(super) scratch_blocks: SharedBlocks,
     pub(super) weight_slabs: Slabs,
+    kind: Kind,
     ordinal: i32,
     name: String,
     stream: Mutex<Option<Stream>>,
@@ -85,7 +105,7 @@ pub struct Device {
 }
 
 impl Device {
-    fn new(library: &'static Library, ordinal: i32) -> Result<Self> {
+    fn new(kind: Kind, library: &'static Library, ordinal: i32) -> Result<Self> {
         // SAFETY: the structure holds only integers, and the call only writes it.
         let info = unsafe {
             let mut info: abi::DeviceInfo = std::mem::zeroed();
@@ -94,8 +114,11 @@ impl Device {
         };
         let name = CStr::from_bytes_until_nul(&info.name).unwrap_or_default().to_string_lossy().into_owned();
         if info.has_kernels == 0 {
-            let capability = info.capability;
-            return Err(Error::Runtime(format!("the kernel library holds no code for {name} (sm_{capability})")));
+            let detail = match kind {
+                Kind::Cuda => format!("sm_{}", info.capability),
+                Kind::Xpu => "it needs the matrix engines of Xe2, Xe-HPC or later".into(),
+            };
+            return Err(Error::Runtime(format!("the kernel library holds no code for {name} ({detail})")));
         }
         let machine = Machine {
             multiprocessors: info.multiprocessors as usize,
@@ -109,6 +132,7 @@ impl Device {
             machine,
             scratch_blocks: SharedBlocks::default(),
             weight_slabs: Slabs::default(),
+            kind,
             ordinal,
             name,
             stream: None.into(),
@@ -121,6 +145,10 @@ impl Device {
         self.ordinal as usize
     }
 
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -130,12 +158,12 @@ impl Device {
     }
 
     pub fn variant_names(&self) -> Vec<String> {
-        tile::runnable(&self.machine).map(Variant::name).collect()
+        Variant::all(self.kind, &self.machine).into_iter().map(Variant::name).collect()
     }
 
     /// The families of [`Self::variant_names`].
     pub fn family_names(&self) -> Vec<String> {
-        let names = BTreeSet::from_iter(tile::runnable(&self.machine).map(Variant::family_name));
+        let names = BTreeSet::from_iter(Variant::all(self.kind, &self.machine).into_iter().map(Variant::family_name));
         names.into_iter().map(str::to_owned).collect()
     }
 

@@ -2,14 +2,14 @@
 
 use super::rows::{GemmInput, Precision, Rows};
 use super::weights::Weights;
-use super::{Context, Device, Pointer, abi, int};
+use super::{Context, Device, Kind, Pointer, abi, int, is_set};
 use crate::error::Result;
 use crate::float::Float;
-use crate::plan::tile::{self, Selector};
-use crate::plan::variants::{Element, Family, Form, Variant};
+use crate::plan::planner::{Node, Planner, Variant};
+use crate::plan::xpu_variants::FIXED_TILE;
 use crate::problem::{Activation, Function};
-use crate::quant::gpu::Layout;
-use crate::quant::{Bits, Format, Projection};
+use crate::quant::Projection;
+use crate::quant::gpu::{Arrangement, Layout};
 
 pub const NO_ACTIVATION: Activation = Activation { function: Function::Identity, gate: None };
 
@@ -22,32 +22,30 @@ pub struct Source<'a> {
 }
 
 impl Source<'_> {
-    fn form(&self) -> Form {
-        match self.projection.format() {
-            Format::Int(int) if int.bits == Bits::Four => Form::Int4,
-            Format::Int(_) => Form::Int8,
-            Format::Float(_) if self.activation.function == Function::Gelu => Form::Gelu,
-            Format::Float(_) => Form::Silu,
-        }
+    fn layout(&self, kind: Kind, graph: Float) -> Layout {
+        let arrangement = match kind {
+            Kind::Cuda => Arrangement::Fragments,
+            Kind::Xpu => Arrangement::Lines { gated: self.activation.gate.is_some() },
+        };
+        Layout::new(self.projection, kind.element(graph, self.projection.format()), arrangement)
     }
 }
 
 struct Prepared {
     label: &'static str,
-    form: Form,
+    element: Float,
     n: usize,
     k: usize,
     weights: Weights,
     bytes: usize,
     activation: abi::Activation,
-    /// The library's handle for each of the selector's candidates.
-    kernels: Vec<i32>,
+    /// Each of the planner's candidates, with the library's handle for its kernel.
+    kernels: Vec<(Variant, i32)>,
 }
 
 pub struct Gemms<const N: usize> {
     device: &'static Device,
-    element: Element,
-    selector: Selector<N>,
+    planner: Planner<N>,
     prepared: Vec<Prepared>,
 }
 
@@ -60,37 +58,34 @@ impl<const N: usize> Gemms<N> {
         top_k: usize,
         forced: &[String],
     ) -> Result<Self> {
-        // f32 graphs run on the f16 kernels, with row scales and multipliers to keep them in range.
-        let (element, stored) = if float == Float::Bf16 { (Element::Bf16, float) } else { (Element::F16, Float::F16) };
-        let layouts = sources.each_ref().map(|source| Layout::new(source.projection, stored));
-        let shapes = std::array::from_fn(|index| {
-            let Layout { channels, depth, group_shift, .. } = layouts[index];
-            tile::Gemm { form: sources[index].form(), channels, depth, group_shift, int8_activations }
-        });
-        let selector = Selector::new(device.machine, shapes, layouts[0].experts, top_k, forced)?;
-        let prepare = |(source, layout): (&Source, &Layout)| {
+        let layouts = sources.each_ref().map(|source| source.layout(device.kind(), float));
+        let functions = sources.each_ref().map(|source| source.activation.function);
+        let node = Node { layouts: &layouts, functions, int8_activations, top_k };
+        let is_fixed = device.kind() == Kind::Xpu && N > 1 && is_set("NIBBLE_MOE_FIXED_TILE");
+        let forced = Vec::from_iter(forced.iter().cloned().chain(is_fixed.then(|| FIXED_TILE.into())));
+        let planner = Planner::new(device.kind(), device.machine, &node, &forced)?;
+        let prepare = |(index, (source, layout)): (usize, (&Source, &Layout))| {
             Ok(Prepared {
                 label: source.label,
-                form: source.form(),
+                element: layout.element,
                 n: source.projection.channels(),
                 k: source.projection.depth(),
                 activation: source.activation.into(),
-                kernels: kernels(device, &selector, element, source.form())?,
+                kernels: kernels(device, &planner, index)?,
                 weights: Weights::upload(device, layout, source.projection)?,
                 bytes: layout.bytes(),
             })
         };
-        let prepared = sources.iter().zip(&layouts).map(prepare).collect::<Result<_>>()?;
-        Ok(Self { device, element, selector, prepared })
+        let prepared = sources.iter().zip(&layouts).enumerate().map(prepare).collect::<Result<_>>()?;
+        Ok(Self { device, planner, prepared })
     }
 
     /// Forces other variants on the same weights.
     pub fn force(&mut self, forced: &[String]) -> Result<()> {
-        let selector = self.selector.forcing(forced)?;
-        let found = self.prepared.iter().map(|gemm| kernels(self.device, &selector, self.element, gemm.form));
-        let found: Vec<_> = found.collect::<Result<_>>()?;
+        let planner = self.planner.forcing(forced)?;
+        let found: Vec<_> = (0..N).map(|index| kernels(self.device, &planner, index)).collect::<Result<_>>()?;
         self.prepared.iter_mut().zip(found).for_each(|(gemm, kernels)| gemm.kernels = kernels);
-        self.selector = selector;
+        self.planner = planner;
         Ok(())
     }
 
@@ -98,19 +93,19 @@ impl<const N: usize> Gemms<N> {
         self.prepared.iter().map(|gemm| gemm.bytes).sum()
     }
 
-    /// The kernels for a chunk of `tokens`. All are of one variant.
+    /// The kernels for a chunk of `tokens`. Their tiles have the same rows.
     pub fn choose(&self, tokens: usize) -> [Choice<'_>; N] {
-        let candidate = self.selector.choose(tokens);
-        let variant = self.selector.candidates()[candidate];
+        let candidates = self.planner.choose(tokens);
         std::array::from_fn(|index| {
             let gemm = &self.prepared[index];
-            Choice { device: self.device, gemm, variant, kernel: gemm.kernels[candidate], tokens }
+            let (variant, kernel) = gemm.kernels[candidates[index]];
+            Choice { device: self.device, gemm, variant, kernel, tokens }
         })
     }
 }
 
-fn kernels<const N: usize>(device: &Device, selector: &Selector<N>, element: Element, form: Form) -> Result<Vec<i32>> {
-    selector.candidates().iter().map(|variant| device.library.kernel(variant.kernel_name(element, form))).collect()
+fn kernels<const N: usize>(device: &Device, planner: &Planner<N>, index: usize) -> Result<Vec<(Variant, i32)>> {
+    planner.candidates(index).into_iter().map(|(variant, name)| Ok((variant, device.library.kernel(name)?))).collect()
 }
 
 /// Which rows belong to which expert; the fields are those of `NibbleGemm`.
@@ -135,7 +130,7 @@ impl Grouping {
         settled: true,
     };
 
-    /// For the GEMM that reads this one's output, whose rows are in order and whose routing is older.
+    /// For a GEMM that reads an earlier launch's output, whose rows are in order and whose routing is older.
     pub fn next(self) -> Self {
         Self { gather: Pointer::NULL, input_per_token: false, settled: true, ..self }
     }
@@ -145,18 +140,18 @@ impl Grouping {
 pub struct Choice<'a> {
     device: &'a Device,
     gemm: &'a Prepared,
-    variant: &'static Variant,
+    variant: Variant,
     kernel: i32,
     tokens: usize,
 }
 
 impl Choice<'_> {
-    pub fn variant(&self) -> &'static Variant {
+    pub fn variant(&self) -> Variant {
         self.variant
     }
 
     pub fn precision(&self) -> Precision {
-        if self.variant.family == Family::W4a8 { Precision::Int8 } else { Precision::Half }
+        if self.variant.reads_int8() { Precision::Int8 } else { Precision::Half(self.gemm.element) }
     }
 
     /// # Safety
@@ -180,7 +175,7 @@ impl Choice<'_> {
             rows: int(output.count),
             tile_slots: int(grouping.tile_slots),
             // A token picks an expert at most once.
-            most_tile_rows: int(variant.rows.min(tokens)),
+            most_tile_rows: int(variant.rows().min(tokens)),
             input_per_token: grouping.input_per_token.into(),
             tiles_settled: grouping.settled.into(),
             input_stride: int(input.stride),

@@ -8,9 +8,11 @@ mod gemm;
 mod library;
 mod moe;
 mod pool;
+mod relay;
 mod rows;
 mod scratch;
 mod slabs;
+mod tenancy;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -18,14 +20,13 @@ mod weights;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use dense::Dense;
-pub use device::{Device, current_device, devices};
+pub use device::{Device, current_device, devices, is_emulated};
 pub use moe::Moe;
 pub use pool::MemoryStats;
+pub use relay::relay;
+pub use tenancy::Tenancy;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Cuda,
-}
+pub use crate::plan::Kind;
 
 /// An address that only the kernel library reads or writes through.
 #[repr(transparent)]
@@ -55,6 +56,10 @@ pub struct Context<'a> {
 /// A panic in one run must not take the device from every other session.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| value == "1")
 }
 
 /// A size for a launch. The limits of `problem` and the chunking keep all of them far below 2^31.

@@ -6,9 +6,8 @@ use super::scratch::Scratch;
 use super::{Context, Device, Pointer, abi, int};
 use crate::error::{Error, Result};
 use crate::float::Float;
-use crate::plan::routing::is_self_routed;
+use crate::plan::planner::Variant;
 use crate::plan::scratch::{MoeLayout, chunks, tile_slots};
-use crate::plan::variants::Variant;
 use crate::problem::{self, Routing};
 use crate::quant::Projection;
 
@@ -46,7 +45,7 @@ impl Moe {
             device,
             problem,
             gemms,
-            chunk_tokens: MoeLayout::chunk_tokens(&problem),
+            chunk_tokens: MoeLayout::chunk_tokens(device.kind(), &problem),
             scratch: Scratch::default(),
         })
     }
@@ -93,28 +92,35 @@ impl Moe {
     unsafe fn run_chunk(&self, context: &Context, chunk: &Chunk) -> Result<()> {
         let (device, stream, library) = (self.device, context.stream, self.device.library);
         let problem::Moe { float, hidden, inter, experts, top_k, .. } = self.problem;
-        let tokens = chunk.x.count;
-        let layout = MoeLayout::new(&self.problem, tokens);
+        let (kind, tokens) = (device.kind(), chunk.x.count);
+        let layout = MoeLayout::new(kind, &self.problem, tokens);
         let lease = self.scratch.lease(device, stream, layout.bytes)?;
         let scratch = lease.pointer();
 
         let [fc1, fc2] = self.gemms.choose(tokens);
         let (choice, variant, precision) = (self.choice(chunk), fc1.variant(), fc1.precision());
-        let self_routed = is_self_routed(tokens, experts, variant);
+        let self_routed = variant.is_self_routed(tokens, experts);
         let route = (!self_routed).then(|| route(choice, scratch, &layout, variant));
         let grouping = grouping(choice, route.as_ref());
-        let inner = Rows::padded(scratch.at(layout.inner), float, inter, tokens * top_k);
+        let inner = Rows::padded(kind, scratch.at(layout.inner), float, inter, tokens * top_k);
         // In f32, because one expert's output may pass the f16 range although its weighted share does not.
-        let outputs = Rows::padded(scratch.at(layout.outputs), Float::F32, hidden, tokens * top_k);
+        let outputs = Rows::padded(kind, scratch.at(layout.outputs), Float::F32, hidden, tokens * top_k);
 
         // SAFETY: as `run`, and the lease covers the layout.
         unsafe {
-            let input = chunk.x.for_gemm(device, stream, scratch, layout.input, precision)?;
-            if let Some(route) = &route {
-                library.check((library.route)(device.queue(stream), route))?;
+            let sort =
+                || route.as_ref().map_or(Ok(()), |route| library.check((library.route)(device.queue(stream), route)));
+            if kind.stages_routes() {
+                sort()?;
+                let sorted = (grouping.gather, inner.count);
+                let input = chunk.x.stage(device, stream, (scratch, layout.input), precision, sorted)?;
+                fc1.launch(context, input, grouping.next(), inner)?;
+            } else {
+                let input = chunk.x.for_gemm(device, stream, (scratch, layout.input), precision)?;
+                sort()?;
+                fc1.launch(context, input, grouping, inner)?;
             }
-            fc1.launch(context, input, grouping, inner)?;
-            let input = inner.for_gemm(device, stream, scratch, layout.staged_inner, precision)?;
+            let input = inner.for_gemm(device, stream, (scratch, layout.staged_inner), precision)?;
             fc2.launch(context, input, grouping.next(), outputs)?;
             library.check((library.combine)(device.queue(stream), &combine(choice, route.as_ref(), outputs, chunk.y)))
         }
@@ -136,7 +142,7 @@ impl Moe {
     }
 }
 
-fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, variant: &Variant) -> abi::Route {
+fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, variant: Variant) -> abi::Route {
     let routes = choice.tokens * choice.top_k;
     abi::Route {
         choice,
@@ -145,9 +151,9 @@ fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, variant: &Va
         rows_of_routes: scratch.at(layout.rows_of_routes),
         tokens_of_rows: scratch.at(layout.tokens_of_rows),
         tiles: scratch.at(layout.tiles),
-        tile_rows: int(variant.rows),
-        tile_slots: int(tile_slots(routes as usize, variant.rows, choice.experts as usize)),
-        even_tiles: variant.needs_sm90a().into(),
+        tile_rows: int(variant.rows()),
+        tile_slots: int(tile_slots(routes as usize, variant.rows(), choice.experts as usize)),
+        even_tiles: variant.has_even_tiles().into(),
     }
 }
 

@@ -10,7 +10,7 @@ use half::f16;
 
 use super::device::enumerate;
 use super::library::Library;
-use super::{Context, Dense, Device, Moe, Pointer, Stream};
+use super::{Context, Dense, Device, Kind, Moe, Pointer, Stream};
 use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
 use crate::plan::routing::is_self_routed;
@@ -53,7 +53,7 @@ impl Gpu {
         let library = unsafe { libloading::Library::new(&path) }.unwrap();
         // SAFETY: this is the function's type.
         unsafe { library.get::<extern "C" fn(i32, bool)>("nibble_mock_pose") }.unwrap()(capability, built_for_sm90a);
-        let device = &enumerate(Library::open(&path).unwrap()).unwrap().leak()[0];
+        let device = &enumerate(Kind::Cuda, Library::open(&path).unwrap()).unwrap().leak()[0];
         Self { device, stream: device.stream().unwrap(), library }
     }
 

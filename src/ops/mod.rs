@@ -1,6 +1,7 @@
 //! Turns a node's attributes and shapes into a checked problem, a reason to decline, or an error; then runs it.
 
 mod attributes;
+mod backend;
 mod checked;
 mod dense;
 mod expert_format;
@@ -10,15 +11,17 @@ mod node;
 mod operator;
 mod options;
 mod prepared;
+mod self_check;
 mod shape;
 mod summary;
 #[cfg(test)]
 mod tests;
 
 pub use attributes::{Attribute, Attributes};
+pub use backend::Target;
 pub use checked::{check, has_unknown_value};
 pub use node::{Element, Input, Node, Op};
 pub use operator::Operator;
 pub use options::{Options, SESSION_PREFIX};
-pub use prepared::{Call, Target, Tensor};
+pub use prepared::{Call, Tensor};
 pub use shape::Shape;

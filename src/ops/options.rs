@@ -1,4 +1,4 @@
-//! The user's options, which are the same on both routes.
+//! The user's options, which both routes read alike.
 
 use crate::error::{Error, Result};
 use crate::quant::Order;
@@ -13,6 +13,8 @@ pub struct Options {
     pub(super) weights_layout: Option<Order>,
     pub(super) accuracy_level: Option<i64>,
     pub(super) variants: Vec<String>,
+    /// Which one the custom ops run on, in place of the CPU.
+    pub intel_gpu: Option<usize>,
 }
 
 impl Options {
@@ -37,6 +39,11 @@ impl Options {
             ("weights_layout", _) => return Err(unknown(value, "raw, cuda")),
             ("accuracy_level", "0" | "1" | "2" | "3" | "4") => self.accuracy_level = value.parse().ok(),
             ("accuracy_level", _) => return Err(unknown(value, "0, 1, 2, 3, 4")),
+            ("device", "xpu") => self.intel_gpu = Some(0),
+            ("device", _) => {
+                let index = value.strip_prefix("xpu:").and_then(|index| index.parse().ok());
+                self.intel_gpu = Some(index.ok_or_else(|| unknown(value, "xpu, xpu:N"))?);
+            }
             ("variant", _) => {
                 self.variants = value.split(',').map(|name| name.trim().to_owned()).collect();
                 // The CPU's names come first, so that a session which names only those never starts a GPU driver.
@@ -46,7 +53,7 @@ impl Options {
                 }
             }
             _ => {
-                let known = "weights_layout, accuracy_level, variant";
+                let known = "weights_layout, accuracy_level, variant, device";
                 return Err(Error::Invalid(format!("Nibble option '{key}' is unknown; known options: {known}")));
             }
         }
@@ -57,8 +64,8 @@ impl Options {
 /// The variants and families of every device of this machine: one session may use several devices.
 fn variant_names() -> Vec<String> {
     let mut names = cpu::variant_names();
-    let gpus = gpu::devices(gpu::Kind::Cuda).unwrap_or_default();
-    for name in gpus.iter().flat_map(|gpu| [gpu.family_names(), gpu.variant_names()].concat()) {
+    let gpus = [gpu::Kind::Cuda, gpu::Kind::Xpu].into_iter().flat_map(|kind| gpu::devices(kind).unwrap_or_default());
+    for name in gpus.flat_map(|gpu| [gpu.family_names(), gpu.variant_names()].concat()) {
         if !names.contains(&name) {
             names.push(name);
         }

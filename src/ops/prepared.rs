@@ -3,21 +3,16 @@
 
 use std::slice;
 
+use super::backend::{Backend, MISPLACED, Target};
 use super::checked::{Checked, count_rows, expect_routing};
 use super::node::Named;
 use super::shape::product;
 use super::summary::summarize;
-use super::{Element, Input, Op, Shape};
+use super::{Element, Input, Op, Shape, self_check};
 use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::gpu::Pointer;
 use crate::{cpu, gpu};
-
-#[derive(Clone, Copy)]
-pub enum Target {
-    Cpu,
-    Gpu(&'static gpu::Device),
-}
 
 /// A tensor of one run, in the host's memory or a device's.
 pub struct Tensor {
@@ -43,13 +38,6 @@ pub unsafe trait Call: cpu::Threads {
     fn log(&self, line: &str);
 }
 
-enum Backend {
-    CpuDense(cpu::Dense),
-    CpuMoe(cpu::Moe),
-    GpuDense(gpu::Dense),
-    GpuMoe(gpu::Moe),
-}
-
 pub(super) struct Prepared {
     backend: Backend,
     float: Float,
@@ -70,31 +58,15 @@ struct Activations {
 
 impl Prepared {
     pub fn new(checked: &Checked, target: Target, forced: &[String]) -> Result<Self> {
-        let backend = match (checked, target) {
-            (&Checked::Dense(problem, ref weights), Target::Cpu) => {
-                Backend::CpuDense(cpu::Dense::new(problem, weights, forced)?)
-            }
-            (&Checked::Dense(problem, ref weights), Target::Gpu(device)) => {
-                Backend::GpuDense(gpu::Dense::new(device, problem, weights, forced)?)
-            }
-            (&Checked::Moe(problem, ref fc1, ref fc2), Target::Cpu) => {
-                Backend::CpuMoe(cpu::Moe::new(problem, fc1, fc2, forced)?)
-            }
-            (&Checked::Moe(problem, ref fc1, ref fc2), Target::Gpu(device)) => {
-                Backend::GpuMoe(gpu::Moe::new(device, problem, fc1, fc2, forced)?)
-            }
-        };
+        if let Target::Gpu(device) = target {
+            self_check::require(device)?;
+        }
+        let backend = Backend::new(checked, target, forced)?;
         let (float, input_width, output_width, experts) = match checked {
             Checked::Dense(problem, _) => (problem.float, problem.k, problem.n, 1),
             Checked::Moe(problem, ..) => (problem.float, problem.hidden, problem.hidden, problem.experts),
         };
-        let bytes = match &backend {
-            Backend::CpuDense(dense) => dense.weight_bytes(),
-            Backend::CpuMoe(moe) => moe.weight_bytes(),
-            Backend::GpuDense(dense) => dense.weight_bytes(),
-            Backend::GpuMoe(moe) => moe.weight_bytes(),
-        };
-        let summary = format!("{} bytes={bytes}", summarize(checked));
+        let summary = format!("{} bytes={}", summarize(checked), backend.weight_bytes());
         Ok(Self { backend, float, input_width, output_width, experts, summary })
     }
 
@@ -110,9 +82,8 @@ impl Prepared {
         if y.element != x.element || y.bytes != bytes {
             return Err(Error::Invalid(format!("output: expected {}, found {}", x.element, y.element)));
         }
-        let on_host = matches!(self.backend, Backend::CpuDense(_) | Backend::CpuMoe(_));
-        if [x, &y].into_iter().chain(routing).any(|tensor| tensor.on_host != on_host) {
-            return Err(Error::Runtime("ONNX Runtime has placed a tensor on another device than the node".into()));
+        if [x].into_iter().chain(routing).any(|input| input.on_host != y.on_host) {
+            return Err(Error::Runtime(MISPLACED.into()));
         }
         if [x].into_iter().chain(routing).any(|input| input.overlaps(&y)) {
             return Err(Error::Invalid("the output shares memory with an input".into()));
@@ -141,7 +112,7 @@ impl Prepared {
     }
 
     /// # Safety
-    /// The tensors are `call`'s, have the problem's sizes and are on the back end's device; `y` overlaps no other.
+    /// The tensors are `call`'s, have the problem's sizes and are all on one device; `y` overlaps no other.
     unsafe fn launch(
         &self,
         call: &impl Call,
@@ -150,23 +121,18 @@ impl Prepared {
         y: &Tensor,
     ) -> Result<()> {
         let &Activations { rows, ref x, ref routing } = input;
-        let host = cpu::Context { threads: call, log };
-        let device = || call.stream().map(|stream| gpu::Context { stream, log });
+        let inputs = [x].into_iter().chain(routing);
         // SAFETY: the caller's promise and that of `Call`.
         unsafe {
-            let host_y = || slice::from_raw_parts_mut(y.address.0 as *mut u8, y.bytes);
-            match &self.backend {
-                Backend::CpuDense(dense) => dense.run(&host, rows, x.host_bytes(), host_y()),
-                Backend::CpuMoe(moe) => {
-                    let given = routing.get(1).map(|weights| weights.host_bytes());
-                    moe.run(&host, rows, x.host_bytes(), routing[0].host_bytes(), given, host_y())
-                }
-                Backend::GpuDense(dense) => dense.run(&device()?, rows, x.address, y.address),
-                Backend::GpuMoe(moe) => {
-                    let given = routing.get(1).map(|weights| weights.address);
-                    moe.run(&device()?, rows, x.address, routing[0].address, given, y.address)
-                }
+            if y.on_host {
+                let output = slice::from_raw_parts_mut(y.address.0 as *mut u8, y.bytes);
+                let inputs = Vec::from_iter(inputs.map(|input| input.host_bytes()));
+                return self.backend.run_on_host(&cpu::Context { threads: call, log }, rows, &inputs, output);
             }
+            let mut addresses = [x.address; 3];
+            addresses.iter_mut().zip(inputs).for_each(|(address, input)| *address = input.address);
+            let context = gpu::Context { stream: call.stream()?, log };
+            self.backend.enqueue(&context, rows, &addresses[..1 + routing.len()], y.address)
         }
     }
 }

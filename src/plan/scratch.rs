@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::float::Float;
+use super::Kind;
 use crate::problem::{Dense, Moe};
 
 /// The most scratch that one chunk takes, unless a single token needs more. A stream keeps its outgrown blocks, which
@@ -18,11 +18,6 @@ const SMALLEST_BLOCK: usize = 256 << 10;
 const ALIGNMENT: usize = 256;
 /// The size of a `NibbleTile`.
 const TILE_BYTES: usize = 16;
-
-/// Elements per row of an intermediate array, which keeps 16-bit rows aligned to 16 bytes.
-pub const fn stride(width: usize) -> usize {
-    width.next_multiple_of(8)
-}
 
 /// Elements per row of activations that were quantized to int8.
 pub const fn int8_stride(width: usize) -> usize {
@@ -67,9 +62,9 @@ impl Cursor {
     }
 
     /// With `int8`, there is room for either form, since the kernel is chosen later.
-    fn take_staged(&mut self, rows: usize, width: usize, int8: bool) -> Staged {
+    fn take_staged(&mut self, kind: Kind, rows: usize, width: usize, int8: bool) -> Staged {
         let (codes, scales) = if int8 { (int8_stride(width), width.div_ceil(INT8_GROUP)) } else { (0, 1) };
-        Staged { values: self.take(rows * codes.max(stride(width) * 2)), row_scales: self.take(rows * scales * 4) }
+        Staged { values: self.take(rows * codes.max(kind.stride(width) * 2)), row_scales: self.take(rows * scales * 4) }
     }
 }
 
@@ -88,13 +83,13 @@ pub struct DenseLayout {
 }
 
 impl DenseLayout {
-    pub fn new(problem: &Dense, rows: usize) -> Self {
+    pub fn new(kind: Kind, problem: &Dense, rows: usize) -> Self {
         let mut cursor = Cursor::default();
-        Self { input: cursor.take_staged(rows, problem.k, problem.int8_activations), bytes: cursor.0 }
+        Self { input: cursor.take_staged(kind, rows, problem.k, problem.int8_activations), bytes: cursor.0 }
     }
 
-    pub fn chunk_rows(problem: &Dense) -> usize {
-        most_that_fit(MAX_ROWS, |rows| Self::new(problem, rows).bytes)
+    pub fn chunk_rows(kind: Kind, problem: &Dense) -> usize {
+        most_that_fit(MAX_ROWS, |rows| Self::new(kind, problem, rows).bytes)
     }
 }
 
@@ -109,7 +104,7 @@ pub struct MoeLayout {
     pub tiles: usize,
     /// FC1's output, in the graph's type.
     pub inner: usize,
-    /// Empty unless the graph is f32 or activations may be quantized.
+    /// Empty unless activations may be converted or quantized.
     pub staged_inner: Staged,
     /// FC2's output, in f32.
     pub outputs: usize,
@@ -117,26 +112,26 @@ pub struct MoeLayout {
 }
 
 impl MoeLayout {
-    pub fn new(problem: &Moe, tokens: usize) -> Self {
+    pub fn new(kind: Kind, problem: &Moe, tokens: usize) -> Self {
         let (routes, int8) = (tokens * problem.top_k, problem.int8_activations);
-        let restaged = if problem.float == Float::F32 || int8 { routes } else { 0 };
+        let restaged = if kind.may_convert(problem.float) || int8 { routes } else { 0 };
         let mut cursor = Cursor::default();
         Self {
-            input: cursor.take_staged(tokens, problem.hidden, int8),
+            input: cursor.take_staged(kind, if kind.stages_routes() { routes } else { tokens }, problem.hidden, int8),
             weights: cursor.take(routes * 4),
             experts_of_routes: cursor.take(routes * 4),
             rows_of_routes: cursor.take(routes * 4),
             tokens_of_rows: cursor.take(routes * 4),
             tiles: cursor.take(routes * TILE_BYTES),
-            inner: cursor.take(routes * stride(problem.inter) * problem.float.bytes()),
-            staged_inner: cursor.take_staged(restaged, problem.inter, int8),
-            outputs: cursor.take(routes * stride(problem.hidden) * 4),
+            inner: cursor.take(routes * kind.stride(problem.inter) * problem.float.bytes()),
+            staged_inner: cursor.take_staged(kind, restaged, problem.inter, int8),
+            outputs: cursor.take(routes * kind.stride(problem.hidden) * 4),
             bytes: cursor.0,
         }
     }
 
-    pub fn chunk_tokens(problem: &Moe) -> usize {
-        most_that_fit(MAX_ROUTES / problem.top_k, |tokens| Self::new(problem, tokens).bytes)
+    pub fn chunk_tokens(kind: Kind, problem: &Moe) -> usize {
+        most_that_fit(MAX_ROUTES / problem.top_k, |tokens| Self::new(kind, problem, tokens).bytes)
     }
 }
 
@@ -146,12 +141,17 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::float::Float;
     use crate::problem::{Activation, Function, MAX_TOP_K, MAX_WIDTH, Routing};
 
     fn moe(float: Float, hidden: usize, inter: usize, top_k: usize) -> Moe {
         let activation = Activation { function: Function::Relu, gate: None };
         let routing = Routing::Softmax { normalize: true };
         Moe { float, experts: 64, hidden, inter, top_k, routing, activation, int8_activations: false }
+    }
+
+    fn kinds() -> impl Strategy<Value = Kind> {
+        prop::sample::select(&[Kind::Cuda, Kind::Xpu][..])
     }
 
     fn moes() -> impl Strategy<Value = Moe> {
@@ -170,9 +170,9 @@ mod tests {
 
     #[test]
     fn a_token_too_large_for_a_chunk_goes_alone() {
-        let problem = moe(Float::F32, MAX_WIDTH, MAX_WIDTH, MAX_TOP_K);
-        assert_eq!(MoeLayout::chunk_tokens(&problem), 1);
-        let bytes = MoeLayout::new(&problem, 1).bytes;
+        let (kind, problem) = (Kind::Cuda, moe(Float::F32, MAX_WIDTH, MAX_WIDTH, MAX_TOP_K));
+        assert_eq!(MoeLayout::chunk_tokens(kind, &problem), 1);
+        let bytes = MoeLayout::new(kind, &problem, 1).bytes;
         assert_eq!(block_bytes(bytes), bytes);
     }
 
@@ -187,43 +187,47 @@ mod tests {
         }
 
         #[test]
-        fn a_moe_chunk_is_the_largest_within_the_limits(problem in moes()) {
-            let fits = |tokens| MoeLayout::new(&problem, tokens).bytes <= CHUNK_BYTES && tokens * problem.top_k <= MAX_ROUTES;
-            let tokens = MoeLayout::chunk_tokens(&problem);
+        fn a_moe_chunk_is_the_largest_within_the_limits(kind in kinds(), problem in moes()) {
+            let bytes = |tokens| MoeLayout::new(kind, &problem, tokens).bytes;
+            let fits = |tokens| bytes(tokens) <= CHUNK_BYTES && tokens * problem.top_k <= MAX_ROUTES;
+            let tokens = MoeLayout::chunk_tokens(kind, &problem);
             prop_assert!(fits(tokens) && !fits(tokens + 1));
         }
 
         #[test]
-        fn a_dense_chunk_is_the_largest_within_the_limits(k in prop_oneof![1..300usize, 1..=MAX_WIDTH], int8: bool) {
+        fn a_dense_chunk_is_the_largest_within_the_limits(
+            kind in kinds(), k in prop_oneof![1..300usize, 1..=MAX_WIDTH], int8: bool
+        ) {
             let problem = Dense { float: Float::F32, n: 1, k, int8_activations: int8 };
-            let fits = |rows| DenseLayout::new(&problem, rows).bytes <= CHUNK_BYTES && rows <= MAX_ROWS;
-            let rows = DenseLayout::chunk_rows(&problem);
+            let fits = |rows| DenseLayout::new(kind, &problem, rows).bytes <= CHUNK_BYTES && rows <= MAX_ROWS;
+            let rows = DenseLayout::chunk_rows(kind, &problem);
             prop_assert!(fits(rows) && !fits(rows + 1));
         }
 
         #[test]
-        fn moe_arrays_are_aligned_and_apart(problem in moes(), tokens in 1..500usize, quantize: bool) {
-            let (at, routes) = (MoeLayout::new(&problem, tokens), tokens * problem.top_k);
+        fn moe_arrays_are_aligned_and_apart(kind in kinds(), problem in moes(), tokens in 1..500usize, quantize: bool) {
+            let (at, routes) = (MoeLayout::new(kind, &problem, tokens), tokens * problem.top_k);
             let quantize = quantize && problem.int8_activations;
-            let restaged = if problem.float == Float::F32 || quantize { routes } else { 0 };
-            let values = |width| if quantize { int8_stride(width) } else { stride(width) * 2 };
+            let restaged = if kind.may_convert(problem.float) || quantize { routes } else { 0 };
+            let staged = if kind.stages_routes() { routes } else { tokens };
+            let values = |width| if quantize { int8_stride(width) } else { kind.stride(width) * 2 };
             let scales = |width| if quantize { int8_stride(width) / INT8_GROUP * 4 } else { 4 };
             let mut arrays = [
-                (at.input.values, tokens * values(problem.hidden)),
-                (at.input.row_scales, tokens * scales(problem.hidden)),
+                (at.input.values, staged * values(problem.hidden)),
+                (at.input.row_scales, staged * scales(problem.hidden)),
                 (at.weights, routes * 4),
                 (at.experts_of_routes, routes * 4),
                 (at.rows_of_routes, routes * 4),
                 (at.tokens_of_rows, routes * 4),
                 (at.tiles, tile_slots(routes, 1, problem.experts) * TILE_BYTES),
-                (at.inner, routes * stride(problem.inter) * problem.float.bytes()),
+                (at.inner, routes * kind.stride(problem.inter) * problem.float.bytes()),
                 (at.staged_inner.values, restaged * values(problem.inter)),
                 (at.staged_inner.row_scales, restaged * scales(problem.inter)),
-                (at.outputs, routes * stride(problem.hidden) * 4),
+                (at.outputs, routes * kind.stride(problem.hidden) * 4),
                 (at.bytes, 0),
             ];
             arrays.sort_unstable();
-            prop_assert!(arrays.windows(2).all(|pair| pair[0].0 % 16 == 0 && pair[0].0 + pair[0].1 <= pair[1].0));
+            prop_assert!(arrays.windows(2).all(|pair| pair[0].0 % 64 == 0 && pair[0].0 + pair[0].1 <= pair[1].0));
             prop_assert_eq!(arrays.last(), Some(&(at.bytes, 0)));
         }
 

@@ -1,4 +1,4 @@
-//! A projection in the layout that every GPU kernel reads; `NibbleWeights` in `nibble_kernels.h` defines it.
+//! A projection in the layout that all kernels of a GPU read; `nibble_kernels.h` defines it.
 
 use std::num::NonZero;
 use std::ops::Range;
@@ -35,8 +35,37 @@ pub enum Section {
 
 pub(super) const SECTIONS: usize = 5;
 
+/// The order of a strip's values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Arrangement {
+    /// CUDA's.
+    Fragments,
+    /// Intel's. With a gate, gates and ups take turns by whole strips.
+    Lines { gated: bool },
+}
+
+impl Arrangement {
+    fn channel_multiple(self) -> usize {
+        if self == Self::Fragments { STRIP } else { 4 * STRIP }
+    }
+
+    /// The projection's channel that is stored as channel `index`.
+    pub(super) fn source(self, index: usize) -> usize {
+        match self {
+            Self::Lines { gated: true } => index / (2 * STRIP) * 2 * STRIP + index % STRIP * 2 + index / STRIP % 2,
+            _ => index,
+        }
+    }
+
+    /// Where the scale and zero point of a strip's channel `slot` lie in their group.
+    pub(super) fn group_slot(self, slot: usize) -> usize {
+        if self == Self::Fragments { slot } else { slot % 8 * 2 + slot / 8 }
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Layout {
+    pub arrangement: Arrangement,
     pub format: Format,
     /// The kernels' 16-bit type.
     pub element: Float,
@@ -59,7 +88,7 @@ pub struct Needs {
 }
 
 impl Layout {
-    pub fn new(projection: &Projection, element: Float) -> Self {
+    pub fn new(projection: &Projection, element: Float, arrangement: Arrangement) -> Self {
         let format = projection.format();
         let depth = projection.depth().next_multiple_of(ATOM);
         let block = match format {
@@ -75,14 +104,15 @@ impl Layout {
         // Multipliers always get room: whether any is needed shows only once every scale has been read.
         let channel_bytes = [values, scales, zeros, 4, 4 * usize::from(projection.has_bias())];
         Self {
+            arrangement,
             format,
             element,
             experts: projection.experts(),
-            channels: projection.channels().next_multiple_of(STRIP),
+            channels: projection.channels().next_multiple_of(arrangement.channel_multiple()),
             depth,
             group_shift,
             groups,
-            lifted: can_lift(projection),
+            lifted: arrangement == Arrangement::Fragments && can_lift(projection),
             strip_bytes: channel_bytes.map(|bytes| bytes * STRIP),
         }
     }

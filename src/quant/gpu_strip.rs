@@ -5,9 +5,10 @@ use std::ops::Range;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
-use super::gpu::{Layout, Needs, SECTIONS, STRIP};
+use super::gpu::{Arrangement, Layout, Needs, SECTIONS, STRIP};
 use super::gpu_fragments::write_pair;
 use super::gpu_lift::lift;
+use super::gpu_lines::write_channel;
 use super::{Bits, Channel, FloatBuffer, Format, IntFormat, Projection};
 use crate::error::{Error, Result};
 use crate::float::Float;
@@ -29,7 +30,7 @@ struct Rows<'a> {
     narrowed: Vec<u16>,
     zeros: Vec<u8>,
     unshuffled: Vec<u8>,
-    /// The padded codes of an even channel and of the one after it.
+    /// The padded values of an even channel and of the one after it.
     codes: [Vec<u8>; 2],
 }
 
@@ -50,7 +51,7 @@ impl<'a> Packer<'a> {
         }
         let (floats, code_bytes) = match layout.format {
             Format::Int(int) => (layout.groups, layout.depth * int.bits.count() / 8),
-            Format::Float(_) => (layout.depth, 0),
+            Format::Float(_) => (layout.depth, layout.depth * 2),
         };
         let rows = Rows {
             layout,
@@ -91,17 +92,17 @@ impl Rows<'_> {
         let (layout, projection) = (self.layout, self.projection);
         let (expert, first) = (strip * STRIP / layout.channels, strip * STRIP % layout.channels);
         for slot in 0..STRIP {
-            let channel = (first + slot < projection.channels()).then(|| projection.channel(expert, first + slot));
+            let source = layout.arrangement.source(first + slot);
+            let channel = (source < projection.channels()).then(|| projection.channel(expert, source));
             let multiplier = match layout.format {
-                Format::Float(_) => {
-                    self.pack_floats(channel, &mut values[slot * layout.depth * 2..][..layout.depth * 2])
-                }
+                Format::Float(_) => self.pack_floats(channel, slot),
                 Format::Int(int) => {
                     self.pack_zeros(int, channel, slot, zeros);
-                    self.pack_codes(int.bits, channel, slot, values);
+                    self.pack_codes(int.bits, channel, slot);
                     self.pack_scales(int, channel, slot, scales)
                 }
             };
+            self.arrange(slot, values);
             multipliers.as_chunks_mut().0[slot] = multiplier.to_le_bytes();
             self.needs.multipliers |= multiplier != 1.0;
             if let Some(bytes) = biases.as_chunks_mut().0.get_mut(slot) {
@@ -112,14 +113,28 @@ impl Rows<'_> {
         }
     }
 
+    /// Moves the values of channel `slot` from `codes` to their places in the strip.
+    fn arrange(&self, slot: usize, strip: &mut [u8]) {
+        let row = &self.codes[slot % 2];
+        let bits = if let Format::Int(int) = self.layout.format { Some(int.bits) } else { None };
+        match (self.layout.arrangement, bits) {
+            (Arrangement::Lines { .. }, _) => write_channel(bits, row, slot, strip),
+            (Arrangement::Fragments, None) => strip[slot * row.len()..][..row.len()].copy_from_slice(row),
+            (Arrangement::Fragments, Some(bits)) if slot % 2 == 1 => {
+                write_pair(bits, &self.codes[0], row, slot / 2, strip)
+            }
+            (Arrangement::Fragments, Some(_)) => {}
+        }
+    }
+
     /// Returns the channel's multiplier. `None` is a channel of padding, here and below.
-    fn pack_floats(&mut self, channel: Option<Channel>, out: &mut [u8]) -> f32 {
+    fn pack_floats(&mut self, channel: Option<Channel>, slot: usize) -> f32 {
         let Some(weights) = channel.map(|channel| channel.floats(&mut self.widened)) else {
-            out.fill(0);
+            self.codes[slot % 2].fill(0);
             return 1.0;
         };
         if weights.kind == self.layout.element {
-            let (real, padding) = out.split_at_mut(weights.bytes.len());
+            let (real, padding) = self.codes[slot % 2].split_at_mut(weights.bytes.len());
             real.copy_from_slice(weights.bytes);
             padding.fill(0);
             return 1.0;
@@ -128,7 +143,7 @@ impl Rows<'_> {
         let source = weights.kind;
         let multiplier = self.bring_into_range(source, 1);
         self.narrow();
-        for (bytes, weight) in out.as_chunks_mut().0.iter_mut().zip(&self.narrowed) {
+        for (bytes, weight) in self.codes[slot % 2].as_chunks_mut().0.iter_mut().zip(&self.narrowed) {
             *bytes = weight.to_le_bytes();
         }
         multiplier
@@ -140,12 +155,12 @@ impl Rows<'_> {
             channel.read_zeros(&mut self.zeros[..int.groups(self.projection.depth())]);
         }
         for (group, zero) in out.as_chunks_mut::<STRIP>().0.iter_mut().zip(&self.zeros) {
-            group[slot] = *zero;
+            group[self.layout.arrangement.group_slot(slot)] = *zero;
         }
     }
 
     /// Follows `pack_zeros`, because padding holds its group's zero point.
-    fn pack_codes(&mut self, bits: Bits, channel: Option<Channel>, slot: usize, out: &mut [u8]) {
+    fn pack_codes(&mut self, bits: Bits, channel: Option<Channel>, slot: usize) {
         let codes = &mut self.codes[slot % 2];
         let mut depth = 0;
         if let Some(channel) = channel {
@@ -160,9 +175,6 @@ impl Rows<'_> {
                 Bits::Four if k % 2 == 0 => codes[k / 2] = zero,
                 Bits::Four => codes[k / 2] = codes[k / 2] & 15 | zero << 4,
             }
-        }
-        if slot % 2 == 1 {
-            write_pair(bits, &self.codes[0], &self.codes[1], slot / 2, out);
         }
     }
 
@@ -180,7 +192,7 @@ impl Rows<'_> {
         };
         self.narrow();
         for (group, scale) in out.as_chunks_mut().0.as_chunks_mut::<STRIP>().0.iter_mut().zip(&self.narrowed) {
-            group[slot] = scale.to_le_bytes();
+            group[self.layout.arrangement.group_slot(slot)] = scale.to_le_bytes();
         }
         multiplier
     }

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{RngSeed, TestRng};
 
-use super::gpu::{Layout, Needs, Section};
+use super::gpu::{Arrangement, Layout, Needs, Section};
 use super::{Bits, Format, IntValues, Matrix, Order, Projection, Values, Zeros};
 use crate::error::Error;
 use crate::float::{Float, Floats};
@@ -138,7 +138,7 @@ struct Packed {
 impl Packed {
     fn new(tensors: &Tensors, piece_bytes: usize) -> Self {
         let projection = tensors.projection();
-        let layout = Layout::new(&projection, tensors.case.element);
+        let layout = Layout::new(&projection, tensors.case.element, Arrangement::Fragments);
         // Whatever is not written reads as NaN.
         let bytes = Mutex::new(vec![0xff; layout.bytes()]);
         let write = |offset: usize, data: &[u8]| {
@@ -272,6 +272,6 @@ fn a_scale_that_is_not_finite_spoils_only_its_own_group() {
 #[test]
 fn a_failed_upload_is_reported() {
     let (tensors, error) = (tensors(PLAIN), Error::Runtime("the bus is gone".into()));
-    let layout = Layout::new(&tensors.projection(), Float::F16);
+    let layout = Layout::new(&tensors.projection(), Float::F16, Arrangement::Fragments);
     assert_eq!(layout.pack_in_pieces(&tensors.projection(), 1, &|_, _| Err(error.clone())), Err(error));
 }

@@ -5,6 +5,7 @@ mod cpu_writer;
 pub mod gpu;
 mod gpu_fragments;
 mod gpu_lift;
+mod gpu_lines;
 mod gpu_strip;
 #[cfg(test)]
 mod gpu_tests;

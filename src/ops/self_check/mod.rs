@@ -1,0 +1,91 @@
+//! Compares every kernel of an Intel GPU with the CPU's before the device is first used.
+//!
+//! Those kernels are tested on an emulator only, so a fault of the silicon or of its compiler must show here.
+#![allow(unsafe_code, reason = "it runs the back ends")]
+
+mod sample;
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use sample::Sample;
+
+use super::backend::{Backend, Target};
+use crate::cpu;
+use crate::error::{Error, Result};
+use crate::float::{Float, Floats};
+use crate::gpu::{self, Device, Kind};
+use crate::plan::xpu_variants::{Family, Form, VARIANTS};
+
+/// A device is checked once, unless memory was short.
+pub fn require(device: &'static Device) -> Result<()> {
+    static VERDICTS: Mutex<BTreeMap<usize, Result<()>>> = Mutex::new(BTreeMap::new());
+    if device.kind() != Kind::Xpu || gpu::is_emulated(Kind::Xpu) {
+        return Ok(());
+    }
+    let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(verdict) = verdicts.get(&device.index()) {
+        return verdict.clone();
+    }
+    let verdict = match check(device) {
+        Err(error @ Error::OutOfMemory(_)) => return Err(error),
+        verdict => verdict.map_err(|error| {
+            Error::Runtime(format!("{} has failed Nibble's self-check and will not be used: {error}", device.name()))
+        }),
+    };
+    verdicts.insert(device.index(), verdict.clone());
+    verdict
+}
+
+fn check(device: &'static Device) -> Result<()> {
+    for family in [Family::Float, Family::Quant, Family::W4a8] {
+        for sample in family.forms().into_iter().flat_map(Sample::all) {
+            let expected = run(&sample, Target::Cpu, &[])?;
+            for variant in VARIANTS.iter().filter(|variant| variant.family == family) {
+                let found = run(&sample, Target::Gpu(device), &[variant.name()]);
+                let compared = found.and_then(|found| compare(&found, &expected, &sample));
+                compared.map_err(|error| error.within(format!("{} on {sample}", variant.kernel_name(sample.form))))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+struct OneThread;
+
+impl cpu::Threads for OneThread {
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        (0..tasks).for_each(task);
+        Ok(())
+    }
+}
+
+fn run(sample: &Sample, target: Target, forced: &[String]) -> Result<Vec<f32>> {
+    // The CPU's answer is the exact one: it would round activations in its own way.
+    let backend = Backend::new(&sample.checked(matches!(target, Target::Gpu(_))), target, forced)?;
+    let mut values = vec![0.0; sample.rows * sample.output_width()];
+    let mut bytes = vec![0; values.len() * sample.float.bytes()];
+    let host = cpu::Context { threads: &OneThread, log: None };
+    // SAFETY: a sample's tensors have its problem's sizes.
+    unsafe { backend.run_on_host(&host, sample.rows, &sample.inputs(), &mut bytes) }?;
+    Floats { kind: sample.float, bytes: &bytes }.read(0, &mut values);
+    Ok(values)
+}
+
+/// By each row's relative error, within the bounds of the tests.
+fn compare(found: &[f32], expected: &[f32], sample: &Sample) -> Result<()> {
+    let bound = match (sample.form, sample.float) {
+        (Form::W4a8 { .. }, _) => 4e-2,
+        (_, Float::Bf16) => 3e-2,
+        _ => 4e-3,
+    };
+    let width = sample.output_width();
+    for (row, (found, expected)) in found.chunks(width).zip(expected.chunks(width)).enumerate() {
+        let distance: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
+        let error = (distance / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
+        if error.is_nan() || error > bound {
+            return Err(Error::Runtime(format!("row {row} differs from the CPU's by {error:.1e}, over {bound:.0e}")));
+        }
+    }
+    Ok(())
+}
