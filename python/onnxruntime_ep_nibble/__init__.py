@@ -19,7 +19,16 @@ __all__ = ["get_ep_names", "get_library_path", "session"]
 
 _LIBRARY = "libonnxruntime_ep_nibble.so"
 # Fastest first: "auto" takes the first that has a device.
-_PROVIDERS = {"cuda": "NibbleCudaExecutionProvider", "cpu": "NibbleCpuExecutionProvider"}
+_PROVIDERS = {
+    "cuda": "NibbleCudaExecutionProvider",
+    "xpu": "NibbleXpuExecutionProvider",
+    "cpu": "NibbleCpuExecutionProvider",
+}
+_NEEDS = {
+    "cuda": "; CUDA needs an NVIDIA driver and a build with NIBBLE_BACKENDS=cuda",
+    "xpu": "; an Intel GPU needs Intel's compute runtime (libze-intel-gpu1), the SYCL runtime (pip install "
+    "'onnxruntime-ep-nibble[xpu]') and a build with NIBBLE_BACKENDS=xpu; `nibble devices` says which is missing",
+}
 _registration = threading.Lock()
 
 
@@ -48,9 +57,9 @@ def get_ep_names() -> list[str]:
 def session(model: str | bytes | os.PathLike[str], device: str = "auto", **options: str | int) -> InferenceSession:
     """Opens `model`, a path or a serialized model, on one of the plugin's providers.
 
-    `device` is "auto" (a GPU if there is one), "cpu", "cuda" or "cuda:N". `options` are provider options, such as
-    `accuracy_level=4`. Nodes that the plugin does not take run on ONNX Runtime's CPU provider; the session's
-    `get_provider_graph_assignment_info()` says which.
+    `device` is "auto" (a GPU if there is one), "cpu", "cuda", "xpu" (an Intel GPU), "cuda:N" or "xpu:N". `options` are
+    provider options, such as `accuracy_level=4`. Nodes that the plugin does not take run on ONNX Runtime's CPU
+    provider; the session's `get_provider_graph_assignment_info()` says which.
     """
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
@@ -68,12 +77,12 @@ def session(model: str | bytes | os.PathLike[str], device: str = "auto", **optio
 def _choose(device: str) -> tuple[str, OrtEpDevice]:
     parsed = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", device)
     if device != "auto" and (parsed is None or parsed[1] not in _PROVIDERS):
-        raise ValueError(f"unknown device {device!r}: choose from auto, {', '.join(_PROVIDERS)}, cuda:N")
+        raise ValueError(f"unknown device {device!r}: choose from auto, {', '.join(_PROVIDERS)}, cuda:N, xpu:N")
     found = _devices()
     for name, entry in found.items():
         if device == "auto" or name in (device, f"{device}:0"):
             return name, entry
-    advice = "; CUDA needs an NVIDIA driver and a build with NIBBLE_BACKENDS=all" if device.startswith("cuda") else ""
+    advice = _NEEDS.get(device.partition(":")[0], "")
     raise RuntimeError(f"there is no device {device} (found: {', '.join(found) or 'none'}){advice}")
 
 

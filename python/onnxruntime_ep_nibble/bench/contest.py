@@ -20,6 +20,8 @@ from typing import Any
 
 import onnxruntime as ort
 
+import onnxruntime_ep_nibble as nibble
+
 from ..harness.layers import Dense
 from ..harness.runtime import ORT_CUDA, Target, UnavailableError
 from . import sessions
@@ -30,19 +32,15 @@ from .workloads import Workload
 
 
 def choose_backend(device: str) -> str:
-    try:
-        Target("cpu" if device == "cpu" else "cuda", "ep").device()
-    except UnavailableError:
-        if device != "auto":
-            raise
-        return "cpu"
-    return "cuda" if device == "auto" else device
+    kind = nibble._choose(device)[0].partition(":")[0] if device == "auto" else device
+    Target(kind, "ep").device()
+    return kind
 
 
 def _lack(peer: str, backend: str) -> str | None:
     """Why the peer cannot be timed here."""
     if backend not in PEERS[peer].backends:
-        return "it needs a CUDA device"
+        return f"it runs only on {' and '.join(PEERS[peer].backends)}"
     if backend == "cuda" and PEERS[peer].route in ("ort", "custom_op"):
         return None if ORT_CUDA in ort.get_available_providers() else "onnxruntime-gpu is not installed"
     packages = ("torch",) if (peer, backend) == ("floor", "cuda") else PEERS[peer].packages

@@ -12,8 +12,8 @@ class Peer:
 
 _BOTH = ("cpu", "cuda")
 PEERS = {
-    "nibble": Peer(_BOTH, "ep"),
-    "nibble-custom-op": Peer(_BOTH, "custom_op"),
+    "nibble": Peer((*_BOTH, "xpu"), "ep"),
+    "nibble-custom-op": Peer((*_BOTH, "xpu"), "custom_op"),
     "ort": Peer(_BOTH, "ort"),
     "ort-packed": Peer(("cuda",), "ort"),  # MatMulNBits on weights packed ahead of time for ORT's CUDA kernels
     "floor": Peer(_BOTH),  # the device's bandwidth and arithmetic rates

@@ -115,7 +115,7 @@ class Fixture:
         checked = {f"y{index}": Buffer(target, dtype, shape) for index in self._checked_layers}
         binding = bind(session, inputs, checked)
         for unchecked in {f"y{index}" for index in range(self.workload.layers)} - checked.keys():
-            blank = ort.OrtValue.ortvalue_from_shape_and_type(shape, onnx_type(dtype), target.memory)
+            blank = ort.OrtValue.ortvalue_from_shape_and_type(shape, onnx_type(dtype), *target.memory)
             binding.bind_ortvalue_output(unchecked, blank)
         options, variants = _run_options(rows), []
 

@@ -133,6 +133,17 @@ WORKLOADS = {
         _unquantized(_QWEN, 4),
         _unquantized(_experts("granite-1b-a400m", 0, _GRANITE), 12),
     ],
+    # The tiles of 16-bit experts follow N, which for FC1 is twice `inter`.
+    "xpu": [
+        _GPT_OSS,
+        _QWEN,
+        *(_dense(4096, 4096, block) for block in (32, 128)),
+        *(replace(_dense(4096, 4096, block), w4a8=True) for block in (32, 64, 128)),
+        *(
+            Workload(f"moe n{n} f16 weights", Experts(2048, n // 2, 64, 8, bits=None), 2, (1, 16, 1024, 4096))
+            for n in (1536, 3072)
+        ),
+    ],
     "cpu": [replace(workload, w4a8=w4a8) for workload in _CPU for w4a8 in (False, True)],
 }
 

@@ -28,7 +28,7 @@ tiny_option = click.option("--tiny", is_flag=True, help="Shrink the workloads, t
 
 @click.command()
 @click.argument("model", required=False)
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "xpu"]), default="auto")
 @click.option(
     "--peer",
     "peers",

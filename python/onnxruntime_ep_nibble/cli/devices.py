@@ -20,8 +20,9 @@ def devices() -> None:
         found = _devices()
         ort.set_default_logger_severity(WARNING)
     click.echo(f"Plugin: {get_library_path()}")
-    beside_cuda = "the CPU and CUDA" if ORT_CUDA in ort.get_available_providers() else "the CPU only"
-    click.echo(f"ONNX Runtime: {ort.__version__} (custom ops run on {beside_cuda})")
+    gpus = ["CUDA"] * (ORT_CUDA in ort.get_available_providers()) + ["Intel GPUs"] * ("xpu:0" in found)
+    hosts = " and ".join(["the CPU", *gpus]) if gpus else "the CPU only"
+    click.echo(f"ONNX Runtime: {ort.__version__} (custom ops run on {hosts})")
     for name, device in found.items():
         click.echo(f"\n{name}: {device.ep_metadata['name']} ({device.ep_name})")
         kernels = f"kernels: {device.ep_metadata['variants'].replace(',', ', ')}"

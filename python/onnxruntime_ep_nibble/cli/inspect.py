@@ -10,7 +10,7 @@ from .shared import plugin_options
 
 @click.command()
 @click.argument("model")
-@click.option("--device", help="Only this one: auto, cpu, cuda or cuda:N. Default: every device.")
+@click.option("--device", help="Only this one: auto, cpu, cuda[:N] or xpu[:N]. Default: every device.")
 @click.option(
     "--tokens",
     type=click.IntRange(1),

@@ -39,7 +39,7 @@ def _finite(_context: click.Context, _parameter: click.Parameter, value: float) 
     help="Above 1, tokens that have occurred become less likely.",
 )
 @click.option("--seed", type=click.IntRange(0), help="Makes sampling repeatable.")
-@click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
+@click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
 @plugin_options
 def run(
     model: str,

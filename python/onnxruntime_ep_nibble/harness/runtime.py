@@ -10,7 +10,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ from .graph import onnx_type
 from .reference import Array
 
 ORT_CUDA = "CUDAExecutionProvider"
+STAND_INS = {"mock": "cuda", "emulator": "xpu"}
+ANY_VENDOR, INTEL = -1, 0x8086
 VERBOSE, INFO, WARNING, FATAL = 0, 1, 2, 4
 
 
@@ -44,39 +46,46 @@ def _load_cuda_wheels() -> None:
 
 @dataclass(frozen=True)
 class Target:
-    backend: str  # cpu, cuda, or mock: the CUDA provider in a process whose NIBBLE_LIBRARY has the mock beside it
+    # cpu, cuda or xpu; or a stand-in for one of the GPUs, which the process's environment has put in its place
+    backend: str
     route: str  # ep, custom_op, or ort: ORT's own kernels
 
     def __str__(self) -> str:
         return f"{self.backend}-{self.route}"
 
     @property
+    def kind(self) -> str:
+        """The plugin's name for the device."""
+        return STAND_INS.get(self.backend, self.backend)
+
+    @property
     def on_gpu(self) -> bool:
         return self.backend != "cpu"
 
     @property
-    def memory(self) -> str:
-        """ORT's name for where tensors live. Without onnxruntime-gpu, "cuda" means the plugin's allocator."""
-        return "cuda" if self.on_gpu else "cpu"
+    def memory(self) -> tuple[str, int, int]:
+        """ORT's type, number and vendor of the device that holds tensors. The custom ops copy to an Intel GPU."""
+        if self.kind == "cuda":
+            return "cuda", 0, ANY_VENDOR  # without onnxruntime-gpu, this means the plugin's allocator
+        return ("gpu", 0, INTEL) if (self.kind, self.route) == ("xpu", "ep") else ("cpu", 0, ANY_VENDOR)
 
     def device(self) -> ort.OrtEpDevice:
-        provider = "NibbleCudaExecutionProvider" if self.on_gpu else "NibbleCpuExecutionProvider"
-        for device in nibble._devices().values():
-            if device.ep_name == provider:
-                return device
-        if self.backend == "cuda":
-            raise UnavailableError("the plugin finds no CUDA device: no GPU, no driver, or CUDA was not built")
-        raise RuntimeError(f"the plugin does not offer {provider}")
+        if device := nibble._devices().get(f"{self.kind}:0"):
+            return device
+        if self.backend in ("cuda", "xpu"):
+            name = self.kind.upper()
+            raise UnavailableError(f"the plugin finds no {name} device: no GPU, no driver, or {name} was not built")
+        raise RuntimeError(f"the plugin does not offer {nibble._PROVIDERS[self.kind]}")
 
     def require(self) -> None:
         has_ort_cuda = ORT_CUDA in ort.get_available_providers()
         if self.backend == "mock" and has_ort_cuda:
             raise UnavailableError("onnxruntime-gpu would put the mock's tensors on a real GPU")
-        if self.on_gpu and has_ort_cuda:
+        if self.kind == "cuda" and has_ort_cuda:
             _load_cuda_wheels()
         if self.route != "ort":
             self.device()
-        if self.on_gpu and self.route != "ep" and not has_ort_cuda:
+        if self.kind == "cuda" and self.route != "ep" and not has_ort_cuda:
             raise UnavailableError("ORT's CUDA provider needs onnxruntime-gpu")
 
     def variants(self) -> list[str]:
@@ -101,14 +110,15 @@ class Target:
         settings.intra_op_num_threads = 1 if self.on_gpu else threads
         if self.route == "ep":
             settings.add_provider_for_devices([self.device()], dict(options or {}))
-        elif self.on_gpu:
+        elif self.kind == "cuda":
             providers = [(ORT_CUDA, {"enable_cuda_graph": str(int(cuda_graphs))})]
         else:
             providers = [("CPUExecutionProvider", {})]
-        if not fallback and (self.on_gpu or self.route == "ep"):
+        if not fallback and (self.kind == "cuda" or self.route == "ep"):
             entries["session.disable_cpu_ep_fallback"] = "1"
         if self.route == "custom_op":
-            entries |= {f"nibble.{key}": value for key, value in (options or {}).items()}
+            device = {"device": "xpu"} if self.kind == "xpu" else {}
+            entries |= {f"nibble.{key}": value for key, value in (device | dict(options or {})).items()}
         for key, value in entries.items():
             settings.add_session_config_entry(key, value)
         if self.route == "custom_op":
@@ -129,7 +139,7 @@ class Buffer:
         self._dtype, self._shape, self._where = dtype, shape, target.memory
         start = self.GUARD + skew * dtype.itemsize
         self._span = slice(start, start + math.prod(shape) * dtype.itemsize)
-        self._memory = ort.OrtValue.ortvalue_from_numpy(self._image(values), self._where)
+        self._memory = ort.OrtValue.ortvalue_from_numpy(self._image(values), *self._where)
 
     def _image(self, values: Array | None) -> Array:
         # Bytes, because ORT's Python layer does not convert bfloat16.
@@ -145,8 +155,12 @@ class Buffer:
     def holding(cls, target: Target, values: Array, skew: int = 0) -> Buffer:
         return cls(target, values.dtype, values.shape, np.ascontiguousarray(values), skew)
 
-    def bind(self, binder: Callable[..., None], name: str) -> None:
-        binder(name, self._where, 0, onnx_type(self._dtype), self._shape, self._memory.data_ptr() + self._span.start)
+    def bind(self, binding: ort.IOBinding, method: str, name: str) -> None:
+        tensor = onnx_type(self._dtype), self._shape, self._memory.data_ptr() + self._span.start
+        if self._where[2] == ANY_VENDOR:
+            getattr(binding, method)(name, *self._where[:2], *tensor)
+        else:  # The public methods take an address only for the vendors that ORT has a name for.
+            getattr(binding._iobinding, method)(name, ort.OrtDevice.make(*self._where)._get_c_device(), *tensor)
 
     def read(self) -> Array:
         host: Array = self._memory.numpy()
@@ -159,9 +173,9 @@ def bind(session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: M
     """The buffers must outlive the binding."""
     binding = session.io_binding()
     for name, buffer in inputs.items():
-        buffer.bind(binding.bind_input, name)
+        buffer.bind(binding, "bind_input", name)
     for name, buffer in outputs.items():
-        buffer.bind(binding.bind_output, name)
+        buffer.bind(binding, "bind_output", name)
     return binding
 
 
