@@ -1,6 +1,6 @@
 """Runs each test that takes a `target` on every back end, through both entry points.
 
-Select with markers: `-m cpu`, `-m mock`, `-m "cuda and ep"`, `-m "cuda and custom_op"`.
+Select with markers: `-m cpu`, `-m mock`, `-m emulator`, `-m "cuda and ep"`, `-m "cuda and custom_op"`.
 """
 
 import contextlib
@@ -11,15 +11,18 @@ import inspect
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.harness.runtime import Target, UnavailableError
+from onnxruntime_ep_nibble.harness.runtime import STAND_INS, Target, UnavailableError
 
 from .worker import Worker
+from .xpu import emulator_environment
 
-TARGETS = ["cpu-ep", "cpu-custom_op", "cuda-ep", "cuda-custom_op", "mock-ep"]
+TARGETS = ["cpu-ep", "cpu-custom_op", "cuda-ep", "cuda-custom_op", "mock-ep", "xpu-ep", "emulator-ep"]
 MARKERS = {
     "cpu": "runs on the CPU kernels",
     "cuda": "runs on an NVIDIA GPU",
     "mock": "runs the CUDA provider on a host-memory stand-in for its kernel library",
+    "xpu": "runs on an Intel GPU",
+    "emulator": "runs the Intel GPU kernels on a software model of their instructions",
     "ep": "enters through the plugin provider",
     "custom_op": "enters through the custom-op library",
     "ort": "runs ONNX Runtime's own kernels",
@@ -62,7 +65,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 class Workers:
-    """One process for the plugin as built, and one for a copy that has the mock beside it."""
+    """One process for the plugin as built, one for a copy that has the mock beside it, and one for the emulator."""
 
     def __init__(self, folders):
         self._folders, self._kept = folders, {}
@@ -75,14 +78,15 @@ class Workers:
         return install(nibble.get_library_path(), self._folders.mktemp("mock"))
 
     def new(self, target, environment):
-        library = {"NIBBLE_LIBRARY": str(self.mock_plugin)} if target.backend == "mock" else {}
-        return Worker(library | environment)
+        if target.backend == "mock":
+            return Worker({"NIBBLE_LIBRARY": str(self.mock_plugin)} | environment)
+        return Worker((emulator_environment() if target.backend == "emulator" else {}) | environment)
 
     def kept(self, target):
-        mocked = target.backend == "mock"
-        if mocked not in self._kept:
-            self._kept[mocked] = self.new(target, {})
-        return self._kept[mocked]
+        stand_in = target.backend if target.backend in STAND_INS else None
+        if stand_in not in self._kept:
+            self._kept[stand_in] = self.new(target, {})
+        return self._kept[stand_in]
 
     @contextlib.contextmanager
     def gpu_lock(self, exclusive):
@@ -136,7 +140,7 @@ def pytest_pyfunc_call(pyfuncitem):
             worker = workers.new(target, alone.kwargs)
             stack.callback(worker.stop)
             worker.call(test)
-        elif pyfuncitem.config.getoption("--in-process") and target.backend != "mock":
+        elif pyfuncitem.config.getoption("--in-process") and target.backend not in STAND_INS:
             test()
         else:
             workers.kept(target).call(test)

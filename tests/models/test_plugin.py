@@ -16,12 +16,12 @@ from . import real_layer, tiny
 from .running import all_logits, python
 
 ALL_NODES = "2 of 2 QMoE, 5 of 5 MatMulNBits"
-on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
+on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep", "xpu-ep", "emulator-ep")
 
 
 def device_of(target):
     target.require()
-    return "cuda" if target.on_gpu else "cpu"
+    return target.kind
 
 
 def test_the_decoder_matches_transformers(exported, target):
@@ -52,11 +52,11 @@ def test_the_provider_takes_every_quantized_node(exported, target):
     assert found == (target.device().ep_name, ALL_NODES), found
 
 
-@pytest.mark.targets("cuda-ep", "mock-ep")
+@pytest.mark.targets("cuda-ep", "mock-ep", "emulator-ep")
 def test_auto_prefers_a_gpu(exported, target):
     target.require()
     providers = nibble.session(exported / GRAPH_FILE).get_providers()
-    assert providers[0] == "NibbleCudaExecutionProvider", providers
+    assert providers[0] == target.device().ep_name, providers
 
 
 def test_nodes_elsewhere_are_not_counted_as_ours(exported):
@@ -88,7 +88,7 @@ def test_sessions_open_from_many_threads(exported):
 
 
 def test_a_bad_device_is_named(exported):
-    with pytest.raises(ValueError, match="unknown device 'tpu': choose from auto, cuda, cpu"):
+    with pytest.raises(ValueError, match="unknown device 'tpu': choose from auto, cuda, xpu, cpu"):
         nibble.session(exported / GRAPH_FILE, "tpu")
     with pytest.raises(RuntimeError, match=r"no device cuda:99 \(found: .*cpu:0\)"):
         nibble.session(exported / GRAPH_FILE, "cuda:99")

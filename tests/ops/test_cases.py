@@ -32,8 +32,8 @@ def test_forced_at_tile_edges(target, case):
     check_every_variant(target, case)
 
 
-# The mock has one GEMM for all variants. On a GPU the two routes share their kernels.
-@pytest.mark.targets("cpu-ep", "cpu-custom_op", "cuda-ep")
+# The mock has one GEMM for all variants, and the emulator is slow. On a GPU the two routes share their kernels.
+@pytest.mark.targets("cpu-ep", "cpu-custom_op", "cuda-ep", "xpu-ep")
 @pytest.mark.parametrize("case", [name for name in CASES if name not in TILE_CASES])
 def test_forced(target, case):
     check_every_variant(target, case)

@@ -43,7 +43,7 @@ def rounded_by_row(x):
     return np.round(x / step) * step
 
 
-@pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
+@pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep", "xpu-ep", "emulator-ep")
 @pytest.mark.parametrize("kind", LAYERS)
 def test_error_with_outliers(target, kind):
     """Four channels are larger than the rest. `pytest -s` shows the figures.

@@ -13,18 +13,17 @@ GROUPS = ("main", "w4a8", "extra")
 
 
 def bench(target, folder, *arguments):
-    device = "cuda" if target.on_gpu else "cpu"
-    done = nibble("bench", "--device", device, "--tiny", "--save", "rows.jsonl", *arguments, cwd=folder)
+    done = nibble("bench", "--device", target.kind, "--tiny", "--save", "rows.jsonl", *arguments, cwd=folder)
     return done, figures.load([folder / "rows.jsonl"])
 
 
-@pytest.mark.targets("cpu-ep", "cuda-ep", "cuda-custom_op", "mock-ep")
+@pytest.mark.targets("cpu-ep", "cuda-ep", "cuda-custom_op", "mock-ep", "xpu-ep", "emulator-ep")
 def test_every_cell_gets_a_figure(target, tmp_path):
     peers = ["nibble"] if target.route == "ep" else ["nibble-custom-op"]
     peers += [] if target.on_gpu else ["nibble-custom-op", "ort"]
     done, rows = bench(target, tmp_path, *(f"--peer={peer}" for peer in peers), *(f"--group={g}" for g in GROUPS))
     assert done.returncode == 0, done.stderr
-    chosen = workloads.select(workloads.of_groups("cuda" if target.on_gpu else "cpu", GROUPS), "", (), tiny=True)
+    chosen = workloads.select(workloads.of_groups(target.kind, GROUPS), "", (), tiny=True)
     ours = [peer for peer in peers if peer != "ort"]
     expected = [(each.name, peer + "-w4a8" * each.w4a8, count) for each in chosen for peer in ours for count in (1, 16)]
     assert [(row["case"], row["peer"], row["rows"]) for row in rows if row.get("variants")] == expected, rows
@@ -84,7 +83,7 @@ def test_saved_files_make_one_table_and_plot(tmp_path):
 
 
 def test_gpu_workloads_overflow_the_cache():
-    for workload in workloads.WORKLOADS["cuda"]:
+    for workload in workloads.WORKLOADS["cuda"] + workloads.WORKLOADS["xpu"]:
         assert workload.layers * workload.weight_bytes(1) >= 150 << 20, workload.label
 
 
