@@ -8,6 +8,8 @@
 
 // The CPU device takes many times longer to compile unrolled kernels than to run the tests on them.
 #define NIBBLE_UNROLL _Pragma("nounroll")
+// The same goes for atoms that are inlined.
+#define NIBBLE_ATOM __attribute__((noinline))
 
 namespace nibble {
 

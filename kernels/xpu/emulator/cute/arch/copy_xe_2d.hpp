@@ -15,14 +15,14 @@ namespace cute {
 
 template <int Bits, int Height, int Width, int BlockWidth = 0>
 struct XE_PREFETCH_2D : HardwarePrefetch<Bits, Height, Width> {
-  static void copy(const int* payload) { nibble::Payload::of(payload).is_legal<XE_PREFETCH_2D>(); }
+  NIBBLE_ATOM static void copy(const int* payload) { nibble::Payload::of(payload).is_legal<XE_PREFETCH_2D>(); }
 };
 
 template <int Bits, int Height, int Width, int BlockWidth = Width>
 struct XE_LOAD_2D : HardwareLoad<Bits, Height, Width, BlockWidth> {
   // An illegal load gives all ones, which are NaN in every float type.
   template <class T>
-  static void copy(const int* words, T* registers) {
+  NIBBLE_ATOM static void copy(const int* words, T* registers) {
     const auto& payload = nibble::Payload::of(words);
     const bool legal = payload.is_legal<XE_LOAD_2D>();
     NIBBLE_UNROLL
@@ -36,7 +36,7 @@ struct XE_LOAD_2D : HardwareLoad<Bits, Height, Width, BlockWidth> {
 template <int Bits, int Height, int Width>
 struct XE_STORE_2D : HardwareStore<Bits, Height, Width> {
   template <class T>
-  static void copy(const int* words, const T* registers) {
+  NIBBLE_ATOM static void copy(const int* words, const T* registers) {
     const auto& payload = nibble::Payload::of(words);
     if (!payload.is_legal<XE_STORE_2D>()) return;
     NIBBLE_UNROLL

@@ -16,8 +16,8 @@ struct XE_DPAS_TT : HardwareDpas<M, TypeD, TypeA, TypeB, TypeC> {
   using Base = HardwareDpas<M, TypeD, TypeA, TypeB, TypeC>;
 
   template <class CVector>
-  static void fma(typename Base::DVector& d, const typename Base::AVector& a, const typename Base::BVector& b,
-                  const CVector& c) {
+  NIBBLE_ATOM static void fma(typename Base::DVector& d, const typename Base::AVector& a,
+                              const typename Base::BVector& b, const CVector& c) {
     constexpr int kBits = sizeof_bits_v<TypeB>, kPerWord = 32 / kBits;
     static_assert(kBits == 16 || (is_same_v<TypeA, int8_t> && is_same_v<TypeB, int4_t>), "not modelled");
     TypeD sums[M], left[Base::K / nibble::kLanes][M];
