@@ -16,6 +16,8 @@ from ..ops.checks import ORT_ERRORS, model_of, run
 
 # Freed blocks in the C allocator's per-thread caches count as in use, and would look like a slow leak.
 EXACT_HEAP = pytest.mark.alone(GLIBC_TUNABLES="glibc.malloc.tcache_count=0")
+# Its runtime's own heap wanders by more than these tests allow.
+WITHOUT_SYCL = pytest.mark.targets("cpu-ep", "cpu-custom_op", "cuda-ep", "cuda-custom_op", "mock-ep")
 
 
 class MallocInfo(ctypes.Structure):
@@ -68,12 +70,14 @@ def cycle_of(target):
 
 
 @EXACT_HEAP
+@WITHOUT_SYCL
 def test_sessions_come_and_go(target):
     with mock_capacity(32 * MIB):
         assert_no_growth(cycle_of(target), 10)
 
 
 @EXACT_HEAP
+@WITHOUT_SYCL
 def test_the_library_comes_and_goes(target):
     def cycle():
         small_session(target, Experts(hidden=32, inter=32))

@@ -1,7 +1,7 @@
 // Holds the emulated atoms to SYCL-TLA's own account of which lane has which element. The kernels and the emulator
 // could otherwise share a misreading, and agree with each other.
-#include <cstdio>
 #include <cute/tensor.hpp>
+#include <iostream>
 #include <random>
 #include <vector>
 
@@ -29,7 +29,7 @@ void on_a_sub_group(Work work) {
 }
 
 void report(const char* name, int wrong) {
-  std::printf("%s: %d wrong\n", name, wrong);
+  std::cout << name << ": " << wrong << " wrong\n";
   failures += wrong;
 }
 
@@ -68,8 +68,13 @@ void check_store(const char* name) {
 }
 
 // A column-major matrix of small integers, and the registers into which `Places` deals it.
-template <class T, class Places, class Registers>
+template <class T, class Places>
 struct Operand {
+  // The atom's own register types have another size on the host.
+  struct alignas(16) Registers {
+    char bytes[size<1>(Places{}) * sizeof_bits_v<T> / 8];
+  };
+
   std::vector<int> values = std::vector<int>(size(Places{}));
   Registers* registers = shared<Registers>(kLanes);
 
@@ -87,16 +92,20 @@ template <class Sum, class A, class B>
 void check_dpas(const char* name) {
   using Atom = XE_DPAS_TT<8, Sum, A, B>;
   using Mma = MMA_Traits<Atom>;
-  const Operand<A, typename Mma::ALayout, typename Atom::AVector> a(1);
-  const Operand<B, typename Mma::BLayout, typename Atom::BVector> b(2);
-  const Operand<Sum, typename Mma::CLayout, typename Atom::DVector> c(3);
-  on_a_sub_group([a = a.registers, b = b.registers, c = c.registers](int i) { Atom::fma(c[i], a[i], b[i], c[i]); });
+  const Operand<A, typename Mma::ALayout> a(1);
+  const Operand<B, typename Mma::BLayout> b(2);
+  const Operand<Sum, typename Mma::CLayout> c(3);
+  on_a_sub_group([a = a.registers, b = b.registers, c = c.registers](int lane) {
+    auto& sums = reinterpret_cast<typename Atom::DVector&>(c[lane]);
+    Atom::fma(sums, reinterpret_cast<typename Atom::AVector&>(a[lane]),
+              reinterpret_cast<typename Atom::BVector&>(b[lane]), sums);
+  });
   int wrong = 0;
   for (int i = 0; i < kLanes * 8; ++i) {
     const int place = typename Mma::CLayout{}(i / 8, i % 8);
     int sum = c.values[place];
     for (int k = 0; k < Atom::K; ++k) sum += a.values[place % 8 + 8 * k] * b.values[place / 8 + kLanes * k];
-    wrong += c.registers[i / 8][i % 8] != sum;
+    wrong += reinterpret_cast<const Sum*>(c.registers)[i] != sum;
   }
   report(name, wrong);
 }

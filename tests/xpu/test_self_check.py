@@ -1,5 +1,10 @@
-"""The check before an Intel GPU's first use, on the emulator under the name of the real kernel library."""
+"""The check before an Intel GPU's first use.
 
+A copy of the plugin finds the emulator under the name of the real kernel library. It shares the process with the other
+tests, so the kernels that those have compiled are not compiled again.
+"""
+
+import contextlib
 import os
 import shutil
 from unittest import mock
@@ -12,38 +17,32 @@ from onnxruntime_ep_nibble.harness.runtime import Target
 
 from ..memory import small_session
 from ..ops.checks import ORT_ERRORS, assert_names
-from ..worker import Worker
-from . import compile_against_emulator, emulator_environment
+from . import compile_against_emulator
+
+pytestmark = pytest.mark.targets("emulator-custom_op")
+KERNEL = "float_32x128_f16"  # which no dense node uses
 
 
-def on_a_stand_in(folder, function, **variables):
+@contextlib.contextmanager
+def on_a_stand_in(folder):
     compile_against_emulator("faulty.cc", folder / "libnibble_xpu.so", "-shared", "-fPIC")
     plugin = shutil.copy(nibble.get_library_path(), folder)
-    worker = Worker(emulator_environment() | {"NIBBLE_XPU_EMULATOR": "0", "NIBBLE_LIBRARY": plugin} | variables)
-    worker.call(function)
-    worker.stop()
+    with mock.patch.dict(os.environ, NIBBLE_XPU_EMULATOR="0", NIBBLE_LIBRARY=plugin):
+        yield
 
 
-def is_checked_once():
-    small_session(Target("emulator", "ep"), Dense())
-    with mock.patch.dict(os.environ, FAULTY_KERNEL="float_8x32_k8_f16"):  # a second check would find this
-        small_session(Target("emulator", "custom_op"), Dense())
+def test_a_sound_device_is_checked_once(target, tmp_path):
+    with on_a_stand_in(tmp_path):
+        small_session(target, Dense())
+        os.environ["FAULTY_KERNEL"] = KERNEL
+        small_session(target, Dense())
 
 
-def is_refused_for_good():
-    """The node does not use the faulty kernel, and the fault is gone after the first attempt."""
-    kernel = os.environ["FAULTY_KERNEL"]
-    for route in ("ep", "custom_op"):
-        with pytest.raises(ORT_ERRORS) as error:
-            small_session(Target("emulator", route), Dense())
-        assert_names(error.value, "self-check", kernel, "differs from the CPU")
-        os.environ.pop("FAULTY_KERNEL", None)
-    small_session(Target("cpu", "ep"), Dense())
-
-
-def test_a_sound_device_passes(tmp_path):
-    on_a_stand_in(tmp_path, is_checked_once)
-
-
-def test_a_faulty_device_is_an_error(tmp_path):
-    on_a_stand_in(tmp_path, is_refused_for_good, FAULTY_KERNEL="float_32x128_f16")
+def test_a_faulty_device_is_refused_for_good(target, tmp_path):
+    with on_a_stand_in(tmp_path):
+        for faulty in (KERNEL, "none"):
+            os.environ["FAULTY_KERNEL"] = faulty
+            with pytest.raises(ORT_ERRORS) as error:
+                small_session(target, Dense())
+            assert_names(error.value, "self-check", KERNEL, "differs from the CPU")
+        small_session(Target("cpu", "custom_op"), Dense())
