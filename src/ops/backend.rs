@@ -54,8 +54,8 @@ impl Backend {
         match self {
             Self::CpuDense(dense) => dense.run(host, rows, inputs[0], y),
             Self::CpuMoe(moe) => moe.run(host, rows, inputs[0], inputs[1], inputs.get(2).copied(), y),
-            // SAFETY: the copies have the sizes that the caller promises.
             Self::GpuDense(device, _) | Self::GpuMoe(device, _) => {
+                // SAFETY: the copies have the sizes that the caller promises.
                 gpu::relay(device, inputs, y, |stream, x, y| unsafe {
                     self.enqueue(&gpu::Context { stream, log: host.log }, rows, x, y)
                 })
