@@ -122,7 +122,7 @@ def attempt(target, rng, node, feeds):
         binding = session.io_binding()
         held = [Buffer.holding(target, values) for values in feeds.values()]
         for index, buffer in enumerate(held):
-            buffer.bind(binding.bind_input, f"x{index}")
+            buffer.bind(binding, "bind_input", f"x{index}")
         binding.bind_output("y")
         session.run_with_iobinding(binding)
     except ORT_ERRORS as error:
