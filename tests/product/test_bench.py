@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from onnxruntime_ep_nibble.bench import figures, table, workloads
+from onnxruntime_ep_nibble.bench import figures, table, timing, workloads
 from tests.models import tiny
 
 from .command import assert_refused, nibble, output
@@ -55,6 +55,16 @@ def test_growth_counts_the_memory_of_a_run():
     (row,) = cells(nibble("bench-growth", "--tiny", "--only=dense.*f32$", "--tokens=2000"))
     output_mib = 20_000 * 64 * 4 / 2**20
     assert row[0].startswith("tiny dense") and float(row[5]) >= 0.9 * output_mib, row
+
+
+def test_cpu_time_leaves_out_waiting_and_needs_one_core(monkeypatch):
+    monkeypatch.setenv("NIBBLE_BENCH_CPU_TIME", "1")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})
+    monkeypatch.setattr("time.process_time", iter([1.0, 3.0]).__next__)
+    assert timing.wall_microseconds(list) == 2e6
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    with pytest.raises(ValueError, match="single core"):
+        timing.wall_microseconds(list)
 
 
 def figure(peer, microseconds):

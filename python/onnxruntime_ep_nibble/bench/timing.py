@@ -1,5 +1,6 @@
 """How a figure is taken from repeated runs."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -13,6 +14,12 @@ def median_of(measure: Callable[[int], float]) -> float:
 
 
 def wall_microseconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    """With `NIBBLE_BENCH_CPU_TIME=1`, without the time that the one core gives to other processes."""
+    clock = time.perf_counter
+    if os.environ.get("NIBBLE_BENCH_CPU_TIME") == "1":
+        if len(os.sched_getaffinity(0)) > 1:
+            raise ValueError("NIBBLE_BENCH_CPU_TIME needs a single core: use `taskset -c 0`")
+        clock = time.process_time
+    start = clock()
     work()
-    return (time.perf_counter() - start) * 1e6
+    return (clock() - start) * 1e6
