@@ -2,7 +2,9 @@
 #include <cstdio>
 #include <cstring>
 
+#include "decoder.cuh"
 #include "driver.cuh"
+#include "recording.cuh"
 #include "registry.cuh"
 #include "steps.cuh"
 
@@ -85,7 +87,7 @@ NibbleStatus nibble_allocate(int32_t device, size_t bytes, void** pointer) {
 }
 
 NibbleStatus nibble_free(int32_t device, void* pointer) {
-  return on_device("freeing GPU memory", device, [&] { return cudaFree(pointer); });
+  return on_device("freeing GPU memory", device, [&] { return free_between_recordings(device, pointer); });
 }
 
 NibbleStatus nibble_stream_create(int32_t device, void** stream) {
@@ -129,4 +131,36 @@ NibbleStatus nibble_gemm(NibbleQueue queue, int32_t kernel, const NibbleGemm* ge
 
 NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine* combine) {
   return on_queue("combining experts", queue, [&](Target target) { return launch_combine(*combine, target); });
+}
+
+NibbleStatus nibble_map(NibbleQueue queue, const NibbleMap* map) {
+  return on_queue("mapping elements", queue, [&](Target target) { return launch_map(*map, target); });
+}
+
+NibbleStatus nibble_norm(NibbleQueue queue, const NibbleNorm* norm) {
+  return on_queue("normalizing rows", queue, [&](Target target) { return launch_norm(*norm, target); });
+}
+
+NibbleStatus nibble_gather(NibbleQueue queue, const NibbleGather* gather) {
+  return on_queue("gathering rows", queue, [&](Target target) { return launch_gather(*gather, target); });
+}
+
+NibbleStatus nibble_record_begin(NibbleQueue queue) {
+  return on_queue("starting a CUDA graph", queue, begin_recording);
+}
+
+NibbleStatus nibble_record_end(NibbleQueue queue, void** recording) {
+  return on_queue("finishing a CUDA graph", queue,
+                  [&](Target target) { return end_recording(target, reinterpret_cast<cudaGraphExec_t*>(recording)); });
+}
+
+NibbleStatus nibble_replay(NibbleQueue queue, void* recording) {
+  return on_queue("launching a CUDA graph", queue, [&](Target target) {
+    return cudaGraphLaunch(static_cast<cudaGraphExec_t>(recording), target.stream);
+  });
+}
+
+NibbleStatus nibble_record_destroy(int32_t device, void* recording) {
+  return on_device("destroying a CUDA graph", device,
+                   [&] { return cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(recording)); });
 }

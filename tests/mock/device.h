@@ -10,8 +10,11 @@
 
 namespace mock {
 
+using Work = std::function<void(Memory&)>;
+
 struct Stream {
-  std::vector<std::function<void(Memory&)>> pending;
+  std::vector<Work> pending;
+  std::optional<std::vector<Work>> recording;
   const void* fresh_tiles = nullptr;  // if the latest launch writes them
 };
 
@@ -38,15 +41,35 @@ class Device {
     return streams_[handle];
   }
 
-  void enqueue(void* handle, std::function<void(Memory&)> work) {
+  void enqueue(void* handle, Work work) {
     Stream& queue = stream(handle);
     if (queue.pending.size() == kMostPending) drain(queue);
-    queue.pending.push_back(std::move(work));
+    (queue.recording ? *queue.recording : queue.pending).push_back(std::move(work));
     queue.fresh_tiles = nullptr;
   }
 
+  void begin_recording(void* handle) {
+    REQUIRE(handle != nullptr && !stream(handle).recording);
+    stream(handle).recording.emplace();
+  }
+
+  void* end_recording(void* handle) {
+    REQUIRE(stream(handle).recording.has_value());
+    void* recording = reinterpret_cast<void*>(++created_recordings_ * 256);
+    recordings_[recording] = *std::exchange(stream(handle).recording, std::nullopt);
+    return recording;
+  }
+
+  void replay(void* handle, void* recording) {
+    REQUIRE(recordings_.count(recording) == 1 && !stream(handle).recording);
+    for (const Work& work : recordings_[recording]) enqueue(handle, work);
+  }
+
+  void destroy_recording(void* recording) { REQUIRE(recordings_.erase(recording) == 1); }
+
   // Reports the first failure since the last wait, on whichever stream it was.
   void synchronize(void* handle) {
+    REQUIRE(!stream(handle).recording);
     drain(stream(handle));
     if (failure_) throw *std::exchange(failure_, std::nullopt);
   }
@@ -60,7 +83,7 @@ class Device {
  private:
   static constexpr size_t kMostPending = 1024;
 
-  void keep_failure(const std::function<void(Memory&)>& work) {
+  void keep_failure(const Work& work) {
     try {
       work(memory);
     } catch (const Failure& failure) {
@@ -74,6 +97,8 @@ class Device {
 
   std::map<void*, Stream> streams_;
   uintptr_t created_streams_ = 0;
+  std::map<void*, std::vector<Work>> recordings_;
+  uintptr_t created_recordings_ = 0;
   std::optional<Failure> failure_;
 };
 

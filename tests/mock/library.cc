@@ -1,7 +1,8 @@
-// A kernel library that needs no GPU: all of nibble_kernels.h on host memory, with its rules checked.
+// A kernel library that needs no GPU: all of kernels/include on host memory, with its rules checked.
 #include <cstdio>
 #include <mutex>
 
+#include "decoder.h"
 #include "device.h"
 #include "gemm.h"
 #include "route.h"
@@ -17,6 +18,7 @@ struct State {
   std::map<int, mock::Device> devices;
   std::vector<mock::Kernel> kernels;
   int64_t slow_calls = 0;
+  int64_t replays = 0;
   int capability = mock::setting("NIBBLE_MOCK_CAPABILITY", 90);
   bool built_for_sm90a = true;
 };
@@ -59,6 +61,16 @@ void enqueue(NibbleQueue queue, const Launch& launch, void (*check)(const Launch
   device(queue.device).enqueue(queue.stream, [=](Memory& memory) { run(memory, launch); });
 }
 
+// Enqueues the CUDA library's own kernels, to run on the emulation.
+template <class Launch>
+NibbleStatus emulate(NibbleQueue queue, const Launch& launch, void (*check)(const Launch&),
+                     cudaError_t (*launcher)(const Launch&, const nibble::Target&)) {
+  return guarded([&] {
+    check(launch);
+    launcher(launch, {device(queue.device), queue.stream});
+  });
+}
+
 uint8_t* either_side(Memory& memory, const char* name, const void* address, size_t bytes) {
   REQUIRE(address != nullptr);
   if (memory.holds(address)) return memory.view<uint8_t>(name, address, bytes, 1);
@@ -73,7 +85,13 @@ extern "C" NIBBLE_EXPORT int64_t nibble_mock_slow_calls() {
   return state.slow_calls;
 }
 
-// Nor is this: which GPU, and which build of the library, the mock stands in for.
+// Nor is this: how many recordings have been replayed.
+extern "C" NIBBLE_EXPORT int64_t nibble_mock_replays() {
+  std::lock_guard lock(state.mutex);
+  return state.replays;
+}
+
+// Nor this: which GPU, and which build of the library, the mock stands in for.
 extern "C" NIBBLE_EXPORT void nibble_mock_pose(int32_t capability, bool built_for_sm90a) {
   std::lock_guard lock(state.mutex);
   state.capability = capability;
@@ -128,7 +146,9 @@ NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
 
 NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* from, size_t bytes) {
   return guarded([&] {
-    device(queue.device).enqueue(queue.stream, [=](Memory& memory) {
+    mock::Device& gpu = device(queue.device);
+    REQUIRE(!gpu.stream(queue.stream).recording || (gpu.memory.holds(to) && gpu.memory.holds(from)));
+    gpu.enqueue(queue.stream, [=](Memory& memory) {
       std::memmove(either_side(memory, "copy.to", to, bytes), either_side(memory, "copy.from", from, bytes), bytes);
     });
   });
@@ -170,4 +190,35 @@ NibbleStatus nibble_gemm(NibbleQueue queue, int32_t handle, const NibbleGemm* ge
 
 NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine* combine) {
   return guarded([&] { enqueue(queue, *combine, mock::check_combine, mock::run_combine); });
+}
+
+NibbleStatus nibble_map(NibbleQueue queue, const NibbleMap* map) {
+  return emulate(queue, *map, mock::check_map, nibble::launch_map);
+}
+
+NibbleStatus nibble_norm(NibbleQueue queue, const NibbleNorm* norm) {
+  return emulate(queue, *norm, mock::check_norm, nibble::launch_norm);
+}
+
+NibbleStatus nibble_gather(NibbleQueue queue, const NibbleGather* gather) {
+  return emulate(queue, *gather, mock::check_gather, nibble::launch_gather);
+}
+
+NibbleStatus nibble_record_begin(NibbleQueue queue) {
+  return guarded([&] { device(queue.device).begin_recording(queue.stream); });
+}
+
+NibbleStatus nibble_record_end(NibbleQueue queue, void** recording) {
+  return guarded([&] { *recording = device(queue.device).end_recording(queue.stream); });
+}
+
+NibbleStatus nibble_replay(NibbleQueue queue, void* recording) {
+  return guarded([&] {
+    device(queue.device).replay(queue.stream, recording);
+    ++state.replays;
+  });
+}
+
+NibbleStatus nibble_record_destroy(int32_t index, void* recording) {
+  return guarded([&] { device(index).destroy_recording(recording); });
 }

@@ -64,6 +64,19 @@ class Memory {
     return address ? view<T>(name, address, count) : nullptr;
   }
 
+  // The whole of the live allocation around an address, for a caller that checks many accesses itself.
+  struct Extent {
+    uintptr_t first = 0;
+    size_t bytes = 0;
+    uint8_t* data = nullptr;
+  };
+
+  Extent extent(const char* name, const void* address, size_t bytes) {
+    view<uint8_t>(name, address, bytes, 1);
+    auto block = find(address);
+    return {block->first, block->second.size(), block->second.data()};
+  }
+
  private:
   using Blocks = std::map<uintptr_t, std::vector<uint8_t>>;
 

@@ -1,0 +1,28 @@
+// The launches of a decoder's other operators; their headers say what each computes.
+#pragma once
+
+#include "nibble_decoder.h"
+#include "simt.cuh"
+
+namespace nibble {
+
+cudaError_t launch_map(const NibbleMap& map, const Target& target);
+cudaError_t launch_norm(const NibbleNorm& norm, const Target& target);
+cudaError_t launch_gather(const NibbleGather& gather, const Target& target);
+
+// Calls `work` with an element type as a compile-time constant.
+template <class Work>
+cudaError_t with_type(int type, Work work) {
+  if (type == NIBBLE_F32) return work(std::integral_constant<int, NIBBLE_F32>{});
+  return type == NIBBLE_F16 ? work(std::integral_constant<int, NIBBLE_F16>{})
+                            : work(std::integral_constant<int, NIBBLE_BF16>{});
+}
+
+// The sum over each aligned group of `lanes`, with the same bits in all of them. A whole warp must call it.
+__device__ __forceinline__ float sum_over_lanes(float value, int lanes) {
+#pragma unroll
+  for (int distance = lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+}  // namespace nibble
