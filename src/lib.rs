@@ -2,6 +2,7 @@
 
 pub mod cpu;
 mod custom_op;
+pub mod decoder;
 mod ep;
 pub mod error;
 pub mod float;

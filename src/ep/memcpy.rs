@@ -30,7 +30,7 @@ unsafe extern "C" fn compute(this: *mut sys::OrtKernelImpl, context: *mut sys::O
         method(this, |&Memcpy { api, device }: &Memcpy| {
             let call = KernelContext::new(api, context, device.stream()?)?;
             let from = call.activation(0)?.ok_or_else(|| Error::Invalid("a copy has no input".into()))?;
-            copy(device, Some(call.stream()?), &from, &call.output(&from.dims)?)
+            copy(device, Some(call.stream()?), &from, &call.output(0, &from.dims)?)
         })
     }
 }

@@ -7,6 +7,7 @@ mod factory;
 mod kernel;
 mod memcpy;
 mod provider;
+mod region;
 mod registry;
 mod stream;
 mod transfer;

@@ -3,12 +3,14 @@
 use std::ffi::{CStr, c_char};
 use std::sync::Arc;
 
-use super::registry::{OPSET, Recipe, Registry};
+use super::region::Region;
+use super::registry::{Recipe, Registry};
 use super::stream::SyncStream;
+use crate::decoder::{self, Claims, Graph};
 use crate::error::{Error, Result};
-use crate::gpu::Tenancy;
-use crate::ops::{self, Node, Options, SESSION_PREFIX, Target};
-use crate::ort::{self, Api, Exported, GraphNode, Logger, call, method, sys};
+use crate::gpu::{Device, Tenancy};
+use crate::ops::{self, Node, Op, Options, SESSION_PREFIX, Target};
+use crate::ort::{self, Api, Exported, GraphReader, Logger, call, export, fetch, method, sys};
 
 pub(super) struct Provider {
     name: &'static CStr,
@@ -48,13 +50,61 @@ impl Provider {
     /// is created.
     fn claims(&self, node: &Node, opset: i32) -> bool {
         let (reason, must_fail) = match ops::check(node, &self.recipe.options) {
-            _ if opset != OPSET => (format!("{node}: opset {opset} is unknown"), false),
+            _ if opset != Op::OPSET => (format!("{node}: opset {opset} is unknown"), false),
             // With no fallback nothing could take such a node, and the runtime's own error would not say why.
             Err(Error::Unsupported(reason)) => (reason, !self.fallback && ops::has_unknown_value(node)),
             _ => return true,
         };
         self.logger.warning(&format!("{} declines {reason}", self.name.to_string_lossy()));
         must_fail
+    }
+
+    /// The device, if the rest of a decoder may run on it.
+    fn decoder_device(&self) -> Option<&'static Device> {
+        let Target::Gpu(device) = self.recipe.target else { return None };
+        (self.recipe.options.all_operators && device.runs_decoders()).then_some(device)
+    }
+
+    /// The nodes of each region that is to be compiled.
+    fn regions(&self, graph: &Graph, device: &'static Device) -> Vec<Vec<usize>> {
+        let name = self.name.to_string_lossy();
+        let Claims { regions, declined } = decoder::partition(graph, &self.recipe.options, self.fallback);
+        declined.iter().for_each(|reason| self.logger.info(&format!("{name} declines {reason}")));
+        if !regions.is_empty()
+            && let Err(error) = decoder::self_check::require(device)
+        {
+            self.logger.warning(&format!("{name} takes only the quantized operators: {error}"));
+            return Vec::new();
+        }
+        regions
+    }
+
+    /// # Safety
+    /// Both are live.
+    unsafe fn claim(&self, graph: *const sys::OrtGraph, claims: *mut sys::OrtEpGraphSupportInfo) -> Result<()> {
+        let (api, mut reader) = (self.api(), GraphReader::new(self.api(), false));
+        let fusion = sys::OrtNodeFusionOptions { ort_version_supported: api.version, drop_constant_initializers: true };
+        // SAFETY: the caller's promise; the nodes are the graph's.
+        unsafe {
+            // The body of an If or a Loop may have constants of an outer graph, which a region cannot take over.
+            let is_outermost = fetch!(api, Graph_GetParentNode(graph))?.is_null();
+            let device = self.decoder_device().filter(|_| is_outermost);
+            reader
+                .read(graph, if device.is_some() { decoder::is_known } else { |node| node.quantized_op().is_some() })?;
+            let GraphReader { graph, nodes, .. } = &reader;
+            let mut is_left = Vec::from_iter(graph.nodes.iter().map(|node| !node.is_taken));
+            for region in device.map(|device| self.regions(graph, device)).unwrap_or_default() {
+                let handles = Vec::from_iter(region.iter().map(|&index| nodes[index]));
+                call!(api, ep.EpGraphSupportInfo_AddNodesToFuse(claims, handles.as_ptr(), handles.len(), &fusion))?;
+                region.into_iter().for_each(|index| is_left[index] = false);
+            }
+            for (index, stated) in graph.nodes.iter().enumerate().filter(|&(index, _)| is_left[index]) {
+                if graph.quantized(stated).is_some_and(|node| self.claims(&node, stated.version)) {
+                    call!(api, ep.EpGraphSupportInfo_AddSingleNode(claims, nodes[index]))?;
+                }
+            }
+        }
+        Ok(())
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -77,6 +127,8 @@ impl Exported for Provider {
             ort_version_supported: self.recipe.api.version,
             GetName: Some(name),
             GetCapability: Some(claim_nodes),
+            Compile: Some(compile),
+            ReleaseNodeComputeInfos: Some(release_regions),
             GetKernelRegistry: Some(registry),
             Sync: Some(synchronize),
             ..Default::default()
@@ -95,19 +147,33 @@ unsafe extern "C" fn claim_nodes(
     claims: *mut sys::OrtEpGraphSupportInfo,
 ) -> sys::OrtStatusPtr {
     // SAFETY: the table's contract.
+    unsafe { method(this, |provider: &Provider| provider.claim(graph, claims)) }
+}
+
+unsafe extern "C" fn compile(
+    this: *mut sys::OrtEp,
+    graphs: *mut *const sys::OrtGraph,
+    nodes: *mut *const sys::OrtNode,
+    count: usize,
+    out: *mut *mut sys::OrtNodeComputeInfo,
+    _context_nodes: *mut *mut sys::OrtNode,
+) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract.
     unsafe {
         method(this, |provider: &Provider| {
-            let api = provider.api();
-            for candidate in GraphNode::unclaimed(api, graph)? {
-                if let Some(node) = candidate.read()?
-                    && provider.claims(&node, candidate.since_version()?)
-                {
-                    call!(api, ep.EpGraphSupportInfo_AddSingleNode(claims, candidate.node))?;
-                }
-            }
+            let device = provider.decoder_device().expect("only such a provider claims a region");
+            let compile =
+                |index| Region::new(&provider.recipe, device, provider.logger, (*graphs.add(index), *nodes.add(index)));
+            let regions: Vec<_> = (0..count).map(compile).collect::<Result<_>>()?;
+            regions.into_iter().enumerate().for_each(|(index, region)| *out.add(index) = export(region));
             Ok(())
         })
     }
+}
+
+unsafe extern "C" fn release_regions(_: *mut sys::OrtEp, regions: *mut *mut sys::OrtNodeComputeInfo, count: usize) {
+    // SAFETY: the table's contract.
+    (0..count).for_each(|index| unsafe { ort::release::<Region>(*regions.add(index)) });
 }
 
 unsafe extern "C" fn registry(this: *mut sys::OrtEp, out: *mut *const sys::OrtKernelRegistry) -> sys::OrtStatusPtr {

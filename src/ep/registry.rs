@@ -10,7 +10,7 @@ use crate::ops::{Op, Options, Target};
 use crate::ort::{Api, Owned, c_string, call, export, fetch, function, sys};
 
 /// The only opset of `com.microsoft`, and of the runtime's copy operators.
-pub(super) const OPSET: c_int = 1;
+const OPSET: c_int = Op::OPSET;
 
 /// What the kernels of one provider are made with.
 #[derive(Clone)]

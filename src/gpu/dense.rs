@@ -24,7 +24,18 @@ impl Dense {
         weights: &Projection,
         forced: &[String],
     ) -> Result<Self> {
-        let source = Source { label: "dense", projection: weights, activation: NO_ACTIVATION };
+        Self::activated(device, problem, weights, NO_ACTIVATION, forced)
+    }
+
+    /// With a gate, `weights` have twice the problem's channels.
+    pub fn activated(
+        device: &'static Device,
+        problem: problem::Dense,
+        weights: &Projection,
+        activation: problem::Activation,
+        forced: &[String],
+    ) -> Result<Self> {
+        let source = Source { label: "dense", projection: weights, activation };
         let gemm = Gemms::new(device, problem.float, problem.int8_activations, [source], 1, forced)?;
         Ok(Self {
             device,

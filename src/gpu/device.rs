@@ -97,6 +97,8 @@ pub struct Device {
     pub(super) machine: Machine,
     pub(super) scratch_blocks: SharedBlocks,
     pub(super) weight_slabs: Slabs,
+    /// The stream on which launches are recorded.
+    pub(super) recorder: Mutex<Option<Stream>>,
     kind: Kind,
     ordinal: i32,
     name: String,
@@ -132,6 +134,7 @@ impl Device {
             machine,
             scratch_blocks: SharedBlocks::default(),
             weight_slabs: Slabs::default(),
+            recorder: None.into(),
             kind,
             ordinal,
             name,
@@ -169,7 +172,11 @@ impl Device {
 
     /// The one compute stream of all our provider's sessions. Its order is what makes the reuse of pooled memory safe.
     pub fn stream(&self) -> Result<Stream> {
-        let mut slot = lock(&self.stream);
+        self.stream_in(&mut lock(&self.stream))
+    }
+
+    /// It is made at first use.
+    pub(super) fn stream_in(&self, slot: &mut Option<Stream>) -> Result<Stream> {
         if let Some(stream) = *slot {
             return Ok(stream);
         }
@@ -217,13 +224,37 @@ impl Device {
         self.library.check(unsafe { (self.library.stream_synchronize)(self.queue(stream)) })
     }
 
+    /// Makes `copies`, each as [`Self::copy`] takes it, and waits if there were any. It waits after a failure too.
+    ///
+    /// # Safety
+    /// As [`Self::copy`], for the length of the call.
+    pub unsafe fn copy_and_wait(
+        &self,
+        stream: Stream,
+        copies: impl Iterator<Item = (Pointer, Pointer, usize)>,
+    ) -> Result<()> {
+        let mut copies = copies.filter(|&(_, _, bytes)| bytes > 0).peekable();
+        if copies.peek().is_none() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            copies.try_for_each(|(to, from, bytes)| self.copy(stream, to, from, bytes)).and(self.synchronize(stream))
+        }
+    }
+
+    /// Whether the kernel library has more than the quantized operators.
+    pub fn runs_decoders(&self) -> bool {
+        self.library.decoder().is_ok()
+    }
+
     pub(super) fn queue(&self, stream: Stream) -> Queue {
         Queue { device: self.ordinal, stream }
     }
 }
 
 /// Device memory of an exact size that is never cached. Dropping it waits for the device.
-pub(super) struct Allocation {
+pub struct Allocation {
     device: &'static Device,
     pointer: Pointer,
     bytes: usize,
@@ -245,13 +276,9 @@ impl Allocation {
     /// Copies `data` to `offset`, and returns once it has arrived.
     pub fn upload(&self, offset: usize, data: &[u8]) -> Result<()> {
         assert!(offset + data.len() <= self.bytes, "an upload overruns its allocation");
-        let stream = self.device.stream()?;
-        let from = Pointer(data.as_ptr().expose_provenance());
-        // SAFETY: the stream is ours, the range was checked, and `data` outlives the wait.
-        unsafe {
-            self.device.copy(stream, self.pointer.at(offset), from, data.len())?;
-            self.device.synchronize(stream)
-        }
+        let copy = (self.pointer.at(offset), Pointer(data.as_ptr().expose_provenance()), data.len());
+        // SAFETY: the stream is ours, and the range was checked.
+        unsafe { self.device.copy_and_wait(self.device.stream()?, [copy].into_iter()) }
     }
 }
 

@@ -3,21 +3,22 @@
 use std::error::Error as _;
 use std::ffi::{CStr, CString, OsStr, c_char};
 use std::mem::MaybeUninit;
+use std::ops::Deref;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::abi::{self, Queue, Status};
-use super::{Pointer, Stream};
+use super::{Pointer, Stream, decoder};
 use crate::error::{Error, Result};
 
+/// A table of a header's functions, without their `nibble_` prefix.
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
-        /// The header's functions, without their `nibble_` prefix.
-        pub struct Library {
+    ($table:ident: $($name:ident($($argument:ty),*) -> $result:ty;)*) => {
+        pub struct $table {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
-        impl Library {
+        impl $table {
             /// # Safety
             /// `library` implements this version of the header, and stays loaded.
             unsafe fn bind(library: &libloading::Library) -> std::result::Result<Self, libloading::Error> {
@@ -29,6 +30,7 @@ macro_rules! functions {
 }
 
 functions! {
+    Functions:
     last_error() -> *const c_char;
     device_count(&mut i32) -> Status;
     device_info(i32, &mut abi::DeviceInfo) -> Status;
@@ -43,6 +45,30 @@ functions! {
     route(Queue, &abi::Route) -> Status;
     gemm(Queue, i32, &abi::Gemm) -> Status;
     combine(Queue, &abi::Combine) -> Status;
+}
+
+functions! {
+    DecoderFunctions:
+    map(Queue, &decoder::Map) -> Status;
+    norm(Queue, &decoder::Norm) -> Status;
+    gather(Queue, &decoder::Gather) -> Status;
+    record_begin(Queue) -> Status;
+    record_end(Queue, &mut usize) -> Status;
+    replay(Queue, usize) -> Status;
+    record_destroy(i32, usize) -> Status;
+}
+
+pub struct Library {
+    functions: Functions,
+    decoder: Option<DecoderFunctions>,
+}
+
+impl Deref for Library {
+    type Target = Functions;
+
+    fn deref(&self) -> &Functions {
+        &self.functions
+    }
 }
 
 impl Library {
@@ -64,7 +90,14 @@ impl Library {
             )));
         }
         // SAFETY: the version matches, and the library was leaked.
-        Ok(Box::leak(Box::new(unsafe { Self::bind(library) }.map_err(failed)?)))
+        let (functions, decoder) = unsafe { (Functions::bind(library), DecoderFunctions::bind(library)) };
+        Ok(Box::leak(Box::new(Self { functions: functions.map_err(failed)?, decoder: decoder.ok() })))
+    }
+
+    pub fn decoder(&self) -> Result<&DecoderFunctions> {
+        self.decoder
+            .as_ref()
+            .ok_or_else(|| Error::Runtime("the kernel library has only the quantized operators".into()))
     }
 
     /// The handle of the GEMM kernel of this name.

@@ -2,12 +2,14 @@
 #![allow(unsafe_code)]
 
 mod abi;
+pub mod decoder;
 mod dense;
 mod device;
 mod gemm;
 mod library;
 mod moe;
 mod pool;
+mod recording;
 mod relay;
 mod rows;
 mod scratch;
@@ -20,9 +22,10 @@ mod weights;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use dense::Dense;
-pub use device::{Device, current_device, devices, is_emulated};
+pub use device::{Allocation, Device, current_device, devices, is_emulated};
 pub use moe::Moe;
 pub use pool::MemoryStats;
+pub use recording::Recording;
 pub use relay::relay;
 pub use tenancy::Tenancy;
 
@@ -34,9 +37,9 @@ pub use crate::plan::Kind;
 pub struct Pointer(pub usize);
 
 impl Pointer {
-    const NULL: Self = Self(0);
+    pub const NULL: Self = Self(0);
 
-    const fn at(self, offset: usize) -> Self {
+    pub const fn at(self, offset: usize) -> Self {
         Self(self.0 + offset)
     }
 }

@@ -59,7 +59,7 @@ impl Attributes {
         }
     }
 
-    pub(super) fn int(&self, name: &str) -> Result<Option<i64>> {
+    pub fn int(&self, name: &str) -> Result<Option<i64>> {
         match self.0.get(name) {
             None => Ok(None),
             Some(&Attribute::Int(value)) => Ok(Some(value)),
@@ -67,7 +67,7 @@ impl Attributes {
         }
     }
 
-    pub(super) fn float(&self, name: &str, default: f32) -> Result<f32> {
+    pub fn float(&self, name: &str, default: f32) -> Result<f32> {
         match self.0.get(name) {
             None => Ok(default),
             Some(&Attribute::Float(value)) if !value.is_nan() => Ok(value),
@@ -76,7 +76,7 @@ impl Attributes {
     }
 
     /// A count or a length. With no `default` the attribute is required.
-    pub(super) fn size(&self, name: &str, default: Option<i64>) -> Result<usize> {
+    pub fn size(&self, name: &str, default: Option<i64>) -> Result<usize> {
         let value =
             self.int(name)?.or(default).ok_or_else(|| Error::Invalid(format!("attribute {name} is missing")))?;
         usize::try_from(value).ok().filter(|&size| size > 0).ok_or_else(|| mismatch(name, "at least 1", value))
@@ -91,7 +91,7 @@ impl Attributes {
     }
 
     /// One of the `known` integers. A later schema may give another a meaning, so another is not malformed.
-    pub(super) fn int_among(&self, name: &str, default: i64, known: &[i64]) -> Result<i64> {
+    pub fn int_among(&self, name: &str, default: i64, known: &[i64]) -> Result<i64> {
         among(name, self.int(name)?.unwrap_or(default), known)
     }
 
@@ -103,7 +103,7 @@ impl Attributes {
         }
     }
 
-    pub(super) fn flag(&self, name: &str) -> Result<bool> {
+    pub fn flag(&self, name: &str) -> Result<bool> {
         Ok(self.int_among(name, 0, &[0, 1])? == 1)
     }
 

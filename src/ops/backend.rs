@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::gpu::{Device, Pointer};
 use crate::{cpu, gpu};
 
-pub(super) const MISPLACED: &str = "ONNX Runtime has placed a tensor on another device than the node";
+pub const MISPLACED: &str = "ONNX Runtime has placed a tensor on another device than the node";
 
 #[derive(Clone, Copy)]
 pub enum Target {

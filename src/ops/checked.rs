@@ -17,7 +17,12 @@ pub(super) enum Checked<'a> {
 
 /// Checks all that is known about `node`. A node that is both malformed and unsupported is `Invalid`.
 pub fn check(node: &Node, options: &Options) -> Result<()> {
-    analyse(node, options).map(drop).map_err(|error| error.within(node))
+    check_alone(node, options).map_err(|error| error.within(node))
+}
+
+/// Likewise, for a caller that names the node itself.
+pub fn check_alone(node: &Node, options: &Options) -> Result<()> {
+    analyse(node, options).map(drop)
 }
 
 /// Whether `node` is declined for an attribute value that no schema known to us has.

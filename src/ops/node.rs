@@ -16,6 +16,8 @@ pub enum Op {
 impl Op {
     pub const ALL: [Self; 3] = [Self::MatMulNBits, Self::QMoE, Self::MoE];
     pub const DOMAIN: &str = "com.microsoft";
+    /// The domain's only one.
+    pub const OPSET: i32 = 1;
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -85,10 +87,32 @@ pub enum Element {
     Float(Float),
     U8,
     I32,
+    I64,
     E8m0,
     E4m3,
     /// Any other type, by its number in ONNX.
     Other(u32),
+}
+
+impl Element {
+    /// By its number in ONNX's files.
+    pub const fn of_onnx(number: u32) -> Self {
+        match number {
+            1 => Self::Float(Float::F32),
+            2 => Self::U8,
+            6 => Self::I32,
+            7 => Self::I64,
+            10 => Self::Float(Float::F16),
+            16 => Self::Float(Float::Bf16),
+            17 => Self::E4m3,
+            _ => Self::Other(number),
+        }
+    }
+
+    /// Whether it is a type of lengths and indices.
+    pub const fn is_integer(self) -> bool {
+        matches!(self, Self::I32 | Self::I64)
+    }
 }
 
 impl fmt::Display for Element {
@@ -99,6 +123,7 @@ impl fmt::Display for Element {
             Self::Float(Float::Bf16) => f.write_str("bfloat16"),
             Self::U8 => f.write_str("uint8"),
             Self::I32 => f.write_str("int32"),
+            Self::I64 => f.write_str("int64"),
             Self::E8m0 => f.write_str("float8e8m0"),
             Self::E4m3 => f.write_str("float8e4m3fn"),
             Self::Other(number) => write!(f, "ONNX type {number}"),

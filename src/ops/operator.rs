@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::checked::analyse;
 use super::prepared::Prepared;
 use super::{Call, Input, Node, Options, Shape, Target, check};
 use crate::error::{Error, Result};
@@ -66,8 +65,7 @@ impl Operator {
     }
 
     fn repack(&self, node: &Node) -> Result<Prepared> {
-        let checked = analyse(node, &self.options)?.expect("weights that have bytes have shapes");
-        Prepared::new(&checked, self.target, &self.options.variants)
+        Prepared::of_node(node, &self.options, self.target)
     }
 
     fn snapshot(&self, call: &impl Call) -> Result<Arc<Snapshot>> {

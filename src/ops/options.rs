@@ -7,7 +7,7 @@ use crate::{cpu, gpu};
 /// What comes before an option's key in a session config entry.
 pub const SESSION_PREFIX: &str = "nibble.";
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Options {
     /// The byte order of experts whose node does not state it.
     pub(super) weights_layout: Option<Order>,
@@ -15,6 +15,24 @@ pub struct Options {
     pub(super) variants: Vec<String>,
     /// Which one the custom ops run on, in place of the CPU.
     pub intel_gpu: Option<usize>,
+    /// Whether the CUDA provider takes the rest of a decoder too; and then whether it fuses nodes, and replays runs.
+    pub all_operators: bool,
+    pub fusion: bool,
+    pub replay: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            weights_layout: None,
+            accuracy_level: None,
+            variants: Vec::new(),
+            intel_gpu: None,
+            all_operators: true,
+            fusion: true,
+            replay: true,
+        }
+    }
 }
 
 impl Options {
@@ -44,6 +62,11 @@ impl Options {
                 let index = value.strip_prefix("xpu:").and_then(|index| index.parse().ok());
                 self.intel_gpu = Some(index.ok_or_else(|| unknown(value, "xpu, xpu:N"))?);
             }
+            ("operators", "all" | "quantized") => self.all_operators = value == "all",
+            ("operators", _) => return Err(unknown(value, "all, quantized")),
+            ("fusion", "0" | "1") => self.fusion = value == "1",
+            ("replay", "0" | "1") => self.replay = value == "1",
+            ("fusion" | "replay", _) => return Err(unknown(value, "0, 1")),
             ("variant", _) => {
                 self.variants = value.split(',').map(|name| name.trim().to_owned()).collect();
                 // The CPU's names come first, so that a session which names only those never starts a GPU driver.
@@ -53,7 +76,7 @@ impl Options {
                 }
             }
             _ => {
-                let known = "weights_layout, accuracy_level, variant, device";
+                let known = "weights_layout, accuracy_level, variant, device, operators, fusion, replay";
                 return Err(Error::Invalid(format!("Nibble option '{key}' is unknown; known options: {known}")));
             }
         }

@@ -4,17 +4,18 @@
 use std::slice;
 
 use super::backend::{Backend, MISPLACED, Target};
-use super::checked::{Checked, count_rows, expect_routing};
+use super::checked::{Checked, analyse, count_rows, expect_routing};
 use super::node::Named;
 use super::shape::product;
 use super::summary::summarize;
-use super::{Element, Input, Op, Shape, self_check};
+use super::{Element, Input, Node, Op, Options, Shape, self_check};
 use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::gpu::Pointer;
 use crate::{cpu, gpu};
 
 /// A tensor of one run, in the host's memory or a device's.
+#[derive(Clone)]
 pub struct Tensor {
     pub element: Element,
     pub dims: Vec<usize>,
@@ -32,13 +33,13 @@ pub unsafe trait Call: cpu::Threads {
     fn activation(&self, index: usize) -> Result<Option<Tensor>>;
     /// Only for a weight that the runtime still holds.
     fn weight(&self, index: usize) -> Result<Option<Input<'_>>>;
-    fn output(&self, dims: &[usize]) -> Result<Tensor>;
+    fn output(&self, index: usize, dims: &[usize]) -> Result<Tensor>;
     fn stream(&self) -> Result<gpu::Stream>;
     fn is_verbose(&self) -> bool;
     fn log(&self, line: &str);
 }
 
-pub(super) struct Prepared {
+pub struct Prepared {
     backend: Backend,
     float: Float,
     input_width: usize,
@@ -49,60 +50,79 @@ pub(super) struct Prepared {
 }
 
 /// Activations whose shapes have been checked.
-struct Activations {
-    rows: usize,
+pub struct Activations {
+    pub rows: usize,
     x: Tensor,
     /// For a mixture: the logits, then any router weights.
     routing: Vec<Tensor>,
 }
 
+impl Activations {
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.x].into_iter().chain(&self.routing)
+    }
+}
+
 impl Prepared {
-    pub fn new(checked: &Checked, target: Target, forced: &[String]) -> Result<Self> {
+    /// `node` has the bytes of all its weights.
+    pub fn of_node(node: &Node, options: &Options, target: Target) -> Result<Self> {
+        Self::new(&analyse(node, options)?.expect("weights that have bytes have shapes"), target, &options.variants)
+    }
+
+    pub(super) fn new(checked: &Checked, target: Target, forced: &[String]) -> Result<Self> {
         if let Target::Gpu(device) = target {
             self_check::require(device)?;
         }
-        let backend = Backend::new(checked, target, forced)?;
+        Ok(Self::around(checked, Backend::new(checked, target, forced)?))
+    }
+
+    pub(super) fn around(checked: &Checked, backend: Backend) -> Self {
         let (float, input_width, output_width, experts) = match checked {
             Checked::Dense(problem, _) => (problem.float, problem.k, problem.n, 1),
             Checked::Moe(problem, ..) => (problem.float, problem.hidden, problem.hidden, problem.experts),
         };
         let summary = format!("{} bytes={}", summarize(checked), backend.weight_bytes());
-        Ok(Self { backend, float, input_width, output_width, experts, summary })
+        Self { backend, float, input_width, output_width, experts, summary }
     }
 
     pub fn run(&self, op: Op, call: &impl Call, log: Option<&dyn Fn(&str)>) -> Result<()> {
-        let activations = self.activations(op, call)?;
-        let Activations { rows, x, routing } = &activations;
-        let dims = [&x.dims[..x.dims.len() - 1], &[self.output_width]].concat();
+        let activations = self.activations(op, |index| call.activation(index))?;
+        let Activations { rows, x, .. } = &activations;
         let bytes = product("the output", &[*rows, self.output_width, self.float.bytes()])?;
-        let y = call.output(&dims)?;
+        let y = call.output(0, &self.output_for(&activations).1)?;
         if *rows == 0 {
             return Ok(());
         }
         if y.element != x.element || y.bytes != bytes {
             return Err(Error::Invalid(format!("output: expected {}, found {}", x.element, y.element)));
         }
-        if [x].into_iter().chain(routing).any(|input| input.on_host != y.on_host) {
+        if activations.tensors().any(|input| input.on_host != y.on_host) {
             return Err(Error::Runtime(MISPLACED.into()));
         }
-        if [x].into_iter().chain(routing).any(|input| input.overlaps(&y)) {
+        if activations.tensors().any(|input| input.overlaps(&y)) {
             return Err(Error::Invalid("the output shares memory with an input".into()));
         }
         // SAFETY: shapes, placement and overlap have just been checked.
         unsafe { self.launch(call, log, &activations, &y) }
     }
 
-    fn activations(&self, op: Op, call: &impl Call) -> Result<Activations> {
+    /// The output's type and sizes.
+    pub fn output_for(&self, Activations { x, .. }: &Activations) -> (Float, Vec<usize>) {
+        (self.float, [&x.dims[..x.dims.len() - 1], &[self.output_width]].concat())
+    }
+
+    /// Checks the tensors that `input` gives by their places in the node.
+    pub fn activations(&self, op: Op, input: impl Fn(usize) -> Result<Option<Tensor>>) -> Result<Activations> {
         let element = Element::Float(self.float);
         let describe =
             |tensor: &Tensor| Input { element: tensor.element, shape: Some(Shape::of(&tensor.dims)), bytes: None };
-        let x = call.activation(0)?.ok_or_else(|| Error::Invalid(format!("input {} is missing", op.inputs()[0])))?;
+        let x = input(0)?.ok_or_else(|| Error::Invalid(format!("input {} is missing", op.inputs()[0])))?;
         let named = Named { name: op.inputs()[0], input: &describe(&x) };
         named.expect_element(element)?;
         let rows = count_rows(named, self.input_width)?;
         let mut routing = Vec::new();
         for &index in &op.activations()[1..] {
-            if let Some(tensor) = call.activation(index)? {
+            if let Some(tensor) = input(index)? {
                 let named = Named { name: op.inputs()[index], input: &describe(&tensor) };
                 expect_routing(named, element, rows, self.experts)?;
                 routing.push(tensor);
@@ -120,8 +140,7 @@ impl Prepared {
         input: &Activations,
         y: &Tensor,
     ) -> Result<()> {
-        let &Activations { rows, ref x, ref routing } = input;
-        let inputs = [x].into_iter().chain(routing);
+        let (&Activations { rows, ref x, ref routing }, inputs) = (input, input.tensors());
         // SAFETY: the caller's promise and that of `Call`.
         unsafe {
             if y.on_host {
@@ -132,13 +151,20 @@ impl Prepared {
             let mut addresses = [x.address; 3];
             addresses.iter_mut().zip(inputs).for_each(|(address, input)| *address = input.address);
             let context = gpu::Context { stream: call.stream()?, log };
-            self.backend.enqueue(&context, rows, &addresses[..1 + routing.len()], y.address)
+            self.enqueue(&context, rows, &addresses[..1 + routing.len()], y.address)
         }
+    }
+
+    /// # Safety
+    /// `inputs` are the addresses of checked activations and `y` that of their output, on the back end's GPU.
+    pub unsafe fn enqueue(&self, context: &gpu::Context, rows: usize, inputs: &[Pointer], y: Pointer) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.backend.enqueue(context, rows, inputs, y) }
     }
 }
 
 impl Tensor {
-    fn overlaps(&self, other: &Self) -> bool {
+    pub fn overlaps(&self, other: &Self) -> bool {
         self.address.0 < other.address.0 + other.bytes && other.address.0 < self.address.0 + self.bytes
     }
 

@@ -56,11 +56,11 @@ unsafe impl Call for KernelContext {
         self.value(index)?.map(|value| unsafe { weight(self.api, value) }).transpose()
     }
 
-    fn output(&self, dims: &[usize]) -> Result<Tensor> {
+    fn output(&self, index: usize, dims: &[usize]) -> Result<Tensor> {
         let dims: Vec<_> = dims.iter().map(|&dim| dim as i64).collect();
         // SAFETY: the context is live.
         unsafe {
-            let value = fetch!(self.api, KernelContext_GetOutput(self.context, 0, dims.as_ptr(), dims.len()))?;
+            let value = fetch!(self.api, KernelContext_GetOutput(self.context, index, dims.as_ptr(), dims.len()))?;
             if value.is_null() {
                 return Err(Error::Invalid("the output is missing".into()));
             }

@@ -1,11 +1,13 @@
-//! The nodes of a graph, as a provider sees them before it claims any.
+//! Reads the runtime's graphs into our own.
 
+use std::collections::HashMap;
 use std::ptr;
 
 use super::value::{declared, weight};
 use super::{Api, call, fetch, sys, text};
+use crate::decoder::{Graph, Id, Node, Value};
 use crate::error::Result;
-use crate::ops::{Attribute, Attributes, Element, Input, Node, Op};
+use crate::ops::Attribute;
 
 /// Reads a list that the API gives through one function for its length and one for its elements.
 macro_rules! list {
@@ -18,70 +20,95 @@ macro_rules! list {
     }};
 }
 
-pub struct GraphNode {
+pub struct GraphReader<'a> {
     api: Api,
-    pub node: *const sys::OrtNode,
+    /// Asking for a constant's bytes may load it from its file, so otherwise only integers get theirs.
+    loads_weights: bool,
+    ids: HashMap<String, Id>,
+    pub graph: Graph<'a>,
+    /// The runtime's own, for each of the graph's.
+    pub nodes: Vec<*const sys::OrtNode>,
 }
 
-impl GraphNode {
-    /// The nodes of `graph` that no other provider has claimed.
+impl GraphReader<'_> {
+    pub fn new(api: Api, loads_weights: bool) -> Self {
+        Self { api, loads_weights, ids: HashMap::new(), graph: Graph::default(), nodes: Vec::new() }
+    }
+
+    /// Of the nodes that are taken or not `is_wanted`, only the wiring is read.
     ///
     /// # Safety
-    /// `graph` outlives the nodes.
-    pub unsafe fn unclaimed(api: Api, graph: *const sys::OrtGraph) -> Result<Vec<Self>> {
-        let mut nodes = Vec::new();
+    /// `graph` outlives the reader.
+    pub unsafe fn read(&mut self, graph: *const sys::OrtGraph, is_wanted: fn(&Node) -> bool) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            for node in list!(api, Graph_GetNumNodes, Graph_GetNodes, graph) {
-                if text(fetch!(api, Node_GetEpName(node))?).is_empty() {
-                    nodes.push(Self { api, node });
-                }
-            }
+            self.nodes = list!(self.api, Graph_GetNumNodes, Graph_GetNodes, graph);
+            self.graph.nodes =
+                self.nodes.clone().into_iter().map(|node| self.node(node, is_wanted)).collect::<Result<_>>()?;
         }
-        Ok(nodes)
+        Ok(())
     }
 
-    /// The opset in which the node's schema last changed.
-    pub fn since_version(&self) -> Result<i32> {
-        // SAFETY: the node is live.
-        unsafe { fetch!(self.api, Node_GetSinceVersion(self.node)) }
+    /// The inputs and the outputs of the node that the graph has been fused into.
+    ///
+    /// # Safety
+    /// `node` is live.
+    pub unsafe fn ends_of(&mut self, node: *const sys::OrtNode) -> Result<[Vec<Id>; 2]> {
+        // SAFETY: the caller's promise.
+        let Node { inputs, outputs, .. } = unsafe { self.node(node, |_| false) }?;
+        Ok([inputs, outputs].map(|ids| ids.into_iter().flatten().collect()))
     }
 
-    /// The node, if it is one of our operators.
-    pub fn read(&self) -> Result<Option<Node<'_>>> {
-        let Self { api, node } = *self;
+    unsafe fn node(&mut self, handle: *const sys::OrtNode, is_wanted: fn(&Node) -> bool) -> Result<Node> {
+        let api = self.api;
         // SAFETY: the node is live, and so is all that it leads to.
         unsafe {
-            let (domain, name) =
-                (text(fetch!(api, Node_GetDomain(node))?), text(fetch!(api, Node_GetOperatorType(node))?));
-            let Some(op) = Op::ALL.into_iter().find(|op| domain == Op::DOMAIN && name == op.name()) else {
-                return Ok(None);
+            let mut node = Node {
+                domain: text(fetch!(api, Node_GetDomain(handle))?),
+                kind: text(fetch!(api, Node_GetOperatorType(handle))?),
+                version: fetch!(api, Node_GetSinceVersion(handle))?,
+                name: text(fetch!(api, Node_GetName(handle))?),
+                is_taken: !text(fetch!(api, Node_GetEpName(handle))?).is_empty(),
+                ..Node::default()
             };
-            let mut attributes = Attributes::default();
-            for attribute in list!(api, Node_GetNumAttributes, Node_GetAttributes, node) {
-                attributes.0.insert(text(fetch!(api, OpAttr_GetName(attribute))?), self.attribute(attribute)?);
+            let in_full = !node.is_taken && is_wanted(&node);
+            let mut inputs = list!(api, Node_GetNumInputs, Node_GetInputs, handle);
+            inputs.extend(list!(api, Node_GetNumImplicitInputs, Node_GetImplicitInputs, handle));
+            let outputs = list!(api, Node_GetNumOutputs, Node_GetOutputs, handle);
+            node.inputs = inputs.into_iter().map(|input| self.value(input, in_full)).collect::<Result<_>>()?;
+            node.outputs = outputs.into_iter().map(|output| self.value(output, false)).collect::<Result<_>>()?;
+            if let [Some(first), ..] = node.outputs[..] {
+                node.output_name = self.graph.values[first].name.clone();
             }
-            let inputs = list!(api, Node_GetNumInputs, Node_GetInputs, node);
-            let inputs = inputs.into_iter().map(|input| (!input.is_null()).then(|| self.input(input)).transpose());
-            let output = match list!(api, Node_GetNumOutputs, Node_GetOutputs, node)[..] {
-                [output, ..] if !output.is_null() => text(fetch!(api, GetValueInfoName(output))?),
-                _ => String::new(),
-            };
-            let name = text(fetch!(api, Node_GetName(node))?);
-            Ok(Some(Node { op, name, output, attributes, inputs: inputs.collect::<Result<_>>()?, widened: false }))
+            if in_full {
+                for attribute in list!(api, Node_GetNumAttributes, Node_GetAttributes, handle) {
+                    node.attributes.0.insert(text(fetch!(api, OpAttr_GetName(attribute))?), self.attribute(attribute)?);
+                }
+            }
+            Ok(node)
         }
     }
 
-    unsafe fn input(&self, value: *const sys::OrtValueInfo) -> Result<Input<'_>> {
-        let api = self.api;
-        // SAFETY: `value` is this node's, and an initializer lives as long as the graph.
+    unsafe fn value(&mut self, handle: *const sys::OrtValueInfo, in_full: bool) -> Result<Option<Id>> {
+        if handle.is_null() {
+            return Ok(None);
+        }
+        let (api, values) = (self.api, &mut self.graph.values);
+        // SAFETY: the value is a live node's, and an initializer lives as long as the graph.
         unsafe {
-            let input = declared(api, fetch!(api, GetValueInfoTypeInfo(value))?)?;
-            // Only indices have values to check, and asking for a weight would load it.
-            if input.element == Element::I32 && fetch!(api, ValueInfo_IsConstantInitializer(value))? {
-                return weight(api, fetch!(api, ValueInfo_GetInitializerValue(value))?);
+            let id = *self.ids.entry(text(fetch!(api, GetValueInfoName(handle))?)).or_insert_with_key(|name| {
+                values.push(Value::named(name.clone()));
+                values.len() - 1
+            });
+            if in_full {
+                let value = &mut values[id];
+                value.known = declared(api, fetch!(api, GetValueInfoTypeInfo(handle))?)?;
+                value.is_constant = fetch!(api, ValueInfo_IsConstantInitializer(handle))?;
+                if value.is_constant && (self.loads_weights || value.known.element.is_integer()) {
+                    value.known = weight(api, fetch!(api, ValueInfo_GetInitializerValue(handle))?)?;
+                }
             }
-            Ok(input)
+            Ok(Some(id))
         }
     }
 

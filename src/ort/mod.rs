@@ -18,7 +18,7 @@ mod value;
 pub use api::{Api, Owned, array, c_string, contain, entry_point, text};
 pub(crate) use api::{call, fetch, function};
 pub use context::KernelContext;
-pub use graph::GraphNode;
+pub use graph::GraphReader;
 pub use kernel_info::KernelInfo;
 pub use logger::Logger;
 pub use object::{Exported, export, method, release, state, state_mut};

@@ -20,16 +20,7 @@ pub const fn onnx_type(float: Float) -> sys::ONNXTensorElementDataType {
 }
 
 fn element(number: sys::ONNXTensorElementDataType) -> Element {
-    match number {
-        sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT => Element::Float(Float::F32),
-        sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 => Element::Float(Float::F16),
-        sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16 => Element::Float(Float::Bf16),
-        sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 => Element::U8,
-        sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32 => Element::I32,
-        sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FN => Element::E4m3,
-        FLOAT8E8M0 => Element::E8m0,
-        _ => Element::Other(number),
-    }
+    if number == FLOAT8E8M0 { Element::E8m0 } else { Element::of_onnx(number) }
 }
 
 /// Where a tensor is and what it holds. Its address is not null unless it is empty.

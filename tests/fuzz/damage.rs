@@ -55,7 +55,7 @@ fn damage_input(dice: &mut Dice, input: &mut Input) {
     let axis = dice.within(0..dims.len().max(1));
     match dice.within(0..8) {
         0 => input.element = dice.pick(&FLOATS),
-        1 => input.element = dice.pick(&[Element::U8, Element::I32, Element::E8m0, Element::E4m3, Element::Other(7)]),
+        1 => input.element = dice.pick(&[Element::U8, Element::I32, Element::E8m0, Element::E4m3, Element::I64]),
         2 => dims.insert(axis, wild(dice, 1)),
         _ if dims.is_empty() => {}
         3 => drop(dims.remove(axis)),

@@ -75,7 +75,7 @@ fn size(element: Element, dims: &[usize]) -> Option<usize> {
         Element::Float(float) => float.bytes(),
         Element::U8 | Element::E8m0 | Element::E4m3 => 1,
         Element::I32 => 4,
-        Element::Other(_) => 8,
+        Element::I64 | Element::Other(_) => 8,
     };
     Some(dims.iter().fold(bytes, |bytes, &dim| bytes.saturating_mul(dim))).filter(|&bytes| bytes <= MOST_BYTES)
 }
@@ -105,7 +105,7 @@ fn ordinary_values(dice: &mut Dice, node: &Node, name: &str, element: Element, b
             };
             values.as_chunks_mut().0.fill_with(|| (dice.within(0..groups as usize) as u32).to_le_bytes());
         }
-        Element::U8 | Element::Other(_) => {}
+        Element::U8 | Element::I64 | Element::Other(_) => {}
     }
     values
 }
@@ -144,7 +144,7 @@ unsafe impl Call for Run<'_> {
         Ok(self.model.input(index))
     }
 
-    fn output(&self, dims: &[usize]) -> Result<Tensor> {
+    fn output(&self, _index: usize, dims: &[usize]) -> Result<Tensor> {
         let (element, mut output) = (self.model.element(), self.output.lock().unwrap());
         let bytes = size(element, dims).filter(|&bytes| output.try_reserve_exact(bytes).is_ok());
         let bytes = bytes.ok_or_else(|| Error::OutOfMemory("the runtime has no memory for the output".into()))?;

@@ -1,0 +1,114 @@
+//! Integer tensors and their arithmetic, on the host. It wraps around, as ONNX Runtime's does.
+
+use super::Arithmetic;
+use super::broadcast::Broadcast;
+use super::stated::{Stated, axis_of};
+use crate::decoder::step::Step;
+use crate::error::{Error, Result};
+use crate::ops::{Element, product};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Integers {
+    /// int32 or int64.
+    pub element: Element,
+    pub dims: Vec<usize>,
+    pub values: Vec<i64>,
+}
+
+impl Integers {
+    /// `count` zeros, or an error where the host has no room for them.
+    pub fn room<T: Clone + Default>(count: usize) -> Result<Vec<T>> {
+        let mut room = Vec::new();
+        room.try_reserve_exact(count).map_err(|_| Error::OutOfMemory(format!("out of memory for {count} integers")))?;
+        room.resize(count, T::default());
+        Ok(room)
+    }
+
+    /// `value` gets each index in order.
+    pub fn from_fn(element: Element, dims: Vec<usize>, value: impl Fn(usize) -> i64) -> Result<Self> {
+        let narrow = |value: i64| if element == Element::I32 { (value as i32).into() } else { value };
+        let mut values = Self::room(product("the output", &dims)?)?;
+        values.iter_mut().enumerate().for_each(|(index, slot)| *slot = narrow(value(index)));
+        Ok(Self { element, dims, values })
+    }
+
+    pub fn decode(element: Element, dims: Vec<usize>, bytes: &[u8]) -> Result<Self> {
+        Self::from_fn(element, dims, |index| match element {
+            Element::I32 => i32::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            _ => i64::from_le_bytes(bytes.as_chunks().0[index]),
+        })
+    }
+
+    pub fn encode(&self, element: Element) -> Result<Vec<u8>> {
+        let size = if element == Element::I32 { 4 } else { 8 };
+        let mut bytes = Self::room(self.values.len() * size)?;
+        bytes.chunks_mut(size).zip(&self.values).for_each(|(to, from)| to.copy_from_slice(&from.to_le_bytes()[..size]));
+        Ok(bytes)
+    }
+
+    /// Where `index` points among `count` things, if it does. A negative one counts from the end.
+    pub fn position(index: i64, count: usize) -> Option<usize> {
+        usize::try_from(if index < 0 { index + count as i64 } else { index }).ok().filter(|&position| position < count)
+    }
+}
+
+pub enum Operation {
+    Binary(Arithmetic),
+    Cast(Element),
+    Sum { keeps_dims: bool, needs_axes: bool },
+}
+
+pub fn check_sum(node: &Stated) -> Result<super::Operation> {
+    node.integer(0)?;
+    let (keeps_dims, needs_axes) = (node.int("keepdims", 1)? != 0, node.int("noop_with_empty_axes", 0)? != 0);
+    Ok(super::Operation::Integer(Operation::Sum { keeps_dims, needs_axes }))
+}
+
+impl Operation {
+    pub fn plan(&self, step: &mut Step) -> Result<()> {
+        let input = step.integers(0)?;
+        let output = match *self {
+            Self::Cast(to) => Integers::from_fn(to, input.dims.clone(), |index| input.values[index])?,
+            Self::Binary(arithmetic) => binary(arithmetic, &input, &*step.integers(1)?)?,
+            Self::Sum { keeps_dims, needs_axes } => {
+                let axes = step.integers(1).ok();
+                let axes = axes.as_ref().map_or(&[][..], |axes| &axes.values);
+                let mut is_summed = vec![axes.is_empty() && !needs_axes; input.dims.len()];
+                for &axis in axes {
+                    is_summed[axis_of(axis, input.dims.len())?] = true;
+                }
+                sum(&input, &is_summed, keeps_dims)?
+            }
+        };
+        step.output_integers(output)
+    }
+}
+
+fn binary(arithmetic: Arithmetic, left: &Integers, right: &Integers) -> Result<Integers> {
+    let apply = match arithmetic {
+        Arithmetic::Add => i64::wrapping_add,
+        Arithmetic::Sub => i64::wrapping_sub,
+        Arithmetic::Mul => i64::wrapping_mul,
+    };
+    let broadcast = Broadcast::of([&left.dims, &right.dims])?;
+    Integers::from_fn(left.element, broadcast.dims.clone(), |index| {
+        let [from_left, from_right] = broadcast.sources(index);
+        apply(left.values[from_left], right.values[from_right])
+    })
+}
+
+fn sum(input: &Integers, is_summed: &[bool], keeps_dims: bool) -> Result<Integers> {
+    let axes = || input.dims.iter().copied().zip(is_summed.iter().copied());
+    let kept = Vec::from_iter(axes().map(|(size, is_summed)| if is_summed { 1 } else { size }));
+    let mut totals = Integers::room::<i64>(product("the output", &kept)?)?;
+    let broadcast = Broadcast::of([&input.dims, &kept])?;
+    // An attention mask is long, and its rows each go to one total.
+    let run = broadcast.axes.last().filter(|axis| axis.strides[1] == 0).map_or(1, |axis| axis.size);
+    for (index, values) in input.values.chunks(run).enumerate() {
+        let total = &mut totals[broadcast.sources(index * run)[1]];
+        *total = values.iter().fold(*total, |total, &value| total.wrapping_add(value));
+    }
+    let dims =
+        if keeps_dims { kept } else { axes().filter(|(_, is_summed)| !is_summed).map(|(size, _)| size).collect() };
+    Integers::from_fn(input.element, dims, |index| totals[index])
+}

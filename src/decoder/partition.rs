@@ -1,0 +1,62 @@
+//! Divides a graph into the regions that run whole.
+
+use std::collections::BTreeMap;
+
+use super::graph::Graph;
+use super::ops;
+use super::task::Task;
+use crate::error::Error;
+use crate::ops::Options;
+
+/// Nodes are indices into [`Graph::nodes`].
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Claims {
+    pub regions: Vec<Vec<usize>>,
+    /// Why each other node is left to another provider. Quantized ones are in neither list: they may run alone.
+    pub declined: Vec<String>,
+}
+
+/// Without `fallback`, no other provider may take what we leave.
+pub fn partition(graph: &Graph, options: &Options, fallback: bool) -> Claims {
+    let mut claims = Claims::default();
+    let is_quantized = |index: usize| graph.nodes[index].quantized_op().is_some();
+    let mut fits = vec![false; graph.nodes.len()];
+    for index in (0..fits.len()).filter(|&index| !graph.nodes[index].is_taken) {
+        match Task::new(graph, index, options) {
+            Ok(_) => fits[index] = true,
+            Err(_) if is_quantized(index) => {}
+            Err(Error::Unsupported(reason)) => claims.declined.push(reason),
+            // It fails as its region is compiled, since the runtime drops an error that is raised here.
+            Err(_) => fits[index] = true,
+        }
+    }
+    for region in stages(graph, &fits) {
+        if region.iter().all(|&index| is_quantized(index)) {
+            continue;
+        }
+        let is_worth_copies = region.iter().any(|&index| ops::is_heavy(&graph.nodes[index]));
+        if is_worth_copies || !fallback || region.len() == graph.nodes.len() {
+            claims.regions.push(region);
+        } else {
+            let reason = "no attention or quantized node would run with it, so copies would cost more than it saves";
+            claims.declined.extend(region.iter().map(|&index| format!("{}: {reason}", graph.nodes[index])));
+        }
+    }
+    claims
+}
+
+/// Groups the nodes that fit by how often a path to them has left such nodes. No path leaves a group and comes back.
+fn stages(graph: &Graph, fits: &[bool]) -> impl Iterator<Item = Vec<usize>> {
+    // Each value's stage, and whether its maker fits.
+    let mut made = vec![(0, false); graph.values.len()];
+    let mut stages = BTreeMap::<usize, Vec<usize>>::new();
+    for (index, node) in graph.nodes.iter().enumerate() {
+        let after = |&id: &usize| made[id].0 + usize::from(made[id].1 && !fits[index]);
+        let stage = node.inputs.iter().flatten().map(after).max().unwrap_or(0);
+        node.outputs.iter().flatten().for_each(|&id| made[id] = (stage, fits[index]));
+        if fits[index] {
+            stages.entry(stage).or_default().push(index);
+        }
+    }
+    stages.into_values()
+}

@@ -1,0 +1,47 @@
+//! Launches that the device takes in one call: a CUDA graph.
+
+use super::{Device, Stream, lock};
+use crate::error::Result;
+
+pub struct Recording {
+    device: &'static Device,
+    handle: usize,
+}
+
+impl Recording {
+    /// Records what `enqueue` puts on the stream that it is given, and runs none of it.
+    ///
+    /// That is not the device's own stream, where other threads' launches would be recorded too. Scratch that is leased
+    /// on it is therefore used by recordings alone, which the device's stream keeps apart.
+    pub fn of(device: &'static Device, enqueue: impl FnOnce(Stream) -> Result<()>) -> Result<Self> {
+        let (library, mut turn) = (device.library.decoder()?, lock(&device.recorder));
+        let stream = device.stream_in(&mut turn)?;
+        let (queue, mut handle) = (device.queue(stream), 0);
+        // SAFETY: the stream is ours, and the lock keeps other threads off it.
+        device.library.check(unsafe { (library.record_begin)(queue) })?;
+        let enqueued = enqueue(stream);
+        // SAFETY: likewise; it writes only `handle`.
+        let ended = device.library.check(unsafe { (library.record_end)(queue, &mut handle) });
+        let recording = ended.map(|()| Self { device, handle });
+        enqueued.and(recording)
+    }
+
+    /// Enqueues it on the device's stream.
+    ///
+    /// # Safety
+    /// All that the launches use is still there.
+    pub unsafe fn replay(&self) -> Result<()> {
+        let Self { device, handle } = *self;
+        // SAFETY: the caller's promise.
+        device.library.check(unsafe { (device.library.decoder()?.replay)(device.queue(device.stream()?), handle) })
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        if let Ok(library) = self.device.library.decoder() {
+            // SAFETY: the handle is ours. This fails only once the device or the process is going down.
+            unsafe { (library.record_destroy)(self.device.index() as i32, self.handle) };
+        }
+    }
+}
