@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from onnxruntime import InferenceSession
+from onnxruntime import InferenceSession, OrtValue
 
 from .errors import ModelError
 from .folder import Folder
+from .memory import LogitsReader, places
 from .state import CarriedState, SharedCache
 
 Logits = NDArray[np.float32]
@@ -19,7 +20,11 @@ _INTEGERS = {"tensor(int32)": np.int32, "tensor(int64)": np.int64}
 
 
 class Decoder:
-    """One sequence in progress. Its caches double when they are full."""
+    """One sequence in progress. Its caches double when they are full.
+
+    On an NVIDIA GPU the caches and the logits stay there, at the same addresses from step to step, which lets the
+    provider replay a step.
+    """
 
     def __init__(self, session: InferenceSession, folder: Folder) -> None:
         self.folder = folder
@@ -28,6 +33,11 @@ class Decoder:
         known = {*folder.token_inputs.values(), *(names.past for names in folder.states)}
         if unknown := sorted(self._declared.keys() - known):
             raise ModelError(f"{folder.graph} has inputs that Nibble cannot fill: {', '.join(unknown)}")
+        outputs = {value.name: value for value in session.get_outputs()}
+        if folder.logits_output not in outputs:
+            raise ModelError(f"{folder.graph} has no output {folder.logits_output}")
+        self.places = places(session)
+        self._reader = LogitsReader(session, outputs[folder.logits_output], self.places[folder.logits_output])
         self._start()
 
     def _start(self) -> None:
@@ -38,14 +48,20 @@ class Decoder:
         self._carried: list[CarriedState] = []
         for names in self.folder.states:
             if declared := self._declared.get(names.past):
+                place = self.places[names.past]
                 if names.is_cache and self.folder.shares_cache:
-                    self._caches.append(SharedCache(self._binding, declared, names, self.folder))
+                    self._caches.append(SharedCache(self._binding, declared, place, names, self.folder))
                 else:
-                    self._carried.append(CarriedState(self._binding, declared, names, self.folder))
+                    self._carried.append(CarriedState(self._binding, declared, place, names, self.folder))
         # The binding lists its outputs in the order in which they were first bound.
-        self._binding.bind_output(self.folder.logits_output)
+        self._bind_logits(0)
         for state in self._carried:
             state.bind()
+
+    def _bind_logits(self, tokens: int) -> None:
+        """The next run allocates them, and later runs of as many tokens write to the same place."""
+        self._binding.bind_output(self.folder.logits_output, *self.places[self.folder.logits_output])
+        self._tokens_per_logits = tokens
 
     @property
     def length(self) -> int:
@@ -62,30 +78,41 @@ class Decoder:
 
     def feed(self, tokens: Sequence[int]) -> Logits:
         """Appends `tokens` and returns the logits for the token after them."""
-        if not tokens:
+        self._make_room(len(tokens))
+        for start in range(0, len(tokens), _TOKENS_PER_RUN):
+            logits = self._run(tokens[start : start + _TOKENS_PER_RUN], 1)
+        return logits.reshape(-1)
+
+    def feed_each(self, tokens: Sequence[int]) -> Logits:
+        """Appends `tokens` in one run and returns the logits after each. The graph must give them all."""
+        self._make_room(len(tokens))
+        return self._run(tokens, len(tokens))
+
+    def _make_room(self, count: int) -> None:
+        if not count:
             raise ModelError("the prompt is empty")
-        needed = self.length + len(tokens)
+        needed = self.length + count
         if needed > self.folder.context_length:
             raise ModelError(f"{needed} tokens do not fit the model's context of {self.folder.context_length}")
         if needed > self.capacity:
-            self.capacity = min(max(needed, 2 * self.capacity, _FIRST_CAPACITY), self.folder.context_length)
+            capacity = min(max(needed, 2 * self.capacity, _FIRST_CAPACITY), self.folder.context_length)
             for cache in self._caches:
-                cache.reserve(self.capacity)
-        for start in range(0, len(tokens), _TOKENS_PER_RUN):
-            logits = self._run(tokens[start : start + _TOKENS_PER_RUN])
-        return logits
+                cache.reserve(capacity)
+            self.capacity = capacity
 
-    def _run(self, tokens: Sequence[int]) -> Logits:
+    def _run(self, tokens: Sequence[int], rows: int) -> Logits:
         self._bind_tokens(tokens)
-        self._binding.bind_output(self.folder.logits_output)
+        if len(tokens) != self._tokens_per_logits:
+            self._bind_logits(len(tokens))
         self._session.run_with_iobinding(self._binding)
         self._binding.synchronize_outputs()
-        logits, *presents = self._binding.get_outputs()
-        for state, present in zip(self._carried, presents, strict=False):
-            state.value = present
+        outputs = self._binding.get_outputs_as_ortvaluevector()  # `get_outputs` would wrap every cache too.
+        for index, state in enumerate(self._carried, 1):
+            state.value = OrtValue(outputs[index])
+        for state in self._carried:
             state.bind()
         self.tokens += tokens
-        return np.array(logits.numpy()[0, -1], np.float32)
+        return self._reader.last_rows(OrtValue(outputs[0]), rows)
 
     def _bind_tokens(self, tokens: Sequence[int]) -> None:
         end = self.length + len(tokens)

@@ -1,59 +1,55 @@
-"""What a decoder carries from one step to the next.
-
-It is all in host memory, which is right only while attention runs on the CPU: ONNX Runtime would copy an input to
-another device once, when it is bound.
-"""
+"""What a decoder carries from one step to the next, each tensor in the memory of the node that reads it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from onnxruntime import IOBinding, NodeArg, OrtValue
 
 from .errors import ModelError
 from .folder import Folder, StateNames
-
-_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
-
-
-def _zeros(declared: NodeArg, shape: Sequence[int]) -> NDArray[Any]:
-    if declared.type not in _TYPES:
-        raise ModelError(f"the model's input {declared.name} is a {declared.type}; only f32 and f16 models can be run")
-    return np.zeros(shape, _TYPES[declared.type])
+from .memory import Place, float_type, onnx_type
 
 
 class SharedCache:
     """Keys or values whose past and present are one buffer, so that a step writes only its own position."""
 
-    def __init__(self, binding: IOBinding, declared: NodeArg, names: StateNames, folder: Folder) -> None:
-        self._binding, self._declared, self._names = binding, declared, names
-        self._buffer = _zeros(declared, (1, folder.kv_heads, 0, folder.head_size))
+    def __init__(self, binding: IOBinding, declared: NodeArg, place: Place, names: StateNames, folder: Folder) -> None:
+        self._binding, self._place, self._names, self._folder = binding, place, names, folder
+        self._dtype = float_type(declared)
+        self._bytes: OrtValue | None = None
+        self._positions = 0
         self.can_rewind = names.window is None
 
     def reserve(self, capacity: int) -> None:
-        """Keeps the contents. A sliding window has one size."""
-        _, heads, held, head_size = self._buffer.shape
-        buffer = _zeros(self._declared, (1, heads, self._names.window or capacity, head_size))
-        buffer[:, :, :held] = self._buffer
-        value = OrtValue.ortvalue_from_numpy(buffer)  # A view: `_buffer` keeps the memory alive.
-        self._binding.bind_ortvalue_input(self._names.past, value)
-        self._binding.bind_ortvalue_output(self._names.present, value)
-        self._buffer = buffer
+        """Keeps the contents, which pass through the host. A sliding window has one size."""
+        positions = self._names.window or capacity
+        if positions <= self._positions:
+            return
+        heads, head_size = self._folder.kv_heads, self._folder.head_size
+        # Bytes, because ONNX Runtime's Python layer does not convert bfloat16.
+        grown = np.zeros((heads, positions, head_size * self._dtype.itemsize), np.uint8)
+        if self._bytes is not None:
+            grown[:, : self._positions] = self._bytes.numpy()
+        self._bytes, self._positions = OrtValue.ortvalue_from_numpy(grown, *self._place), positions
+        tensor = onnx_type(self._dtype), (1, heads, positions, head_size), self._bytes.data_ptr()
+        self._binding.bind_input(self._names.past, *self._place, *tensor)
+        self._binding.bind_output(self._names.present, *self._place, *tensor)
 
 
 class CarriedState:
     """A tensor that each step makes anew, such as a recurrent layer's state."""
 
-    def __init__(self, binding: IOBinding, declared: NodeArg, names: StateNames, folder: Folder) -> None:
-        self._binding, self.names = binding, names
-        shape = (
+    def __init__(self, binding: IOBinding, declared: NodeArg, place: Place, names: StateNames, folder: Folder) -> None:
+        self._binding, self._place, self.names = binding, place, names
+        shape: Sequence[int] = (
             [1, folder.kv_heads, names.window or 0, folder.head_size] if names.is_cache else [1, *declared.shape[1:]]
         )
         if not all(isinstance(size, int) for size in shape):
             raise ModelError(f"the size of the model's input {declared.name} is unknown: {declared.shape}")
-        self.value = OrtValue.ortvalue_from_numpy(_zeros(declared, shape))
+        dtype = float_type(declared)
+        zeros = np.zeros(shape, f"u{dtype.itemsize}")
+        self.value = OrtValue.ortvalue_from_numpy_with_onnx_type(zeros, onnx_type(dtype))
 
     def bind(self) -> None:
         self._binding.bind_ortvalue_input(self.names.past, self.value)
-        self._binding.bind_output(self.names.present)
+        self._binding.bind_output(self.names.present, *self._place)

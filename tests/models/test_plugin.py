@@ -32,11 +32,10 @@ def test_the_decoder_matches_transformers(exported, target):
     limit = 1e-2 if target.on_gpu else tiny.TOLERANCE  # A GPU multiplies f32 with a 10-bit mantissa.
     error = worst_row_error(all_logits(exported, tiny.TOKENS, open_session), expected)
     assert error < limit, f"one run: row error {error:.1e}"
-    if str(target) != "cuda-custom_op":  # There attention runs on the GPU, and Decoder's cache is on the host.
-        decoder = Decoder(open_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
-        steps = [decoder.feed(tiny.TOKENS[:5]), *(decoder.feed([token]) for token in tiny.TOKENS[5:])]
-        error = worst_row_error(np.array(steps), expected[4:])
-        assert error < limit, f"step by step: row error {error:.1e}"
+    decoder = Decoder(open_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
+    steps = [decoder.feed(tiny.TOKENS[:5]), *(decoder.feed([token]) for token in tiny.TOKENS[5:])]
+    error = worst_row_error(np.array(steps), expected[4:])
+    assert error < limit, f"step by step: row error {error:.1e}"
 
 
 @pytest.mark.targets("cpu-custom_op", "cuda-custom_op")
