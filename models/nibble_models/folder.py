@@ -44,6 +44,7 @@ class Folder:
 
     path: Path
     graph: Path
+    whole_graph: Path  # The same, or one that gives the logits of every position where `graph` gives the last.
     layers: int
     kv_heads: int
     head_size: int
@@ -61,9 +62,11 @@ class Folder:
         model = config.section("model")
         decoder = model.section("decoder").with_defaults(inputs={}, outputs={})
         inputs, outputs = decoder.section("inputs"), decoder.section("outputs")
+        whole_graph = path / _name(decoder, "filename", GRAPH_FILE)
         return cls(
             path,
-            graph=path / (LAST_LOGITS_GRAPH_FILE if is_ours else _name(decoder, "filename", GRAPH_FILE)),
+            graph=path / LAST_LOGITS_GRAPH_FILE if is_ours else whole_graph,
+            whole_graph=whole_graph,
             layers=decoder.count("num_hidden_layers"),
             kv_heads=decoder.count("num_key_value_heads"),
             head_size=decoder.count("head_size"),

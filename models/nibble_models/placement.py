@@ -1,6 +1,7 @@
 """Says where a session's nodes run, from ONNX Runtime's own record."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from onnxruntime import InferenceSession
 
@@ -19,3 +20,14 @@ def describe_nodes(session: InferenceSession) -> str:
         if subgraph.ep_name in get_ep_names():
             ours.update(operators)
     return ", ".join(f"{ours[op]} of {everywhere[op]} {op}" for op in _OPERATORS if everywhere[op])
+
+
+def nodes_elsewhere(session: InferenceSession) -> Counter[str]:
+    """How many nodes of each type run on providers other than Nibble's."""
+    others = [part for part in session.get_provider_graph_assignment_info() if part.ep_name not in get_ep_names()]
+    return Counter(node.op_type for part in others for node in part.get_nodes())
+
+
+def describe_counts(counts: Mapping[str, int]) -> str:
+    """For example "24 Split, 2 Clip", or "none"."""
+    return ", ".join(f"{count} {op}" for op, count in Counter(counts).most_common()) or "none"

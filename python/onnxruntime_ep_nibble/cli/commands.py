@@ -10,11 +10,12 @@ from .bench_cpu import bench_growth, bench_model
 from .devices import devices
 from .export import export
 from .inspect import inspect
+from .perplexity import perplexity
 from .run import run
 
 
 @click.group(
-    commands=[run, export, inspect, bench, bench_model, bench_growth, devices],
+    commands=[run, export, inspect, perplexity, bench, bench_model, bench_growth, devices],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="onnxruntime-ep-nibble")

@@ -2,35 +2,21 @@
 
 import time
 
-import onnxruntime
-
 from nibble_models.chat import Chat, Message
 from nibble_models.errors import ModelError
-from nibble_models.external import read_graph
-from nibble_models.folder import Folder
 from nibble_models.generate import Decoder, generate
-from nibble_models.hub import find_export
-from nibble_models.placement import describe_nodes
 from nibble_models.sampling import Sampler
 
-from .. import _choose, session
+from .opening import find_folder, open_graph
 from .shared import report
 
 
 class Conversation:
     def __init__(self, model: str, device: str, options: dict[str, str], system: str | None) -> None:
-        # Fatal messages only: errors arrive as exceptions, and ONNX Runtime would warn on every run of the nodes that
-        # it keeps, which the count below covers.
-        onnxruntime.set_default_logger_severity(4)
-        _, chosen = _choose(device)  # Before any download.
-        folder = Folder.open(find_export(model))
+        folder = find_folder(model, device)
         self._chat = Chat(folder.path)
         self._history: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-        read_graph(folder.graph)
-        loaded = session(folder.graph, device, **options)
-        self._decoder = Decoder(loaded, folder)
-        report(f"Device: {chosen.ep_metadata['name']} ({chosen.ep_name})")
-        report(f"Nodes on Nibble: {describe_nodes(loaded) or 'none'}\n")
+        self._decoder = Decoder(open_graph(folder.graph, device, options), folder)
 
     def answer(self, message: str, sampler: Sampler, limit: int) -> None:
         try:
