@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 
+from onnxruntime_ep_nibble.harness import driver
 from onnxruntime_ep_nibble.harness.graph import Graph
 from onnxruntime_ep_nibble.harness.layers import F16, Dense, Experts
 
@@ -51,33 +52,15 @@ def host_leaving(spare_bytes):
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-class Driver:
-    """The CUDA driver's own account of device 0."""
-
-    def __init__(self):
-        self._library = ctypes.CDLL("libcuda.so.1")
-        context = ctypes.c_void_p()
-        self._call("cuInit", 0)
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
-        self._call("cuCtxSetCurrent", context)
-
-    def _call(self, name, *arguments):
-        status = getattr(self._library, name)(*arguments)
-        assert status == 0, f"{name} returned {status}"
-
-    def free_bytes(self):
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
-        self._call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-        return free.value
-
+class Driver(driver.Driver):
     @contextlib.contextmanager
     def leaving(self, spare_bytes):
         pointer = ctypes.c_uint64()
-        self._call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(self.free_bytes() - spare_bytes))
+        self.call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(self.free_bytes() - spare_bytes))
         try:
             yield
         finally:
-            self._call("cuMemFree_v2", pointer)
+            self.call("cuMemFree_v2", pointer)
 
 
 def mock_capacity(size):

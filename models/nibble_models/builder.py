@@ -23,7 +23,7 @@ def write_decoder(model: Weights, folder: Path, native_mxfp4: bool) -> None:
         whole = _Builder(Graph(weights_file), settings)
         head = store_matrix(whole.graph, "/lm_head", model.head())
         whole.embed(model.embedding(), head)
-        shared = whole.attention_lengths() + whole.rotary_tables()
+        shared = attention_lengths(whole.graph) + whole.rotary_tables()
         with tqdm(range(settings.layers), "Exporting", unit="layer", disable=None, leave=False) as layers:
             for index in layers:
                 whole.attention(index, model.attention(index), shared)
@@ -38,6 +38,17 @@ def write_decoder(model: Weights, folder: Path, native_mxfp4: bool) -> None:
     whole.graph.save(folder / GRAPH_FILE)
 
 
+def attention_lengths(graph: Graph) -> list[str]:
+    """What GroupQueryAttention takes in place of a mask: each row's last position, and the longest length."""
+    name = "/model/attention_mask"
+    mask = graph.input("attention_mask", TensorProto.INT64, ["batch_size", "total_sequence_length"])
+    ones, one = graph.constant([1], np.int64), graph.constant(1, np.int64)
+    lengths = graph.node("ReduceSum", f"{name}/ReduceSum", [mask, ones], keepdims=0)
+    last = graph.node("Sub", f"{name}/Sub", [lengths, ones])
+    total = graph.node("Gather", f"{name}/Gather", [graph.node("Shape", f"{name}/Shape", [mask]), one], axis=0)
+    return [graph.node("Cast", f"{value}/Cast", [value], to=TensorProto.INT32) for value in (last, total)]
+
+
 class _Builder:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph = graph
@@ -45,16 +56,6 @@ class _Builder:
         # The residual stream, and a block's output that the next norm is to add to it.
         self._residual = ""
         self._update: str | None = None
-
-    def attention_lengths(self) -> list[str]:
-        """What GroupQueryAttention takes in place of a mask: each row's last position, and the longest length."""
-        graph, name = self.graph, "/model/attention_mask"
-        mask = graph.input("attention_mask", TensorProto.INT64, ["batch_size", "total_sequence_length"])
-        ones, one = graph.constant([1], np.int64), graph.constant(1, np.int64)
-        lengths = graph.node("ReduceSum", f"{name}/ReduceSum", [mask, ones], keepdims=0)
-        last = graph.node("Sub", f"{name}/Sub", [lengths, ones])
-        total = graph.node("Gather", f"{name}/Gather", [graph.node("Shape", f"{name}/Shape", [mask]), one], axis=0)
-        return [graph.node("Cast", f"{value}/Cast", [value], to=TensorProto.INT32) for value in (last, total)]
 
     def rotary_tables(self) -> list[str]:
         return [self.graph.weight(f"{name}_cache", table) for name, table in self._settings.rotary.tables().items()]

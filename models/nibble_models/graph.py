@@ -35,6 +35,13 @@ class Graph:
         """The weight that `np.stack(arrays)` would be, without a second copy in memory."""
         return self._append(name, (len(arrays), *arrays[0].shape), arrays)
 
+    def repeat(self, name: str, weight: str) -> str:
+        """Another weight, which the bytes of `weight` serve in the file."""
+        tensor = self._initializers[name] = TensorProto()
+        tensor.CopyFrom(self._initializers[weight])
+        tensor.name = name
+        return name
+
     def _append(self, name: str, shape: Sequence[int], parts: Sequence[NDArray[Any]]) -> str:
         """Writes to the weights file, from a page boundary so that it can be mapped."""
         self._file.write(bytes(-self._file.tell() % _PAGE))

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from ..bench.peers import PEERS
-from .shared import report
+from .shared import plugin_options, report
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -51,6 +52,9 @@ tiny_option = click.option("--tiny", is_flag=True, help="Shrink the workloads, t
 @click.option("--save", type=_FILE, help="Append each figure to this file, as a line of JSON.")
 @click.option("--load", type=_FILE, multiple=True, help="Show saved figures, and time nothing.")
 @click.option("--plot", type=_FILE, default="nibble-bench.png", help="Where the plot goes: .png, .svg or .pdf.")
+@click.option("--decoder", is_flag=True, help="Time a whole decoder of gpt-oss-20b's shape on an NVIDIA GPU.")
+@click.option("--decode-steps", type=click.IntRange(1), help="With --decoder, watch memory this long. Default: 10000.")
+@plugin_options
 def bench(
     model: str | None,
     device: str,
@@ -63,12 +67,24 @@ def bench(
     save: Path | None,
     load: tuple[Path, ...],
     plot: Path,
+    decoder: bool,
+    decode_steps: int | None,
+    options: dict[str, str],
 ) -> None:
     """Time Nibble beside its peers, as a table and a plot.
 
     With MODEL, which is as for `nibble inspect`, the workloads have the shapes of its nodes. Repeat
     --peer, --group, --tokens or --load to give several.
     """
+    if decoder:
+        _refuse("does not go with --decoder", "model", "groups", "only", "tokens", "save", "load", "plot")
+        if device not in ("auto", "cuda"):
+            raise click.UsageError(f"--decoder runs on cuda, and not on --device {device}")
+        from ..bench.decoder import compare
+
+        compare(peers, options | ({"variant": variant} if variant else {}), tiny, decode_steps)
+        return
+    _refuse("needs --decoder", "decode_steps", "options")
     from ..bench import contest, figures, table, workloads
     from ..bench.plot import check_path, draw
 
@@ -94,3 +110,10 @@ def bench(
     report(f"The plot is in {plot}")
     if results.failures:
         raise RuntimeError(f"{results.failures} of Nibble's runs failed")
+
+
+def _refuse(why: str, *names: str) -> None:
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        if parameter.name in names and context.get_parameter_source(parameter.name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{parameter.get_error_hint(context)} {why}")
