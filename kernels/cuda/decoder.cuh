@@ -1,6 +1,7 @@
 // The launches of a decoder's other operators; their headers say what each computes.
 #pragma once
 
+#include "nibble_attention.h"
 #include "nibble_decoder.h"
 #include "simt.cuh"
 
@@ -9,6 +10,7 @@ namespace nibble {
 cudaError_t launch_map(const NibbleMap& map, const Target& target);
 cudaError_t launch_norm(const NibbleNorm& norm, const Target& target);
 cudaError_t launch_gather(const NibbleGather& gather, const Target& target);
+cudaError_t launch_attention(const NibbleAttention& attention, const Target& target);
 
 // Calls `work` with an element type as a compile-time constant.
 template <class Work>

@@ -145,6 +145,10 @@ NibbleStatus nibble_gather(NibbleQueue queue, const NibbleGather* gather) {
   return on_queue("gathering rows", queue, [&](Target target) { return launch_gather(*gather, target); });
 }
 
+NibbleStatus nibble_attention(NibbleQueue queue, const NibbleAttention* attention) {
+  return on_queue("attending", queue, [&](Target target) { return launch_attention(*attention, target); });
+}
+
 NibbleStatus nibble_record_begin(NibbleQueue queue) {
   return on_queue("starting a CUDA graph", queue, begin_recording);
 }

@@ -5,6 +5,8 @@
 #include "simt.h"
 
 // Only after their stand-in for CUDA.
+#include "../../kernels/cuda/attention.cu"
+#include "../../kernels/cuda/attention_cache.cu"
 #include "../../kernels/cuda/gather.cu"
 #include "../../kernels/cuda/map.cu"
 #include "../../kernels/cuda/norm.cu"
@@ -39,6 +41,20 @@ inline void check_gather(const NibbleGather& gather) {
   REQUIRE(gather.bits == 2 || gather.bits == 4 || gather.bits == 8);
   REQUIRE(gather.line >= 1 && gather.width % gather.line == 0);
   REQUIRE(gather.block >= 16 && (gather.block & (gather.block - 1)) == 0);
+}
+
+inline void check_attention(const NibbleAttention& a) {
+  REQUIRE(is_type(a.type) && a.batch >= 1 && a.tokens >= 1 && int64_t{a.tokens} * a.heads <= NIBBLE_MOST_POSITIONS);
+  REQUIRE(a.kv_heads >= 1 && a.heads >= a.kv_heads && a.heads % a.kv_heads == 0);
+  REQUIRE(a.head_size >= 8 && a.head_size <= NIBBLE_MOST_HEAD_SIZE && a.head_size % 8 == 0);
+  REQUIRE(a.rotary_size >= 0 && a.rotary_size <= a.head_size && a.rotary_size % 16 == 0);
+  REQUIRE(a.capacity >= 1 && a.capacity <= NIBBLE_MOST_POSITIONS && a.past_capacity <= a.capacity);
+  REQUIRE(a.past_capacity == a.capacity || (a.past_key != a.present_key && a.past_value != a.present_value));
+  REQUIRE(a.present_key != a.present_value && a.present_key != a.past_value && a.present_value != a.past_key);
+  REQUIRE(a.window >= 1 && a.window <= NIBBLE_MOST_POSITIONS);
+  REQUIRE(!a.window_cache || (a.past_capacity == a.capacity && a.capacity >= a.window));
+  REQUIRE((a.query_gain != nullptr) == (a.key_gain != nullptr));
+  REQUIRE((a.tile_rows == 16 || a.tile_rows == 64) && a.splits >= 1);
 }
 
 }  // namespace mock

@@ -204,6 +204,10 @@ NibbleStatus nibble_gather(NibbleQueue queue, const NibbleGather* gather) {
   return emulate(queue, *gather, mock::check_gather, nibble::launch_gather);
 }
 
+NibbleStatus nibble_attention(NibbleQueue queue, const NibbleAttention* attention) {
+  return emulate(queue, *attention, mock::check_attention, nibble::launch_attention);
+}
+
 NibbleStatus nibble_record_begin(NibbleQueue queue) {
   return guarded([&] { device(queue.device).begin_recording(queue.stream); });
 }

@@ -9,6 +9,7 @@
 #include "device.h"
 #include "floats.h"
 #include "grid.h"
+#include "warp.h"
 
 #define __global__
 #define __host__
@@ -61,6 +62,8 @@ inline float __uint_as_float(uint32_t bits) { return mock::bit_cast<float>(bits)
 [[gnu::noinline]] inline uint32_t to_pair(float low, float high, int type) {
   return mock::narrow(type, low) | uint32_t{mock::narrow(type, high)} << 16;
 }
+
+inline float power_of_two(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
 
 struct Target {
   mock::Device& device;

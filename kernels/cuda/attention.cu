@@ -1,0 +1,81 @@
+// Attention's kernels, and the order in which they are launched.
+#include "attention_block.cuh"
+
+namespace nibble {
+namespace attending {
+
+// Partial results that are in flight at once.
+constexpr int kMergeBatch = 8;
+
+template <int kType, int kHeadSize, int kRows>
+__global__ void __launch_bounds__(kThreads, kHeadSize == 64 ? 3 : 2)
+    attention_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Cache cache, bool appends) {
+  follow_previous();
+  BlockAttention<kType, kHeadSize, kRows>(a, cache).run(appends);
+}
+
+// A thread takes an octet of the output.
+__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ NibbleAttention a, int64_t octets) {
+  follow_previous();
+  const int64_t octet = int64_t{blockIdx.x} * kThreads + threadIdx.x, query = octet / (a.head_size / kOctet);
+  const int column = octet * kOctet - query * a.head_size;
+  if (octet >= octets) return;
+  Partial whole;
+  for (int first = 0; first < a.splits; first += kMergeBatch) {
+    Partial parts[kMergeBatch];
+#pragma unroll
+    for (int i = 0; i < kMergeBatch; ++i) {
+      const float* partial = partial_of(a, query, min(first + i, a.splits - 1));
+      const uint4* sums = reinterpret_cast<const uint4*>(partial + column);
+      parts[i] = {load(sums), load(sums + 1), load(reinterpret_cast<const float2*>(partial + a.head_size))};
+    }
+#pragma unroll
+    for (int i = 0; i < kMergeBatch; ++i) {
+      if (first + i < a.splits) whole.merge(parts[i]);
+    }
+  }
+  write_output(a, a.type, query, column, whole);
+}
+
+template <int kType, int kHeadSize, int kRows>
+cudaError_t launch_form(const NibbleAttention& a, const Cache& cache, bool appends, const Target& target) {
+  using Block = BlockAttention<kType, kHeadSize, kRows>;
+  const int64_t blocks = int64_t{Block::count_tiles(a)} * a.batch * a.kv_heads * a.splits;
+  return launch<attention_kernel<kType, kHeadSize, kRows>>(target, blocks, kThreads, Block::kSharedBytes, a, cache,
+                                                           appends);
+}
+
+inline cudaError_t attend(const NibbleAttention& a, const Cache& cache, bool appends, const Target& target) {
+  NIBBLE_TRY(with_type(a.type, [&](auto type) {
+    constexpr int kType = decltype(type)::value;
+    const auto small = a.tile_rows == 16 ? launch_form<kType, 64, 16> : launch_form<kType, 64, 64>;
+    const auto large = a.tile_rows == 16 ? launch_form<kType, 128, 16> : launch_form<kType, 128, 64>;
+    return (a.head_size <= 64 ? small : large)(a, cache, appends, target);
+  }));
+  if (a.splits == 1) return cudaSuccess;
+  const int64_t octets = int64_t{a.batch} * a.tokens * a.heads * (a.head_size / kOctet);
+  return launch<merge_kernel>(target, ceil_div(octets, kThreads), kThreads, 0, a, octets);
+}
+
+}  // namespace attending
+
+cudaError_t launch_attention(const NibbleAttention& a, const Target& target) {
+  using namespace attending;
+  const Cache past{const_cast<void*>(a.past_key), const_cast<void*>(a.past_value), a.past_capacity};
+  const Cache present{a.present_key, a.present_value, a.capacity};
+  if (a.window_cache) {
+    // A step may read rows that it evicts.
+    const int rows = a.capacity + a.tokens;
+    const int64_t bytes = int64_t{a.batch} * a.kv_heads * rows * a.head_size * bytes_of(a.type);
+    const Cache staged{a.staged, static_cast<char*>(a.staged) + bytes, rows};
+    NIBBLE_TRY(launch_fill(a, Fill::kExtend, past, staged, target));
+    NIBBLE_TRY(attend(a, staged, false, target));
+    return launch_fill(a, Fill::kEvict, staged, present, target);
+  }
+  const bool in_place = past.keys == present.keys && past.values == present.values;
+  const bool appends = in_place && a.tokens == 1 && a.heads / a.kv_heads <= a.tile_rows;
+  if (!appends) NIBBLE_TRY(launch_fill(a, in_place ? Fill::kAppend : Fill::kExtend, past, present, target));
+  return attend(a, present, appends, target);
+}
+
+}  // namespace nibble

@@ -1,0 +1,180 @@
+// One block's share of attention: a tile of the queries that read one key head, against one split of their context.
+//
+// A tile's rows count through [token][head of the group]. With 64 rows each warp has 16 of them. With 16 rows all warps
+// have those, and share out the keys.
+#pragma once
+
+#include "attention_warp.cuh"
+
+namespace nibble::attending {
+
+template <int kType, int kHeadSize, int kRows>
+class BlockAttention {
+  static constexpr int kRowWarps = kRows / 16, kKeyWarps = kThreads / 32 / kRowWarps;
+  static constexpr int kTileKeys = 128 / bytes_of(kType), kWarpKeys = kTileKeys / kKeyWarps;
+  static constexpr int kRowLanes = kHeadSize / kOctet;
+  using Warp = WarpAttention<kType, kHeadSize, kWarpKeys>;
+
+  // Shared memory has two stages of keys and values, which the warps' results replace in the end; then the queries.
+  static constexpr int kRowBytes = kPitch<kType, kHeadSize>, kTileBytes = kTileKeys * kRowBytes;
+  static constexpr int kQueriesAt = 4 * kTileBytes;
+  static_assert(kKeyWarps * kRows * Warp::kPartialPitch <= kQueriesAt);
+
+ public:
+  static constexpr int kSharedBytes = kQueriesAt + kRows * kRowBytes;
+
+  static __host__ __device__ int count_tiles(const NibbleAttention& a) {
+    return ceil_div(a.tokens * (a.heads / a.kv_heads), kRows);
+  }
+
+  __device__ __forceinline__ BlockAttention(const NibbleAttention& a, const Cache& cache)
+      : a_(a), cache_(cache), group_(a.heads / a.kv_heads) {
+    const int cache_heads = a.batch * a.kv_heads;
+    split_ = blockIdx.x % a.splits;
+    cache_head_ = blockIdx.x / a.splits % cache_heads;
+    batch_ = cache_head_ / a.kv_heads;
+    // Later tiles have more keys, so they start first.
+    first_row_ = (count_tiles(a) - 1 - blockIdx.x / a.splits / cache_heads) * kRows;
+    sequence_ = find_sequence(a, batch_);
+
+    const int first_token = first_row_ / group_;
+    const int end_token = min((first_row_ + kRows - 1) / group_ + 1, sequence_.fresh);
+    const int first = max(sequence_.held + first_token + 1 - a.window, 0);
+    const int end = first_token < end_token ? sequence_.held + end_token : first;
+    const int split_keys = ceil_div(ceil_div(end - first, kTileKeys), a.splits) * kTileKeys;
+    first_key_ = min(first + split_ * split_keys, end);
+    end_key_ = min(first_key_ + split_keys, end);
+  }
+
+  // With `appends` there is one token and one tile, and the split that reads the token's row writes it first.
+  __device__ __forceinline__ void run(bool appends) const {
+    appends = appends && first_key_ <= sequence_.held && sequence_.held < end_key_;
+    if (!appends) start_both_stages();
+    load_queries();
+    if (appends && threadIdx.x >= kThreads - 32) append();
+    __syncthreads();
+    if (appends) start_both_stages();
+
+    const int row_warp = threadIdx.x / 32 % kRowWarps, key_warp = threadIdx.x / 32 / kRowWarps;
+    const int row = first_row_ + row_warp * 16 + threadIdx.x % 32 / 4;
+    const Visible visible[2] = {visible_to(row), visible_to(row + 8)};
+    Warp warp(kQueriesAt + row_warp * 16 * kRowBytes);
+    for (int key = first_key_, stage = 0; key < end_key_; key += kTileKeys, stage ^= 1) {
+      await_copies<1>();
+      __syncthreads();
+      const int keys_at = 2 * stage * kTileBytes + key_warp * kWarpKeys * kRowBytes;
+      warp.attend(a_, keys_at, keys_at + kTileBytes, key + key_warp * kWarpKeys, visible);
+      __syncthreads();
+      start_stage(stage, key + 2 * kTileKeys);
+    }
+    warp.write((key_warp * kRows + row_warp * 16) * Warp::kPartialPitch);
+    __syncthreads();
+    write_results();
+  }
+
+ private:
+  __device__ __forceinline__ int head_of(int row) const { return cache_head_ % a_.kv_heads * group_ + row % group_; }
+
+  __device__ __forceinline__ int64_t cache_index(int row) const {
+    return (int64_t{cache_head_} * cache_.capacity + row) * a_.head_size;
+  }
+
+  __device__ __forceinline__ Visible visible_to(int row) const {
+    const int end = sequence_.held + row / group_ + 1;
+    return {end - a_.window, min(end, end_key_)};
+  }
+
+  __device__ __forceinline__ void load_queries() const {
+    const int column = threadIdx.x % kRowLanes * kOctet;
+#pragma unroll 1
+    for (int i = threadIdx.x / kRowLanes; i < kRows; i += kThreads / kRowLanes) {
+      const int row = first_row_ + i, token = row / group_;
+      const Head head = query_head(a_, sequence_, batch_, token, head_of(row));
+      const bool wanted = token < sequence_.fresh && column < a_.head_size;
+      const Octet octet = prepare_octet<kType>(a_, head, column, kRowLanes, wanted);
+      const uint32_t (&words)[kOctet] = octet.words;
+      const int at = kQueriesAt + i * kRowBytes + column * bytes_of(kType);
+      shared<uint4>(at) = {words[0], words[1], words[2], words[3]};
+      if constexpr (kType == NIBBLE_F32) shared<uint4>(at + 16) = {words[4], words[5], words[6], words[7]};
+    }
+  }
+
+  // One warp: its first lanes take the key, and the next the value.
+  __device__ __forceinline__ void append() const {
+    const int part = threadIdx.x % 32 / kRowLanes, column = threadIdx.x % kRowLanes * kOctet;
+    const bool wanted = part < 2 && column < a_.head_size;
+    const Head head = cached_head(a_, sequence_, batch_, 0, cache_head_ % a_.kv_heads, part == 1);
+    const Octet octet = prepare_octet<kType>(a_, head, column, kRowLanes, wanted);
+    if (wanted) put(part == 1 ? cache_.values : cache_.keys, kType, cache_index(sequence_.held) + column, octet);
+  }
+
+  // Zeros stand for all that lies past the split or the head, which may be NaN or not exist.
+  __device__ __forceinline__ void start_tile(const void* array, int first_key, int tile_at) const {
+    constexpr int kChunk = 16 / bytes_of(kType), kChunks = kHeadSize / kChunk, kRowsAtOnce = kThreads / kChunks;
+    const int row = threadIdx.x / kChunks, column = threadIdx.x % kChunks * kChunk;
+    const int rows = column < a_.head_size ? end_key_ - first_key - row : 0, row_bytes = a_.head_size * bytes_of(kType);
+    const char* from = static_cast<const char*>(array) + (cache_index(first_key + row) + column) * bytes_of(kType);
+    const int to = tile_at + row * kRowBytes + column * bytes_of(kType);
+    if (reinterpret_cast<uintptr_t>(array) % 16 == 0) {
+#pragma unroll
+      for (int i = 0; i < kTileKeys; i += kRowsAtOnce) {
+        start_copy(to + i * kRowBytes, i < rows ? from + i * row_bytes : array, i < rows);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < kTileKeys; i += kRowsAtOnce) {
+      const Octet chunk = fetch(from + i * row_bytes, kType, 0, i < rows ? kChunk : 0);
+      shared<uint4>(to + i * kRowBytes) = {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]};
+    }
+  }
+
+  // Past the split's end the group of copies is empty, so none is in flight after the last tile.
+  __device__ __forceinline__ void start_stage(int stage, int first_key) const {
+    if (first_key < end_key_) {
+      start_tile(cache_.keys, first_key, 2 * stage * kTileBytes);
+      start_tile(cache_.values, first_key, (2 * stage + 1) * kTileBytes);
+    }
+    commit_copies();
+  }
+
+  __device__ __forceinline__ void start_both_stages() const {
+#pragma unroll 1
+    for (int stage = 0; stage < 2; ++stage) start_stage(stage, first_key_ + stage * kTileKeys);
+  }
+
+  __device__ __forceinline__ void write_results() const {
+    const int column = threadIdx.x % kRowLanes * kOctet;
+#pragma unroll 1
+    for (int i = threadIdx.x / kRowLanes; i < kRows; i += kThreads / kRowLanes) {
+      const int row = first_row_ + i, token = row / group_;
+      if (token >= a_.tokens || column >= a_.head_size) return;
+      Partial result;
+      if (token < sequence_.fresh) {
+        if (split_ == 0) result = sink_of(a_, kType, head_of(row));
+#pragma unroll
+        for (int key_warp = 0; key_warp < kKeyWarps; ++key_warp) {
+          const int row_at = (key_warp * kRows + i) * Warp::kPartialPitch, at = row_at + column * 4;
+          result.merge({shared<uint4>(at), shared<uint4>(at + 16), shared<float2>(row_at + kHeadSize * 4)});
+        }
+      }
+      const int64_t query = (int64_t{batch_} * a_.tokens + token) * a_.heads + head_of(row);
+      if (a_.splits == 1) {
+        write_output(a_, kType, query, column, result);
+        continue;
+      }
+      float* const partial = partial_of(a_, query, split_);
+      put(partial, NIBBLE_F32, column, narrow(result.sums, NIBBLE_F32));
+      if (column == 0) store(reinterpret_cast<float2*>(partial + a_.head_size), {result.largest, result.weight});
+    }
+  }
+
+  const NibbleAttention& a_;
+  const Cache& cache_;
+  const int group_;
+  int split_, cache_head_, batch_, first_row_;
+  Sequence sequence_;
+  int first_key_, end_key_;
+};
+
+}  // namespace nibble::attending

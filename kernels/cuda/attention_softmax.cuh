@@ -1,0 +1,58 @@
+// Softmax in parts: each part of the context gives a weighted sum of values, and those are merged in order.
+#pragma once
+
+#include "attention_heads.cuh"
+
+namespace nibble::attending {
+
+// Scores are kept as exponents of 2.
+constexpr float kLog2E = 1.4426950408889634f;
+// The largest score of a part without keys. It is finite, so that differences are never NaN.
+constexpr float kNoScore = -3.0e38f;
+
+// An octet of one query's result. Weights are relative to that of the largest score.
+struct Partial {
+  float sums[kOctet] = {};
+  float largest = kNoScore;
+  float weight = 0;
+
+  Partial() = default;
+
+  // From memory, where a head's sums are followed by the other two.
+  __device__ __forceinline__ Partial(const uint4& low, const uint4& high, const float2& rest)
+      : largest(rest.x), weight(rest.y) {
+    widen({{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}, NIBBLE_F32, sums);
+  }
+
+  __device__ __forceinline__ void merge(const Partial& other) {
+    const float merged = fmaxf(largest, other.largest);
+    const float mine = power_of_two(largest - merged), theirs = power_of_two(other.largest - merged);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) sums[i] = sums[i] * mine + other.sums[i] * theirs;
+    weight = weight * mine + other.weight * theirs;
+    largest = merged;
+  }
+};
+
+// A `query` counts through [batch][tokens][heads].
+__device__ __forceinline__ float* partial_of(const NibbleAttention& a, int64_t query, int split) {
+  return a.partials + (query * a.splits + split) * (a.head_size + NIBBLE_PARTIAL_EXTRA);
+}
+
+__device__ __forceinline__ Partial sink_of(const NibbleAttention& a, int type, int head) {
+  Partial sink;
+  if (a.sinks) sink.largest = load_float(a.sinks, type, head) * kLog2E;
+  if (!a.sinks && a.smooth) sink.largest = 0;
+  sink.weight = a.sinks || a.smooth ? 1.0f : 0.0f;
+  return sink;
+}
+
+__device__ __forceinline__ void write_output(const NibbleAttention& a, int type, int64_t query, int column,
+                                             Partial whole) {
+  const float factor = whole.weight == 0 ? 0.0f : 1.0f / whole.weight;
+#pragma unroll
+  for (float& sum : whole.sums) sum *= factor;
+  put(a.output, type, query * a.head_size + column, narrow(whole.sums, type));
+}
+
+}  // namespace nibble::attending

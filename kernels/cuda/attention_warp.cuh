@@ -1,0 +1,172 @@
+// One warp's share of flash attention: 16 queries against tiles of keys and values in shared memory.
+//
+// In the result of a matrix multiplication, lane 4g + t holds columns 2t and 2t + 1 of rows g and g + 8.
+#pragma once
+
+#include "attention_softmax.cuh"
+
+namespace nibble::attending {
+
+// Rows in shared memory are 16 bytes longer than a head, which spreads eight of them over all banks.
+template <int kType, int kHeadSize>
+constexpr int kPitch = kHeadSize * bytes_of(kType) + 16;
+
+// The rows of the cache that a query sees.
+struct Visible {
+  int first;
+  int end;
+};
+
+template <int kType, int kHeadSize, int kKeys>
+class WarpAttention {
+ public:
+  // Of the partial results that write() leaves.
+  static constexpr int kPartialPitch = (kHeadSize + 8) * sizeof(float);
+
+  __device__ __forceinline__ explicit WarpAttention(int queries_at) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      load_matrices(queries_[step], queries_at + lane_ % 16 * kRowBytes + step * 32 + lane_ / 16 * 16);
+      round_operands(queries_[step]);
+    }
+  }
+
+  // Takes in kKeys rows of the cache, from `first_key` on. `visible` is for this lane's two queries.
+  __device__ __forceinline__ void attend(const NibbleAttention& a, int keys_at, int values_at, int first_key,
+                                         const Visible (&visible)[2]) {
+    float scores[kKeys / 8][4] = {};
+    multiply_keys(keys_at, scores);
+    scale(a, scores);
+    mask(first_key, visible, scores);
+    to_weights(scores);
+    if constexpr (kType == NIBBLE_F32) {
+      add_wide_values(values_at, scores);
+    } else {
+      add_narrow_values(values_at, scores);
+    }
+  }
+
+  __device__ __forceinline__ void write(int partials_at) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row_at = partials_at + (lane_ / 4 + half * 8) * kPartialPitch;
+#pragma unroll
+      for (int block = 0; block < kHeadSize / 8; ++block) {
+        shared<float2>(row_at + block * 32 + lane_ % 4 * 8) = {sums_[block][2 * half], sums_[block][2 * half + 1]};
+      }
+      const float weight = sum_over_lanes(weights_[half], 4);
+      if (lane_ % 4 == 0) shared<float2>(row_at + kHeadSize * sizeof(float)) = {largest_[half], weight};
+    }
+  }
+
+ private:
+  using Scores = float[kKeys / 8][4];
+  static constexpr int kRowBytes = kPitch<kType, kHeadSize>;
+  // A multiplication takes 32 bytes of depth in every type, and its operands have the same layout in bytes.
+  static constexpr int kSteps = kHeadSize * bytes_of(kType) / 32;
+
+  // Tensor cores would truncate f32.
+  static __device__ __forceinline__ void round_operands(uint32_t (&words)[4]) {
+    if constexpr (kType == NIBBLE_F32) {
+#pragma unroll
+      for (uint32_t& word : words) word = to_tf32(__uint_as_float(word));
+    }
+  }
+
+  __device__ __forceinline__ void multiply_keys(int keys_at, Scores& scores) const {
+#pragma unroll
+    for (int step = 0; step < kSteps; step += 2) {
+#pragma unroll
+      for (int block = 0; block < kKeys / 8; ++block) {
+        uint32_t keys[4];
+        load_matrices(keys, keys_at + (block * 8 + lane_ % 8) * kRowBytes + step * 32 + lane_ / 8 * 16);
+        round_operands(keys);
+        multiply_add<kType>(scores[block], queries_[step], keys[0], keys[1]);
+        multiply_add<kType>(scores[block], queries_[step + 1], keys[2], keys[3]);
+      }
+    }
+  }
+
+  static __device__ __forceinline__ void scale(const NibbleAttention& a, Scores& scores) {
+    float factor = a.scale * kLog2E;
+    if (a.softcap != 0) {
+      const float inner = a.scale / a.softcap;
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] = tanhf(scores[i / 4][i % 4] * inner);
+      factor = a.softcap * kLog2E;
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] *= factor;
+  }
+
+  __device__ __forceinline__ void mask(int first_key, const Visible (&visible)[2], Scores& scores) const {
+    // The second query is never the earlier one.
+    if (first_key >= visible[1].first && first_key + kKeys <= visible[0].end) return;
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const int key = first_key + i / 4 * 8 + lane_ % 4 * 2 + i % 2, half = i % 4 / 2;
+      if (key < visible[half].first || key >= visible[half].end) scores[i / 4][i % 4] = -INFINITY;
+    }
+  }
+
+  // Also brings the running sums to the scale of the new largest score.
+  __device__ __forceinline__ void to_weights(Scores& scores) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float largest = largest_[half];
+#pragma unroll
+      for (const auto& block : scores) largest = fmaxf(largest, fmaxf(block[2 * half], block[2 * half + 1]));
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+      const float fade = power_of_two(largest_[half] - largest);
+      largest_[half] = largest;
+      weights_[half] *= fade;
+#pragma unroll
+      for (auto& block : sums_) block[2 * half] *= fade, block[2 * half + 1] *= fade;
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = power_of_two(score - largest);
+        weights_[half] += score;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_narrow_values(int values_at, const Scores& weights) {
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      const float (&low)[4] = weights[2 * step], (&high)[4] = weights[2 * step + 1];
+      const uint32_t left[4] = {to_pair(low[0], low[1], kType), to_pair(low[2], low[3], kType),
+                                to_pair(high[0], high[1], kType), to_pair(high[2], high[3], kType)};
+#pragma unroll
+      for (int block = 0; block < kHeadSize / 8; block += 2) {
+        uint32_t values[4];
+        load_matrices<true>(values, values_at + (step * 16 + lane_ % 16) * kRowBytes + (block + lane_ / 16) * 16);
+        multiply_add<kType>(sums_[block], left, values[0], values[1]);
+        multiply_add<kType>(sums_[block + 1], left, values[2], values[3]);
+      }
+    }
+  }
+
+  // Lane t's depths, t and t + 4, stand for keys 2t and 2t + 1, whose weights it already has.
+  __device__ __forceinline__ void add_wide_values(int values_at, const Scores& weights) {
+#pragma unroll
+    for (int step = 0; step < kKeys / 8; ++step) {
+      const float (&own)[4] = weights[step];
+      const uint32_t left[4] = {to_tf32(own[0]), to_tf32(own[2]), to_tf32(own[1]), to_tf32(own[3])};
+#pragma unroll
+      for (int block = 0; block < kHeadSize / 8; ++block) {
+        const int at = values_at + (step * 8 + lane_ % 4 * 2) * kRowBytes + (block * 8 + lane_ / 4) * 4;
+        multiply_add<kType>(sums_[block], left, to_tf32(shared<float>(at)), to_tf32(shared<float>(at + kRowBytes)));
+      }
+    }
+  }
+
+  const int lane_ = threadIdx.x % 32;
+  uint32_t queries_[kSteps][4];
+  float sums_[kHeadSize / 8][4] = {};
+  float largest_[2] = {kNoScore, kNoScore};
+  float weights_[2] = {};  // of this lane's keys only
+};
+
+}  // namespace nibble::attending

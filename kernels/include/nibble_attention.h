@@ -1,0 +1,75 @@
+// Causal grouped-query attention with its cache. The rules of nibble_decoder.h hold, but for the caches, below.
+#ifndef NIBBLE_ATTENTION_H_
+#define NIBBLE_ATTENTION_H_
+
+#include "nibble_kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define NIBBLE_MOST_HEAD_SIZE 128
+// No length or capacity is larger, and neither is tokens * heads.
+#define NIBBLE_MOST_POSITIONS (1 << 29)
+// A partial result has this many floats more than a head.
+#define NIBBLE_PARTIAL_EXTRA 4
+
+// A sequence of length T = last_positions[b] + 1 brings Q = min(tokens, T) new tokens, at positions from T - Q on. Its
+// other tokens are padding: they are not read, and their output is zero. Each head of a query or a new key is
+// normalized, then rotated, then rounded. A query sees its own position and the `window` - 1 before it.
+//
+// Row i of a cache holds position i. With `window_cache` it holds position T - L + i, for i below
+// L = T - G * ceil(max(T - capacity, 0) / G), where G = capacity - window + 1. Rows that no query sees may hold
+// anything. A past and its present are the same buffer, with one capacity, or do not overlap.
+//
+// The launches depend on this structure alone, so a recording of them serves any lengths. The caller makes sure that
+// those fit the caches and the rotary tables.
+typedef struct NibbleAttention {
+  const void* query;              // [batch][tokens] rows, `query_stride` apart, of [heads][head_size]
+  const void* key;                // likewise, `key_stride` apart, of [kv_heads][head_size]
+  const void* value;              // as the key
+  const void* past_key;           // [batch][kv_heads][past_capacity][head_size]; may be null if that is empty
+  const void* past_value;         // the same
+  void* present_key;              // [batch][kv_heads][capacity][head_size]
+  void* present_value;            // the same
+  const int32_t* last_positions;  // [batch]
+  const void* cosines;            // [position][rotary_size / 2]; null if that size is 0
+  const void* sines;              // the same
+  const void* query_gain;         // [head_size], or null for no normalization
+  const void* key_gain;           // null if the query's is
+  const void* sinks;              // [heads], or null: one more score in each softmax, which has no value
+  void* output;                   // [batch][tokens][heads][head_size]
+  // Scratch, aligned to 16 bytes.
+  void* staged;     // with `window_cache`: [2][batch][kv_heads][capacity + tokens][head_size]
+  float* partials;  // with several splits: [batch][tokens][heads][splits][head_size + NIBBLE_PARTIAL_EXTRA]
+  int64_t query_stride;
+  int64_t key_stride;
+  int32_t type;  // of every array of floats but `partials`
+  int32_t batch;
+  int32_t tokens;
+  int32_t heads;  // a multiple of kv_heads
+  int32_t kv_heads;
+  int32_t head_size;  // a multiple of 8
+  int32_t past_capacity;
+  int32_t capacity;
+  int32_t window;        // NIBBLE_MOST_POSITIONS for none
+  int32_t window_cache;  // then both capacities are equal, and at least the window
+  int32_t rotary_size;   // the leading elements of a head that rotate; a multiple of 16
+  int32_t interleaved;   // whether neighbours rotate together, rather than the two halves
+  int32_t smooth;        // whether the sinks, where null, are 0
+  int32_t tile_rows;     // 16 or 64: the queries of one key head that a block takes
+  int32_t splits;        // the blocks that share those queries' context
+  float scale;
+  float softcap;  // a score s becomes softcap * tanh(s / softcap); or 0
+  float query_epsilon;
+  float key_epsilon;
+  int32_t reserved;
+} NibbleAttention;
+
+NIBBLE_EXPORT NibbleStatus nibble_attention(NibbleQueue queue, const NibbleAttention* attention);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // NIBBLE_ATTENTION_H_
