@@ -13,7 +13,7 @@ struct Block {
 }
 
 pub struct Arena {
-    device: &'static Device,
+    pub device: &'static Device,
     blocks: Vec<Block>,
 }
 

@@ -145,6 +145,10 @@ impl Step<'_, '_> {
         Ok(pointer)
     }
 
+    pub fn multiprocessors(&self) -> usize {
+        self.planner.arena.device.machine().multiprocessors
+    }
+
     /// Memory for this task's launches alone, aligned to 256 bytes.
     pub fn scratch(&mut self, bytes: usize) -> Result<Pointer> {
         let block = self.planner.arena.take(bytes, false)?;

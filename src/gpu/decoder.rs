@@ -1,4 +1,4 @@
-//! The launches of `kernels/include/nibble_decoder.h`, which documents every field.
+//! The launches of `nibble_decoder.h` and `nibble_attention.h` in `kernels/include`, which document every field.
 
 pub use super::abi::type_code;
 use super::{Device, Pointer, Stream};
@@ -10,6 +10,9 @@ pub const ADD: i32 = 2;
 pub const SUB: i32 = 3;
 pub const MUL: i32 = 4;
 pub const MAP_RANK: usize = 6;
+pub const MOST_HEAD_SIZE: usize = 128;
+pub const MOST_POSITIONS: usize = 1 << 29;
+pub const PARTIAL_EXTRA: usize = 4;
 
 #[repr(C)]
 #[derive(PartialEq)]
@@ -63,12 +66,56 @@ pub struct Gather {
     pub block: i32,
 }
 
+#[repr(C)]
+#[derive(PartialEq)]
+pub struct Attention {
+    pub query: Pointer,
+    pub key: Pointer,
+    pub value: Pointer,
+    pub past_key: Pointer,
+    pub past_value: Pointer,
+    pub present_key: Pointer,
+    pub present_value: Pointer,
+    pub last_positions: Pointer,
+    pub cosines: Pointer,
+    pub sines: Pointer,
+    pub query_gain: Pointer,
+    pub key_gain: Pointer,
+    pub sinks: Pointer,
+    pub output: Pointer,
+    pub staged: Pointer,
+    pub partials: Pointer,
+    pub query_stride: i64,
+    pub key_stride: i64,
+    pub graph_type: i32,
+    pub batch: i32,
+    pub tokens: i32,
+    pub heads: i32,
+    pub kv_heads: i32,
+    pub head_size: i32,
+    pub past_capacity: i32,
+    pub capacity: i32,
+    pub window: i32,
+    pub window_cache: i32,
+    pub rotary_size: i32,
+    pub interleaved: i32,
+    pub smooth: i32,
+    pub tile_rows: i32,
+    pub splits: i32,
+    pub scale: f32,
+    pub softcap: f32,
+    pub query_epsilon: f32,
+    pub key_epsilon: f32,
+    pub reserved: i32,
+}
+
 /// One launch with all of its arguments.
 #[derive(PartialEq)]
 pub enum Kernel {
     Map(Map),
     Norm(Norm),
     Gather(Gather),
+    Attention(Attention),
     /// Within the device.
     Copy {
         to: Pointer,
@@ -88,6 +135,7 @@ impl Kernel {
                 Self::Map(map) => (library.map)(queue, map),
                 Self::Norm(norm) => (library.norm)(queue, norm),
                 Self::Gather(gather) => (library.gather)(queue, gather),
+                Self::Attention(attention) => (library.attention)(queue, attention),
                 &Self::Copy { to, from, bytes } => (device.library.copy)(queue, to, from, bytes),
             }
         })

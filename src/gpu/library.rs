@@ -52,6 +52,7 @@ functions! {
     map(Queue, &decoder::Map) -> Status;
     norm(Queue, &decoder::Norm) -> Status;
     gather(Queue, &decoder::Gather) -> Status;
+    attention(Queue, &decoder::Attention) -> Status;
     record_begin(Queue) -> Status;
     record_end(Queue, &mut usize) -> Status;
     replay(Queue, usize) -> Status;

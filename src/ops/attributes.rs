@@ -95,7 +95,7 @@ impl Attributes {
         among(name, self.int(name)?.unwrap_or(default), known)
     }
 
-    pub(super) fn text_among<'a>(&'a self, name: &str, default: &'a str, known: &[&'a str]) -> Result<&'a str> {
+    pub fn text_among<'a>(&'a self, name: &str, default: &'a str, known: &[&'a str]) -> Result<&'a str> {
         match self.0.get(name) {
             None => Ok(default),
             Some(Attribute::Text(value)) => among(name, value.as_str(), known),

@@ -50,8 +50,9 @@ void run_multiplication(void* const (&lanes)[kLanes]) {
       for (int w = 0; w < 2; ++w) right[k + w * kDepth / 2][g] = element(operands.right[w], i);
     }
   }
+  static const int lost_depth = setting("NIBBLE_MOCK_FAULTY_TENSOR_CORES", 0) != 0;
   for (int row = 0; row < 16; ++row) {
-    for (int k = 0; k < kDepth; ++k) {
+    for (int k = lost_depth; k < kDepth; ++k) {
       for (int column = 0; column < 8; ++column) products[row][column] += left[row][k] * right[k][column];
     }
   }

@@ -1,5 +1,6 @@
 //! The operators of a region. Each is checked at load, and plans its launches in each run.
 
+mod attention;
 mod broadcast;
 mod gather;
 mod integers;
@@ -22,6 +23,7 @@ use crate::ops::{Op, Options};
 
 pub enum Operation {
     Layer(layer::Layer),
+    Attention(attention::Attention),
     Map(Map),
     Norm(norm::Norm),
     Gather(gather::Gather),
@@ -34,6 +36,7 @@ impl Operation {
     pub fn plan(&self, step: &mut Step) -> Result<()> {
         match self {
             Self::Layer(layer) => layer.plan(step),
+            Self::Attention(attention) => attention.plan(step),
             Self::Map(map) => map.plan(step),
             Self::Norm(norm) => norm.plan(step),
             Self::Gather(gather) => gather.plan(step),
@@ -86,6 +89,7 @@ static SCHEMAS: &[Schema] = &[
     schema((MS, "GatherBlockQuantized"), 1..=1, &["bits", "block_size", "gather_axis", "quantize_axis"], gather::check_quantized),
     schema(("", "SimplifiedLayerNormalization"), 1..=1, &["axis", "epsilon", "stash_type"], norm::check),
     schema((MS, "SkipSimplifiedLayerNormalization"), 1..=1, &["epsilon"], norm::check_with_skip),
+    schema((MS, "GroupQueryAttention"), 1..=1, attention::ATTRIBUTES, attention::check),
 ];
 
 fn schema_of(node: &Node) -> Option<&'static Schema> {
