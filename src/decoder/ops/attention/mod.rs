@@ -97,7 +97,8 @@ pub fn check(node: &Stated) -> Result<Operation> {
         window_cache,
         rotates,
         interleaved: attributes.flag("rotary_interleaved")?,
-        smooth: attributes.flag("smooth_softmax")?,
+        // The schema's default is -1.
+        smooth: attributes.int_among("smooth_softmax", -1, &[-1, 0, 1])? == 1,
         scale: if scale == 0.0 { (head_size as f32).sqrt().recip() } else { scale },
         softcap: number(node, "softcap", 0.0, |softcap| softcap >= 0.0)?,
         query_epsilon: epsilon("q_norm_epsilon", both_epsilons)?,
