@@ -12,19 +12,29 @@ const LENGTH: usize = 150;
 const SOFTCAP: f32 = 8.0;
 const EPSILON: f32 = 0.1;
 
-/// A decode step appends to a shared cache, splits its context and is replayed. A prefill slides a window cache.
+/// A decode step appends to a shared cache and splits its context. A prefill slides a window cache.
 pub struct Sample {
     head_size: usize,
     tokens: usize,
     /// Also the cache's capacity.
     window: usize,
+    is_replayed: bool,
 }
 
-pub const SAMPLES: [Sample; 4] = [Sample::decode(64), Sample::decode(128), Sample::prefill(64), Sample::prefill(128)];
+/// As in a region, kernels are recorded only once they have run.
+pub const SAMPLES: [Sample; 5] = [
+    Sample::decode(64),
+    Sample::decode(128),
+    Sample::prefill(64),
+    Sample::prefill(128),
+    Sample { is_replayed: true, ..Sample::decode(64) },
+];
 
 impl fmt::Display for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "attention ({}, head size {})", if self.tokens == 1 { "decode" } else { "prefill" }, self.head_size)
+        let (how, step) =
+            (if self.is_replayed { "replayed " } else { "" }, if self.tokens == 1 { "decode" } else { "prefill" });
+        write!(f, "attention ({how}{step}, head size {})", self.head_size)
     }
 }
 
@@ -42,11 +52,11 @@ struct Inputs {
 
 impl Sample {
     const fn decode(head_size: usize) -> Self {
-        Self { head_size, tokens: 1, window: LENGTH + 10 }
+        Self { head_size, tokens: 1, window: LENGTH + 10, is_replayed: false }
     }
 
     const fn prefill(head_size: usize) -> Self {
-        Self { head_size, tokens: 40, window: 100 }
+        Self { head_size, tokens: 40, window: 100, is_replayed: false }
     }
 
     fn past(&self) -> usize {
@@ -72,7 +82,7 @@ impl Sample {
         };
         let attention = self.upload(bench, &inputs)?;
         let abi::Attention { output, present_key, present_value, .. } = attention;
-        (if self.tokens == 1 { Bench::replay } else { Bench::launch })(bench, &Kernel::Attention(attention))?;
+        (if self.is_replayed { Bench::replay } else { Bench::launch })(bench, &Kernel::Attention(attention))?;
 
         let (mut keys, mut values) = (inputs.past_keys.clone(), inputs.past_values.clone());
         let mut expected = Vec::new();

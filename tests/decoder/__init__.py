@@ -1,0 +1,1 @@
+"""The operators that keep a whole decoder on an NVIDIA GPU, alone and together."""
