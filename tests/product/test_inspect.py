@@ -9,6 +9,7 @@ from onnxruntime_ep_nibble.cli import main
 from onnxruntime_ep_nibble.harness.graph import Graph
 from onnxruntime_ep_nibble.harness.layers import BF16, F32, MXFP4, NVFP4, Dense, Experts
 from onnxruntime_ep_nibble.inspection import probe
+from tests.decoder.net import Net
 from tests.models import tiny
 
 from .command import nibble, output
@@ -99,3 +100,22 @@ def test_a_model_that_does_not_load_says_why(tmp_path, capsys):
     assert "weights_layout" in capsys.readouterr().err
     assert main([*command, "--option=weights_layout=cuda"]) == 0
     assert "sm80 layout" in capsys.readouterr().out
+
+
+@pytest.mark.targets("cuda-ep", "mock-ep")
+def test_the_other_nodes_of_a_region_are_accounted_for(target, tmp_path):
+    net = Net()
+    table = net.op("Reshape", net.weight(50 * 64), net.constant([50, 64]))  # ONNX Runtime folds it away.
+    x = net.dense(net.op("Gather", table, net.given([1])), 24, 64)
+    net.returning(net.op("MatMul", net.op("Add", x, net.weight(24)), net.weight(2, 24, 8)))
+    (tmp_path / "model.onnx").write_bytes(net.model())
+    command = ("inspect", tmp_path / "model.onnx", "--device=cuda", "--tokens=1", "--verify")
+    (found,) = json.loads(output(nibble(*command, "--json")))["devices"]
+    (dense,) = found["nodes"]
+    fates = {kind["op"]: (kind["taken"], bool(kind["reason"]), kind["count"]) for kind in found["other_nodes"]}
+    assert fates == {"Gather": (True, False, 1), "Add": (True, False, 1), "MatMul": (False, True, 1)}, found
+    assert dense["taken"] and dense["kernels"]["1"] and dense["error"] < dense["tolerance"], dense
+    assert found["plugin_bytes"] - dense["weights"]["bytes"] == (50 * 64 + 24) * 4 + 2 * 8, found
+    assert found["other_bytes"] == 2 * 24 * 8 * 4, found
+    text = output(nibble(*command))
+    assert "Of 3 other nodes, it takes 2." in text and "1 x MatMul, declined: " in text, text

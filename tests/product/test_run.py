@@ -39,6 +39,7 @@ def test_run_streams_the_answer_and_reports(exported, run):
     nodes = "2 of 2 QMoE, 5 of 5 MatMulNBits"
     for part in ("(NibbleCpuExecutionProvider)", nodes, "Prompt: 9 tokens at", "Answer: 19 tokens at", "cut short"):
         assert part in err
+    assert "CPU provider: " in err and "2 GroupQueryAttention" in err
 
 
 def test_a_chat_remembers_its_turns(exported, run, monkeypatch):
@@ -113,7 +114,7 @@ def test_export_takes_its_flags(checkpoint, tmp_path, capsys):
 def test_devices_lists_a_gpu_first(target):
     listed = output(nibble("devices"))
     assert 0 < listed.index(f"cuda:0: {target.device().ep_metadata['name']}") < listed.index("cpu:0"), listed
-    assert "not offered" not in listed and target.variants()[0] in listed, listed
+    assert "CudaExecutionProvider is not offered" not in listed and target.variants()[0] in listed, listed
 
 
 def test_devices_says_why_there_is_no_gpu():

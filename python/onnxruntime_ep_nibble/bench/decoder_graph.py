@@ -57,6 +57,7 @@ class _Writer:
         ids = graph.input("input_ids", TensorProto.INT64, ["batch", "new"])
         angles = np.outer(np.arange(s.positions), 150000.0 ** -(np.arange(0, s.head_size, 2) / s.head_size))
         tables = [graph.weight(wave.__name__, wave(angles).astype(F16)) for wave in (np.cos, np.sin)]
+        self.weight_bytes += len(tables) * angles.size * F16.itemsize
         lengths_and_tables = attention_lengths(graph) + tables
         table = self._weight("embedding", (s.vocabulary, s.hidden), spread=4)
         residual = graph.node("Gather", "/embedding", [table, ids])

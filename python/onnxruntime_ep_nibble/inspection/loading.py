@@ -12,12 +12,11 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from ..harness.reference import INPUT_NAMES
 from ..harness.runtime import VERBOSE, captured_log
 from .model import Model
 
 Facts = dict[str, Any]
-_NODE = rf"({'|'.join(INPUT_NAMES)}) node '(.*?)': "
+_NODE = r"(\w+) node '(.*?)': "
 
 
 @dataclass
@@ -57,11 +56,11 @@ def _facts(pairs: str) -> Facts:
 def _assignment(session: ort.InferenceSession, provider: str) -> list[NodeReport]:
     parts = session.get_provider_graph_assignment_info()
     placed = ((node, part.ep_name == provider) for part in parts for node in part.get_nodes())
-    return [NodeReport(node.name, node.op_type, taken) for node, taken in placed if node.op_type in INPUT_NAMES]
+    return [NodeReport(node.name, node.op_type, taken) for node, taken in placed]
 
 
 def load(model: Model, device: ort.OrtEpDevice, options: Mapping[str, str]) -> tuple[list[NodeReport], str | None]:
-    """The nodes of the plugin's types, and why the model does not load. If it does not, the declined nodes alone."""
+    """Every node, and why the model does not load. If it does not, the declined nodes alone."""
     assigned, failure = [], None
     with captured_log() as log:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -38,22 +38,36 @@ class Model:
         self.proto = read_graph(self.path)
         graphs = list(_graphs(self.proto.graph))
         self.constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
-        # Those of the types that the plugin runs. The log tells them apart by name alone, so each gets its own.
-        self.nodes: dict[str, onnx.NodeProto] = {}
+        # The log tells nodes apart by name alone, so each gets its own.
+        self._all_nodes: dict[str, onnx.NodeProto] = {}
         for node in (node for graph in graphs for node in graph.node):
-            if node.domain == "com.microsoft" and node.op_type in INPUT_NAMES:
-                if not node.name or node.name in self.nodes:
-                    node.name = f"{node.name or node.op_type}#{len(self.nodes)}"
-                self.nodes[node.name] = node
+            if not node.name or node.name in self._all_nodes:
+                node.name = f"{node.name or node.op_type}#{len(self._all_nodes)}"
+            self._all_nodes[node.name] = node
+        # Those of the types that every provider of the plugin runs.
+        self.nodes = {
+            name: node
+            for name, node in self._all_nodes.items()
+            if node.domain == "com.microsoft" and node.op_type in INPUT_NAMES
+        }
 
     def weight_bytes(self) -> int:
         return sum(map(stored_bytes, self.constants.values()))
 
-    def bytes_read_outside(self, names: set[str]) -> int:
-        """The size of the constants that nodes other than those named read."""
-        others = (node for graph in _graphs(self.proto.graph) for node in graph.node if node.name not in names)
-        read = {name for node in others for name in node.input}
-        return sum(stored_bytes(self.constants[name]) for name in read & self.constants.keys())
+    def bytes_read_outside(self, names: set[str], ours: Mapping[str, bool]) -> tuple[int, int]:
+        """The size of the constants that nodes other than those named read: on the plugin, and elsewhere.
+
+        `ours` places each node that ONNX Runtime kept. One that it folded away counts where its result is read.
+        """
+        read: dict[bool, set[str]] = {True: set(), False: set()}
+        for name, node in reversed(self._all_nodes.items()):
+            if name not in names:
+                read[ours.get(name, not read[True].isdisjoint(node.output))].update(node.input)
+        on_plugin, elsewhere = (
+            sum(stored_bytes(self.constants[name]) for name in read[side] & self.constants.keys())
+            for side in (True, False)
+        )
+        return on_plugin, elsewhere
 
     def cache_bytes_per_token(self) -> int | None:
         if self.folder is None:

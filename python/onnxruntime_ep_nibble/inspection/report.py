@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import onnxruntime as ort
 from tqdm import tqdm
 
 from .. import _choose, _devices
+from ..harness.reference import INPUT_NAMES
 from ..harness.runtime import FATAL
 from .loading import NodeReport, load
 from .model import Model
@@ -16,13 +18,24 @@ from .probe import Probe, can_probe
 
 
 @dataclass
+class OtherNodes:
+    """Nodes of one type, other than QMoE, MoE and MatMulNBits, that share a fate."""
+
+    op: str
+    taken: bool
+    reason: str | None  # why they are not, if the plugin says
+    count: int
+
+
+@dataclass
 class DeviceReport:
     device: str
     name: str
     failure: str | None  # why the model does not load
-    plugin_bytes: int  # the repacked weights, in the device's memory
+    plugin_bytes: int  # the weights of the plugin's nodes, in the device's memory
     other_bytes: int  # the weights of the nodes that ONNX Runtime keeps, in the host's
     nodes: list[NodeReport]
+    other_nodes: list[OtherNodes]
 
 
 @dataclass
@@ -46,11 +59,15 @@ def examine(
     ort.set_default_logger_severity(FATAL)
     reports = []
     for name, device in _devices().items() if only is None else [_choose(only)]:
-        nodes, failure = load(model, device, options)
+        everything, failure = load(model, device, options)
+        nodes = [node for node in everything if node.op in INPUT_NAMES]
         _probe_all(model, nodes, device, options, token_counts, verify)
-        loaded = {node.name: node.weights["bytes"] for node in nodes if node.weights}
-        sizes = sum(loaded.values()), model.bytes_read_outside(set(loaded))
-        reports.append(DeviceReport(name, device.ep_metadata["name"], failure, *sizes, nodes))
+        repacked = {node.name: node.weights["bytes"] for node in nodes if node.weights}
+        copied, left = model.bytes_read_outside(set(repacked), {node.name: node.taken for node in everything})
+        sizes = sum(repacked.values()) + copied, left
+        fates = Counter((node.op, node.taken, node.reason) for node in everything if node.op not in INPUT_NAMES)
+        others = [OtherNodes(*fate, count) for fate, count in fates.most_common()]
+        reports.append(DeviceReport(name, device.ep_metadata["name"], failure, *sizes, nodes, others))
     return Report(str(model.path), model.weight_bytes(), model.cache_bytes_per_token(), verify, reports)
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from .loading import Facts, NodeReport
 from .report import DeviceReport, Report
 
+_NO_REASON = "ONNX Runtime gave it to another provider"
+
 
 def _size(count: float) -> str:
     for unit in ("bytes", "KiB", "MiB"):
@@ -33,7 +35,7 @@ def _describe(facts: Facts) -> str:
 
 def _headline(node: NodeReport) -> str:
     if not node.taken:
-        return f"{node.op}, declined: {node.reason or 'ONNX Runtime gave it to another provider'}"
+        return f"{node.op}, declined: {node.reason or _NO_REASON}"
     return f"{node.op}: {_describe(node.weights) if node.weights else 'its weights are not constant'}"
 
 
@@ -57,6 +59,8 @@ def _device_lines(device: DeviceReport, verified: bool) -> Iterator[str]:
     else:
         taken, ours, others = sum(node.taken for node in device.nodes), device.plugin_bytes, device.other_bytes
         yield f"  Nibble takes {taken} of {len(device.nodes)} QMoE, MoE and MatMulNBits nodes."
+        if count := sum(kind.count for kind in device.other_nodes):
+            yield f"  Of {count} other nodes, it takes {sum(kind.count for kind in device.other_nodes if kind.taken)}."
         yield f"  Memory for weights: {_size(ours)} in Nibble, {_size(others)} on the host for other nodes."
     groups: dict[tuple[str, str], list[NodeReport]] = {}
     for node in device.nodes:
@@ -68,6 +72,10 @@ def _device_lines(device: DeviceReport, verified: bool) -> Iterator[str]:
             yield f"    kernels: {kernels}"
             yield from [f"    verified: {_verdict(nodes)}"] * verified
             yield from (f"    FAILED {node.name}: {node.failure}" for node in nodes if node.failure)
+    for kind in device.other_nodes:
+        # A device that runs no other operators would list them all.
+        if kind.reason or (not kind.taken and any(other.taken for other in device.other_nodes)):
+            yield f"\n  {kind.count} x {kind.op}, declined: {kind.reason or _NO_REASON}"
 
 
 def render(report: Report) -> str:
