@@ -50,7 +50,8 @@ typedef struct NibbleNorm {
 // output[outer][i] = table[outer][indices[i]], where each of those is `width` elements.
 //
 // With `bits`, the table's elements are unsigned codes, lowest first within a byte, and become (code - zero) * scale.
-// They then form lines of `line` codes, each padded to a whole byte, and a line has a scale and a zero for each `block`.
+// They then form lines of `line` codes, each padded to a whole byte, and a line has a scale and a zero for each
+// `block`.
 typedef struct NibbleGather {
   const void* table;
   const void* scales;      // [line][ceil(line / block)] of `type`; null without `bits`
