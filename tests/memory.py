@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 
+import onnxruntime_ep_nibble as nibble
 from onnxruntime_ep_nibble.harness import driver
 from onnxruntime_ep_nibble.harness.graph import Graph
 from onnxruntime_ep_nibble.harness.layers import F16, Dense, Experts
@@ -61,6 +62,15 @@ class Driver(driver.Driver):
             yield
         finally:
             self.call("cuMemFree_v2", pointer)
+
+
+def held_bytes(target):
+    """The device's memory that is in use."""
+    if target.backend == "cuda":
+        return Driver().used_bytes()
+    count = ctypes.CDLL(str(Path(nibble.get_library_path()).with_name("libnibble_cuda.so"))).nibble_mock_held_bytes
+    count.restype = ctypes.c_int64
+    return count()
 
 
 def mock_capacity(size):

@@ -85,6 +85,12 @@ extern "C" NIBBLE_EXPORT int64_t nibble_mock_slow_calls() {
   return state.slow_calls;
 }
 
+// Nor is this: the bytes that are allocated on the first device.
+extern "C" NIBBLE_EXPORT int64_t nibble_mock_held_bytes() {
+  std::lock_guard lock(state.mutex);
+  return device(0).memory.held();
+}
+
 // Nor is this: how many recordings have been replayed.
 extern "C" NIBBLE_EXPORT int64_t nibble_mock_replays() {
   std::lock_guard lock(state.mutex);

@@ -46,6 +46,8 @@ class Memory {
     blocks_.erase(block);
   }
 
+  size_t held() const { return held_; }
+
   bool holds(const void* address) { return find(address) != blocks_.end(); }
 
   // The `count` elements at `address`, which must lie within one live allocation.

@@ -61,10 +61,10 @@ def write_checkpoint(folder, case, weights=None, **changes):
 
 
 def tensors(case):
-    return tiny.tensors() if case == "granitemoe" else _tensors(CONFIGS[case])
+    return tiny.tensors() if case == "granitemoe" else tensors_of(CONFIGS[case])
 
 
-def _tensors(config):
+def tensors_of(config):
     random = np.random.RandomState(1)  # NumPy keeps this generator's stream fixed, which the answers rely on.
     found = {f"{name}.weight": tiny.exact_matrix(random, VOCAB, HIDDEN) for name in ("model.embed_tokens", "lm_head")}
     found["model.norm.weight"] = random.uniform(0.5, 1.5, HIDDEN)
@@ -115,7 +115,7 @@ def _gpt_oss_mixture(random, config):
 
 def grouped():
     """A Qwen3-MoE's tensors as floats, and the codes, zero points and scales that its projections come from."""
-    random, floats, modules = np.random.RandomState(2), _tensors(GROUPED_CONFIG), {}
+    random, floats, modules = np.random.RandomState(2), tensors_of(GROUPED_CONFIG), {}
     for name in [name for name in floats if name.endswith("_proj.weight")]:
         n, k = floats[name].shape
         codes, zeros = random.randint(0, 16, (n, k)), random.randint(5, 11, (n, k // GROUP))

@@ -1,0 +1,170 @@
+"""Graphs of one node, in every form that the provider must take. Each is a function that fills a `Net`."""
+
+from functools import partial
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxruntime_ep_nibble.harness.layers import random_bytes
+
+BROADCASTS = [
+    ((3, 37), (3, 37)),
+    ((2, 3, 129), (129,)),
+    ((1031,), ()),
+    ((), (5, 3)),
+    ((), ()),
+    ((5, 1), (1, 7)),
+    ((4, 1, 8), (3, 1)),
+    ((2, 1, 3, 1, 2, 5), (3, 1, 2, 1, 5)),
+    ((0, 7), (7,)),
+    ((3, 1), (1, 0)),
+]
+
+
+def binary(net, kind, left, right, constant=False):
+    return net.op(kind, net.input(*left), (net.weight if constant else net.input)(*right))
+
+
+def sigmoid(net, shape):
+    return net.op("Sigmoid", net.given(net.normal(*shape) * net.dtype.type(4)))
+
+
+def extreme_sigmoid(net):
+    return net.op("Sigmoid", net.given(np.array([-np.inf, -6e4, -100, -0.0, 100, 6e4, np.inf], net.dtype)))
+
+
+def cast(net, to, shape=(3, 37)):
+    return net.op("Cast", net.input(*shape), to=to)
+
+
+def norm(net, shape, size=1.0, epsilon=1e-5):
+    x = net.given(net.normal(*shape) * net.dtype.type(size))
+    return net.op("SimplifiedLayerNormalization", x, net.weight(shape[-1]), epsilon=epsilon, axis=-1)
+
+
+def skip_norm(net, shape, skip=None, bias=False, total=True):
+    inputs = [net.input(*shape), net.input(*skip or shape), *(net.weight(shape[-1]) for _ in range(1 + bias))]
+    return net.skip_norm(*inputs) if total else net.op("SkipSimplifiedLayerNormalization", *inputs, epsilon=0.25)
+
+
+def gather(net, shape, indices, axis=0, index_type=np.int64, constant_table=True):
+    table, indices = (net.weight if constant_table else net.input)(*shape), np.array(indices, index_type)
+    return net.op("Gather", table, net.given(indices) if constant_table else net.constant(indices), axis=axis)
+
+
+def gather_quantized(net, width, bits, block, zeros=False, indices=((10, 0, 3), (-1, 3, -11)), index_type=np.int64):
+    blocks = -(-width // block)
+    inputs = [net.constant(random_bytes(net.rng, 11, width * bits // 8)), net.given(np.array(indices, index_type))]
+    inputs.append(net.weight(11, blocks))
+    if zeros:
+        inputs.append(net.constant(random_bytes(net.rng, 11, -(-blocks * bits // 8))))
+    return net.op("GatherBlockQuantized", *inputs, bits=bits, block_size=block, gather_axis=0, quantize_axis=1)
+
+
+def matmul(net, shape, n):
+    return net.op("MatMul", net.input(*shape), net.weight(shape[-1], n))
+
+
+def reshape(net, shape, to, **attributes):
+    return net.op("Reshape", net.input(*shape), net.constant(to, np.int64), **attributes)
+
+
+def reshape_to_an_input(net):
+    return net.op("Reshape", net.input(3, 8), net.given([4, -1]))
+
+
+def shape_of(net, shape, **attributes):
+    return net.op("Shape", net.input(*shape), **attributes)
+
+
+def integers(net, *shape):
+    return net.given(net.rng.integers(-1000, 1000, shape).astype(net.dtype))
+
+
+def integer_binary(net, kind, left, right):
+    return net.op(kind, integers(net, *left), integers(net, *right))
+
+
+def integer_cast(net):
+    to = TensorProto.INT32 if net.dtype == np.int64 else TensorProto.INT64
+    return net.op("Cast", integers(net, 3, 5), to=to)
+
+
+def integer_gather(net, shape, indices, axis):
+    return net.op("Gather", integers(net, *shape), net.constant(indices, np.int64), axis=axis)
+
+
+def integer_reshape(net):
+    return net.op("Reshape", integers(net, 2, 6), net.constant([-1, 4], np.int64))
+
+
+def reduce_sum(net, shape, axes=None, **attributes):
+    given = [] if axes is None else [net.constant(axes, np.int64)]
+    return net.op("ReduceSum", integers(net, *shape), *given, **attributes)
+
+
+def _case(function, *arguments, **settings):
+    words = [function.__name__, *map(str, arguments)]
+    words += [f"{key}={getattr(value, '__name__', value)}" for key, value in settings.items()]
+    return "-".join(words).replace(" ", ""), partial(_fill, function, arguments, settings)
+
+
+def _fill(function, arguments, settings, net):
+    outputs = function(net, *arguments, **settings)
+    return net.returning(*([outputs] if isinstance(outputs, str) else outputs))
+
+
+FLOATS = dict(
+    [
+        *(_case(binary, "Sub", *shapes) for shapes in BROADCASTS),
+        *(_case(binary, kind, *shapes) for kind in ("Add", "Mul") for shapes in BROADCASTS[:7:3]),
+        *(_case(binary, kind, (3, 37), right, constant=True) for kind in ("Add", "Mul") for right in [(37,), ()]),
+        *(_case(sigmoid, shape) for shape in [(3, 343), (), (2, 0)]),
+        _case(extreme_sigmoid),
+        *(_case(cast, to) for to in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)),
+        _case(cast, TensorProto.FLOAT16, (0, 3)),
+        *(_case(norm, shape) for shape in [(2, 3, 128), (5, 37), (3, 1), (2, 2880), (1, 9001), (2, 2, 3, 8), (0, 16)]),
+        _case(norm, (3, 64), size=3000),  # The squares pass f16's range.
+        _case(norm, (3, 64), size=0.01, epsilon=1e-3),
+        *(_case(skip_norm, shape) for shape in [(2, 3, 128), (5, 37), (1, 2, 2880), (1, 1, 9001), (2, 0, 16)]),
+        _case(skip_norm, (2, 3, 40), bias=True),
+        _case(skip_norm, (2, 3, 40), total=False),
+        *(_case(skip_norm, (2, 3, 40), skip=skip) for skip in [(1, 3, 40), (3, 40)]),
+        _case(gather, (11, 64), [[10, 0, 3], [3, -1, -11]]),
+        _case(gather, (11, 37), [4, 4, -2], index_type=np.int32),
+        _case(gather, (11,), 7),
+        _case(gather, (11, 8), [[], []]),
+        _case(gather, (3, 5, 7), [[4], [-5]], axis=-2),
+        _case(gather, (2, 5, 37), [-1], axis=1, constant_table=False),
+        _case(gather, (2, 3, 5), 3, axis=2, constant_table=False),
+        _case(gather, (0, 5, 4), [1], axis=1, constant_table=False),
+        *(_case(gather_quantized, 96, bits, 32, zeros=zeros) for bits in (2, 4, 8) for zeros in (False, True)),
+        _case(gather_quantized, 74, 4, 16, zeros=True, index_type=np.int32),
+        _case(gather_quantized, 256, 4, 128, indices=5),
+        _case(gather_quantized, 64, 4, 32, indices=[[], []]),
+        *(_case(matmul, *sizes) for sizes in [((2, 3, 128), 32), ((5, 37), 7), ((70, 64), 6), ((40,), 9), ((0, 8), 3)]),
+        *(_case(reshape, (2, 3, 10), to) for to in ([-1, 10], [0, 0, 2, 5], [60], [0, -1])),
+        _case(reshape, (1, 1), []),
+        _case(reshape_to_an_input),
+        _case(reshape, (2, 0, 6), [-1, 6]),
+        _case(reshape, (2, 0), [0, 5], allowzero=1),
+        _case(shape_of, (2, 0, 5)),
+        _case(shape_of, (2, 3, 5, 7), start=1, end=-1),
+        _case(shape_of, (2, 3), start=-9, end=9),
+    ]
+)
+INTEGERS = dict(
+    [
+        *(_case(integer_binary, "Sub", *shapes) for shapes in BROADCASTS),
+        *(_case(integer_binary, kind, (4, 1, 8), (3, 1)) for kind in ("Add", "Mul")),
+        _case(integer_cast),
+        _case(integer_gather, (4,), 1, 0),
+        _case(integer_gather, (2, 5, 3), [[-1, 0]], 1),
+        _case(integer_reshape),
+        _case(reduce_sum, (3, 37), [1], keepdims=0),
+        _case(reduce_sum, (2, 3, 5), [-1, 0]),
+        _case(reduce_sum, (2, 3, 5), keepdims=0),
+        _case(reduce_sum, (2, 3), [], noop_with_empty_axes=1),
+        _case(reduce_sum, (3, 0), [1], keepdims=0),
+    ]
+)

@@ -1,0 +1,128 @@
+"""Each fusion on and off, and the look-alikes that must stay apart."""
+
+import re
+
+import pytest
+
+from .net import Net, check, check_logged, each_float, launches, on_cuda
+
+ROWS, K, N = 5, 64, 40
+
+
+def bias(net, shape=(N,), constant=True, swap=False, matmul=False, also=None):
+    x = net.input(1, ROWS, K)
+    product = net.op("MatMul", x, net.weight(K, N)) if matmul else net.dense(x, N, K)
+    terms = [product, (net.weight if constant else net.input)(*shape)]
+    return [net.op("Add", *terms[:: -1 if swap else 1]), *_uses(net, product, also)]
+
+
+def scale(net, shape=(), constant=True, swap=False, place=1, also=None):
+    terms = [net.input(1, ROWS, N), net.input(1, ROWS, N)]
+    factors = [terms[place], (net.weight if constant else net.input)(*shape)]
+    terms[place] = net.op("Mul", *factors[:: -1 if swap else 1])
+    return [*net.skip_norm(*terms, net.weight(N)), *_uses(net, terms[place], also)]
+
+
+def gated(net, rows=ROWS, swap=False, same_input=True, silu=True, also=None, exposed="gate", up=(), down=True, **both):
+    x = net.input(1, rows, K)
+    parts = {"gate": net.dense(x, N, K, **both)}
+    parts["up"] = net.dense(x if same_input else net.input(1, rows, K), N, K, **both | dict(up))
+    parts["sigmoid"] = net.op("Sigmoid", parts["gate"])
+    order = -1 if swap else 1
+    parts["silu"] = net.op("Mul", *[parts["gate"] if silu else net.input(1, rows, N), parts["sigmoid"]][::order])
+    product = net.op("Mul", *[parts["silu"], parts["up"]][::order])
+    return [net.dense(product, K, N) if down else product, *_uses(net, parts[exposed], also)]
+
+
+def _uses(net, tensor, also):
+    """A second use, for which the tensor must still exist."""
+    return [] if also is None else [tensor if also == "output" else net.op("Sub", tensor, net.weight(N))]
+
+
+def ids(value):
+    return value.__name__ if callable(value) else ",".join(f"{key}={x}" for key, x in value.items())
+
+
+def fusions_and_launches(target, net, **options):
+    log = check_logged(target, net, **options)
+    return len(re.findall(r"fused \w+ node", log)), sum(n for n, _ in launches(log))
+
+
+@on_cuda
+@each_float
+@pytest.mark.parametrize(
+    ("fill", "settings"),
+    [
+        (bias, {}),
+        (bias, {"swap": True}),
+        (bias, {"matmul": True}),
+        (scale, {}),
+        (scale, {"swap": True, "place": 0}),
+        (gated, {}),
+        (gated, {"swap": True, "rows": 1}),
+        (gated, {"bits": 8, "zeros": True, "rows": 70}),
+    ],
+    ids=ids,
+)
+def test_a_fusion_saves_launches_and_keeps_the_answer(target, fill, settings, dtype):
+    net = Net(dtype)
+    net.returning(*fill(net, **settings))
+    (fused, few), (unfused, many) = (fusions_and_launches(target, net, fusion=on) for on in (1, 0))
+    assert fused > 0 == unfused and 0 < few < many, f"{fused} fusions, {few} launches; off: {unfused}, {many}"
+
+
+@on_cuda
+@pytest.mark.parametrize(
+    ("fill", "settings"),
+    [
+        (bias, {"constant": False}),
+        (bias, {"shape": (ROWS, N)}),
+        (bias, {"shape": (ROWS, 1)}),
+        (bias, {"also": "output"}),
+        (bias, {"also": "input"}),
+        (scale, {"constant": False}),
+        (scale, {"shape": (N,)}),
+        (scale, {"also": "output"}),
+        (scale, {"also": "input"}),
+        (gated, {"same_input": False}),
+        (gated, {"silu": False}),
+        (gated, {"up": {"bits": 8}}),
+        (gated, {"up": {"block": 64}}),
+        *((gated, {"also": "output", "exposed": part}) for part in ("gate", "up", "sigmoid", "silu")),
+        *((gated, {"also": "input", "exposed": part}) for part in ("gate", "silu")),
+    ],
+    ids=ids,
+)
+def test_a_look_alike_is_not_fused(target, fill, settings):
+    net = Net()
+    fused, count = fusions_and_launches(target, net.returning(*fill(net, **settings)))
+    assert fused == 0 < count, f"{fused} fusions, {count} launches"
+
+
+@on_cuda
+@pytest.mark.parametrize(
+    ("fill", "settings"),
+    [
+        (bias, {"shape": (1, 1, 1, N)}),  # It adds an axis.
+        (bias, {"shape": ()}),
+        (scale, {"shape": (1, 1, 1)}),
+        (gated, {"bias": True}),
+        (gated, {"up": {"bias": True}}),
+        (gated, {"up": {"zeros": True}}),
+        (gated, {"rows": 0}),
+        (gated, {"down": False}),
+    ],
+    ids=ids,
+)
+def test_a_borderline_case_is_right_whether_fused_or_not(target, fill, settings):
+    net = Net()
+    check(target, net.returning(*fill(net, **settings)))
+
+
+@on_cuda
+def test_fusions_in_a_row_keep_every_term(target):
+    net = Net()
+    x = net.dense(net.input(1, ROWS, K), N, K, bias=True)
+    for kind, shape in [("Add", (N,)), ("Add", (N,)), ("Mul", ()), ("Mul", ())]:
+        x = net.op(kind, x, net.weight(*shape))
+    check(target, net.returning(*net.skip_norm(x, x, net.weight(N), net.weight(N))))

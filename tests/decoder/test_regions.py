@@ -1,0 +1,191 @@
+"""Graphs of several nodes, which the provider cuts into regions."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+from onnxruntime_ep_nibble.harness.layers import Experts
+
+from ..ops.checks import assert_names
+from .net import Bound, Net, check, check_logged, each_float, on_cuda, open_net
+
+WIDTH = 64
+
+
+def block(net, rows=3):
+    """A decoder's layer without its attention. Every expert is chosen, so that rounding cannot change the choice."""
+    residual = net.op("Gather", net.weight(11, WIDTH), net.given(net.rng.integers(11, size=(1, rows))))
+    x = net.op("Add", net.dense(net.input(1, rows, WIDTH), WIDTH, WIDTH), net.weight(WIDTH))
+    x, residual = net.skip_norm(residual, net.op("Mul", x, net.constant(0.75, net.dtype)), net.weight(WIDTH))
+    router = net.constant(net.normal(WIDTH, 3) / net.dtype.type(8))
+    logits = net.op("Reshape", net.op("MatMul", x, router), net.constant([-1, 3]))
+    x = net.layer(Experts(hidden=WIDTH, inter=32, experts=3, top_k=3, dtype=net.dtype), x, logits)
+    return net.returning(*net.skip_norm(residual, x, net.weight(WIDTH)))
+
+
+@on_cuda
+@each_float
+@pytest.mark.parametrize("rows", [0, 1, 19])
+def test_a_layer_is_ours_alone(target, dtype, rows):
+    check(target, block(Net(dtype), rows))
+
+
+@on_cuda
+def test_one_session_follows_changing_sizes(target):
+    net = block(Net())
+    session = open_net(target, net)
+    for rows in (2, 70, 0, 1, 2, 71):
+        feeds = {"x0": net.rng.integers(11, size=(1, rows)), "x1": net.normal(1, rows, WIDTH)}
+        net.judge(target, feeds, dict(zip(net.outputs, session.run(None, feeds), strict=True)))
+
+
+@on_cuda
+def test_our_nodes_and_others_alternate(target):
+    net = Net()
+    x = net.input(3, WIDTH)
+    for _ in range(3):
+        x = net.op("Add", net.dense(net.op("Tanh", x), WIDTH, WIDTH), x)
+    check(target, net.returning(net.op("Sigmoid", x)), elsewhere=["Tanh"] * 3)
+
+
+@on_cuda
+def test_light_nodes_between_others_are_not_worth_the_copies(target):
+    net = Net()
+    net.returning(net.op("Neg", net.op("Sigmoid", net.op("Tanh", net.input(3, WIDTH)))))
+    log = check_logged(target, net, elsewhere=["Tanh", "Sigmoid", "Neg"])
+    assert_names(log, "declines Sigmoid node .*copies")
+
+
+@on_cuda
+def test_a_path_leaves_a_region_and_comes_back(target):
+    """One region for all of our nodes would wait for itself."""
+    net = Net()
+
+    def mixed(kind, near, far):
+        return net.op(kind, near, net.dense(far, WIDTH, WIDTH))
+
+    a, b = (net.op("Sigmoid", net.dense(net.input(3, WIDTH), WIDTH, WIDTH)) for _ in range(2))
+    left, right = mixed("Mul", a, net.op("Tanh", b)), mixed("Sub", b, net.op("Neg", a))
+    check(target, net.returning(mixed("Add", left, net.op("Tanh", right)), right), elsewhere=["Neg", "Tanh", "Tanh"])
+
+
+@on_cuda
+def test_integers_cross_between_providers(target):
+    net = Net()
+    indices = net.op("Sub", net.op("Neg", net.given([[3, 9, 1]])), net.constant(2))
+    rows = net.dense(net.op("Gather", net.weight(11, WIDTH), indices), 40, WIDTH)
+    check(target, net.returning(rows, net.op("Neg", net.op("Shape", rows))), elsewhere=["Neg", "Neg"])
+
+
+@on_cuda
+def test_the_mask_prologue(target):
+    net = Net()
+    mask, ones = net.given(np.tril(np.ones((3, 7), np.int64), 2)), net.constant([1])
+    last = net.op("Sub", net.op("ReduceSum", mask, ones, keepdims=0), ones)
+    total = net.op("Gather", net.op("Shape", mask), net.constant(1))
+    check(target, net.returning(*(net.op("Cast", x, to=TensorProto.INT32) for x in (last, total))))
+
+
+@on_cuda
+@each_float
+def test_outputs_are_also_used_inside(target, dtype):
+    net = Net(dtype)
+    first = net.dense(net.input(3, WIDTH), 40, WIDTH)
+    second = net.op("Sigmoid", first)
+    check(target, net.returning(net.op("Mul", first, second), second, first))
+
+
+@on_cuda
+@each_float
+def test_a_tensor_is_used_twice(target, dtype):
+    net = Net(dtype)
+    x, gain = net.input(1, 3, 37), net.weight(37)
+    square = net.op("Mul", x, x)
+    normed, total = net.skip_norm(square, square, gain)
+    check(target, net.returning(net.op("Add", net.op("Mul", normed, gain), net.op("Add", total, x))))
+
+
+@on_cuda
+def test_a_constant_is_a_matrix_and_a_table(target):
+    net = Net()
+    shared = net.weight(40, 40)
+    check(target, net.returning(net.op("MatMul", net.op("Gather", shared, net.given([3, 39, 0])), shared)))
+
+
+@on_cuda
+def test_a_view_outlives_the_tensor_that_it_was_made_of(target):
+    net = Net()
+    x = net.input(4, 6)
+    view = net.op("Reshape", net.op("Sigmoid", x), net.constant([2, 12]))
+    later = net.op("Reshape", x, net.constant([2, 12]))
+    for _ in range(4):  # Each of these could take the memory of a tensor that is thought dead.
+        later = net.op("Sub", net.op("Sigmoid", later), later)
+    check(target, net.returning(net.op("Mul", view, later)))
+
+
+@on_cuda
+def test_several_outputs_are_views_of_one_tensor(target):
+    net = Net()
+    x = net.input(4, 6)
+    y = net.op("Sigmoid", x)
+    views = [net.op("Reshape", of, net.constant(shape)) for of, shape in [(y, [-1]), (y, [3, 8]), (x, [2, 12])]]
+    check(target, net.returning(*views, y, net.op("Add", views[2], views[2])))
+
+
+def choice(net, condition=None):
+    """Regions before and after an If, whose branches read a tensor and constants of the graph around them.
+
+    With a `condition`, the same nodes in a row: those of that branch.
+    """
+    bias = net.weight(WIDTH)
+    outer, branches = net.op("Add", net.dense(net.input(3, WIDTH), WIDTH, WIDTH), bias), {}
+    for taken, kind in {True: "Add", False: "Mul"}.items():
+        branches[taken] = net.op(kind, net.dense(outer, WIDTH, WIDTH), bias)
+    last = net.dense(branches[bool(condition)], WIDTH, WIDTH)
+    net.returning(net.op("Sub", last, bias))
+    if condition is None:
+        nodes, graphs = copy.deepcopy(list(net.proto.node)), {}
+        for key, body in {"then_branch": nodes[2:4], "else_branch": nodes[4:6]}.items():
+            result = helper.make_tensor_value_info(body[-1].output[0], TensorProto.FLOAT, None)
+            graphs[key] = helper.make_graph(body, key, [], [result])
+        nodes[2:6] = [helper.make_node("If", [net.given(True)], ["chosen"], **graphs)]
+        nodes[3].input[0] = "chosen"
+        del net.proto.node[:]
+        net.proto.node.extend(nodes)
+    return net
+
+
+@on_cuda
+def test_the_branches_of_an_if(target):
+    """Within them, only the quantized operators are ours."""
+    net = choice(Net())
+    session = open_net(target, net, elsewhere=["If", "Add", "Mul"])
+    for condition in (True, False, True, True, True, False):
+        feeds = {"x0": net.normal(3, WIDTH)}
+        found = session.run(None, feeds | {"x1": np.array(condition)})
+        choice(Net(), condition).judge(target, feeds, dict(zip(net.outputs, found, strict=True)))
+
+
+@on_cuda
+@pytest.mark.parametrize("replay", [1, 0])
+def test_threads_on_one_session_get_the_bits_of_a_run_alone(target, replay):
+    net = block(Net())
+    session, jobs = open_net(target, net, replay=replay), []
+    for thread in range(12):
+        rows = 1 + thread % 3
+        feeds = {"x0": net.rng.integers(11, size=(1, rows)), "x1": net.normal(1, rows, WIDTH)}
+        bound = Bound(target, session, net, feeds)
+        jobs.append((bound, bound.check(), feeds))
+
+    def repeat(job):
+        bound, alone, feeds = job
+        runs = [bound.run() for _ in range(8)]
+        runs += [dict(zip(net.outputs, session.run(None, feeds), strict=True)) for _ in range(8)]
+        return sum(not np.array_equal(run[name], alone[name]) for run in runs for name in alone)
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        wrong = list(pool.map(repeat, jobs))
+    assert not any(wrong), f"wrong outputs, by thread: {wrong}"
