@@ -28,7 +28,7 @@ CASES = [
 class HostFed(Target):
     """The oldest releases' Python cannot allocate on a plugin's device, so ORT copies the tensors there and back."""
 
-    memory = "cpu"
+    memory = Target("cpu", "ep").memory
 
 
 def check(target):
