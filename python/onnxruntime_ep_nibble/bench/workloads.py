@@ -140,7 +140,7 @@ WORKLOADS = {
         *(_dense(4096, 4096, block) for block in (32, 128)),
         *(replace(_dense(4096, 4096, block), w4a8=True) for block in (32, 64, 128)),
         *(
-            Workload(f"moe n{n} f16 weights", Experts(2048, n // 2, 64, 8, bits=None), 2, (1, 16, 1024, 4096))
+            Workload(f"moe n{n} f16 weights", Experts(2048, n // 2, 64, 8, bits=None), 3, (1, 16, 1024, 4096))
             for n in (1536, 3072)
         ),
     ],
