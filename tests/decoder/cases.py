@@ -73,6 +73,13 @@ def reshape_to_an_input(net):
     return net.op("Reshape", net.input(3, 8), net.given([4, -1]))
 
 
+def split(net, shape, sizes=None, parts=None, **attributes):
+    given = [] if sizes is None else [net.constant(sizes, np.int64)]
+    more = [f"part{index}" for index in range(1, parts or len(sizes))]
+    attributes |= {} if given else {"num_outputs": parts}
+    return [net.op("Split", net.input(*shape), *given, more=more, **attributes), *more]
+
+
 def shape_of(net, shape, **attributes):
     return net.op("Shape", net.input(*shape), **attributes)
 
@@ -148,6 +155,10 @@ FLOATS = dict(
         _case(reshape_to_an_input),
         _case(reshape, (2, 0, 6), [-1, 6]),
         _case(reshape, (2, 0), [0, 5], allowzero=1),
+        _case(split, (2, 3, 85), [64, 0, 5, 16], axis=-1),
+        _case(split, (2, 7, 3), parts=3, axis=1),
+        _case(split, (4, 9), parts=2),
+        _case(split, (0, 6), [2, 4], axis=1),
         _case(shape_of, (2, 0, 5)),
         _case(shape_of, (2, 3, 5, 7), start=1, end=-1),
         _case(shape_of, (2, 3), start=-9, end=9),

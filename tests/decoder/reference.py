@@ -32,6 +32,11 @@ def _reshape(x, shape, allowzero=0):
     return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
 
 
+def _split(x, sizes=None, axis=0, num_outputs=None):
+    sizes = [-(-x.shape[axis] // num_outputs)] * num_outputs if sizes is None else sizes
+    return tuple(np.split(x, np.cumsum(sizes)[:-1], axis))
+
+
 def _reduce_sum(x, axes=(), keepdims=1, noop_with_empty_axes=0):
     return x.sum(tuple(axes) if len(axes) or noop_with_empty_axes else None, x.dtype, keepdims=bool(keepdims))
 
@@ -47,6 +52,7 @@ _FUNCTIONS = {
     "Gather": lambda data, indices, axis=0: np.take(data, indices, axis),
     "GatherBlockQuantized": _gather_quantized,
     "Reshape": _reshape,
+    "Split": _split,
     "Cast": lambda x, to: x,
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "ReduceSum": _reduce_sum,

@@ -41,7 +41,6 @@ CONFIGS = {
     "mixtral": families.CONFIGS["mixtral_options"] | {"head_dim": 128},
     "qwen3_moe": families.CONFIGS["qwen3_moe"] | _HEADS,
 }
-ELSEWHERE = {"qwen3_moe": {"Split": tiny.LAYERS}}
 TOKENS = np.random.default_rng(0).integers(tiny.VOCAB, size=CONTEXT).tolist()
 # On the relative error of a row of logits. A GPU multiplies f32 with f16's mantissa, and bf16's is 3 bits shorter.
 LIMITS = {"float32": 1e-2, "float16": 1e-2, "bfloat16": 8e-2}
@@ -105,7 +104,7 @@ def test_steps_give_the_logits_of_one_prefill_and_of_the_cpu(target, exports, tm
     prefill = whole.feed_each(TOKENS)
     assert_close(prefill, all_logits(exports / family, TOKENS), LIMITS[dtype.name], "one prefill")
     decoder, elsewhere = open_decoder(target, folder)
-    assert elsewhere == ELSEWHERE.get(family, {}), elsewhere
+    assert not elsewhere, elsewhere
     held = {name: place for name, place in decoder.places.items() if name not in folder.token_inputs.values()}
     assert set(held.values()) == {Place("cuda", 0)}, held
     assert_steps_match(decoder, prefill, dtype)

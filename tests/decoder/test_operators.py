@@ -58,6 +58,7 @@ BAD_INPUTS = {
     "skip width": (cases.skip_norm, [(2, 3, 40)], {"x1": zeros(2, 3, 41)}, "41"),
     "skip rows": (cases.skip_norm, [(2, 3, 40)], {"x1": zeros(2, 7, 40)}, "7"),
     "depth": (cases.matmul, [(5, 37), 7], {"x0": zeros(5, 41)}, "41"),
+    "split": (cases.split, [(10, 2), [4, 6]], {"x0": zeros(11, 2)}, "11"),
     "reshape": (cases.reshape, [(2, 3, 10), [-1, 10]], {"x0": zeros(1, 3, 7)}, "10"),
 }
 

@@ -8,6 +8,7 @@ mod layer;
 mod map;
 mod norm;
 mod shapes;
+mod split;
 mod stated;
 
 use std::ops::RangeInclusive;
@@ -29,6 +30,7 @@ pub enum Operation {
     Gather(gather::Gather),
     Reshape(shapes::Reshape),
     Shape(shapes::Shape),
+    Split(split::Split),
     Integer(integers::Operation),
 }
 
@@ -42,6 +44,7 @@ impl Operation {
             Self::Gather(gather) => gather.plan(step),
             Self::Reshape(reshape) => reshape.plan(step),
             Self::Shape(shape) => shape.plan(step),
+            Self::Split(split) => split.plan(step),
             Self::Integer(operation) => operation.plan(step),
         }
     }
@@ -83,6 +86,7 @@ static SCHEMAS: &[Schema] = &[
     schema(("", "Cast"), 6..=25, &["to", "saturate", "round_mode"], map::check_cast),
     schema(("", "Reshape"), 5..=25, &["allowzero"], shapes::check_reshape),
     schema(("", "Shape"), 1..=25, &["start", "end"], shapes::check_shape),
+    schema(("", "Split"), 13..=18, &["axis", "num_outputs"], split::check),
     schema(("", "ReduceSum"), 13..=13, &["keepdims", "noop_with_empty_axes"], integers::check_sum),
     schema(("", "MatMul"), 1..=13, &[], layer::check_unquantized),
     schema(("", "Gather"), 1..=13, &["axis"], gather::check),
