@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::graph::Graph;
+use super::graph::{Graph, Id};
 use super::ops;
 use super::task::Task;
 use crate::error::Error;
-use crate::ops::Options;
+use crate::float::Float;
+use crate::ops::{Element, Options};
 
 /// Nodes are indices into [`Graph::nodes`].
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -35,7 +36,10 @@ pub fn partition(graph: &Graph, options: &Options, fallback: bool) -> Claims {
             continue;
         }
         let is_worth_copies = region.iter().any(|&index| ops::is_heavy(&graph.nodes[index]));
-        if is_worth_copies || !fallback || region.len() == graph.nodes.len() {
+        // The CPU provider has few bf16 kernels, and without one the model would not load.
+        let is_bf16 = |id: &Id| graph.values[*id].known.element == Element::Float(Float::Bf16);
+        let needs_us = !fallback || region.iter().any(|&index| graph.nodes[index].inputs.iter().flatten().any(is_bf16));
+        if is_worth_copies || needs_us || region.len() == graph.nodes.len() {
             claims.regions.push(region);
         } else {
             let reason = "no attention or quantized node would run with it, so copies would cost more than it saves";

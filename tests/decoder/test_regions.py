@@ -60,6 +60,13 @@ def test_light_nodes_between_others_are_not_worth_the_copies(target):
 
 
 @on_cuda
+def test_light_nodes_in_bf16_are_taken_because_the_cpu_provider_lacks_them(target):
+    net = Net()
+    narrow = net.op("Cast", net.op("Tanh", net.input(3, WIDTH)), to=TensorProto.BFLOAT16)
+    check(target, net.returning(net.op("Sigmoid", narrow)), elsewhere=["Tanh"])
+
+
+@on_cuda
 def test_a_path_leaves_a_region_and_comes_back(target):
     """One region for all of our nodes would wait for itself."""
     net = Net()
