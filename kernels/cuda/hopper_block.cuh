@@ -30,11 +30,12 @@ __global__ void __launch_bounds__(Gemm::kThreads, Gemm::kBlocksPerMultiprocessor
 #endif
 }
 
-template <template <class> class MainLoop, class Element, int kWeightBits, int kInputElementBytes, int kTileRows,
+template <template <class> class MainLoop, class Element, Code kWeightCode, int kInputElementBytes, int kTileRows,
           int kTileChannels, int kDepthSplits, int kMostStages>
 struct HopperBlock {
   using T = Element;
-  static constexpr int kBits = kWeightBits, kInputBytes = kInputElementBytes, kRows = kTileRows,
+  static constexpr Code kCode = kWeightCode;
+  static constexpr int kBits = kCodeBits<kCode>, kInputBytes = kInputElementBytes, kRows = kTileRows,
                        kChannels = kTileChannels;
   using Tiles = Tiling<kRows, kChannels>;
   // Where tiles are too few to fill the GPU, a cluster of this many blocks shares each one's depth.

@@ -8,8 +8,8 @@ namespace nibble {
 template <class Gemm>
 class HalfMainLoop;
 
-template <class T, int kBits, int kRows, int kChannels, int kSplits, int kStages>
-using HopperGemm = HopperBlock<HalfMainLoop, T, kBits, 2, kRows, kChannels, kSplits, kStages>;
+template <class T, Code kCode, int kRows, int kChannels, int kSplits, int kStages>
+using HopperGemm = HopperBlock<HalfMainLoop, T, kCode, 2, kRows, kChannels, kSplits, kStages>;
 
 #ifdef __CUDA_ARCH__
 template <class Gemm>
@@ -19,7 +19,11 @@ class HalfMainLoop {
 
   __device__ __forceinline__ void add_products(WarpSums<Gemm>& sums, int rows) {
     fence(sums);
-    gemm_.weights.lifted ? sweep_fewest<Gemm::kRows, true>(sums, rows) : sweep_fewest<Gemm::kRows, false>(sums, rows);
+    if constexpr (Gemm::kCode == Code::kFp4) {
+      sweep_fewest<Gemm::kRows, true>(sums, rows);
+    } else {
+      gemm_.weights.lifted ? sweep_fewest<Gemm::kRows, true>(sums, rows) : sweep_fewest<Gemm::kRows, false>(sums, rows);
+    }
     fence(sums);
   }
 
@@ -47,7 +51,7 @@ class HalfMainLoop {
     const int codes_at = Gemm::kCodesAt + first * kAtomBytes<kBits>;
     const int scales_at = Gemm::kScalesAt + first * groups * kGroupScaleBytes;
     const int zeros_at = Gemm::kZerosAt + first * groups * kGroupZeroBytes;
-    Atoms<T, kBits, kStrips, kLifted> atoms(gemm_.weights, threadIdx.x % 32, groups);
+    Atoms<T, Gemm::kCode, kStrips, kLifted> atoms(gemm_.weights, threadIdx.x % 32, groups);
     const auto load = [&] {
       atoms.load(ring_.stage() + codes_at, ring_.stage() + scales_at, ring_.stage() + zeros_at);
     };

@@ -27,12 +27,12 @@ __global__ void __launch_bounds__(Gemm::kThreads, Gemm::kBlocksPerMultiprocessor
   if (tile.rows > 0) Gemm(gemm, tile, quant_shared).run(early);
 }
 
-template <class T, int kBits, int kRows, int kChannels, int kWarpChannels, int kSplits, int kStages>
+template <class T, Code kCode, int kRows, int kChannels, int kWarpChannels, int kSplits, int kStages>
 class QuantGemm {
   static constexpr int kStrips = kWarpChannels / kStripChannels;
   static constexpr int kWarpsPerSplit = kChannels / kWarpChannels;
   static constexpr int kSumRegisters = kStrips * kRows / 2;
-  using Weights = WeightLoader<kBits, kStrips>;
+  using Weights = WeightLoader<kCodeBits<kCode>, kStrips>;
   using Inputs = RowLoader<kRows, 32 * kWarpsPerSplit>;
   using Mma = std::conditional_t<kIsHalf<T>, cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
 
@@ -115,8 +115,8 @@ class QuantGemm {
     if constexpr (kUsedRows > 8 && kUsedRows > kRows / 4) {
       if (tile_.rows <= kUsedRows / 2) return sweep_fewest<kUsedRows / 2>(weights, inputs);
     }
-    if (gemm_.weights.lifted) return sweep<kUsedRows, true>(weights, inputs);
-    sweep<kUsedRows, false>(weights, inputs);
+    if (kCode == Code::kFp4 || gemm_.weights.lifted) return sweep<kUsedRows, true>(weights, inputs);
+    if constexpr (kCode != Code::kFp4) sweep<kUsedRows, false>(weights, inputs);
   }
 
   template <int kUsedRows, bool kLifted>
@@ -141,7 +141,7 @@ class QuantGemm {
 
   template <int kUsedRows, bool kLifted>
   __device__ __forceinline__ void multiply(const char* weights, const char* inputs) {
-    Atoms<T, kBits, kStrips, kLifted> atoms(gemm_.weights, lane_, kMostGroups);
+    Atoms<T, kCode, kStrips, kLifted> atoms(gemm_.weights, lane_, kMostGroups);
     atoms.load(weights, weights + Weights::kScalesAt, weights + Weights::kZerosAt);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

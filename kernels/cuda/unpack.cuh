@@ -2,8 +2,14 @@
 #pragma once
 
 #include "element.cuh"
+#include "fp4.cuh"
 
 namespace nibble {
+
+enum class Code { kInt4, kInt8, kFp4 };
+
+template <Code kCode>
+constexpr int kCodeBits = kCode == Code::kInt8 ? 8 : 4;
 
 constexpr int kStripChannels = 16;
 // A strip's share of one stage: its codes, and the scales and zero points of at most four groups.
@@ -127,9 +133,30 @@ class LiftedUnpacker {
   Pair<T> scales_, offsets_;
 };
 
+// The same for FP4, whose scales are always lifted. Each product is exact.
+template <class T>
+class Fp4Unpacker {
+ public:
+  __device__ explicit Fp4Unpacker(uint32_t scales) : scales_(bit_cast<Pair<T>>(scales)) {}
+
+  __device__ void unpack(const Codes<4>& codes, int step, uint32_t (&fragment)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Pair<T> values = bit_cast<Pair<T>>(fp4_pair<!kIsHalf<T>>(codes.words[step], i));
+      const T scale = i % 2 ? scales_.y : scales_.x;
+      fragment[i] = bit_cast<uint32_t>(__hmul2(values, Pair<T>{scale, scale}));
+    }
+  }
+
+ private:
+  Pair<T> scales_;
+};
+
 // A warp's `kStrips` neighbouring atoms of one stage, in which each strip has room for `stride` groups.
-template <class T, int kBits, int kStrips, bool kLifted>
+template <class T, Code kCode, int kStrips, bool kLifted>
 class Atoms {
+  static constexpr int kBits = kCodeBits<kCode>;
+
  public:
   __device__ Atoms(const NibbleWeights& weights, unsigned lane, int stride)
       : lane_(lane), stride_(stride), group_shift_(weights.group_shift), has_zeros_(weights.zeros) {}
@@ -149,10 +176,12 @@ class Atoms {
   __device__ __forceinline__ void unpack(int step, uint32_t (&fragments)[kStrips][4]) const {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
-      if constexpr (kLifted) {
+      if constexpr (kCode == Code::kFp4) {
+        Fp4Unpacker<T>(step_scales(i, step)).unpack(codes_[i], step, fragments[i]);
+      } else if constexpr (kLifted) {
         LiftedUnpacker<T, kBits>(half_scales_[step / 2][i]).unpack(codes_[i], step, fragments[i]);
       } else {
-        const uint32_t scales = step % 2 == 0 ? half_scales_[step / 2][i] : scales_[group(i, step) * 8];
+        const uint32_t scales = step_scales(i, step);
         const uint32_t zeros = has_zeros_ ? zeros_[group(i, step) * 8] : 0x0101 << (kBits - 1);
         Unpacker<T, kBits>(scales, zeros).unpack(codes_[i], step, fragments[i]);
       }
@@ -161,6 +190,11 @@ class Atoms {
 
  private:
   __device__ int group(int strip, int step) const { return strip * stride_ + (step * 16 >> group_shift_); }
+
+  // For groups that may be as short as a step.
+  __device__ __forceinline__ uint32_t step_scales(int strip, int step) const {
+    return step % 2 == 0 ? half_scales_[step / 2][strip] : scales_[group(strip, step) * 8];
+  }
 
   unsigned lane_;
   int stride_, group_shift_;

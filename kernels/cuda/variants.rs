@@ -8,12 +8,13 @@ pub enum Element {
     Bf16,
 }
 
-/// What else a kernel is compiled for: the weight width if quantized, else the smooth function of its epilogue.
+/// What else a kernel is compiled for: the kind of code if quantized, else the smooth function of its epilogue.
 /// `Silu` also serves the activations that need neither function.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
     Int4,
     Int8,
+    Fp4,
     Silu,
     Gelu,
 }
@@ -108,6 +109,7 @@ impl Form {
         match self {
             Self::Int4 => "int4",
             Self::Int8 => "int8",
+            Self::Fp4 => "fp4",
             Self::Silu => "silu",
             Self::Gelu => "gelu",
         }
@@ -115,8 +117,9 @@ impl Form {
 
     fn cpp_argument(self) -> &'static str {
         match self {
-            Self::Int4 => "4",
-            Self::Int8 => "8",
+            Self::Int4 => "Code::kInt4",
+            Self::Int8 => "Code::kInt8",
+            Self::Fp4 => "Code::kFp4",
             Self::Silu => "Smooth::kSilu",
             Self::Gelu => "Smooth::kGelu",
         }
@@ -156,7 +159,7 @@ impl Variant {
     pub fn forms(&self) -> &'static [Form] {
         match self.family {
             Family::Float => &[Form::Silu, Form::Gelu],
-            Family::Quant { .. } | Family::Hopper { .. } => &[Form::Int4, Form::Int8],
+            Family::Quant { .. } | Family::Hopper { .. } => &[Form::Int4, Form::Int8, Form::Fp4],
             Family::W4a8 => &[Form::Int4],
         }
     }

@@ -11,8 +11,8 @@ namespace nibble {
 template <class Gemm>
 class Int8MainLoop;
 
-template <class T, int kBits, int kRows, int kChannels, int kStages>
-using W4a8Gemm = HopperBlock<Int8MainLoop, T, kBits, 1, kRows, kChannels, 1, kStages>;
+template <class T, Code kCode, int kRows, int kChannels, int kStages>
+using W4a8Gemm = HopperBlock<Int8MainLoop, T, kCode, 1, kRows, kChannels, 1, kStages>;
 
 #ifdef __CUDA_ARCH__
 template <class Gemm>
@@ -28,7 +28,7 @@ class Int8MainLoop {
 
  private:
   using T = typename Gemm::T;
-  static_assert(Gemm::kBits == 4 && Gemm::kWarpStrips == 1);
+  static_assert(Gemm::kCode == Code::kInt4 && Gemm::kWarpStrips == 1);
 
   __device__ static int lane() { return threadIdx.x % 32; }
 

@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define NIBBLE_ABI_VERSION 2
+#define NIBBLE_ABI_VERSION 3
 #define NIBBLE_EXPORT __attribute__((visibility("default")))
 
 // After a failure, nibble_last_error() has the text, and the library stays usable if the device does.
@@ -72,12 +72,17 @@ NIBBLE_EXPORT NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* 
 // k = 16s + 2t plus 0, 1, 8 and 9. From the lowest bits up:
 //   4 bits, word s:                      c[k] d[k] c[k+8] d[k+8] c[k+1] d[k+1] c[k+9] d[k+9]
 //   8 bits, part s / 2, word 2(s % 2):   c[k] c[k+1] d[k] d[k+1]; the next word holds the same at k + 8
+// FP4 (E2M1) codes are in the same halves of the same words as 4-bit ones. Within a half, the sign and the three bits
+// of the magnitude of each code are at:
+//              first      second     third      fourth
+//   f16:       15, 9-11   7, 1-3     8, 12-14   0, 4-6
+//   bf16:      15, 6-8    12, 3-5    13, 9-11   14, 0-2
 typedef struct NibbleWeights {
   const void* values;
   const void* scales;    // T[expert][strip][group][16]; the weight, (code - zero) * scale, must be finite in T
   const uint8_t* zeros;  // [expert][strip][group][16], or null for 2^(bits - 1)
-  // [expert][channel], or null for 1. Powers of two that the sums are multiplied by: they let scales, or f32
-  // weights, of any magnitude be stored in T.
+  // [expert][channel], or null for 1. The sums are multiplied by them. A power of two in each lets scales, or f32
+  // weights, of any magnitude be stored in T. FP4's global scale, and a constant fused into the GEMM, are in them too.
   const float* multipliers;
   const float* biases;  // [expert][channel], or null
   int32_t experts;
@@ -88,6 +93,7 @@ typedef struct NibbleWeights {
   // Whether each weight has one more factor: T's smallest subnormal, times 16 in the odd channels of 4-bit weights.
   // That is what the code's bits mean where they lie, read as a T, so one multiply-add unpacks them; the scales are
   // lifted to the top of T's range to make up for it. Only without zero points, and for groups of 32 or more.
+  // FP4 weights are always lifted, in groups of any length, and their factor is T's smallest normal number.
   int32_t lifted;
 } NibbleWeights;
 

@@ -189,7 +189,7 @@ impl GemmWork {
 fn weight_bytes(gemm: &Gemm) -> f32 {
     let scale = 2.0 / 2f32.powi(gemm.group_shift as i32);
     let per_weight = match gemm.form {
-        Form::Int4 => 0.5 + scale,
+        Form::Int4 | Form::Fp4 => 0.5 + scale,
         Form::Int8 => 1.0 + scale,
         Form::Silu | Form::Gelu => 2.0,
     };

@@ -75,8 +75,9 @@ pub enum Planner<const N: usize> {
     Xpu(xpu::Selector<N>),
 }
 
-fn cuda_form(format: Format, function: Function) -> Form {
-    match format {
+fn cuda_form(layout: &Layout, function: Function) -> Form {
+    match layout.format {
+        _ if layout.is_fp4 => Form::Fp4,
         Format::Int(int) if int.bits == Bits::Four => Form::Int4,
         Format::Int(_) => Form::Int8,
         Format::Float(_) if function == Function::Gelu => Form::Gelu,
@@ -94,7 +95,7 @@ impl<const N: usize> Planner<N> {
             return xpu::Selector::new(std::array::from_fn(|index| gemms[index]), experts, top_k, forced)
                 .map(Self::Xpu);
         }
-        let forms = std::array::from_fn(|index| cuda_form(layouts[index].format, functions[index]));
+        let forms = std::array::from_fn(|index| cuda_form(&layouts[index], functions[index]));
         let gemms = std::array::from_fn(|index| {
             let Layout { channels, depth, group_shift, .. } = layouts[index];
             tile::Gemm { form: forms[index], channels, depth, group_shift, int8_activations }

@@ -57,7 +57,7 @@ pub fn runnable(machine: &Machine) -> impl Iterator<Item = &'static Variant> {
 /// What a block that holds `rows` asks for, unless the kernel sizes its shared memory to the device.
 pub(super) fn shared_bytes(variant: &Variant, form: Form, rows: usize) -> Option<usize> {
     let Variant { channels, stages, .. } = *variant;
-    let code_bytes = if form == Form::Int4 { 32 } else { 64 };
+    let code_bytes = if form == Form::Int8 { 64 } else { 32 };
     let (pipeline, splits, routing) = match variant.family {
         Family::Float => ((rows + channels) * 128, 1, 0),
         Family::Quant { splits, .. } => (splits * (rows * 128 + channels * (code_bytes + 12)), splits, 256),
@@ -151,6 +151,7 @@ mod tests {
             Gemm { int8_activations: false, ..GEMM },
             Gemm { group_shift: 4, ..GEMM },
             Gemm { form: Form::Int8, ..GEMM },
+            Gemm { form: Form::Fp4, ..GEMM },
         ];
         for gemm in unsuited {
             assert_eq!(families(H100, gemm, &["w4a8"]).unwrap(), "hopper quant");
@@ -206,7 +207,7 @@ mod tests {
             shared_bytes_per_multiprocessor: 100 << 10,
             has_sm90a: false,
         };
-        for form in [Form::Int4, Form::Int8, Form::Silu] {
+        for form in [Form::Int4, Form::Int8, Form::Fp4, Form::Silu] {
             let candidates = |machine| Selector::new(machine, [Gemm { form, ..GEMM }], 1, 1, &[]).unwrap().candidates;
             assert!(candidates(sm86).iter().all(|v| shared_bytes(v, form, v.rows).unwrap() <= 99 << 10));
             assert!(candidates(sm86).iter().any(|v| v.rows <= 16) && candidates(sm86).len() < candidates(H100).len());

@@ -7,7 +7,8 @@ use std::thread;
 
 use super::gpu_lift::can_lift;
 use super::gpu_strip::Packer;
-use super::{Format, Projection};
+use super::native::Code;
+use super::{Bits, Format, IntFormat, Projection};
 use crate::error::{Error, Result};
 use crate::float::Float;
 
@@ -67,6 +68,8 @@ impl Arrangement {
 pub struct Layout {
     pub arrangement: Arrangement,
     pub format: Format,
+    /// Whether the codes, which `format` then calls 4-bit integers, are E2M1. Only CUDA has kernels for them.
+    pub is_fp4: bool,
     /// The kernels' 16-bit type.
     pub element: Float,
     pub experts: usize,
@@ -77,6 +80,8 @@ pub struct Layout {
     pub group_shift: u32,
     pub groups: usize,
     pub lifted: bool,
+    /// Goes into the multipliers and the biases.
+    pub factor: f32,
     pub(super) strip_bytes: [usize; SECTIONS],
 }
 
@@ -89,7 +94,12 @@ pub struct Needs {
 
 impl Layout {
     pub fn new(projection: &Projection, element: Float, arrangement: Arrangement) -> Self {
-        let format = projection.format();
+        let is_cuda = arrangement == Arrangement::Fragments;
+        let is_fp4 = is_cuda && projection.native().is_some_and(|native| native.code == Code::E2m1);
+        let format = match projection.format() {
+            Format::Int(widened) if is_fp4 => Format::Int(IntFormat { bits: Bits::Four, ..widened }),
+            format => format,
+        };
         let depth = projection.depth().next_multiple_of(ATOM);
         let block = match format {
             Format::Int(int) => int.block,
@@ -106,13 +116,15 @@ impl Layout {
         Self {
             arrangement,
             format,
+            is_fp4,
             element,
             experts: projection.experts(),
             channels: projection.channels().next_multiple_of(arrangement.channel_multiple()),
             depth,
             group_shift,
             groups,
-            lifted: arrangement == Arrangement::Fragments && can_lift(projection),
+            lifted: is_fp4 || is_cuda && can_lift(projection),
+            factor: 1.0,
             strip_bytes: channel_bytes.map(|bytes| bytes * STRIP),
         }
     }

@@ -26,10 +26,15 @@ pub fn can_lift(projection: &Projection) -> bool {
     })
 }
 
-/// Lifts one channel's `scales` for storing as `element`, and returns the channel's multiplier.
-pub fn lift(scales: &mut [f32], element: Float, bits: Bits, channel: usize) -> f32 {
-    let (top, smallest_subnormal) = if element == Float::Bf16 { (126, -133) } else { (15, -24) };
-    let unit = smallest_subnormal + if bits == Bits::Four && channel % 2 == 1 { 4 } else { 0 };
+/// The exponent of what an integer code's lowest bit is worth where it lies, read as `element`.
+pub fn integer_unit(element: Float, bits: Bits, channel: usize) -> i32 {
+    let smallest_subnormal = if element == Float::Bf16 { -133 } else { -24 };
+    smallest_subnormal + if bits == Bits::Four && channel % 2 == 1 { 4 } else { 0 }
+}
+
+/// Lifts one channel's `scales` for storing as `element`, and returns its multiplier. Codes are read `2^unit` too small.
+pub fn lift(scales: &mut [f32], element: Float, unit: i32) -> f64 {
+    let top = if element == Float::Bf16 { 126 } else { 15 };
     // A little more, so that rounding cannot carry it past the top.
     let largest = f64::from(scales.iter().fold(0.0, |largest, scale| scale.abs().max(largest))) * 1.001;
     if largest == 0.0 {
@@ -38,5 +43,5 @@ pub fn lift(scales: &mut [f32], element: Float, bits: Bits, channel: usize) -> f
     let raise = top - ((largest.to_bits() >> 52) as i32 - 1023);
     let factor = 2f64.powi(raise);
     scales.iter_mut().for_each(|scale| *scale = (f64::from(*scale) * factor) as f32);
-    2f32.powi(-raise - unit)
+    2f64.powi(-raise - unit)
 }

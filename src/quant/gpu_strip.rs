@@ -7,10 +7,10 @@ use half::{bf16, f16};
 
 use super::gpu::{Arrangement, Layout, Needs, SECTIONS, STRIP};
 use super::gpu_fragments::write_pair;
-use super::gpu_lift::lift;
+use super::gpu_lift::{integer_unit, lift};
 use super::gpu_lines::write_channel;
-use super::{Bits, Channel, FloatBuffer, Format, IntFormat, Projection};
-use crate::error::{Error, Result};
+use super::{Bits, Channel, FloatBuffer, Format, IntFormat, Projection, gpu_fp4, zeroed};
+use crate::error::Result;
 use crate::float::Float;
 
 /// One thread's buffers for a piece of the layout.
@@ -32,15 +32,6 @@ struct Rows<'a> {
     unshuffled: Vec<u8>,
     /// The padded values of an even channel and of the one after it.
     codes: [Vec<u8>; 2],
-}
-
-fn zeroed<T: Clone + Default>(length: usize) -> Result<Vec<T>> {
-    let mut buffer = Vec::new();
-    buffer.try_reserve_exact(length).map_err(|_| {
-        Error::OutOfMemory(format!("out of host memory: repacking weights needs {} bytes", length * size_of::<T>()))
-    })?;
-    buffer.resize(length, T::default());
-    Ok(buffer)
 }
 
 impl<'a> Packer<'a> {
@@ -96,20 +87,24 @@ impl Rows<'_> {
             let channel = (source < projection.channels()).then(|| projection.channel(expert, source));
             let multiplier = match layout.format {
                 Format::Float(_) => self.pack_floats(channel, slot),
+                Format::Int(_) if layout.is_fp4 => self.pack_fp4(channel, slot, scales),
                 Format::Int(int) => {
                     self.pack_zeros(int, channel, slot, zeros);
                     self.pack_codes(int.bits, channel, slot);
                     self.pack_scales(int, channel, slot, scales)
                 }
-            };
+            } * layout.factor;
             self.arrange(slot, values);
             multipliers.as_chunks_mut().0[slot] = multiplier.to_le_bytes();
             self.needs.multipliers |= multiplier != 1.0;
             if let Some(bytes) = biases.as_chunks_mut().0.get_mut(slot) {
-                let bias = channel.map_or(0.0, |channel| channel.bias());
+                let bias = channel.map_or(0.0, |channel| channel.bias() * layout.factor);
                 *bytes = bias.to_le_bytes();
                 self.needs.biases |= bias != 0.0;
             }
+        }
+        if layout.is_fp4 {
+            gpu_fp4::spread(values, layout.element);
         }
     }
 
@@ -149,6 +144,22 @@ impl Rows<'_> {
         multiplier
     }
 
+    /// Returns the channel's multiplier. It takes the global scale, which leaves every weight exact.
+    fn pack_fp4(&mut self, channel: Option<Channel>, slot: usize, scales: &mut [u8]) -> f32 {
+        let (codes, depth, element) = (&mut self.codes[slot % 2], self.projection.depth(), self.layout.element);
+        codes.fill(0);
+        self.floats.fill(0.0);
+        let multiplier = channel.map_or(1.0, |channel| {
+            let (channel, bytes) = (channel.native(), depth.div_ceil(2));
+            codes[..bytes].copy_from_slice(&channel.codes(&mut self.unshuffled)[..bytes]);
+            codes[bytes - 1] &= if depth % 2 == 1 { 15 } else { u8::MAX };
+            channel.read_used_scales(&mut self.floats[..channel.groups()]);
+            lift(&mut self.floats, element, gpu_fp4::unit(element)) * f64::from(channel.global_scale())
+        });
+        self.store_scales(slot, scales);
+        multiplier as f32
+    }
+
     fn pack_zeros(&mut self, int: IntFormat, channel: Option<Channel>, slot: usize, out: &mut [u8]) {
         self.zeros.fill(int.bits.midpoint());
         if let Some(channel) = channel {
@@ -186,15 +197,19 @@ impl Rows<'_> {
         }
         let largest_code = if int.has_zeros { u8::MAX >> (8 - int.bits.count()) } else { int.bits.midpoint() };
         let multiplier = if self.layout.lifted {
-            lift(&mut self.floats, self.layout.element, int.bits, slot)
+            lift(&mut self.floats, self.layout.element, integer_unit(self.layout.element, int.bits, slot)) as f32
         } else {
             self.bring_into_range(int.scale_type, largest_code)
         };
+        self.store_scales(slot, out);
+        multiplier
+    }
+
+    fn store_scales(&mut self, slot: usize, out: &mut [u8]) {
         self.narrow();
         for (group, scale) in out.as_chunks_mut().0.as_chunks_mut::<STRIP>().0.iter_mut().zip(&self.narrowed) {
             group[self.layout.arrangement.group_slot(slot)] = scale.to_le_bytes();
         }
-        multiplier
     }
 
     /// Divides `floats` by the multiplier that it returns.

@@ -3,6 +3,7 @@
 pub(crate) mod cpu;
 mod cpu_writer;
 pub mod gpu;
+mod gpu_fp4;
 mod gpu_fragments;
 mod gpu_lift;
 mod gpu_lines;
@@ -13,11 +14,14 @@ pub mod native;
 #[cfg(test)]
 mod native_tests;
 mod order;
+mod reader;
 mod source;
 #[cfg(test)]
 mod source_tests;
 mod widened;
 
+pub(crate) use cpu::zeroed;
 pub use order::Order;
+pub use reader::WeightReader;
 pub use source::{Bits, Channel, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};
 pub use widened::FloatBuffer;

@@ -292,6 +292,19 @@ impl<'a> NativeChannel<'a> {
         self.values.scale_type.decode(self.scale_bytes(), out);
     }
 
+    /// The same for an E2M1 channel, with zero for each block of zeros. Such a block may have any scale, and on a GPU a
+    /// huge one would push the channel's others out of range.
+    pub fn read_used_scales(&self, out: &mut [f32]) {
+        self.read_scales(out);
+        let (run, depth) = (self.code_run(), self.depth());
+        let block = self.values.block.unwrap_or(depth);
+        for (group, scale) in out.iter_mut().enumerate() {
+            if (group * block..depth.min((group + 1) * block)).all(|k| run.get(k) & 7 == 0) {
+                *scale *= 0.0; // NaN stays
+            }
+        }
+    }
+
     /// One where the node has none.
     pub fn global_scale(&self) -> f32 {
         self.values.global_scales.map_or(1.0, |scales| scales.get(self.channel.expert))

@@ -101,17 +101,12 @@ pub(super) fn codes<'a>(channel: NativeChannel<'a>, buffer: &'a mut Vec<u8>) -> 
 }
 
 pub(super) fn read_scales(channel: NativeChannel, out: &mut [f32]) {
-    channel.read_scales(out);
     if channel.values.code != Code::E2m1 {
-        return;
+        return channel.read_scales(out);
     }
-    let (run, depth, factor) = (channel.code_run(), channel.depth(), f64::from(channel.global_scale()) / 2.0);
-    let block = channel.values.block.unwrap_or(depth);
-    for (group, scale) in out.iter_mut().enumerate() {
-        // A block of zeros may have any scale, and on a GPU a huge one would push the channel's others out of range.
-        let is_blank = (group * block..depth.min((group + 1) * block)).all(|k| run.get(k) & 7 == 0);
-        *scale = (f64::from(*scale) * factor * if is_blank { 0.0 } else { 1.0 }) as f32;
-    }
+    channel.read_used_scales(out);
+    let factor = f64::from(channel.global_scale()) / 2.0;
+    out.iter_mut().for_each(|scale| *scale = (f64::from(*scale) * factor) as f32);
 }
 
 pub(super) fn read_zeros(channel: NativeChannel, out: &mut [u8]) {

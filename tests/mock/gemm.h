@@ -15,6 +15,7 @@ struct Kernel {
   int tile_rows;
   int type;
   int bits;
+  bool is_fp4;
   int smooth_function;  // the only one that an unquantized kernel has
   bool is_quant;
   bool is_w4a8;
@@ -25,10 +26,11 @@ struct Kernel {
     auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
     tile_rows = std::atoi(name.c_str() + name.find('_') + 1);
     type = has("_bf16_") ? NIBBLE_BF16 : NIBBLE_F16;
-    bits = has("_int4") ? 4 : has("_int8") ? 8 : 16;
+    is_fp4 = has("_fp4");
+    bits = has("_int4") || is_fp4 ? 4 : has("_int8") ? 8 : 16;
     smooth_function = has("_gelu") ? NIBBLE_GELU : NIBBLE_SILU;
     is_quant = has("quant_");
-    is_w4a8 = has("w4a8_") && bits == 4;
+    is_w4a8 = has("w4a8_") && has("_int4");
     needs_sm90a = is_w4a8 || has("hopper_");
     bool is_known = bits == 16 ? has("float_") && (has("_silu") || has("_gelu")) : is_quant || needs_sm90a;
     if (!is_known || tile_rows < 1 || !has("f16_")) throw Failure{NIBBLE_FAILED, "no kernel is named " + name};
@@ -51,7 +53,7 @@ inline void check_grouping(const Kernel& kernel, const NibbleGemm& gemm) {
 }
 
 inline void check_gemm(const Kernel& kernel, const NibbleGemm& gemm) {
-  check_weights(gemm.weights, kernel.bits);
+  check_weights(gemm.weights, kernel.bits, kernel.is_fp4);
   int function = gemm.activation.function, per_output = gemm.activation.gated ? 2 : 1;
   REQUIRE(function >= NIBBLE_IDENTITY && function <= NIBBLE_GELU);
   REQUIRE(kernel.bits != 16 || function < NIBBLE_SILU || function == kernel.smooth_function);
@@ -111,7 +113,7 @@ class Gemm {
       : memory_(memory),
         kernel_(kernel),
         gemm_(gemm),
-        weights_(memory, gemm.weights, kernel.type, kernel.bits),
+        weights_(memory, gemm.weights, kernel.type, kernel.bits, kernel.is_fp4),
         output_(memory, "gemm.output", gemm.output, gemm.output_type, size_t{1} * gemm.rows * gemm.output_stride,
                 Aligned::kToElement),
         gather_(memory.view_or_null<uint32_t>("gemm.gather", gemm.gather, gemm.rows)),

@@ -204,6 +204,7 @@ def fp4_layouts_and_scales():
     yield "nvfp4-prepacked", Case(replace(small, **NVFP4, attributes={"weights_prepacked": 1}), (3,))
     subnormal = scale(fc1_scales=2.0**-13, fc1_global_scale=2.0**13)
     yield "nvfp4-subnormal-scales", Case(replace(small, **NVFP4), (3,), subnormal)
+    yield "mxfp4-faint-blocks", Case(replace(small, **MXFP4), (3,), edits.faint_blocks)
     for name, power in (("tiny", -120), ("huge", 110)):
         edit = scale(fc1_scales=2.0**power, fc1_global_scale=2.0**-power)
         yield f"mxfp4-{name}-scales", Case(replace(small, **MXFP4), (3,), edit)

@@ -96,6 +96,15 @@ def blank_blocks(tensors):
         scales[..., 0] = ml_dtypes.finfo(scales.dtype).max
 
 
+def faint_blocks(tensors):
+    """Only FC1's first 32 depths get any input, and their scales are 2^20 times smaller than the others."""
+    if "fc1_scales" in tensors:
+        scales = tensors["fc1_scales"]
+        scales[..., 1:] = 2.0**20 * scales[..., :1].astype(np.float32)
+    if "input" in tensors:
+        tensors["input"][..., 32:] = 0
+
+
 def same_signs(tensors):
     """Keeps a sum from cancelling, which a row of a single number could not be judged through."""
     change(A=np.abs, scales=np.abs, B=lambda codes: codes.astype(np.uint8) | 0x88)(tensors)

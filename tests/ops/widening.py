@@ -4,7 +4,7 @@ import numpy as np
 
 
 def widened_bits(node):
-    """4, 8, or None for floats. `node` has the values of all its weights."""
+    """4, 8, or None for floats. FP4 counts as 8, whose variants it shares. `node` has the values of all its weights."""
     if node.op != "MatMulNBits":
         is_fp4 = node.attributes.get("quant_type", "int") != "int"
         return None if node.op == "MoE" else 8 if is_fp4 else max(4, node.attributes.get("expert_weight_bits", 4))

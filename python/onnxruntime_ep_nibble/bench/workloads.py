@@ -130,6 +130,7 @@ WORKLOADS = {
         replace(_altered(_QWEN, "skewed"), skewed=True),
         *(_altered(workload, "zero points", zeros=True) for workload in (_QWEN, _dense(4096, 4096, 128))),
         *(_altered(workload, "bf16", dtype=BF16) for workload in (_QWEN, _dense(4096, 4096, 128))),
+        *(_altered(_GPT_OSS, name, **form) for name, form in (("as mxfp4", MXFP4), ("as nvfp4", NVFP4))),
         _unquantized(_QWEN, 4),
         _unquantized(_experts("granite-1b-a400m", 0, _GRANITE), 12),
     ],
