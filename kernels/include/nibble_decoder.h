@@ -29,22 +29,24 @@ typedef struct NibbleMap {
 } NibbleMap;
 
 // sum = input * input_scale + skip * skip_scale + bias; output = sum / sqrt(mean(sum^2) + epsilon) * gain, by rows.
-// The output is made from the sum before that is rounded.
+// The output is made from the sum before that is rounded. With a router, logits = output * weights^T + biases.
 typedef struct NibbleNorm {
   const void* input;  // [rows][width]
   const void* skip;   // [skip_rows][width], of which row r reads r % skip_rows; or null
   const void* bias;   // [width], or null
   const void* gain;   // [width]
   void* output;
-  void* sum;  // or null
+  void* sum;            // or null
+  const float* router;  // weights [experts][width], then biases [experts]; or null
+  void* logits;         // [rows][experts], with a router
   int64_t rows;
   int64_t skip_rows;
   int32_t width;
-  int32_t type;  // of every array
+  int32_t type;  // of every array but the router
   float input_scale;
   float skip_scale;
   float epsilon;
-  int32_t reserved;
+  int32_t experts;  // 0 without a router
 } NibbleNorm;
 
 // output[outer][i] = table[outer][indices[i]], where each of those is `width` elements.

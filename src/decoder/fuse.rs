@@ -1,7 +1,7 @@
 //! Merges a region's tasks where one launch can do the work of several.
 
 use super::graph::{Graph, Id};
-use super::ops::{Arithmetic, Map, Operation};
+use super::ops::{Arithmetic, LOGITS, Map, Operation, Router};
 use super::task::Task;
 use crate::float::Floats;
 use crate::ops::{Element, Options};
@@ -17,9 +17,9 @@ pub fn fuse(graph: &Graph, tasks: Vec<Task>, results: &[Id], options: &Options, 
     let tasks = tasks.into_iter().map(Some).collect();
     let mut pass = Pass { graph, options, log, results, tasks, makers, readers };
     for index in 0..pass.tasks.len() {
-        pass.bias(index).or_else(|| pass.gate(index));
+        pass.bias(index).or_else(|| pass.scale(index)).or_else(|| pass.gate(index)).or_else(|| pass.router(index));
         for side in 0..2 {
-            pass.scale(index, side);
+            pass.scale_norm(index, side);
         }
     }
     pass.tasks.into_iter().flatten().collect()
@@ -85,22 +85,62 @@ impl Pass<'_> {
         Some(())
     }
 
-    /// `x * constant`, as a norm's input or skip.
-    fn scale(&mut self, index: usize, side: usize) -> Option<()> {
-        let task = self.tasks[index].as_ref().filter(|task| matches!(task.operation, Operation::Norm(_)))?;
-        let maker = self.maker((*task.inputs.get(side)?)?, 1)?;
-        let (source, factor) = self.operands(maker, Arithmetic::Mul)?.into_iter().find_map(|(source, factor)| {
+    /// The tensor and the factor, if the task multiplies by a constant scalar.
+    fn scaling(&self, index: usize) -> Option<(Id, f32)> {
+        self.operands(index, Arithmetic::Mul)?.into_iter().find_map(|(source, factor)| {
             let factor = &self.graph.values[factor];
             let Element::Float(kind) = factor.known.element else { return None };
             let is_scalar = matches!(factor.fixed_dims()?[..], [] | [1]);
             is_scalar.then(|| (source, Floats { kind, bytes: factor.bytes() }.get(0)))
-        })?;
+        })
+    }
+
+    /// `gemm(x) * constant`.
+    fn scale(&mut self, index: usize) -> Option<()> {
+        let (graph, (product, factor)) = (self.graph, self.scaling(index)?);
+        let heir = self.maker(product, 1)?;
+        let Operation::Layer(layer) = &mut self.task_mut(heir).operation else { return None };
+        layer.take_scale(graph, factor).then(|| self.hand_over(index, heir))
+    }
+
+    /// `x * constant`, as a norm's input or skip.
+    fn scale_norm(&mut self, index: usize, side: usize) -> Option<()> {
+        let task = self.tasks[index].as_ref().filter(|task| matches!(task.operation, Operation::Norm(_)))?;
+        let maker = self.maker((*task.inputs.get(side)?)?, 1)?;
+        let (source, factor) = self.scaling(maker)?;
         let task = self.task_mut(index);
         let Operation::Norm(norm) = &mut task.operation else { return None };
         norm.take_scale(side, factor)?;
         task.inputs[side] = Some(source);
         self.merge(maker, index);
         Some(())
+    }
+
+    /// `mixture(_, gemm(norm(x)))`, where the logits may be reshaped.
+    fn router(&mut self, index: usize) -> Option<()> {
+        let Task { operation: Operation::Layer(mixture), inputs, .. } = self.task(index) else { return None };
+        let mut gemm = self.makers[(*inputs.get(1).filter(|_| mixture.is_mixture())?)?]?;
+        if let Task { operation: Operation::Reshape(_), inputs, .. } = self.task(gemm) {
+            gemm = self.makers[inputs[0]?]?;
+        }
+        let Task { operation: Operation::Layer(layer), inputs, .. } = self.task(gemm) else { return None };
+        let (x, [experts, depth]) = (inputs[0]?, layer.sizes(self.graph)?);
+        let heir = self.makers[x]?;
+        let Task { operation: Operation::Norm(norm), inputs, outputs, .. } = self.task(heir) else { return None };
+        let has_depth = self.graph.values[inputs[norm.gain()]?].fixed_dims()? == [depth];
+        (has_depth && outputs[0] == Some(x) && norm.router.is_none()).then(|| self.join_router(gemm, heir, experts))
+    }
+
+    fn join_router(&mut self, gemm: usize, heir: usize, experts: usize) {
+        let Task { label, operation, outputs: logits, .. } = self.merge(gemm, heir);
+        logits.iter().flatten().for_each(|&id| self.makers[id] = Some(heir));
+        let task = self.task_mut(heir);
+        let (Operation::Norm(norm), Operation::Layer(layer)) = (&mut task.operation, operation) else {
+            unreachable!("the caller has matched both")
+        };
+        norm.router = Some(Router::new(label, layer, experts).into());
+        task.outputs.resize(LOGITS, None);
+        task.outputs.extend(logits);
     }
 
     /// `g * sigmoid(g) * up(x)`, where `g = gate(x)`.

@@ -54,10 +54,7 @@ impl Program {
         }
         let (mut constants, mut uploaded) = (vec![None; graph.values.len()], Vec::new());
         for task in &mut tasks {
-            if let Operation::Layer(layer) = &mut task.operation {
-                let summary = layer.prepare(graph, options, device).map_err(|error| error.within(&task.label))?;
-                log(&format!("{}: loaded {summary}", task.label));
-            }
+            task.prepare(graph, options, device, log)?;
             for id in task.values() {
                 if graph.values[id].is_constant && constants[id].is_none() {
                     let slot = load_constant(graph, id, device, &mut uploaded);
@@ -161,13 +158,13 @@ impl Program {
     unsafe fn launch(&self, context: &Context, operation: &Operation, launch: &Launch) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            match (launch, operation) {
-                (Launch::Kernel(kernel), _) => kernel.enqueue(self.device, context.stream),
-                (&Launch::Layer { rows, ref inputs, output }, Operation::Layer(layer)) => {
+            match launch {
+                Launch::Kernel(kernel) => kernel.enqueue(self.device, context.stream),
+                &Launch::Layer { rows, ref inputs, output } => {
+                    let layer = operation.layer().expect("only a task with a layer plans its launch");
                     let count = inputs.iter().take_while(|&&input| input != Pointer::NULL).count();
                     layer.prepared().enqueue(context, rows, &inputs[..count], output)
                 }
-                (Launch::Layer { .. }, _) => unreachable!("only a layer plans its launch"),
             }
         }
     }

@@ -209,7 +209,9 @@ impl Step<'_, '_> {
         self.planner.plan.launches.push((self.index, Launch::Kernel(kernel)));
     }
 
-    pub fn launch_layer(&mut self, rows: usize, inputs: [Pointer; 3], output: Pointer) {
+    pub fn launch_layer(&mut self, rows: usize, given: impl IntoIterator<Item = Pointer>, output: Pointer) {
+        let mut inputs = [Pointer::NULL; 3];
+        inputs.iter_mut().zip(given).for_each(|(input, given)| *input = given);
         self.planner.plan.launches.push((self.index, Launch::Layer { rows, inputs, output }));
     }
 }

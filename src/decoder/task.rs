@@ -1,8 +1,9 @@
 //! A checked node, or several that were fused.
 
 use super::graph::{Graph, Id};
-use super::ops::{self, Operation};
+use super::ops::{self, Norm, Operation};
 use crate::error::Result;
+use crate::gpu::Device;
 use crate::ops::Options;
 
 pub struct Task {
@@ -20,6 +21,25 @@ impl Task {
         let operation = ops::check(graph, index, options).map_err(|error| error.within(node))?;
         let inputs = node.inputs.iter().enumerate().map(|(place, id)| id.filter(|_| operation.reads(place))).collect();
         Ok(Self { label: node.to_string(), operation, inputs, outputs: node.outputs.clone() })
+    }
+
+    /// Repacks the task's weights, if it has any.
+    pub fn prepare(
+        &mut self,
+        graph: &Graph,
+        options: &Options,
+        device: &'static Device,
+        log: &dyn Fn(&str),
+    ) -> Result<()> {
+        let (label, summary) = match &mut self.operation {
+            Operation::Layer(layer) => (self.label.clone(), layer.prepare(graph, options, device)),
+            Operation::Norm(Norm { router: Some(router), .. }) => {
+                (router.label.clone(), router.prepare(graph, options, device))
+            }
+            _ => return Ok(()),
+        };
+        log(&format!("{label}: loaded {}", summary.map_err(|error| error.within(&label))?));
+        Ok(())
     }
 
     pub fn values(&self) -> impl Iterator<Item = Id> {

@@ -8,7 +8,7 @@ use crate::ops::{Attribute, Element, Input, Op, Options, Shape};
 
 const F32: Element = Element::Float(Float::F32);
 const WIDTH: usize = 16;
-static ZEROS: [u8; 4 * WIDTH * WIDTH] = [0; _];
+static ZEROS: [u8; 4 * WIDTH.pow(3)] = [0; _];
 
 /// Every node is named for its output, and every activation is f32.
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl Builder {
     }
 
     fn node(&mut self, name: &str, kind: &str, inputs: &[Id]) -> Id {
-        let (output, is_ours) = (self.input(name), kind == "MatMulNBits" || kind.starts_with("Skip"));
+        let (output, is_ours) = (self.input(name), matches!(kind, "MatMulNBits" | "MoE") || kind.starts_with("Skip"));
         self.0.nodes.push(Node {
             domain: if is_ours { Op::DOMAIN } else { "" }.into(),
             kind: kind.into(),
@@ -127,6 +127,22 @@ fn only_a_scalar_joins_a_norm() {
         let scaled = graph.node("scale", "Mul", &[x, factor]);
         let y = graph.node("norm", "SkipSimplifiedLayerNormalization", &[x, scaled, gain]);
         assert_eq!(graph.fused(&[y]), left);
+    }
+}
+
+#[test]
+fn a_router_joins_the_norm_that_it_reads_if_a_mixture_reads_it() {
+    for (reads_norm, is_read, left) in
+        [(true, true, "norm mixture"), (false, true, "norm router mixture"), (true, false, "norm router mixture")]
+    {
+        let mut graph = Builder::default();
+        let (x, gain) = (graph.input("x"), graph.constant(F32, &[WIDTH]));
+        let normalized = graph.node("norm", "SkipSimplifiedLayerNormalization", &[x, x, gain]);
+        let logits = graph.dense("router", if reads_norm { normalized } else { x });
+        let weights = graph.constant(F32, &[WIDTH; 3]);
+        let y = graph.node("mixture", "MoE", &[normalized, if is_read { logits } else { x }, weights]);
+        graph.0.nodes.last_mut().unwrap().inputs.extend([None, Some(weights)]);
+        assert_eq!(graph.fused(&[y, logits]), left);
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Norm {
     pub gain: Pointer,
     pub output: Pointer,
     pub sum: Pointer,
+    pub router: Pointer,
+    pub logits: Pointer,
     pub rows: i64,
     pub skip_rows: i64,
     pub width: i32,
@@ -45,7 +47,7 @@ pub struct Norm {
     pub input_scale: f32,
     pub skip_scale: f32,
     pub epsilon: f32,
-    pub reserved: i32,
+    pub experts: i32,
 }
 
 #[repr(C)]

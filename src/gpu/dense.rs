@@ -1,6 +1,6 @@
 //! A prepared `MatMulNBits`: stage the input if need be, then one GEMM.
 
-use super::gemm::{Gemms, Grouping, NO_ACTIVATION, Source};
+use super::gemm::{Finish, Gemms, Grouping, Source};
 use super::rows::Rows;
 use super::scratch::Scratch;
 use super::{Context, Device, Pointer};
@@ -24,18 +24,18 @@ impl Dense {
         weights: &Projection,
         forced: &[String],
     ) -> Result<Self> {
-        Self::activated(device, problem, weights, NO_ACTIVATION, forced)
+        Self::finished(device, problem, weights, Finish::NONE, forced)
     }
 
     /// With a gate, `weights` have twice the problem's channels.
-    pub fn activated(
+    pub fn finished(
         device: &'static Device,
         problem: problem::Dense,
         weights: &Projection,
-        activation: problem::Activation,
+        finish: Finish,
         forced: &[String],
     ) -> Result<Self> {
-        let source = Source { label: "dense", projection: weights, activation };
+        let source = Source { label: "dense", projection: weights, finish };
         let gemm = Gemms::new(device, problem.float, problem.int8_activations, [source], 1, forced)?;
         Ok(Self {
             device,

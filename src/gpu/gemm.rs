@@ -11,23 +11,34 @@ use crate::problem::{Activation, Function};
 use crate::quant::Projection;
 use crate::quant::gpu::{Arrangement, Layout};
 
-pub const NO_ACTIVATION: Activation = Activation { function: Function::Identity, gate: None };
+/// What becomes of a GEMM's sums once they have their biases.
+#[derive(Clone, Copy)]
+pub struct Finish {
+    pub factor: f32,
+    pub activation: Activation,
+}
+
+impl Finish {
+    pub const NONE: Self = Self { factor: 1.0, activation: Activation { function: Function::Identity, gate: None } };
+}
 
 /// One GEMM of a node, before it is prepared.
 pub struct Source<'a> {
     /// For the log.
     pub label: &'static str,
     pub projection: &'a Projection<'a>,
-    pub activation: Activation,
+    pub finish: Finish,
 }
 
 impl Source<'_> {
     fn layout(&self, kind: Kind, graph: Float) -> Layout {
         let arrangement = match kind {
             Kind::Cuda => Arrangement::Fragments,
-            Kind::Xpu => Arrangement::Lines { gated: self.activation.gate.is_some() },
+            Kind::Xpu => Arrangement::Lines { gated: self.finish.activation.gate.is_some() },
         };
-        Layout::new(self.projection, kind.element(graph, self.projection.format()), arrangement)
+        let mut layout = Layout::new(self.projection, kind.element(graph, self.projection.format()), arrangement);
+        layout.factor = self.finish.factor;
+        layout
     }
 }
 
@@ -59,7 +70,7 @@ impl<const N: usize> Gemms<N> {
         forced: &[String],
     ) -> Result<Self> {
         let layouts = sources.each_ref().map(|source| source.layout(device.kind(), float));
-        let functions = sources.each_ref().map(|source| source.activation.function);
+        let functions = sources.each_ref().map(|source| source.finish.activation.function);
         let node = Node { layouts: &layouts, functions, int8_activations, top_k };
         let is_fixed = device.kind() == Kind::Xpu && N > 1 && is_set("NIBBLE_MOE_FIXED_TILE");
         let forced = Vec::from_iter(forced.iter().cloned().chain(is_fixed.then(|| FIXED_TILE.into())));
@@ -70,7 +81,7 @@ impl<const N: usize> Gemms<N> {
                 element: layout.element,
                 n: source.projection.channels(),
                 k: source.projection.depth(),
-                activation: source.activation.into(),
+                activation: source.finish.activation.into(),
                 kernels: kernels(device, &planner, index)?,
                 weights: Weights::upload(device, layout, source.projection)?,
                 bytes: layout.bytes(),

@@ -23,6 +23,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use dense::Dense;
 pub use device::{Allocation, Device, current_device, devices, is_emulated};
+pub use gemm::Finish;
 pub use moe::Moe;
 pub use pool::MemoryStats;
 pub use recording::Recording;

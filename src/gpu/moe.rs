@@ -1,6 +1,6 @@
 //! A prepared `QMoE` or `MoE`: route unless the kernels do, FC1 with its activation, FC2, and the weighted sum.
 
-use super::gemm::{Gemms, Grouping, NO_ACTIVATION, Source};
+use super::gemm::{Finish, Gemms, Grouping, Source};
 use super::rows::Rows;
 use super::scratch::Scratch;
 use super::{Context, Device, Pointer, abi, int};
@@ -37,8 +37,8 @@ impl Moe {
         forced: &[String],
     ) -> Result<Self> {
         let sources = [
-            Source { label: "fc1", projection: fc1, activation: problem.activation },
-            Source { label: "fc2", projection: fc2, activation: NO_ACTIVATION },
+            Source { label: "fc1", projection: fc1, finish: Finish { activation: problem.activation, ..Finish::NONE } },
+            Source { label: "fc2", projection: fc2, finish: Finish::NONE },
         ];
         let gemms = Gemms::new(device, problem.float, problem.int8_activations, sources, problem.top_k, forced)?;
         Ok(Self {

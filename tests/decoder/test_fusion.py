@@ -2,9 +2,12 @@
 
 import re
 
+import numpy as np
 import pytest
 
-from .net import Net, check, check_logged, each_float, launches, on_cuda
+from onnxruntime_ep_nibble.harness.layers import Experts
+
+from .net import Bound, Net, check, check_logged, each_float, launches, on_cuda, open_net
 
 ROWS, K, N = 5, 64, 40
 
@@ -21,6 +24,27 @@ def scale(net, shape=(), constant=True, swap=False, place=1, also=None):
     factors = [terms[place], (net.weight if constant else net.input)(*shape)]
     terms[place] = net.op("Mul", *factors[:: -1 if swap else 1])
     return [*net.skip_norm(*terms, net.weight(N)), *_uses(net, terms[place], also)]
+
+
+def scaled_gemm(net, factor=-0.3, shape=(), matmul=False, also=None, **settings):
+    x = net.input(1, ROWS, K)
+    product = net.op("MatMul", x, net.weight(K, N)) if matmul else net.dense(x, N, K, **settings)
+    return [net.op("Mul", product, net.constant(np.full(shape, factor), net.dtype)), *_uses(net, product, also)]
+
+
+def routed(net, rows=2, width=K, experts=6, skip=True, matmul=False, source=0, scaled=False, mixed=True, **settings):
+    """Every expert is chosen, so that rounding cannot change the choice."""
+    terms, gain = [net.input(1, rows, width) for _ in range(1 + skip)], net.weight(width)
+    made = net.skip_norm(*terms, gain) if skip else [net.op("SimplifiedLayerNormalization", *terms, gain)]
+    if matmul:
+        logits = net.op("MatMul", made[source], net.constant(net.normal(width, experts) / net.dtype.type(width**0.5)))
+    else:
+        logits = net.dense(made[source], experts, width, **settings)
+    if scaled:
+        logits = net.op("Mul", logits, net.constant(0.5, net.dtype))
+    logits = net.op("Reshape", logits, net.constant([-1, experts]))
+    mixture = Experts(hidden=width, inter=32, experts=experts, top_k=min(experts, 6), dtype=net.dtype)
+    return [net.layer(mixture, made[0], logits) if mixed else made[0], logits, *made[1:]]
 
 
 def gated(net, rows=ROWS, swap=False, same_input=True, silu=True, also=None, exposed="gate", up=(), down=True, **both):
@@ -58,6 +82,11 @@ def fusions_and_launches(target, net, **options):
         (bias, {"matmul": True}),
         (scale, {}),
         (scale, {"swap": True, "place": 0}),
+        (scaled_gemm, {"bias": True}),
+        (scaled_gemm, {"matmul": True}),
+        (routed, {"bias": True, "scaled": True}),
+        (routed, {"matmul": True, "skip": False, "rows": 1}),
+        (routed, {"width": 4192, "bits": 8, "zeros": True, "experts": 3, "rows": 1}),
         (gated, {}),
         (gated, {"swap": True, "rows": 1}),
         (gated, {"bits": 8, "zeros": True, "rows": 70}),
@@ -84,6 +113,11 @@ def test_a_fusion_saves_launches_and_keeps_the_answer(target, fill, settings, dt
         (scale, {"shape": (N,)}),
         (scale, {"also": "output"}),
         (scale, {"also": "input"}),
+        (scaled_gemm, {"shape": (N,)}),
+        (scaled_gemm, {"factor": 1e30}),
+        (scaled_gemm, {"also": "output"}),
+        (routed, {"source": 1}),
+        (routed, {"mixed": False}),
         (gated, {"same_input": False}),
         (gated, {"silu": False}),
         (gated, {"up": {"bits": 8}}),
@@ -106,6 +140,10 @@ def test_a_look_alike_is_not_fused(target, fill, settings):
         (bias, {"shape": (1, 1, 1, N)}),  # It adds an axis.
         (bias, {"shape": ()}),
         (scale, {"shape": (1, 1, 1)}),
+        (scaled_gemm, {"factor": 0}),
+        (routed, {"rows": 0}),
+        (routed, {"bits": 2}),
+        (routed, {"experts": 300, "rows": 1}),
         (gated, {"bias": True}),
         (gated, {"up": {"bias": True}}),
         (gated, {"up": {"zeros": True}}),
@@ -120,9 +158,22 @@ def test_a_borderline_case_is_right_whether_fused_or_not(target, fill, settings)
 
 
 @on_cuda
-def test_fusions_in_a_row_keep_every_term(target):
+def test_a_router_leaves_the_norms_launch_for_many_rows(target):
     net = Net()
-    x = net.dense(net.input(1, ROWS, K), N, K, bias=True)
-    for kind, shape in [("Add", (N,)), ("Add", (N,)), ("Mul", ()), ("Mul", ())]:
+    session = open_net(target, net.returning(*routed(net, bias=True)))
+    for rows in (1, 70, 2):
+        Bound(target, session, net, {name: net.normal(1, rows, K) for name in net.feeds}).check()
+    many = Net()
+    many.returning(*routed(many, rows=70))
+    assert len({fusions_and_launches(target, many, fusion=on)[1] for on in (1, 0)}) == 1
+
+
+@on_cuda
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("first", [0, 2], ids=["scaled first", "biased first"])
+def test_fusions_in_a_row_keep_every_term(target, has_bias, first):
+    net = Net()
+    x = net.dense(net.input(1, ROWS, K), N, K, bias=has_bias)
+    for kind, shape in [("Mul", ()), ("Mul", ()), ("Add", (N,)), ("Add", (N,)), ("Mul", ()), ("Mul", ())][first:]:
         x = net.op(kind, x, net.weight(*shape))
     check(target, net.returning(*net.skip_norm(x, x, net.weight(N), net.weight(N))))

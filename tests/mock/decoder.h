@@ -31,6 +31,8 @@ inline void check_norm(const NibbleNorm& norm) {
   REQUIRE(!norm.skip || norm.skip_rows >= 1);
   REQUIRE(norm.output != norm.input && norm.output != norm.skip && norm.output != norm.sum);
   REQUIRE(!norm.sum || (norm.sum != norm.input && norm.sum != norm.skip));
+  REQUIRE((norm.router != nullptr) == (norm.experts > 0) && (norm.logits != nullptr) == (norm.experts > 0));
+  REQUIRE(!norm.logits || (norm.logits != norm.input && norm.logits != norm.skip && norm.logits != norm.output));
 }
 
 inline void check_gather(const NibbleGather& gather) {

@@ -7,6 +7,7 @@ mod integers;
 mod layer;
 mod map;
 mod norm;
+mod router;
 mod shapes;
 mod split;
 mod stated;
@@ -15,6 +16,8 @@ use std::ops::RangeInclusive;
 
 pub use integers::Integers;
 pub use map::{Arithmetic, Map};
+pub use norm::Norm;
+pub use router::{LOGITS, Router};
 use stated::Stated;
 
 use super::graph::{Graph, Node};
@@ -26,7 +29,7 @@ pub enum Operation {
     Layer(layer::Layer),
     Attention(attention::Attention),
     Map(Map),
-    Norm(norm::Norm),
+    Norm(Norm),
     Gather(gather::Gather),
     Reshape(shapes::Reshape),
     Shape(shapes::Shape),
@@ -46,6 +49,15 @@ impl Operation {
             Self::Shape(shape) => shape.plan(step),
             Self::Split(split) => split.plan(step),
             Self::Integer(operation) => operation.plan(step),
+        }
+    }
+
+    /// The one whose GEMMs this may launch.
+    pub fn layer(&self) -> Option<&layer::Layer> {
+        match self {
+            Self::Layer(layer) => Some(layer),
+            Self::Norm(norm) => norm.router.as_ref().map(|router| &router.layer),
+            _ => None,
         }
     }
 

@@ -1,7 +1,7 @@
 //! `SimplifiedLayerNormalization` and `SkipSimplifiedLayerNormalization`: the RMS norm, alone or after a sum.
 
-use super::Operation;
 use super::stated::{Stated, axis_of, expect_dims, float_of, int32};
+use super::{Operation, Router};
 use crate::decoder::step::Step;
 use crate::error::{Error, Result};
 use crate::gpu::Pointer;
@@ -17,6 +17,7 @@ pub struct Norm {
     epsilon: f32,
     /// Of the input and the skip.
     scales: [f32; 2],
+    pub router: Option<Box<Router>>,
 }
 
 pub fn check(node: &Stated) -> Result<Operation> {
@@ -32,14 +33,14 @@ pub fn check(node: &Stated) -> Result<Operation> {
     {
         return Err(Error::Unsupported(format!("a scale of shape {scale} is not that of the normalized axes")));
     }
-    Ok(Operation::Norm(Norm { has_skip: false, axis, epsilon, scales: [1.0; 2] }))
+    Ok(Operation::Norm(Norm { has_skip: false, axis, epsilon, scales: [1.0; 2], router: None }))
 }
 
 pub fn check_with_skip(node: &Stated) -> Result<Operation> {
     node.expect_only(4, &[0, SUM_OUTPUT])?;
     node.float(&[0, 1, 2, 3])?;
     let epsilon = node.node.attributes.float("epsilon", 1e-12)?;
-    Ok(Operation::Norm(Norm { has_skip: true, axis: -1, epsilon, scales: [1.0; 2] }))
+    Ok(Operation::Norm(Norm { has_skip: true, axis: -1, epsilon, scales: [1.0; 2], router: None }))
 }
 
 impl Norm {
@@ -48,8 +49,13 @@ impl Norm {
         self.has_skip.then(|| self.scales[side] *= factor)
     }
 
+    /// The place of the gain among the inputs.
+    pub fn gain(&self) -> usize {
+        1 + usize::from(self.has_skip)
+    }
+
     pub fn plan(&self, step: &mut Step) -> Result<()> {
-        let (input, gain) = (step.tensor(0)?, step.tensor(1 + usize::from(self.has_skip))?);
+        let (input, gain) = (step.tensor(0)?, step.tensor(self.gain())?);
         let (skip, bias) = (self.has_skip.then(|| step.tensor(1)).transpose()?, step.optional(3));
         let (lead, normalized) = input.dims.split_at(axis_of(self.axis, input.dims.len())?);
         expect_dims(if self.has_skip { "gamma" } else { "scale" }, &gain.dims, normalized)?;
@@ -58,23 +64,28 @@ impl Norm {
         let (float, rows, width) = (float_of(&input), product("the input", lead)?, product("the input", normalized)?);
         let (output, sum) = (step.output(0, float, &input.dims)?, step.output(SUM_OUTPUT, float, &input.dims)?);
         let address = |tensor: Option<Tensor>| tensor.map_or(Pointer::NULL, |tensor| tensor.address);
-        if input.bytes > 0 {
-            step.launch(Kernel::Norm(abi::Norm {
-                input: input.address,
-                skip: address(skip),
-                bias: address(bias),
-                gain: gain.address,
-                output,
-                sum,
-                rows: rows as i64,
-                skip_rows: skip_rows as i64,
-                width: int32("the width", width)?,
-                graph_type: type_code(float),
-                input_scale: self.scales[0],
-                skip_scale: self.scales[1],
-                epsilon: self.epsilon,
-                reserved: 0,
-            }));
+        let norm = abi::Norm {
+            input: input.address,
+            skip: address(skip),
+            bias: address(bias),
+            gain: gain.address,
+            output,
+            sum,
+            router: Pointer::NULL,
+            logits: Pointer::NULL,
+            rows: rows as i64,
+            skip_rows: skip_rows as i64,
+            width: int32("the width", width)?,
+            graph_type: type_code(float),
+            input_scale: self.scales[0],
+            skip_scale: self.scales[1],
+            epsilon: self.epsilon,
+            experts: 0,
+        };
+        match &self.router {
+            Some(router) => router.plan(step, &input, norm)?,
+            None if input.bytes > 0 => step.launch(Kernel::Norm(norm)),
+            None => {}
         }
         Ok(())
     }

@@ -33,7 +33,8 @@ fn check(device: &'static Device) -> Result<()> {
     let mut bench = Bench::new(device)?;
     for float in [Float::F16, Float::Bf16, Float::F32] {
         bench.trial("map", float, rows::check_map)?;
-        bench.trial("norm", float, rows::check_norm)?;
+        bench.trial("norm", float, |bench| rows::check_norm(bench, 0))?;
+        bench.trial("norm with a router", float, |bench| rows::check_norm(bench, 7))?;
         bench.trial("gather", float, rows::check_gather)?;
         for sample in attention::SAMPLES {
             bench.trial(&sample.to_string(), float, |bench| sample.check(bench))?;

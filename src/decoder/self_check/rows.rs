@@ -29,7 +29,11 @@ pub fn check_map(bench: &mut Bench) -> Result<()> {
     bench.expect("product", output, &expected, WIDTH)
 }
 
-pub fn check_norm(bench: &mut Bench) -> Result<()> {
+/// With any `experts`, it has a router.
+pub fn check_norm(bench: &mut Bench, experts: usize) -> Result<()> {
+    let (table, logits) = (bench.random(experts * (WIDTH + 1)), bench.room(ROWS * experts)?);
+    let router = bench.upload_bytes(&Vec::from_iter(table.iter().flat_map(|weight| weight.to_le_bytes())))?;
+    let [router, logits] = if experts > 0 { [router, logits] } else { [Pointer::NULL; 2] };
     let (input, skip, gain) = (bench.random(ROWS * WIDTH), bench.random(ROWS * WIDTH), bench.random(WIDTH));
     let (output, sum, epsilon) = (bench.room(input.len())?, bench.room(input.len())?, 0.1);
     let norm = abi::Norm {
@@ -39,6 +43,8 @@ pub fn check_norm(bench: &mut Bench) -> Result<()> {
         gain: bench.upload(&gain)?,
         output,
         sum,
+        router,
+        logits,
         rows: ROWS as i64,
         skip_rows: ROWS as i64,
         width: WIDTH as i32,
@@ -46,13 +52,22 @@ pub fn check_norm(bench: &mut Bench) -> Result<()> {
         input_scale: 1.0,
         skip_scale: 0.5,
         epsilon,
-        reserved: 0,
+        experts: experts as i32,
     };
     bench.launch(&Kernel::Norm(norm))?;
     let sums = Vec::from_iter(input.iter().zip(&skip).map(|(input, skip)| input + skip * 0.5));
     bench.expect("sum", sum, &sums, WIDTH)?;
     let expected = Vec::from_iter(sums.chunks(WIDTH).flat_map(|row| normalize(row, &gain, epsilon)));
-    bench.expect("output", output, &expected, WIDTH)
+    bench.expect("output", output, &expected, WIDTH)?;
+    if experts == 0 {
+        return Ok(());
+    }
+    let logit = |index: usize| {
+        let (row, expert) = (&expected[index / experts * WIDTH..][..WIDTH], index % experts);
+        row.iter().zip(&table[expert * WIDTH..]).map(|(x, weight)| x * weight).sum::<f32>()
+            + table[experts * WIDTH + expert]
+    };
+    bench.expect("logits", logits, &Vec::from_iter((0..ROWS * experts).map(logit)), experts)
 }
 
 pub fn check_gather(bench: &mut Bench) -> Result<()> {
