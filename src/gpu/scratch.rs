@@ -35,7 +35,9 @@ impl SharedBlocks {
         if let Some(block) = blocks.iter().filter_map(Weak::upgrade).find(|block| block.try_take(stream, bytes)) {
             return Ok(block);
         }
-        let memory = Allocation::new(device, block_bytes(bytes))?;
+        let sizes = blocks.iter().filter_map(Weak::upgrade).filter(|block| block.stream == stream);
+        let outgrown = sizes.map(|block| block.memory.bytes()).filter(|&size| size < bytes).max();
+        let memory = Allocation::new(device, block_bytes(bytes, outgrown))?;
         let block = Arc::new(Block { memory, stream, taken: AtomicBool::new(true) });
         blocks.push(Arc::downgrade(&block));
         Ok(block)

@@ -24,9 +24,14 @@ pub const fn int8_stride(width: usize) -> usize {
     width.next_multiple_of(INT8_GROUP)
 }
 
-/// The size of the block to allocate for `bytes` of scratch.
-pub fn block_bytes(bytes: usize) -> usize {
-    if bytes > CHUNK_BYTES { bytes } else { bytes.next_power_of_two().max(SMALLEST_BLOCK) }
+/// The size of the block to allocate for `bytes` of scratch. Blocks that are `outgrown` stay, so the next is at least
+/// twice the largest of them.
+pub fn block_bytes(bytes: usize, outgrown: Option<usize>) -> usize {
+    match outgrown.map(|outgrown| bytes.max(2 * outgrown)) {
+        None => bytes.max(SMALLEST_BLOCK),
+        Some(grown) if grown <= CHUNK_BYTES / 2 => grown,
+        Some(_) => bytes.max(CHUNK_BYTES),
+    }
 }
 
 /// Enough tiles for any way in which `routes` may fall on the experts.
@@ -164,8 +169,10 @@ mod tests {
 
     #[test]
     fn the_blocks_of_a_growing_run_stay_under_a_gibibyte() {
-        let sizes: std::collections::BTreeSet<_> = (1..=CHUNK_BYTES).step_by(99_999).map(block_bytes).collect();
-        assert!(sizes.iter().sum::<usize>() < 1 << 30);
+        for first in (1..CHUNK_BYTES).step_by(9_999_999) {
+            let next = |&size: &usize| (size < CHUNK_BYTES).then(|| block_bytes(size + 1, Some(size)));
+            assert!(std::iter::successors(Some(block_bytes(first, None)), next).sum::<usize>() < 1 << 30, "{first}");
+        }
     }
 
     #[test]
@@ -173,7 +180,7 @@ mod tests {
         let (kind, problem) = (Kind::Cuda, moe(Float::F32, MAX_WIDTH, MAX_WIDTH, MAX_TOP_K));
         assert_eq!(MoeLayout::chunk_tokens(kind, &problem), 1);
         let bytes = MoeLayout::new(kind, &problem, 1).bytes;
-        assert_eq!(block_bytes(bytes), bytes);
+        assert_eq!(block_bytes(bytes, Some(CHUNK_BYTES)), bytes);
     }
 
     proptest! {
