@@ -17,12 +17,11 @@ use crate::ops::{Call, Element, MISPLACED, Options, Tensor};
 pub struct Program {
     device: &'static Device,
     tasks: Vec<Task>,
-    /// For each task, the values that no later one needs.
+    /// For each task, the variables that no later one needs.
     spent: Vec<Vec<Id>>,
-    /// By value. Weights that a layer has repacked are not among them.
-    constants: Vec<Option<Slot>>,
     arguments: Vec<Argument>,
-    results: Vec<Id>,
+    /// By value, its place among the results.
+    places: Vec<Option<usize>>,
     /// Runs take turns, as they would on the device's one stream.
     state: Mutex<State>,
     _uploaded: Vec<Allocation>,
@@ -35,6 +34,8 @@ struct Argument {
 }
 
 struct State {
+    /// By value. The constants stay here, except for weights that a layer has repacked.
+    slots: Vec<Option<Slot>>,
     arena: Arena,
     replays: Option<Replays>,
 }
@@ -62,16 +63,21 @@ impl Program {
                 }
             }
         }
+        let mut places = vec![None; graph.values.len()];
+        results.iter().enumerate().for_each(|(place, &id)| places[id] = Some(place));
         let argument =
             |id: Id| Argument { id, name: graph.values[id].name.clone(), element: graph.values[id].known.element };
         Ok(Self {
             device,
-            spent: last_uses(&tasks, graph.values.len()),
+            spent: last_uses(&tasks, graph),
             tasks,
-            constants,
             arguments: arguments.into_iter().map(argument).collect(),
-            results,
-            state: Mutex::new(State { arena: Arena::new(device), replays: options.replay.then(Replays::default) }),
+            places,
+            state: Mutex::new(State {
+                slots: constants,
+                arena: Arena::new(device),
+                replays: options.replay.then(Replays::default),
+            }),
             _uploaded: uploaded,
         })
     }
@@ -79,9 +85,10 @@ impl Program {
     pub fn run(&self, call: &dyn Call) -> Result<()> {
         let (stream, own_stream) = (call.stream()?, self.device.stream()?);
         let arguments = self.arguments(call, stream)?;
-        let State { arena, replays } = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let State { slots, arena, replays } = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let replays = replays.as_mut().filter(|_| stream == own_stream);
-        let mut done = self.plan(call, arena, arguments).and_then(|plan| self.execute(call, stream, plan, replays));
+        let mut done =
+            self.plan(call, arena, slots, arguments).and_then(|plan| self.execute(call, stream, plan, replays));
         if stream != own_stream {
             // Only the order of our own stream makes it safe to use the pool's blocks again.
             // SAFETY: the promise of `Call`.
@@ -113,14 +120,20 @@ impl Program {
         // SAFETY: the promise of `Call`, and each copy has its tensor's size.
         unsafe { self.device.copy_and_wait(stream, downloads) }?;
         let slot = |(tensor, bytes): (Tensor, Vec<u8>)| match tensor.element.is_integer() {
-            true => Ok(Slot::Host(Integers::decode(tensor.element, tensor.dims, &bytes)?.into())),
+            true => Ok(Slot::Host(Integers::decode(tensor.element, tensor.dims.to_vec(), &bytes)?.into())),
             false => Ok(Slot::Device(tensor)),
         };
         tensors.into_iter().zip(copies).map(slot).collect()
     }
 
-    fn plan(&self, call: &dyn Call, arena: &mut Arena, arguments: Vec<Slot>) -> Result<Plan> {
-        let mut planner = Planner::new(call, arena, self.constants.clone(), &self.results);
+    fn plan(
+        &self,
+        call: &dyn Call,
+        arena: &mut Arena,
+        slots: &mut [Option<Slot>],
+        arguments: Vec<Slot>,
+    ) -> Result<Plan> {
+        let mut planner = Planner::new(call, arena, slots, &self.places, self.tasks.len());
         self.arguments.iter().zip(arguments).for_each(|(argument, slot)| planner.add_argument(argument.id, slot));
         for (index, (task, spent)) in self.tasks.iter().zip(&self.spent).enumerate() {
             planner.add_task(index, task, spent)?;
@@ -179,13 +192,13 @@ fn load_constant(graph: &Graph, id: Id, device: &'static Device, uploaded: &mut 
     }
     let memory = Allocation::new(device, bytes.len().max(1))?;
     memory.upload(0, bytes)?;
-    let tensor = Tensor { element, dims, address: memory.pointer(), bytes: bytes.len(), on_host: false };
+    let tensor = Tensor { element, dims: dims.into(), address: memory.pointer(), bytes: bytes.len(), on_host: false };
     uploaded.push(memory);
     Ok(Slot::Device(tensor))
 }
 
-fn last_uses(tasks: &[Task], values: usize) -> Vec<Vec<Id>> {
-    let mut is_needed = vec![false; values];
+fn last_uses(tasks: &[Task], graph: &Graph) -> Vec<Vec<Id>> {
+    let mut is_needed = Vec::from_iter(graph.values.iter().map(|value| value.is_constant));
     let last_uses = |task: &Task| task.values().filter(|&id| !std::mem::replace(&mut is_needed[id], true)).collect();
     let mut spent = Vec::from_iter(tasks.iter().rev().map(last_uses));
     spent.reverse();

@@ -1,5 +1,6 @@
 //! Plans one run: each task turns the sizes and addresses of its inputs into launches. Nothing reaches the device yet.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::arena::Arena;
@@ -9,7 +10,7 @@ use super::task::Task;
 use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::gpu::{Pointer, decoder::Kernel};
-use crate::ops::{Call, Element, Tensor, product};
+use crate::ops::{Call, Dims, Element, Tensor, product};
 
 /// Integers are lengths and indices, which are few. On the host they can be checked, and can decide sizes.
 #[derive(Clone)]
@@ -31,7 +32,6 @@ pub enum Launch {
 }
 
 /// What a run enqueues: the uploads, then the launches, each with the index of its task.
-#[derive(Default)]
 pub struct Plan {
     pub uploads: Vec<(Pointer, Vec<u8>)>,
     pub launches: Vec<(usize, Launch)>,
@@ -40,23 +40,31 @@ pub struct Plan {
 pub struct Planner<'a> {
     call: &'a dyn Call,
     arena: &'a mut Arena,
-    /// The region's inputs on the device, and its outputs in the runtime's order.
-    arguments: Vec<(Id, Tensor)>,
-    results: &'a [Id],
-    slots: Vec<Option<Slot>>,
+    /// The addresses of the region's inputs on the device.
+    arguments: Vec<(Id, Range<usize>)>,
+    /// By value, its place among the region's outputs.
+    places: &'a [Option<usize>],
+    slots: &'a mut [Option<Slot>],
     uploaded: Vec<(Id, Pointer)>,
     pub plan: Plan,
 }
 
 impl<'a> Planner<'a> {
-    /// `slots` has the constants.
-    pub fn new(call: &'a dyn Call, arena: &'a mut Arena, slots: Vec<Option<Slot>>, results: &'a [Id]) -> Self {
-        Self { call, arena, arguments: Vec::new(), results, slots, uploaded: Vec::new(), plan: Plan::default() }
+    /// `slots` has the constants. What an earlier run has left there is overwritten before it is read.
+    pub fn new(
+        call: &'a dyn Call,
+        arena: &'a mut Arena,
+        slots: &'a mut [Option<Slot>],
+        places: &'a [Option<usize>],
+        tasks: usize,
+    ) -> Self {
+        let plan = Plan { uploads: Vec::new(), launches: Vec::with_capacity(tasks) };
+        Self { call, arena, arguments: Vec::new(), places, slots, uploaded: Vec::new(), plan }
     }
 
     pub fn add_argument(&mut self, id: Id, slot: Slot) {
         if let Slot::Device(tensor) = &slot {
-            self.arguments.push((id, tensor.clone()));
+            self.arguments.push((id, tensor.span()));
         }
         self.slots[id] = Some(slot);
     }
@@ -76,13 +84,13 @@ impl<'a> Planner<'a> {
 
     /// The runtime's tensor for `id`, if that leaves the region. Of the arguments, it may lie only on `shared`.
     fn result(&self, id: Id, element: Element, dims: &[usize], shared: Option<Id>) -> Result<Option<Tensor>> {
-        let Some(place) = self.results.iter().position(|&result| result == id) else { return Ok(None) };
+        let Some(place) = self.places[id] else { return Ok(None) };
         let tensor = self.call.output(place, dims)?;
         if tensor.element != element || (tensor.on_host && tensor.bytes > 0) {
             return Err(Error::Invalid(format!("output: expected {element} on the GPU, found {}", tensor.element)));
         }
-        let is_allowed = |id: Id, other: &Tensor| Some(id) == shared && other.address == tensor.address;
-        if self.arguments.iter().any(|(id, other)| other.overlaps(&tensor) && !is_allowed(*id, other)) {
+        let is_allowed = |id: Id, other: &Range<usize>| Some(id) == shared && other.start == tensor.address.0;
+        if self.arguments.iter().any(|(id, other)| tensor.overlaps(other) && !is_allowed(*id, other)) {
             return Err(Error::Invalid("the output shares memory with an input".into()));
         }
         Ok(Some(tensor))
@@ -176,7 +184,7 @@ impl Step<'_, '_> {
             Some(tensor) => tensor,
             None => {
                 let address = self.planner.arena.take(bytes, false)?;
-                Tensor { element, dims: dims.to_vec(), address, bytes, on_host: false }
+                Tensor { element, dims: Dims::from_slice(dims), address, bytes, on_host: false }
             }
         };
         let address = tensor.address;

@@ -73,7 +73,7 @@ unsafe fn copy_through_host(source: &Device, from: &Tensor, target: &Device, to:
         .try_reserve_exact(from.bytes)
         .map_err(|_| Error::OutOfMemory(format!("out of memory for a copy of {} bytes between GPUs", from.bytes)))?;
     let address = Pointer(buffer.as_mut_ptr().expose_provenance());
-    let staged = Tensor { address, on_host: true, dims: Vec::new(), ..*from };
+    let staged = Tensor { address, on_host: true, ..from.clone() };
     // SAFETY: the caller's promise; each copy has finished with the buffer when it returns.
     unsafe {
         copy(source, None, from, &staged)?;

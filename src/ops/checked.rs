@@ -2,7 +2,7 @@
 
 use super::node::Named;
 use super::shape::product;
-use super::{Element, Node, Op, Options, Shape, dense, moe};
+use super::{Dims, Element, Node, Op, Options, Shape, dense, moe};
 use crate::error::{Error, Result};
 use crate::problem;
 use crate::quant::Projection;
@@ -56,7 +56,8 @@ pub(super) fn count_rows(x: Named, width: usize) -> Result<Option<usize>> {
     let Some(shape) = &x.input.shape else { return Ok(None) };
     match shape.0.split_last() {
         Some((last, lead)) if last.is_none_or(|last| last == width) => {
-            Shape(lead.to_vec()).known().map(|lead| product(&format!("input {}", x.name), &lead)).transpose()
+            let lead: Option<Dims> = lead.iter().copied().collect();
+            lead.map(|lead| product(format_args!("input {}", x.name), &lead)).transpose()
         }
         _ => Err(x.mismatch(format_args!("shape [..., {width}]"), shape)),
     }
@@ -65,7 +66,7 @@ pub(super) fn count_rows(x: Named, width: usize) -> Result<Option<usize>> {
 /// Checks logits or router weights: a row per token and a column per expert.
 pub(super) fn expect_routing(routing: Named, element: Element, tokens: Option<usize>, experts: usize) -> Result<()> {
     routing.expect_element(element)?;
-    let expected = Shape(vec![tokens, Some(experts)]);
+    let expected = Shape(Dims::from_slice(&[tokens, Some(experts)]));
     match &routing.input.shape {
         Some(found) if !found.agrees_with(&expected) => {
             Err(routing.mismatch(format_args!("shape {expected} (tokens, experts)"), found))

@@ -42,7 +42,7 @@ impl Settings {
 
     /// Scales and zero points have a row per channel, and may be flat.
     fn expect_rows(&self, input: Named, columns: usize) -> Result<()> {
-        let flat = product(&format!("input {}", input.name), &[self.n, columns])?;
+        let flat = product(format_args!("input {}", input.name), &[self.n, columns])?;
         input.expect_shape(&[&[self.n, columns], &[flat]]).map(drop)
     }
 }

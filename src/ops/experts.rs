@@ -60,7 +60,7 @@ impl<'a> Inputs<'a> {
 fn weight_dims(weights: Named) -> Result<Option<[usize; 3]>> {
     let Some(dims) = weights.dims() else { return Ok(None) };
     // No size that is derived from these, in codes or in bits, can then overflow.
-    product(&format!("input {}", weights.name), &[&dims[..], &[128]].concat())?;
+    product(format_args!("input {}", weights.name), &[&dims[..], &[128]].concat())?;
     match <[usize; 3]>::try_from(&dims[..]) {
         Ok(dims) if !dims.contains(&0) => Ok(Some(dims)),
         _ => Err(weights.mismatch("three dimensions, none of them 0", Shape::of(&dims))),

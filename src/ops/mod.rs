@@ -25,4 +25,4 @@ pub use node::{Element, Input, Node, Op};
 pub use operator::Operator;
 pub use options::{Options, SESSION_PREFIX};
 pub use prepared::{Call, Prepared, Tensor};
-pub use shape::{Shape, at_most, product};
+pub use shape::{Dims, Shape, at_most, product, with_width};

@@ -1,12 +1,15 @@
 //! A node whose weights a back end has repacked, and one run of it.
 #![allow(unsafe_code, reason = "tensors arrive as addresses, which may be a device's")]
 
+use std::ops::Range;
 use std::slice;
+
+use smallvec::SmallVec;
 
 use super::backend::{Backend, MISPLACED, Target};
 use super::checked::{Checked, analyse, count_rows, expect_routing};
 use super::node::Named;
-use super::shape::product;
+use super::shape::{Dims, product, with_width};
 use super::summary::summarize;
 use super::{Element, Input, Node, Op, Options, Shape, self_check};
 use crate::error::{Error, Result};
@@ -18,7 +21,7 @@ use crate::{cpu, gpu};
 #[derive(Clone)]
 pub struct Tensor {
     pub element: Element,
-    pub dims: Vec<usize>,
+    pub dims: Dims,
     pub address: Pointer,
     pub bytes: usize,
     pub on_host: bool,
@@ -54,7 +57,7 @@ pub struct Activations {
     pub rows: usize,
     x: Tensor,
     /// For a mixture: the logits, then any router weights.
-    routing: Vec<Tensor>,
+    routing: SmallVec<[Tensor; 2]>,
 }
 
 impl Activations {
@@ -99,7 +102,7 @@ impl Prepared {
         if activations.tensors().any(|input| input.on_host != y.on_host) {
             return Err(Error::Runtime(MISPLACED.into()));
         }
-        if activations.tensors().any(|input| input.overlaps(&y)) {
+        if activations.tensors().any(|input| input.overlaps(&y.span())) {
             return Err(Error::Invalid("the output shares memory with an input".into()));
         }
         // SAFETY: shapes, placement and overlap have just been checked.
@@ -107,8 +110,8 @@ impl Prepared {
     }
 
     /// The output's type and sizes.
-    pub fn output_for(&self, Activations { x, .. }: &Activations) -> (Float, Vec<usize>) {
-        (self.float, [&x.dims[..x.dims.len() - 1], &[self.output_width]].concat())
+    pub fn output_for(&self, Activations { x, .. }: &Activations) -> (Float, Dims) {
+        (self.float, with_width(&x.dims, self.output_width))
     }
 
     /// Checks the tensors that `input` gives by their places in the node.
@@ -120,7 +123,7 @@ impl Prepared {
         let named = Named { name: op.inputs()[0], input: &describe(&x) };
         named.expect_element(element)?;
         let rows = count_rows(named, self.input_width)?;
-        let mut routing = Vec::new();
+        let mut routing = SmallVec::new();
         for &index in &op.activations()[1..] {
             if let Some(tensor) = input(index)? {
                 let named = Named { name: op.inputs()[index], input: &describe(&tensor) };
@@ -164,8 +167,12 @@ impl Prepared {
 }
 
 impl Tensor {
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.address.0 < other.address.0 + other.bytes && other.address.0 < self.address.0 + self.bytes
+    pub fn span(&self) -> Range<usize> {
+        self.address.0..self.address.0 + self.bytes
+    }
+
+    pub fn overlaps(&self, other: &Range<usize>) -> bool {
+        self.address.0 < other.end && other.start < self.address.0 + self.bytes
     }
 
     /// # Safety

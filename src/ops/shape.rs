@@ -2,11 +2,16 @@
 
 use std::fmt;
 
+use smallvec::SmallVec;
+
 use crate::error::{Error, Result};
+
+/// A run makes hundreds of these while the GPU waits, so the usual ranks stay off the heap.
+pub type Dims<T = usize> = SmallVec<[T; 4]>;
 
 /// A tensor's dimensions. At load, a symbolic one is `None`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Shape(pub Vec<Option<usize>>);
+pub struct Shape(pub Dims<Option<usize>>);
 
 impl Shape {
     pub fn of(dims: &[usize]) -> Self {
@@ -31,8 +36,17 @@ impl fmt::Display for Shape {
     }
 }
 
+/// `dims` with another size on the last axis.
+pub fn with_width(dims: &[usize], width: usize) -> Dims {
+    let mut dims = Dims::from_slice(dims);
+    dims.pop();
+    dims.push(width);
+    dims
+}
+
 /// The product of `factors`, which measure `what`. No buffer can be larger than `isize::MAX`.
-pub fn product(what: &str, factors: &[usize]) -> Result<usize> {
+#[inline]
+pub fn product(what: impl fmt::Display, factors: &[usize]) -> Result<usize> {
     if factors.contains(&0) {
         return Ok(0);
     }

@@ -8,7 +8,7 @@ use super::{Api, Logger, call, contain, fetch, sys, tensor};
 use crate::cpu::Threads;
 use crate::error::{Error, Result};
 use crate::gpu::Stream;
-use crate::ops::{Call, Input, Tensor};
+use crate::ops::{Call, Dims, Input, Tensor};
 
 pub struct KernelContext {
     api: Api,
@@ -57,7 +57,7 @@ unsafe impl Call for KernelContext {
     }
 
     fn output(&self, index: usize, dims: &[usize]) -> Result<Tensor> {
-        let dims: Vec<_> = dims.iter().map(|&dim| dim as i64).collect();
+        let dims: Dims<_> = dims.iter().map(|&dim| dim as i64).collect();
         // SAFETY: the context is live.
         unsafe {
             let value = fetch!(self.api, KernelContext_GetOutput(self.context, index, dims.as_ptr(), dims.len()))?;

@@ -136,7 +136,7 @@ unsafe impl Call for Run<'_> {
         let values = &self.model.values[index];
         let (address, bytes) = (Pointer(values.as_ptr() as usize), values.len());
         let tensor =
-            |input: Input| Tensor { element: input.element, dims: dims(&input), address, bytes, on_host: true };
+            |input: Input| Tensor { element: input.element, dims: dims(&input).into(), address, bytes, on_host: true };
         Ok(self.model.input(index).map(tensor))
     }
 

@@ -29,7 +29,7 @@ pub fn check(node: &Stated) -> Result<Operation> {
     let normalized =
         node.input(0)?.known.shape.as_ref().and_then(|shape| shape.0.get(axis_of(axis, shape.0.len()).ok()?..));
     if let Some(scale) = &node.input(1)?.known.shape
-        && !normalized.map_or(scale.0.len() == 1 && axis == -1, |dims| scale.agrees_with(&Shape(dims.to_vec())))
+        && !normalized.map_or(scale.0.len() == 1 && axis == -1, |dims| scale.agrees_with(&Shape(dims.into())))
     {
         return Err(Error::Unsupported(format!("a scale of shape {scale} is not that of the normalized axes")));
     }
@@ -94,7 +94,7 @@ impl Norm {
 /// The skip has the input's shape, or one sequence's for all of a batch.
 fn skip_rows(input: &Tensor, skip: &Tensor) -> Result<usize> {
     let is_shared = match input.dims[..] {
-        [_, tokens, width] => skip.dims == [tokens, width] || skip.dims == [1, tokens, width],
+        [_, tokens, width] => skip.dims[..] == [tokens, width] || skip.dims[..] == [1, tokens, width],
         _ => false,
     };
     if !is_shared {

@@ -7,7 +7,7 @@ use crate::decoder::step::Step;
 use crate::error::Result;
 use crate::gpu::decoder as abi;
 use crate::gpu::{Allocation, Device};
-use crate::ops::{Options, Tensor};
+use crate::ops::{Options, Tensor, with_width};
 
 /// The place of the logits among the outputs of the norm's task.
 pub const LOGITS: usize = 4;
@@ -39,7 +39,7 @@ impl Router {
     /// Launches `norm`, which has `input`, and makes the logits in that launch or by a GEMM after it.
     pub fn plan(&self, step: &mut Step, input: &Tensor, norm: abi::Norm) -> Result<()> {
         let (rows, normalized) = (norm.rows as usize, norm.output);
-        let dims = [&input.dims[..input.dims.len() - 1], &[self.experts]].concat();
+        let dims = with_width(&input.dims, self.experts);
         let logits = step.output(LOGITS, float_of(input), &dims)?;
         match self.table.as_ref().filter(|_| rows <= step.multiprocessors() / self.experts) {
             _ if rows == 0 => {}

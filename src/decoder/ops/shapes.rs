@@ -4,7 +4,7 @@ use super::stated::Stated;
 use super::{Integers, Operation};
 use crate::decoder::step::Step;
 use crate::error::{Error, Result};
-use crate::ops::{self, Element, Tensor, product};
+use crate::ops::{self, Dims, Element, Tensor, product};
 
 pub struct Shape {
     start: i64,
@@ -47,17 +47,17 @@ impl Reshape {
             return step.output_view(Tensor { dims, ..tensor });
         }
         let input = step.integers(0)?;
-        step.output_integers(Integers::from_fn(input.element, dims, |index| input.values[index])?)
+        step.output_integers(Integers::from_fn(input.element, dims.to_vec(), |index| input.values[index])?)
     }
 
-    fn dims(&self, from: &[usize], wanted: &[i64]) -> Option<Vec<usize>> {
+    fn dims(&self, from: &[usize], wanted: &[i64]) -> Option<Dims> {
         let free = wanted.iter().position(|&size| size == -1);
         let size = |(axis, &size): (usize, &i64)| match size {
             _ if Some(axis) == free => Some(1),
             0 if !self.allows_zero => from.get(axis).copied(),
             _ => usize::try_from(size).ok(),
         };
-        let mut dims: Vec<_> = wanted.iter().enumerate().map(size).collect::<Option<_>>()?;
+        let mut dims: Dims = wanted.iter().enumerate().map(size).collect::<Option<_>>()?;
         if let Some(free) = free {
             // Sizes of 0 that are copied cancel out.
             let is_kept =
