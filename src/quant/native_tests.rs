@@ -5,7 +5,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::native::{Code, Groups, NativeValues, NativeZeros, Packing, ScaleType};
-use super::{Bits, Channel, FloatBuffer, Format, Matrix, Order, Projection, Values, Zeros};
+use super::{Bits, Channel, Format, Matrix, Order, Projection, Values, WeightReader, Zeros};
 use crate::float::{Float, Floats};
 
 const EXPERTS: usize = 2;
@@ -166,20 +166,12 @@ fn cases() -> impl Strategy<Value = Case> {
 }
 
 fn widened_weights(projection: &Projection, channel: Channel) -> Vec<f32> {
-    let depth = projection.depth();
-    let Format::Int(int) = projection.format() else {
-        let mut buffer = FloatBuffer::new(projection).unwrap();
-        let row = channel.floats(&mut buffer);
-        return (0..depth).map(|k| row.get(k)).collect();
-    };
-    let (mut buffer, mut scales, mut zeros) = (Vec::new(), vec![0.0; int.groups(depth)], vec![0; int.groups(depth)]);
-    channel.read_scales(&mut scales);
-    channel.read_zeros(&mut zeros);
-    assert!(int.has_zeros || zeros.iter().all(|&zero| zero == int.bits.midpoint()));
-    let (codes, block) = (channel.codes(&mut buffer), int.block.unwrap());
-    (0..depth)
-        .map(|k| (f32::from(int.bits.unpack(codes, k)) - f32::from(zeros[k / block])) * scales[k / block])
-        .collect()
+    if let Format::Int(int) = projection.format() {
+        let mut zeros = vec![0; int.groups(projection.depth())];
+        channel.read_zeros(&mut zeros);
+        assert!(int.has_zeros || zeros.iter().all(|&zero| zero == int.bits.midpoint()));
+    }
+    WeightReader::new(projection).unwrap().read(channel.expert, channel.index).to_vec()
 }
 
 fn native_weights(projection: &Projection, channel: Channel) -> Option<Vec<f32>> {

@@ -18,7 +18,7 @@ def test_a_faulty_gpu_leaves_attention_to_the_cpu_provider(target):
     for _ in range(2):  # the second time from the kept verdict
         with captured_log() as log:
             session = target.session(model_of(case.attributes, inputs), fallback=True)
-        checks.assert_names(log.text, "takes only the quantized operators.*self-check failed.*attention.*is off by")
+        checks.assert_names(log.text, "takes only the quantized operators.*self-check failed.*attention.*differs from")
         judge(target, case.attributes, inputs, session.run(None, inputs))
 
     layer, rng = Dense(), np.random.default_rng(0)

@@ -3,10 +3,11 @@
 
 use half::{bf16, f16};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::float::{Float, Floats};
 use crate::gpu::decoder::Kernel;
 use crate::gpu::{Allocation, Device, Pointer, Recording};
+use crate::ops::{bound_of, compare_rows};
 
 const BYTES: usize = 1 << 20;
 
@@ -74,22 +75,14 @@ impl Bench {
         }
     }
 
-    /// Judges each row of `width` elements by its relative error, within the bounds of the tests.
+    /// Judges each row of `width` elements.
     pub fn expect(&self, what: &str, array: Pointer, expected: &[f32], width: usize) -> Result<()> {
         let (mut bytes, mut found) = (vec![0_u8; expected.len() * self.float.bytes()], vec![0.0; expected.len()]);
         let copy = (Pointer(bytes.as_mut_ptr().expose_provenance()), array, bytes.len());
         // SAFETY: the array is this trial's, and has as many elements as are expected.
         unsafe { self.device.copy_and_wait(self.device.stream()?, [copy].into_iter()) }?;
         Floats { kind: self.float, bytes: &bytes }.read(0, &mut found);
-        let bound = if self.float == Float::Bf16 { 3e-2 } else { 4e-3 };
-        for (row, (found, expected)) in found.chunks(width).zip(expected.chunks(width)).enumerate() {
-            let distance: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
-            let error = (distance / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
-            if error.is_nan() || error > bound {
-                return Err(Error::Runtime(format!("row {row} of the {what} is off by {error:.1e}, over {bound:.0e}")));
-            }
-        }
-        Ok(())
+        compare_rows(&found, expected, width, bound_of(self.float)).map_err(|error| error.within(what))
     }
 }
 

@@ -3,17 +3,19 @@
 //! Those kernels are tested on an emulator only, so a fault of the silicon or of its compiler must show here.
 #![allow(unsafe_code, reason = "it runs the back ends")]
 
+mod rows;
 mod sample;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
+pub use rows::{bound_of, compare_rows};
 use sample::Sample;
 
 use super::backend::{Backend, Target};
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::float::{Float, Floats};
+use crate::float::Floats;
 use crate::gpu::{self, Device, Kind};
 use crate::plan::xpu_variants::{Family, Form, VARIANTS};
 
@@ -72,20 +74,7 @@ fn run(sample: &Sample, target: Target, forced: &[String]) -> Result<Vec<f32>> {
     Ok(values)
 }
 
-/// By each row's relative error, within the bounds of the tests.
 fn compare(found: &[f32], expected: &[f32], sample: &Sample) -> Result<()> {
-    let bound = match (sample.form, sample.float) {
-        (Form::W4a8 { .. }, _) => 4e-2,
-        (_, Float::Bf16) => 3e-2,
-        _ => 4e-3,
-    };
-    let width = sample.output_width();
-    for (row, (found, expected)) in found.chunks(width).zip(expected.chunks(width)).enumerate() {
-        let distance: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
-        let error = (distance / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
-        if error.is_nan() || error > bound {
-            return Err(Error::Runtime(format!("row {row} differs from the CPU's by {error:.1e}, over {bound:.0e}")));
-        }
-    }
-    Ok(())
+    let bound = if matches!(sample.form, Form::W4a8 { .. }) { 4e-2 } else { bound_of(sample.float) };
+    compare_rows(found, expected, sample.output_width(), bound)
 }
