@@ -16,6 +16,15 @@ impl Float {
             Self::F16 | Self::Bf16 => 2,
         }
     }
+
+    /// The little-endian bytes of `values`, each rounded to this type.
+    pub fn encode(self, values: impl Iterator<Item = f32>) -> Vec<u8> {
+        match self {
+            Self::F32 => values.flat_map(f32::to_le_bytes).collect(),
+            Self::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+            Self::Bf16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+        }
+    }
 }
 
 /// Little-endian floats with no alignment: external data may start at any byte.

@@ -13,6 +13,7 @@ use super::task::Task;
 use crate::error::{Error, Result};
 use crate::gpu::{Allocation, Context, Device, Pointer, Stream};
 use crate::ops::{Call, Element, MISPLACED, Options, Tensor};
+use crate::quant::zeroed;
 
 pub struct Program {
     device: &'static Device,
@@ -112,7 +113,7 @@ impl Program {
             }
         });
         let tensors: Vec<Tensor> = tensors.collect::<Result<_>>()?;
-        let room = |tensor: &Tensor| Integers::room(if tensor.element.is_integer() { tensor.bytes } else { 0 });
+        let room = |tensor: &Tensor| zeroed(if tensor.element.is_integer() { tensor.bytes } else { 0 });
         let mut copies: Vec<Vec<u8>> = tensors.iter().map(room).collect::<Result<_>>()?;
         let downloads = tensors.iter().zip(&mut copies);
         let downloads =

@@ -25,5 +25,5 @@ pub use node::{Element, Input, Node, Op};
 pub use operator::Operator;
 pub use options::{Options, SESSION_PREFIX};
 pub use prepared::{Call, Prepared, Tensor};
-pub use self_check::{bound_of, compare_rows};
+pub use self_check::{Verdicts, bound_of, compare_rows};
 pub use shape::{Dims, Shape, at_most, product, with_width};

@@ -58,15 +58,6 @@ fn cases() -> impl Strategy<Value = Case> {
     )
 }
 
-fn encode(kind: Float, values: impl Iterator<Item = f32>) -> Vec<u8> {
-    let bytes = |value: f32| match kind {
-        Float::F32 => value.to_le_bytes().to_vec(),
-        Float::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
-        Float::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
-    };
-    values.flat_map(bytes).collect()
-}
-
 /// Random tensors for a case.
 struct Tensors {
     case: Case,
@@ -80,7 +71,7 @@ impl Tensors {
     fn new(case: Case, rng: &mut TestRng) -> Self {
         let elements = case.experts * case.channels * case.depth;
         let mut floats =
-            |count, magnitude: f32| encode(case.source, (0..count).map(|_| rng.random_range(-1.0..1.0f32) * magnitude));
+            |count, magnitude: f32| case.source.encode((0..count).map(|_| rng.random_range(-1.0..1.0f32) * magnitude));
         let (floats, bias) = (floats(elements, case.magnitude), floats(case.experts * case.channels, 1.0));
         let [codes, zeros] = [(); 2].map(|()| (0..elements).map(|_| rng.random()).collect());
         Self { case, codes, floats, zeros, bias }
@@ -247,7 +238,7 @@ fn scales_are_lifted_only_where_every_channel_keeps_a_narrow_range() {
     let lifted = |case, last_scale: f32| {
         let mut tensors = tensors(case);
         let count = case.experts * case.channels * case.depth.div_ceil(case.block.unwrap());
-        tensors.floats = encode(case.source, (1..=count).map(|i| if i == count { last_scale } else { -0.5 }));
+        tensors.floats = case.source.encode((1..=count).map(|i| if i == count { last_scale } else { -0.5 }));
         check_round_trip(&tensors, 1);
         Packed::new(&tensors, 1).layout.lifted
     };

@@ -1,6 +1,5 @@
 //! Seeded random weights as a file stores them, beside the values that they stand for.
 
-use half::{bf16, f16};
 use proptest::prelude::*;
 use proptest::test_runner::TestRng;
 
@@ -27,15 +26,7 @@ pub struct Array {
 
 impl Array {
     pub fn new(kind: Float, values: impl IntoIterator<Item = f32>) -> Self {
-        let mut bytes = Vec::new();
-        for value in values {
-            match kind {
-                Float::F32 => bytes.extend(value.to_le_bytes()),
-                Float::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-                Float::Bf16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
-            }
-        }
-        Self { kind, bytes }
+        Self { kind, bytes: kind.encode(values.into_iter()) }
     }
 
     /// Uniform within `reach` of `mean`.

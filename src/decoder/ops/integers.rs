@@ -4,8 +4,9 @@ use super::Arithmetic;
 use super::broadcast::Broadcast;
 use super::stated::{Stated, axis_of};
 use crate::decoder::step::Step;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ops::{Element, product};
+use crate::quant::zeroed;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Integers {
@@ -16,18 +17,10 @@ pub struct Integers {
 }
 
 impl Integers {
-    /// `count` zeros, or an error where the host has no room for them.
-    pub fn room<T: Clone + Default>(count: usize) -> Result<Vec<T>> {
-        let mut room = Vec::new();
-        room.try_reserve_exact(count).map_err(|_| Error::OutOfMemory(format!("out of memory for {count} integers")))?;
-        room.resize(count, T::default());
-        Ok(room)
-    }
-
     /// `value` gets each index in order.
     pub fn from_fn(element: Element, dims: Vec<usize>, value: impl Fn(usize) -> i64) -> Result<Self> {
         let narrow = |value: i64| if element == Element::I32 { (value as i32).into() } else { value };
-        let mut values = Self::room(product("the output", &dims)?)?;
+        let mut values = zeroed(product("the output", &dims)?)?;
         values.iter_mut().enumerate().for_each(|(index, slot)| *slot = narrow(value(index)));
         Ok(Self { element, dims, values })
     }
@@ -41,7 +34,7 @@ impl Integers {
 
     pub fn encode(&self, element: Element) -> Result<Vec<u8>> {
         let size = if element == Element::I32 { 4 } else { 8 };
-        let mut bytes = Self::room(self.values.len() * size)?;
+        let mut bytes = zeroed(self.values.len() * size)?;
         bytes.chunks_mut(size).zip(&self.values).for_each(|(to, from)| to.copy_from_slice(&from.to_le_bytes()[..size]));
         Ok(bytes)
     }
@@ -100,7 +93,7 @@ fn binary(arithmetic: Arithmetic, left: &Integers, right: &Integers) -> Result<I
 fn sum(input: &Integers, is_summed: &[bool], keeps_dims: bool) -> Result<Integers> {
     let axes = || input.dims.iter().copied().zip(is_summed.iter().copied());
     let kept = Vec::from_iter(axes().map(|(size, is_summed)| if is_summed { 1 } else { size }));
-    let mut totals = Integers::room::<i64>(product("the output", &kept)?)?;
+    let mut totals = zeroed::<i64>(product("the output", &kept)?)?;
     let broadcast = Broadcast::of([&input.dims, &kept])?;
     // An attention mask is long, and its rows each go to one total.
     let run = broadcast.axes.last().filter(|axis| axis.strides[1] == 0).map_or(1, |axis| axis.size);

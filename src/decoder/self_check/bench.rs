@@ -1,8 +1,6 @@
 //! Device memory for one small problem at a time, and the verdict on what a kernel leaves there.
 #![allow(unsafe_code, reason = "it launches kernels")]
 
-use half::{bf16, f16};
-
 use crate::error::Result;
 use crate::float::{Float, Floats};
 use crate::gpu::decoder::Kernel;
@@ -46,12 +44,7 @@ impl Bench {
     }
 
     pub fn upload(&mut self, values: &[f32]) -> Result<Pointer> {
-        let each = values.iter().copied();
-        self.upload_bytes(&match self.float {
-            Float::F32 => Vec::from_iter(each.flat_map(f32::to_le_bytes)),
-            Float::F16 => Vec::from_iter(each.flat_map(|value| f16::from_f32(value).to_le_bytes())),
-            Float::Bf16 => Vec::from_iter(each.flat_map(|value| bf16::from_f32(value).to_le_bytes())),
-        })
+        self.upload_bytes(&self.float.encode(values.iter().copied()))
     }
 
     /// For `count` elements, which start as NaN.

@@ -6,27 +6,17 @@ mod attention;
 mod bench;
 mod rows;
 
-use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
-
 use bench::Bench;
 
 use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::gpu::Device;
+use crate::ops::Verdicts;
 
-/// A device is checked once, unless memory was short.
 pub fn require(device: &'static Device) -> Result<()> {
-    static VERDICTS: Mutex<BTreeMap<usize, Result<()>>> = Mutex::new(BTreeMap::new());
-    let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(verdict) = verdicts.get(&device.index()) {
-        return verdict.clone();
-    }
-    let verdict = check(device).map_err(|error| error.within(format!("the self-check failed on {}", device.name())));
-    if !matches!(verdict, Err(Error::OutOfMemory(_))) {
-        verdicts.insert(device.index(), verdict.clone());
-    }
-    verdict
+    static VERDICTS: Verdicts = Verdicts::new();
+    let explain = |error: Error| error.within(format!("the self-check failed on {}", device.name()));
+    VERDICTS.of(device, || check(device).map_err(explain))
 }
 
 fn check(device: &'static Device) -> Result<()> {

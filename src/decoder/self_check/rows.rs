@@ -2,6 +2,7 @@
 
 use super::bench::{Bench, normalize};
 use crate::error::Result;
+use crate::float::Float;
 use crate::gpu::Pointer;
 use crate::gpu::decoder::{self as abi, Kernel, type_code};
 
@@ -32,7 +33,7 @@ pub fn check_map(bench: &mut Bench) -> Result<()> {
 /// With any `experts`, it has a router.
 pub fn check_norm(bench: &mut Bench, experts: usize) -> Result<()> {
     let (table, logits) = (bench.random(experts * (WIDTH + 1)), bench.room(ROWS * experts)?);
-    let router = bench.upload_bytes(&Vec::from_iter(table.iter().flat_map(|weight| weight.to_le_bytes())))?;
+    let router = bench.upload_bytes(&Float::F32.encode(table.iter().copied()))?;
     let [router, logits] = if experts > 0 { [router, logits] } else { [Pointer::NULL; 2] };
     let (input, skip, gain) = (bench.random(ROWS * WIDTH), bench.random(ROWS * WIDTH), bench.random(WIDTH));
     let (output, sum, epsilon) = (bench.room(input.len())?, bench.room(input.len())?, 0.1);

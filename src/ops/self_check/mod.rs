@@ -5,12 +5,11 @@
 
 mod rows;
 mod sample;
-
-use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+mod verdicts;
 
 pub use rows::{bound_of, compare_rows};
 use sample::Sample;
+pub use verdicts::Verdicts;
 
 use super::backend::{Backend, Target};
 use crate::cpu;
@@ -19,24 +18,16 @@ use crate::float::Floats;
 use crate::gpu::{self, Device, Kind};
 use crate::plan::xpu_variants::{Family, Form, VARIANTS};
 
-/// A device is checked once, unless memory was short.
 pub fn require(device: &'static Device) -> Result<()> {
-    static VERDICTS: Mutex<BTreeMap<usize, Result<()>>> = Mutex::new(BTreeMap::new());
+    static VERDICTS: Verdicts = Verdicts::new();
     if device.kind() != Kind::Xpu || gpu::is_emulated(Kind::Xpu) {
         return Ok(());
     }
-    let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(verdict) = verdicts.get(&device.index()) {
-        return verdict.clone();
-    }
-    let verdict = match check(device) {
-        Err(error @ Error::OutOfMemory(_)) => return Err(error),
-        verdict => verdict.map_err(|error| {
-            Error::Runtime(format!("{} has failed Nibble's self-check and will not be used: {error}", device.name()))
-        }),
+    let explain = |error| match error {
+        Error::OutOfMemory(_) => error,
+        _ => Error::Runtime(format!("{} has failed Nibble's self-check and will not be used: {error}", device.name())),
     };
-    verdicts.insert(device.index(), verdict.clone());
-    verdict
+    VERDICTS.of(device, || check(device).map_err(explain))
 }
 
 fn check(device: &'static Device) -> Result<()> {

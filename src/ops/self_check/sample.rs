@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use half::{bf16, f16};
-
 use crate::float::{Float, Floats};
 use crate::ops::checked::Checked;
 use crate::plan::xpu_variants::Form;
@@ -174,15 +172,7 @@ impl Random {
 
     /// `shape` gets each index, with a number from -1 to 1.
     fn floats(&mut self, count: usize, shape: impl Fn(usize, f32) -> f32) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        for index in 0..count {
-            let value = shape(index, f32::from(self.next()) / 32768.0 - 1.0);
-            match self.float {
-                Float::F32 => bytes.extend(value.to_le_bytes()),
-                Float::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-                Float::Bf16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
-            }
-        }
-        bytes
+        let float = self.float;
+        float.encode((0..count).map(|index| shape(index, f32::from(self.next()) / 32768.0 - 1.0)))
     }
 }
