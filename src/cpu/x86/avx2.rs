@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::isa::{Isa, Tiling, Vectors, enter, operations};
+use super::isa::{Isa, Tiling, Vectors, enter, operations, pinned};
 use crate::quant::native::DOUBLED_E2M1;
 
 type Floats = [__m256; 2];
@@ -141,14 +141,7 @@ impl Isa for Avx2 {
     }
 }
 
-/// Makes the compiler compute `sum` here. Left to itself it regroups a kernel's sums, and runs out of registers.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn pinned(mut sum: __m256i) -> __m256i {
-    // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
-    sum
-}
+pinned!("avx2", __m256i, ymm_reg);
 
 impl Isa for AvxVnni {
     type Vectors = Avx2;

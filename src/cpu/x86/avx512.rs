@@ -1,15 +1,18 @@
-//! AVX-512 with VNNI. A panel is one vector wide, and there are 32 registers.
+//! AVX-512, without and with VNNI. A panel is one vector wide, and there are 32 registers.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
 use super::avx2::Avx2;
-use super::isa::{Isa, Tiling, Vectors, enter, operations};
+use super::isa::{Isa, Tiling, Vectors, enter, operations, pinned};
 use crate::quant::native::DOUBLED_E2M1;
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
+
+#[derive(Clone, Copy)]
+pub struct Avx512Vnni(Avx512);
 
 impl Vectors for Avx512 {
     type Floats = __m512;
@@ -17,7 +20,7 @@ impl Vectors for Avx512 {
     const F32_TILING: Tiling = Tiling { direct_limit: 32, rows: 6, panels: 4 };
     const CHAINED_ROWS: usize = 4;
 
-    enter!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,bmi2");
+    enter!("avx512f,avx512bw,avx512dq,avx512vl,bmi2");
 
     operations! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
@@ -51,17 +54,18 @@ impl Vectors for Avx512 {
     }
 }
 
+/// Sums as [`Avx2`] does, in vectors twice as wide.
 impl Isa for Avx512 {
     type Vectors = Self;
-    const NAME: &str = "avx512";
+    const NAME: &str = "avx512bw";
     const INT8_TILING: Tiling = Tiling { direct_limit: 8, rows: 6, panels: 2 };
+    const WIDE_CENTRE: f32 = 128.0;
 
     fn detect() -> Option<Self> {
         let runs = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && is_x86_feature_detected!("avx512vl");
         Avx2::detect().filter(|_| runs).map(|_| Self(()))
     }
 
@@ -74,6 +78,55 @@ impl Isa for Avx512 {
     fn enter<T>(self, work: impl FnOnce() -> T) -> T {
         Vectors::enter(self, work)
     }
+
+    #[inline(always)]
+    fn accumulate<const WIDE: bool>(self, sums: __m512i, codes: __m512i, x: __m512i) -> __m512i {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            pinned(if WIDE {
+                let centred = _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN));
+                let signed = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(centred), _mm512_setzero_si512(), x);
+                let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(centred), signed);
+                _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
+            } else {
+                _mm512_add_epi16(sums, _mm512_maddubs_epi16(codes, x))
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn finish<const WIDE: bool>(self, sums: __m512i) -> __m512i {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        if WIDE { sums } else { unsafe { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) } }
+    }
+
+    #[inline(always)]
+    fn running_sum(parts: [i16; 2]) -> i32 {
+        cast(parts)
+    }
+
+    operations! {
+        fn double(sums: __m512i) -> __m512i { _mm512_add_epi16(sums, sums) }
+    }
+}
+
+pinned!("avx512f", __m512i, zmm_reg);
+
+impl Isa for Avx512Vnni {
+    type Vectors = Avx512;
+    const NAME: &str = "avx512";
+    const INT8_TILING: Tiling = Tiling { direct_limit: 8, rows: 6, panels: 2 };
+
+    fn detect() -> Option<Self> {
+        Avx512::detect().filter(|_| is_x86_feature_detected!("avx512vnni")).map(Self)
+    }
+
+    #[inline(always)]
+    fn vectors(self) -> Avx512 {
+        self.0
+    }
+
+    enter!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,bmi2");
 
     #[inline(always)]
     fn accumulate<const WIDE: bool>(self, sums: __m512i, codes: __m512i, x: __m512i) -> __m512i {

@@ -126,6 +126,20 @@ macro_rules! enter {
     };
 }
 
+/// Defines `pinned`, which makes the compiler compute a sum where it is called. Left to itself the compiler regroups a
+/// kernel's sums, and runs out of registers.
+macro_rules! pinned {
+    ($feature:literal, $vector:ty, $registers:ident) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn pinned(mut sum: $vector) -> $vector {
+            // SAFETY: there is no instruction.
+            unsafe { std::arch::asm!("/* {0} */", inout($registers) sum, options(nomem, nostack, preserves_flags)) };
+            sum
+        }
+    };
+}
+
 /// `for $index in 0..$count`, unrolled whatever the body's size. The count is at most 16, and known when compiling.
 macro_rules! unrolled {
     ($index:ident < $count:expr => $body:block) => {
@@ -155,4 +169,4 @@ macro_rules! with_constant {
     };
 }
 
-pub(super) use {enter, operations, unrolled, with_constant};
+pub(super) use {enter, operations, pinned, unrolled, with_constant};

@@ -13,12 +13,12 @@ mod walk;
 use super::activation;
 use super::variant::Variant;
 use avx2::{Avx2, AvxVnni};
-use avx512::Avx512;
+use avx512::{Avx512, Avx512Vnni};
 use isa::{Isa, Vectors};
 
 /// The variants that this CPU runs, slowest first.
 pub fn available() -> impl Iterator<Item = &'static Variant> {
-    [variant::<Avx2>(), variant::<AvxVnni>(), variant::<Avx512>()].into_iter().flatten()
+    [variant::<Avx2>(), variant::<AvxVnni>(), variant::<Avx512>(), variant::<Avx512Vnni>()].into_iter().flatten()
 }
 
 fn variant<S: Isa>() -> Option<&'static Variant> {
