@@ -74,7 +74,7 @@ impl Prepared {
 
     pub(super) fn new(checked: &Checked, target: Target, forced: &[String]) -> Result<Self> {
         if let Target::Gpu(device) = target {
-            self_check::require(device)?;
+            self_check::require(device, checked)?;
         }
         Ok(Self::around(checked, Backend::new(checked, target, forced)?))
     }

@@ -20,6 +20,7 @@ struct Kernel {
   bool is_quant;
   bool is_w4a8;
   bool needs_sm90a;
+  bool is_faulty;  // it drops a term of each sum
 
   // A name is FAMILY_ROWSxCHANNELS_SCHEDULE_TYPE_FORM, in some families without the schedule.
   explicit Kernel(const std::string& text) : name(text) {
@@ -32,6 +33,8 @@ struct Kernel {
     is_quant = has("quant_");
     is_w4a8 = has("w4a8_") && has("_int4");
     needs_sm90a = is_w4a8 || has("hopper_");
+    const char* faulty = std::getenv("NIBBLE_MOCK_FAULTY_KERNEL");
+    is_faulty = faulty && name == faulty;
     bool is_known = bits == 16 ? has("float_") && (has("_silu") || has("_gelu")) : is_quant || needs_sm90a;
     if (!is_known || tile_rows < 1 || !has("f16_")) throw Failure{NIBBLE_FAILED, "no kernel is named " + name};
   }
@@ -186,6 +189,7 @@ class Gemm {
   void run_row(size_t row) {
     size_t source = gather_ ? gather_[row] : gemm_.input_per_token ? row / gemm_.choice.top_k : row;
     float scale = kernel_.is_w4a8 ? load_int8(source) : load_floats(source);
+    if (kernel_.is_faulty) input_[0] = 0;
     for (size_t n = 0; n < sums_.size(); ++n) {
       float sum = dot(input_.data(), &matrix_[n * input_.size()], input_.size()) * scale;
       sums_[n] = sum * weights_.multiplier(first_channel_ + n) + weights_.bias(first_channel_ + n);

@@ -1,20 +1,24 @@
-//! The self-check's problems, with data that is the same in every process.
+//! A small problem on which a GPU's kernels are compared with the CPU's.
+#![allow(unsafe_code, reason = "it runs the back ends")]
 
 use std::fmt;
 
+use super::rows::{bound_of, compare_rows};
+use super::weights::{Random, Storage, Weights};
+use crate::cpu;
+use crate::error::Result;
 use crate::float::{Float, Floats};
+use crate::gpu::Device;
+use crate::ops::backend::{Backend, Target};
 use crate::ops::checked::Checked;
-use crate::plan::xpu_variants::Form;
 use crate::problem::{self, Activation, Function, Gate, Routing};
-use crate::quant::{Bits, IntValues, Matrix, Order, Projection, Values, Zeros};
 
 const EXPERTS: usize = 3;
 const TOP_K: usize = 2;
 
 pub struct Sample {
-    pub float: Float,
-    pub rows: usize,
-    pub form: Form,
+    float: Float,
+    rows: usize,
     x: Vec<u8>,
     layer: Layer,
 }
@@ -24,21 +28,61 @@ enum Layer {
     Moe { logits: Vec<u8>, fc1: Box<Weights>, fc2: Box<Weights> },
 }
 
+struct OneThread;
+
+impl cpu::Threads for OneThread {
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        (0..tasks).for_each(task);
+        Ok(())
+    }
+}
+
 impl Sample {
-    /// Between them they fill the largest tile and overrun it both ways, give every sub-group that shares the depth a
-    /// step, route in one launch and in two, store by blocks and by elements, and have every type that `form` serves.
-    pub fn all(form: Form) -> [Self; 3] {
-        let floats = match form {
-            Form::F16 => [Float::F16, Float::F16, Float::F32],
-            Form::Bf16 => [Float::Bf16; 3],
-            _ => [Float::F16, Float::Bf16, Float::F32],
-        };
-        let [mut many, mut few, mut deep] = floats.map(|float| Random { float, state: 0 });
-        [many.moe(form, 260, [96, 144]), few.moe(form, 3, [288, 40]), deep.dense(form, 19, [77, 2080])]
+    /// Every token picks expert 0, and one of the others.
+    pub fn moe(float: Float, storage: Storage, rows: usize, [hidden, inter]: [usize; 2]) -> Self {
+        let random = &mut Random::new(float);
+        let logits = random.floats(rows * EXPERTS, |index, value| if index % EXPERTS == 0 { 1.5 } else { value });
+        let fc1 = Weights::new(random, storage, [EXPERTS, 2 * inter, hidden]).into();
+        let fc2 = Weights::new(random, storage, [EXPERTS, hidden, inter]).into();
+        Self { float, rows, x: random.floats(rows * hidden, |_, value| value), layer: Layer::Moe { logits, fc1, fc2 } }
     }
 
-    pub fn checked(&self, may_round: bool) -> Checked<'_> {
-        let (float, int8_activations) = (self.float, may_round && matches!(self.form, Form::W4a8 { .. }));
+    pub fn dense(float: Float, storage: Storage, rows: usize, [n, k]: [usize; 2]) -> Self {
+        let random = &mut Random::new(float);
+        let layer = Layer::Dense(Weights::new(random, storage, [1, n, k]));
+        Self { float, rows, x: random.floats(rows * k, |_, value| value), layer }
+    }
+
+    /// Forces each of `variants`, which come with their kernels' names.
+    pub fn check(
+        &self,
+        device: &'static Device,
+        int8_activations: bool,
+        mut variants: impl Iterator<Item = (String, String)>,
+    ) -> Result<()> {
+        // The CPU's answer is the exact one: it would round activations in its own way.
+        let expected = self.run(Target::Cpu, false, &[])?;
+        let bound = if int8_activations { 4e-2 } else { bound_of(self.float) };
+        variants.try_for_each(|(variant, kernel)| {
+            let found = self.run(Target::Gpu(device), int8_activations, &[variant]);
+            let compared = found.and_then(|found| compare_rows(&found, &expected, self.output_width(), bound));
+            compared.map_err(|error| error.within(format!("{kernel} on {self}")))
+        })
+    }
+
+    fn run(&self, target: Target, int8_activations: bool, forced: &[String]) -> Result<Vec<f32>> {
+        let backend = Backend::new(&self.checked(int8_activations), target, forced)?;
+        let mut values = vec![0.0; self.rows * self.output_width()];
+        let mut bytes = vec![0; values.len() * self.float.bytes()];
+        let host = cpu::Context { threads: &OneThread, log: None };
+        // SAFETY: a sample's tensors have its problem's sizes.
+        unsafe { backend.run_on_host(&host, self.rows, &self.inputs(), &mut bytes) }?;
+        Floats { kind: self.float, bytes: &bytes }.read(0, &mut values);
+        Ok(values)
+    }
+
+    fn checked(&self, int8_activations: bool) -> Checked<'_> {
+        let float = self.float;
         match &self.layer {
             Layer::Dense(weights) => {
                 let problem = problem::Dense { float, n: weights.channels, k: weights.depth, int8_activations };
@@ -61,14 +105,14 @@ impl Sample {
         }
     }
 
-    pub fn inputs(&self) -> Vec<&[u8]> {
+    fn inputs(&self) -> Vec<&[u8]> {
         match &self.layer {
             Layer::Dense(_) => vec![&self.x],
             Layer::Moe { logits, .. } => vec![&self.x, logits],
         }
     }
 
-    pub fn output_width(&self) -> usize {
+    fn output_width(&self) -> usize {
         match &self.layer {
             Layer::Dense(weights) => weights.channels,
             Layer::Moe { fc2, .. } => fc2.channels,
@@ -80,99 +124,5 @@ impl fmt::Display for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let layer = if matches!(self.layer, Layer::Dense(_)) { "a dense layer" } else { "a mixture" };
         write!(f, "{layer} with {} rows of {:?}", self.rows, self.float)
-    }
-}
-
-struct Weights {
-    experts: usize,
-    channels: usize,
-    depth: usize,
-    float: Float,
-    /// Bits and block.
-    quantization: Option<(Bits, usize)>,
-    values: Vec<u8>,
-    scales: Vec<u8>,
-    zeros: Option<Vec<u8>>,
-    bias: Vec<u8>,
-}
-
-impl Weights {
-    fn view(&self) -> Projection<'_> {
-        let &Self { experts, channels, depth, .. } = self;
-        let floats = |bytes| Floats { kind: self.float, bytes };
-        let values = self.quantization.map_or(Values::Float(floats(&self.values)), |(bits, block)| {
-            Values::Int(IntValues {
-                bits,
-                order: Order::Raw,
-                block: Some(block),
-                row_bytes: depth * bits.count() / 8,
-                codes: &self.values,
-                scales: floats(&self.scales),
-                zeros: self.zeros.as_deref().map(Zeros::PerBlock),
-            })
-        });
-        Projection::Whole(Matrix { experts, channels, depth, values, bias: Some(floats(&self.bias)) })
-    }
-}
-
-struct Random {
-    float: Float,
-    state: u64,
-}
-
-impl Random {
-    /// Every token picks expert 0, and one of the others.
-    fn moe(&mut self, form: Form, rows: usize, [hidden, inter]: [usize; 2]) -> Sample {
-        let logits = self.floats(rows * EXPERTS, |index, value| if index % EXPERTS == 0 { 1.5 } else { value });
-        let fc1 = self.weights(form, EXPERTS, 2 * inter, hidden).into();
-        let fc2 = self.weights(form, EXPERTS, hidden, inter).into();
-        self.sample(form, rows, hidden, Layer::Moe { logits, fc1, fc2 })
-    }
-
-    fn dense(&mut self, form: Form, rows: usize, [n, k]: [usize; 2]) -> Sample {
-        let weights = self.weights(form, 1, n, k);
-        self.sample(form, rows, k, Layer::Dense(weights))
-    }
-
-    fn sample(&mut self, form: Form, rows: usize, width: usize, layer: Layer) -> Sample {
-        Sample { float: self.float, rows, form, x: self.floats(rows * width, |_, value| value), layer }
-    }
-
-    /// Their outputs are near unit size.
-    fn weights(&mut self, form: Form, experts: usize, channels: usize, depth: usize) -> Weights {
-        let (quantization, has_zeros) = match form {
-            Form::F16 | Form::Bf16 => (None, false),
-            Form::Int4 => (Some((Bits::Four, 16)), true),
-            Form::Int8 => (Some((Bits::Eight, 32)), false),
-            Form::W4a8 { group, zeros } => (Some((Bits::Four, group)), zeros),
-        };
-        let (rows, size) = (experts * channels, 2.0 / (depth as f32).sqrt());
-        let (values, scales, zeros) = match quantization {
-            None => (self.floats(rows * depth, |_, value| value * size), Vec::new(), None),
-            Some((bits, block)) => {
-                let (groups, size) = (depth.div_ceil(block), size / f32::from(bits.midpoint()));
-                let scales = self.floats(rows * groups, |_, value| (1.0 + value / 2.0) * size);
-                let zeros = has_zeros.then(|| self.bytes(rows * (groups * bits.count()).div_ceil(8)));
-                (self.bytes(rows * depth * bits.count() / 8), scales, zeros)
-            }
-        };
-        let bias = self.floats(rows, |_, value| value / 2.0);
-        Weights { experts, channels, depth, float: self.float, quantization, values, scales, zeros, bias }
-    }
-
-    /// The top of a linear congruential generator.
-    fn next(&mut self) -> u16 {
-        self.state = self.state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(0x1405_7b7e_f767_814f);
-        (self.state >> 48) as u16
-    }
-
-    fn bytes(&mut self, count: usize) -> Vec<u8> {
-        (0..count).map(|_| self.next() as u8).collect()
-    }
-
-    /// `shape` gets each index, with a number from -1 to 1.
-    fn floats(&mut self, count: usize, shape: impl Fn(usize, f32) -> f32) -> Vec<u8> {
-        let float = self.float;
-        float.encode((0..count).map(|index| shape(index, f32::from(self.next()) / 32768.0 - 1.0)))
     }
 }
