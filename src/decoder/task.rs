@@ -31,14 +31,14 @@ impl Task {
         device: &'static Device,
         log: &dyn Fn(&str),
     ) -> Result<()> {
-        let (label, summary) = match &mut self.operation {
+        let (label, lines) = match &mut self.operation {
             Operation::Layer(layer) => (self.label.clone(), layer.prepare(graph, options, device)),
             Operation::Norm(Norm { router: Some(router), .. }) => {
                 (router.label.clone(), router.prepare(graph, options, device))
             }
             _ => return Ok(()),
         };
-        log(&format!("{label}: loaded {}", summary.map_err(|error| error.within(&label))?));
+        lines.map_err(|error| error.within(&label))?.iter().for_each(|line| log(line));
         Ok(())
     }
 

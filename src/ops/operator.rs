@@ -38,7 +38,7 @@ impl Operator {
     pub fn prepare(&mut self, node: &Node, log: impl Fn(&str)) -> Result<()> {
         if node.weights().all(|(_, input)| input.bytes.is_some()) {
             let prepared = self.repack(node).map_err(|error| error.within(node))?;
-            log(&format!("{node}: loaded {}", prepared.summary));
+            log(&format!("{node}: loaded {}", prepared.summary(1)));
             self.constant = Some(prepared);
         }
         Ok(())

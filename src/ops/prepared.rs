@@ -48,8 +48,7 @@ pub struct Prepared {
     input_width: usize,
     output_width: usize,
     experts: usize,
-    /// For the log.
-    pub summary: String,
+    summary: String,
 }
 
 /// Activations whose shapes have been checked.
@@ -84,8 +83,12 @@ impl Prepared {
             Checked::Dense(problem, _) => (problem.float, problem.k, problem.n, 1),
             Checked::Moe(problem, ..) => (problem.float, problem.hidden, problem.hidden, problem.experts),
         };
-        let summary = format!("{} bytes={}", summarize(checked), backend.weight_bytes());
-        Self { backend, float, input_width, output_width, experts, summary }
+        Self { backend, float, input_width, output_width, experts, summary: summarize(checked) }
+    }
+
+    /// For the log: what each of the `nodes` that share these weights has of them.
+    pub fn summary(&self, nodes: usize) -> String {
+        format!("{} bytes={}", self.summary, self.backend.weight_bytes() / nodes)
     }
 
     pub fn run(&self, op: Op, call: &impl Call, log: Option<&dyn Fn(&str)>) -> Result<()> {

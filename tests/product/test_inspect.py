@@ -10,6 +10,7 @@ from onnxruntime_ep_nibble.harness.graph import Graph
 from onnxruntime_ep_nibble.harness.layers import BF16, F32, MXFP4, NVFP4, Dense, Experts
 from onnxruntime_ep_nibble.inspection import probe
 from tests.decoder.net import Net
+from tests.decoder.test_fusion import gated
 from tests.models import tiny
 
 from .command import nibble, output
@@ -119,3 +120,14 @@ def test_the_other_nodes_of_a_region_are_accounted_for(target, tmp_path):
     assert found["other_bytes"] == 2 * 24 * 8 * 4, found
     text = output(nibble(*command))
     assert "Of 3 other nodes, it takes 2." in text and "1 x MatMul, declined: " in text, text
+
+
+@pytest.mark.targets("cuda-ep", "mock-ep")
+def test_both_nodes_of_a_fused_gate_are_verified(target, tmp_path):
+    net = Net()
+    (tmp_path / "model.onnx").write_bytes(net.returning(*gated(net)).model())
+    command = ("inspect", tmp_path / "model.onnx", "--device=cuda", "--tokens=1", "--verify", "--json")
+    (found,) = json.loads(output(nibble(*command)))["devices"]
+    gate, up, _ = found["nodes"]
+    assert gate["weights"] == up["weights"] and all(node["error"] < node["tolerance"] for node in (gate, up)), found
+    assert found["plugin_bytes"] == sum(node["weights"]["bytes"] for node in found["nodes"]), found

@@ -134,13 +134,15 @@ impl Layer {
         read(dense.scaled(self.factor))
     }
 
-    /// Repacks the weights, and says what they are.
-    pub fn prepare(&mut self, graph: &Graph, options: &Options, device: &'static Device) -> Result<&str> {
+    /// Repacks the weights, and gives a line for the log on those of each node.
+    pub fn prepare(&mut self, graph: &Graph, options: &Options, device: &'static Device) -> Result<Vec<String>> {
         let prepared = match self.own.quantized(graph).filter(|_| self.is_mixture()) {
             Some(node) => Prepared::of_node(&node, options, Target::Gpu(device)),
             None => self.with_dense(graph, options, |dense| dense.prepare(options, device)),
         };
-        Ok(&self.prepared.insert(prepared?.into()).summary)
+        let nodes = Vec::from_iter([self.own].into_iter().chain(self.up).map(|part| &graph.nodes[part.node]));
+        let summary = self.prepared.insert(prepared?.into()).summary(nodes.len());
+        Ok(nodes.iter().map(|node| format!("{node}: loaded {summary}")).collect())
     }
 
     pub fn prepared(&self) -> &Prepared {

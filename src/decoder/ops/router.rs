@@ -26,7 +26,7 @@ impl Router {
     }
 
     /// As [`Layer::prepare`].
-    pub fn prepare(&mut self, graph: &Graph, options: &Options, device: &'static Device) -> Result<&str> {
+    pub fn prepare(&mut self, graph: &Graph, options: &Options, device: &'static Device) -> Result<Vec<String>> {
         if self.experts <= device.machine().multiprocessors {
             let table = self.layer.with_dense(graph, options, |dense| dense.table())?;
             let memory = Allocation::new(device, size_of_val(&table[..]))?;
