@@ -27,9 +27,11 @@ run: build
 wheel: $(VENV)
 	$(BIN)/python -m hatchling build --target wheel
 
-test: build lint
+# The tests' dependencies turn on features in ours, so a plain build first would compile the plugin once more.
+test: lint
+	$(CARGO) build --release --locked --lib --bins --tests --examples
 	$(CARGO) test --release --locked
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 # Clippy compiles no CUDA, and has a folder of its own so that it leaves the build's kernel libraries alone.
 lint: $(VENV)

@@ -12,6 +12,8 @@ def check_every_variant(target, case):
     trial = Trial(CASES[case])
     variants, failures = trial.variants(target), []
     assert variants, "the device lists no variant for this operator"
+    if target.backend == "mock":  # Its one GEMM knows a variant by its family and rows alone.
+        variants = list({name.partition("x")[0]: name for name in variants}.values())
     for variant in variants:
         try:
             trial.check(target, variant)
