@@ -1,5 +1,6 @@
 """Faults that cost time. Each is tested by its cause, and none by the clock on the wall."""
 
+import contextlib
 import os
 import time
 from dataclasses import replace
@@ -42,13 +43,17 @@ def test_first_run_converts_the_weights(target, prepacking_off, tmp_path):
 
 def thread_seconds():
     """Each thread's own processor time, from the clock that Linux derives from its id."""
-    return {tid: time.clock_gettime(~int(tid) << 3 | 6) for tid in os.listdir("/proc/self/task")}
+    seconds = {}
+    for tid in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # A thread of the session before may be listed, and then end.
+            seconds[tid] = time.clock_gettime(~int(tid) << 3 | 6)
+    return seconds
 
 
 def busiest_thread_share(work):
     before = thread_seconds()
     work()
-    spent = [seconds - before[tid] for tid, seconds in thread_seconds().items()]
+    spent = [seconds - before.get(tid, 0) for tid, seconds in thread_seconds().items()]
     return max(spent) / sum(spent)
 
 
