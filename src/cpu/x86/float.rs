@@ -80,13 +80,16 @@ fn direct<V: Vectors, const BITS: usize, const KIND: u8, const ROWS: usize>(
                 if pass == 0 {
                     stream.prefetch_values(step * step_bytes, step_bytes);
                 }
+                let mut starts = [std::ptr::null(); ROWS];
+                for (start, x) in starts.iter_mut().zip(x) {
+                    *start = unindexed(x.as_flattened().as_ptr().wrapping_add(step * STEP));
+                }
                 unrolled!(index < STEP => {
                     let (depth, weights) = decoder.decode(bytes, &offsets, index);
                     if chains.contains(&(depth / 4 % 2)) {
-                        for (sum, x) in sums[depth / 4 % 2].iter_mut().zip(x) {
+                        for (sum, start) in sums[depth / 4 % 2].iter_mut().zip(starts) {
                             // SAFETY: as above.
-                            let x = v.splat(unsafe { *x.as_flattened().get_unchecked(step * STEP + depth) });
-                            *sum = v.mul_add(weights, x, *sum);
+                            *sum = v.mul_add(weights, v.splat(unsafe { *start.add(depth) }), *sum);
                         }
                     }
                 });
@@ -100,6 +103,15 @@ fn direct<V: Vectors, const BITS: usize, const KIND: u8, const ROWS: usize>(
         });
     }
     block.add(v, totals);
+}
+
+/// Keeps an address in one register. Intel's cores issue a multiply-add whose operand has an index as two operations.
+#[inline(always)]
+fn unindexed(pointer: *const f32) -> *const f32 {
+    let mut address = pointer.expose_provenance();
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags)) };
+    std::ptr::with_exposed_provenance(address)
 }
 
 /// The scaled weights of `panels` over `runs`, indexed `[depth][panel]`.
