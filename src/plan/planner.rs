@@ -75,6 +75,13 @@ pub enum Planner<const N: usize> {
     Xpu(xpu::Selector<N>),
 }
 
+/// The type of CUDA's kernels for a graph's: f32 runs on those of f16.
+impl From<Float> for Element {
+    fn from(float: Float) -> Self {
+        if float == Float::Bf16 { Self::Bf16 } else { Self::F16 }
+    }
+}
+
 fn cuda_form(layout: &Layout, function: Function) -> Form {
     match layout.format {
         _ if layout.is_fp4 => Form::Fp4,
@@ -100,8 +107,7 @@ impl<const N: usize> Planner<N> {
             let Layout { channels, depth, group_shift, .. } = layouts[index];
             tile::Gemm { form: forms[index], channels, depth, group_shift, int8_activations }
         });
-        let element = if element == Float::Bf16 { Element::Bf16 } else { Element::F16 };
-        Ok(Self::Cuda(tile::Selector::new(machine, gemms, experts, top_k, forced)?, element, forms))
+        Ok(Self::Cuda(tile::Selector::new(machine, gemms, experts, top_k, forced)?, element.into(), forms))
     }
 
     /// The same node, with other names forced.

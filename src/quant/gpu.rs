@@ -7,7 +7,6 @@ use std::thread;
 
 use super::gpu_lift::can_lift;
 use super::gpu_strip::Packer;
-use super::native::Code;
 use super::{Bits, Format, IntFormat, Projection};
 use crate::error::{Error, Result};
 use crate::float::Float;
@@ -95,7 +94,7 @@ pub struct Needs {
 impl Layout {
     pub fn new(projection: &Projection, element: Float, arrangement: Arrangement) -> Self {
         let is_cuda = arrangement == Arrangement::Fragments;
-        let is_fp4 = is_cuda && projection.native().is_some_and(|native| native.code == Code::E2m1);
+        let is_fp4 = is_cuda && projection.is_fp4();
         let format = match projection.format() {
             Format::Int(widened) if is_fp4 => Format::Int(IntFormat { bits: Bits::Four, ..widened }),
             format => format,

@@ -219,6 +219,10 @@ impl<'a> Projection<'a> {
         Some(NativeFormat { zeros: gate?.zeros.max(up?.zeros), ..gate? })
     }
 
+    pub fn is_fp4(&self) -> bool {
+        self.native().is_some_and(|native| native.code == Code::E2m1)
+    }
+
     /// `None` where depth `k` is in group `k / block`.
     pub fn groups(&self) -> Option<Groups<'a>> {
         self.matrices()[0].values.native()?.groups

@@ -14,10 +14,8 @@ pub use verdicts::Verdicts;
 
 use super::checked::Checked;
 use crate::error::{Error, Result};
-use crate::float::Float;
 use crate::gpu::{self, Device, Kind};
 use crate::plan::variants::Element;
-use crate::quant::native::Code;
 
 /// Fails unless the kernels that `node` may run on have passed.
 pub(super) fn require(device: &'static Device, node: &Checked) -> Result<()> {
@@ -31,8 +29,8 @@ pub(super) fn require(device: &'static Device, node: &Checked) -> Result<()> {
         (Kind::Xpu, _) if !gpu::is_emulated(Kind::Xpu) => {
             XPU.of(device, || xpu::check(device).map_err(|error| explain("be used", error)))
         }
-        (Kind::Cuda, Checked::Moe(moe, fc1, _)) if fc1.native().is_some_and(|native| native.code == Code::E2m1) => {
-            let element = if moe.float == Float::Bf16 { Element::Bf16 } else { Element::F16 };
+        (Kind::Cuda, Checked::Moe(moe, fc1, _)) if fc1.is_fp4() => {
+            let element = Element::from(moe.float);
             let check = || fp4::check(device, element).map_err(|error| explain("run FP4 weights", error));
             FP4[element as usize].of(device, check)
         }
