@@ -10,15 +10,17 @@ constexpr int kMergeBatch = 8;
 template <int kType, int kHeadSize, int kRows>
 __global__ void __launch_bounds__(kThreads, kHeadSize == 64 ? 3 : 2)
     attention_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Cache cache, bool appends) {
+  const BlockAttention<kType, kHeadSize, kRows> block(a, cache, appends);
+  if constexpr (kRows == 16) block.prefetch_inputs();
   follow_previous();
-  BlockAttention<kType, kHeadSize, kRows>(a, cache).run(appends);
+  block.run();
 }
 
 // A thread takes an octet of the output.
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ NibbleAttention a, int64_t octets) {
-  follow_previous();
   const int64_t octet = int64_t{blockIdx.x} * kThreads + threadIdx.x, query = octet / (a.head_size / kOctet);
   const int column = octet * kOctet - query * a.head_size;
+  follow_previous();
   if (octet >= octets) return;
   Partial whole;
   for (int first = 0; first < a.splits; first += kMergeBatch) {
@@ -73,7 +75,7 @@ cudaError_t launch_attention(const NibbleAttention& a, const Target& target) {
     return launch_fill(a, Fill::kEvict, staged, present, target);
   }
   const bool in_place = past.keys == present.keys && past.values == present.values;
-  const bool appends = in_place && a.tokens == 1 && a.heads / a.kv_heads <= a.tile_rows;
+  const bool appends = in_place && a.tokens == 1 && a.tile_rows == 16 && a.heads / a.kv_heads <= 16;
   if (!appends) NIBBLE_TRY(launch_fill(a, in_place ? Fill::kAppend : Fill::kExtend, past, present, target));
   return attend(a, present, appends, target);
 }

@@ -12,22 +12,26 @@ template <int kType, int kHeadSize, int kRows>
 class BlockAttention {
   static constexpr int kRowWarps = kRows / 16, kKeyWarps = kThreads / 32 / kRowWarps;
   static constexpr int kTileKeys = 128 / bytes_of(kType), kWarpKeys = kTileKeys / kKeyWarps;
+  static constexpr bool kDecodes = kRows == 16;
   static constexpr int kRowLanes = kHeadSize / kOctet;
   using Warp = WarpAttention<kType, kHeadSize, kWarpKeys>;
 
-  // Shared memory has two stages of keys and values, which the warps' results replace in the end; then the queries.
+  // Shared memory has two stages of keys and values, which the warps' results replace in the end; then the queries,
+  // each with its sink in its padding; then an appended key and value.
   static constexpr int kRowBytes = kPitch<kType, kHeadSize>, kTileBytes = kTileKeys * kRowBytes;
-  static constexpr int kQueriesAt = 4 * kTileBytes;
+  static constexpr int kQueriesAt = 4 * kTileBytes, kSinksAt = kQueriesAt + kHeadSize * bytes_of(kType);
+  static constexpr int kAppendedAt = kQueriesAt + kRows * kRowBytes;
   static_assert(kKeyWarps * kRows * Warp::kPartialPitch <= kQueriesAt);
 
  public:
-  static constexpr int kSharedBytes = kQueriesAt + kRows * kRowBytes;
+  static constexpr int kSharedBytes = kAppendedAt + (kDecodes ? 2 * kRowBytes : 0);
 
   static __host__ __device__ int count_tiles(const NibbleAttention& a) {
     return ceil_div(a.tokens * (a.heads / a.kv_heads), kRows);
   }
 
-  __device__ __forceinline__ BlockAttention(const NibbleAttention& a, const Cache& cache)
+  // With `appends` there is one token and one tile of 16 rows, and the split that reads the token's row also writes it.
+  __device__ __forceinline__ BlockAttention(const NibbleAttention& a, const Cache& cache, bool appends)
       : a_(a), cache_(cache), group_(a.heads / a.kv_heads) {
     const int cache_heads = a.batch * a.kv_heads;
     split_ = blockIdx.x % a.splits;
@@ -44,16 +48,34 @@ class BlockAttention {
     const int split_keys = ceil_div(ceil_div(end - first, kTileKeys), a.splits) * kTileKeys;
     first_key_ = min(first + split_ * split_keys, end);
     end_key_ = min(first_key_ + split_keys, end);
+    end_stored_ = appends && first_key_ <= sequence_.held ? min(sequence_.held, end_key_) : end_key_;
   }
 
-  // With `appends` there is one token and one tile, and the split that reads the token's row writes it first.
-  __device__ __forceinline__ void run(bool appends) const {
-    appends = appends && first_key_ <= sequence_.held && sequence_.held < end_key_;
-    if (!appends) start_both_stages();
+  // A decode step is a chain of dependent reads, of lines that the weights have pushed out of the cache.
+  __device__ __forceinline__ void prefetch_inputs() const {
+    constexpr int kLine = 128 / bytes_of(kType);
+    const int elements = min(end_stored_ - first_key_, 2 * kTileKeys) * a_.head_size;
+    for (int at = threadIdx.x * kLine; at < elements; at += kThreads * kLine) {
+      prefetch(cache_.keys, kType, cache_index(first_key_) + at);
+      prefetch(cache_.values, kType, cache_index(first_key_) + at);
+    }
+    const int row = first_row_ + threadIdx.x / kRowLanes, token = row / group_;
+    const int column = threadIdx.x % kRowLanes * kOctet, angles = a_.rotary_size / 2;
+    if (token >= sequence_.fresh || column >= a_.head_size) return;
+    prefetch(a_.sinks, kType, head_of(row));
+    prefetch(a_.query_gain, kType, column);
+    prefetch(a_.key_gain, kType, column);
+    if (column >= angles) return;
+    prefetch(a_.cosines, kType, int64_t{sequence_.past + token} * angles + column);
+    prefetch(a_.sines, kType, int64_t{sequence_.past + token} * angles + column);
+  }
+
+  __device__ __forceinline__ void run() const {
+    const bool appends = kDecodes && end_stored_ < end_key_, is_last_warp = threadIdx.x >= kThreads - 32;
+    start_both_stages();
     load_queries();
-    if (appends && threadIdx.x >= kThreads - 32) append();
+    if (appends && is_last_warp) append();
     __syncthreads();
-    if (appends) start_both_stages();
 
     const int row_warp = threadIdx.x / 32 % kRowWarps, key_warp = threadIdx.x / 32 / kRowWarps;
     const int row = first_row_ + row_warp * 16 + threadIdx.x % 32 / 4;
@@ -62,6 +84,10 @@ class BlockAttention {
     for (int key = first_key_, stage = 0; key < end_key_; key += kTileKeys, stage ^= 1) {
       await_copies<1>();
       __syncthreads();
+      if (appends && key + kTileKeys >= end_key_) {
+        if (is_last_warp) place_appended(2 * stage * kTileBytes + (end_stored_ - key) * kRowBytes);
+        __syncthreads();
+      }
       const int keys_at = 2 * stage * kTileBytes + key_warp * kWarpKeys * kRowBytes;
       warp.attend(a_, keys_at, keys_at + kTileBytes, key + key_warp * kWarpKeys, visible);
       __syncthreads();
@@ -91,12 +117,17 @@ class BlockAttention {
       const int row = first_row_ + i, token = row / group_;
       const Head head = query_head(a_, sequence_, batch_, token, head_of(row));
       const bool wanted = token < sequence_.fresh && column < a_.head_size;
-      const Octet octet = prepare_octet<kType>(a_, head, column, kRowLanes, wanted);
-      const uint32_t (&words)[kOctet] = octet.words;
-      const int at = kQueriesAt + i * kRowBytes + column * bytes_of(kType);
-      shared<uint4>(at) = {words[0], words[1], words[2], words[3]};
-      if constexpr (kType == NIBBLE_F32) shared<uint4>(at + 16) = {words[4], words[5], words[6], words[7]};
+      const uint32_t sink = a_.sinks && wanted ? fetch_one(a_.sinks, kType, head_of(row)) : 0;
+      keep(kQueriesAt + i * kRowBytes, column, prepare_octet<kType>(a_, head, column, kRowLanes, wanted));
+      if (column == 0) shared<float>(kSinksAt + i * kRowBytes) = to_float(sink, kType);
     }
+  }
+
+  static __device__ __forceinline__ void keep(int row_at, int column, const Octet& octet) {
+    const uint32_t (&words)[kOctet] = octet.words;
+    const int at = row_at + column * bytes_of(kType);
+    shared<uint4>(at) = {words[0], words[1], words[2], words[3]};
+    if constexpr (kType == NIBBLE_F32) shared<uint4>(at + 16) = {words[4], words[5], words[6], words[7]};
   }
 
   // One warp: its first lanes take the key, and the next the value.
@@ -106,13 +137,25 @@ class BlockAttention {
     const Head head = cached_head(a_, sequence_, batch_, 0, cache_head_ % a_.kv_heads, part == 1);
     const Octet octet = prepare_octet<kType>(a_, head, column, kRowLanes, wanted);
     if (wanted) put(part == 1 ? cache_.values : cache_.keys, kType, cache_index(sequence_.held) + column, octet);
+    if (part < 2) keep(kAppendedAt + part * kRowBytes, column, octet);
+  }
+
+  // The stages do not wait for the new row, and have zeros in its place. Each lane moves what it kept in append().
+  __device__ __forceinline__ void place_appended(int key_at) const {
+    const int part = threadIdx.x % 32 / kRowLanes, first = threadIdx.x % kRowLanes * kOctet * bytes_of(kType);
+    if (part >= 2) return;
+#pragma unroll
+    for (int at = first; at < first + kOctet * bytes_of(kType); at += 16) {
+      shared<uint4>(key_at + part * kTileBytes + at) = shared<uint4>(kAppendedAt + part * kRowBytes + at);
+    }
   }
 
   // Zeros stand for all that lies past the split or the head, which may be NaN or not exist.
   __device__ __forceinline__ void start_tile(const void* array, int first_key, int tile_at) const {
     constexpr int kChunk = 16 / bytes_of(kType), kChunks = kHeadSize / kChunk, kRowsAtOnce = kThreads / kChunks;
     const int row = threadIdx.x / kChunks, column = threadIdx.x % kChunks * kChunk;
-    const int rows = column < a_.head_size ? end_key_ - first_key - row : 0, row_bytes = a_.head_size * bytes_of(kType);
+    const int rows = column < a_.head_size ? end_stored_ - first_key - row : 0;
+    const int row_bytes = a_.head_size * bytes_of(kType);
     const char* from = static_cast<const char*>(array) + (cache_index(first_key + row) + column) * bytes_of(kType);
     const int to = tile_at + row * kRowBytes + column * bytes_of(kType);
     if (reinterpret_cast<uintptr_t>(array) % 16 == 0) {
@@ -151,7 +194,7 @@ class BlockAttention {
       if (token >= a_.tokens || column >= a_.head_size) return;
       Partial result;
       if (token < sequence_.fresh) {
-        if (split_ == 0) result = sink_of(a_, kType, head_of(row));
+        if (split_ == 0) result = sink_of(a_, shared<float>(kSinksAt + i * kRowBytes));
 #pragma unroll
         for (int key_warp = 0; key_warp < kKeyWarps; ++key_warp) {
           const int row_at = (key_warp * kRows + i) * Warp::kPartialPitch, at = row_at + column * 4;
@@ -165,7 +208,9 @@ class BlockAttention {
       }
       float* const partial = partial_of(a_, query, split_);
       put(partial, NIBBLE_F32, column, narrow(result.sums, NIBBLE_F32));
-      if (column == 0) store(reinterpret_cast<float2*>(partial + a_.head_size), {result.largest, result.weight});
+      // The padding too: to read a sector that was written in part, the cache would fetch the rest from memory.
+      const uint4 rest = {__float_as_uint(result.largest), __float_as_uint(result.weight), 0, 0};
+      if (column == 0) store(reinterpret_cast<uint4*>(partial + a_.head_size), rest);
     }
   }
 
@@ -175,6 +220,7 @@ class BlockAttention {
   int split_, cache_head_, batch_, first_row_;
   Sequence sequence_;
   int first_key_, end_key_;
+  int end_stored_;  // one less than `end_key_` in the block that appends
 };
 
 }  // namespace nibble::attending

@@ -39,11 +39,10 @@ __device__ __forceinline__ float* partial_of(const NibbleAttention& a, int64_t q
   return a.partials + (query * a.splits + split) * (a.head_size + NIBBLE_PARTIAL_EXTRA);
 }
 
-__device__ __forceinline__ Partial sink_of(const NibbleAttention& a, int type, int head) {
+// `score` is the head's sink, or 0 where there are none.
+__device__ __forceinline__ Partial sink_of(const NibbleAttention& a, float score) {
   Partial sink;
-  if (a.sinks) sink.largest = load_float(a.sinks, type, head) * kLog2E;
-  if (!a.sinks && a.smooth) sink.largest = 0;
-  sink.weight = a.sinks || a.smooth ? 1.0f : 0.0f;
+  if (a.sinks || a.smooth) sink.largest = score * kLog2E, sink.weight = 1;
   return sink;
 }
 

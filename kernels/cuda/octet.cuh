@@ -26,6 +26,10 @@ __device__ __forceinline__ float load_float(const void* array, int type, int64_t
   return to_float(fetch_one(array, type, index), type);
 }
 
+__device__ __forceinline__ void prefetch(const void* array, int type, int64_t index) {
+  if (array) prefetch(static_cast<const char*>(array) + index * bytes_of(type));
+}
+
 // Elements from `count` on are zero, and are not read.
 __device__ __forceinline__ Octet fetch(const void* array, int type, int64_t index, int count = kOctet) {
   const char* from = static_cast<const char*>(array) + index * bytes_of(type);

@@ -8,7 +8,7 @@
 
 namespace nibble {
 
-// Every access to global memory goes through these two.
+// Every access to global memory goes through these four.
 template <class T>
 __device__ __forceinline__ T load(const T* from) {
   return __ldcg(from);
@@ -18,6 +18,15 @@ template <class T>
 __device__ __forceinline__ void store(T* to, const T& value) {
   *to = value;
 }
+
+// For what is older than the previous launch. It may come before follow_previous().
+template <class T>
+__device__ __forceinline__ T load_settled(const T* from) {
+  return __ldcg(from);
+}
+
+// Brings a line into the L2 cache. All writes go through that cache, so this too may come first.
+__device__ __forceinline__ void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // The block's dynamic shared memory, by byte offset.
 template <class T>

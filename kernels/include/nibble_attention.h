@@ -32,7 +32,7 @@ typedef struct NibbleAttention {
   const void* past_value;         // the same
   void* present_key;              // [batch][kv_heads][capacity][head_size]
   void* present_value;            // the same
-  const int32_t* last_positions;  // [batch]
+  const int32_t* last_positions;  // [batch]; older than the previous launch
   const void* cosines;            // [position][rotary_size / 2]; null if that size is 0
   const void* sines;              // the same
   const void* query_gain;         // [head_size], or null for no normalization

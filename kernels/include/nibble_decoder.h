@@ -29,7 +29,7 @@ typedef struct NibbleMap {
 } NibbleMap;
 
 // sum = input * input_scale + skip * skip_scale + bias; output = sum / sqrt(mean(sum^2) + epsilon) * gain, by rows.
-// The output is made from the sum before that is rounded. With a router, logits = output * weights^T + biases.
+// With a router, logits = output * weights^T + biases. Neither the sum nor the output is rounded before its use.
 typedef struct NibbleNorm {
   const void* input;  // [rows][width]
   const void* skip;   // [skip_rows][width], of which row r reads r % skip_rows; or null

@@ -63,6 +63,8 @@ inline float __uint_as_float(uint32_t bits) { return mock::bit_cast<float>(bits)
   return mock::narrow(type, low) | uint32_t{mock::narrow(type, high)} << 16;
 }
 
+inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
+
 inline float power_of_two(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
 
 struct Target {
@@ -92,6 +94,15 @@ T load(const T* from) {
   std::memcpy(&value, mock::Grid::get().global(from, sizeof(T)), sizeof(T));
   return value;
 }
+
+template <class T>
+T load_settled(const T* from) {
+  T value;
+  std::memcpy(&value, mock::Grid::get().settled(from, sizeof(T)), sizeof(T));
+  return value;
+}
+
+inline void prefetch(const void* line) { mock::Grid::get().settled(line, 1); }
 
 template <class T>
 void store(T* to, const T& value) {
