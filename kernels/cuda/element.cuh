@@ -23,11 +23,9 @@ __device__ __forceinline__ To bit_cast(const From& from) {
   return to;
 }
 
-// Only a kernel that has followed the previous one may read through the L1 cache.
-__device__ __forceinline__ uint32_t load_bits(const void* array, int type, int64_t index, bool cached = false) {
-  const auto load = [cached](const auto* at) -> uint32_t { return cached ? __ldca(at) : __ldcg(at); };
-  return type == NIBBLE_F32 ? load(static_cast<const uint32_t*>(array) + index)
-                            : load(static_cast<const uint16_t*>(array) + index);
+__device__ __forceinline__ uint32_t load_bits(const void* array, int type, int64_t index) {
+  return type == NIBBLE_F32 ? __ldcg(static_cast<const uint32_t*>(array) + index)
+                            : __ldcg(static_cast<const uint16_t*>(array) + index);
 }
 
 __device__ __forceinline__ float to_float(uint32_t bits, int type) {

@@ -19,10 +19,11 @@ class HalfMainLoop {
 
   __device__ __forceinline__ void add_products(WarpSums<Gemm>& sums, int rows) {
     fence(sums);
-    if constexpr (Gemm::kCode == Code::kFp4) {
-      sweep_fewest<Gemm::kRows, true>(sums, rows);
-    } else {
-      gemm_.weights.lifted ? sweep_fewest<Gemm::kRows, true>(sums, rows) : sweep_fewest<Gemm::kRows, false>(sums, rows);
+    if (Gemm::kCode == Code::kFp4 || gemm_.weights.lifted) {
+      sweep_fewest<Gemm::kRows, Unpacking::kLifted>(sums, rows);
+    } else if constexpr (Gemm::kCode != Code::kFp4) {
+      has_short_groups(gemm_.weights) ? sweep<Gemm::kRows, Unpacking::kBySteps>(sums)
+                                      : sweep_fewest<Gemm::kRows, Unpacking::kByHalves>(sums, rows);
     }
     fence(sums);
   }
@@ -33,25 +34,25 @@ class HalfMainLoop {
   using Fragments = uint32_t[2][kStrips][4];
 
   // wgmma's row count is part of the instruction, so there is a main loop for each.
-  template <int kRows, bool kLifted>
+  template <int kRows, Unpacking kUnpacking>
   __device__ __forceinline__ void sweep_fewest(WarpSums<Gemm>& sums, int rows) {
-    constexpr int kStep = (Gemm::kRows > 160 ? 32 : 16) * (kLifted ? 1 : 2);
+    constexpr int kStep = (Gemm::kRows > 160 ? 32 : 16) * (kUnpacking == Unpacking::kLifted ? 1 : 2);
     if constexpr (kRows > kStep) {
-      if (rows <= kRows - kStep) return sweep_fewest<kRows - kStep, kLifted>(sums, rows);
+      if (rows <= kRows - kStep) return sweep_fewest<kRows - kStep, kUnpacking>(sums, rows);
     }
-    sweep<kRows, kLifted>(sums);
+    sweep<kRows, kUnpacking>(sums);
   }
 
   // Each half of a stage is unpacked while the tensor cores work on the half before it; the branches also keep ptxas
   // from undoing that order. Nothing is in flight when the loop turns, because ptxas would hold those operands, of
   // every loop, for the whole kernel.
-  template <int kRows, bool kLifted>
+  template <int kRows, Unpacking kUnpacking>
   __device__ __forceinline__ void sweep(WarpSums<Gemm>& sums) {
     const int groups = groups_per_stage(gemm_.weights), first = warp_ * kStrips;
     const int codes_at = Gemm::kCodesAt + first * kAtomBytes<kBits>;
     const int scales_at = Gemm::kScalesAt + first * groups * kGroupScaleBytes;
     const int zeros_at = Gemm::kZerosAt + first * groups * kGroupZeroBytes;
-    Atoms<T, Gemm::kCode, kStrips, kLifted> atoms(gemm_.weights, threadIdx.x % 32, groups);
+    Atoms<T, Gemm::kCode, kStrips, kUnpacking> atoms(gemm_.weights, threadIdx.x % 32, groups, groups);
     const auto load = [&] {
       atoms.load(ring_.stage() + codes_at, ring_.stage() + scales_at, ring_.stage() + zeros_at);
     };

@@ -72,17 +72,27 @@ class QuantGemm {
     const Weights weights(gemm_.weights, tile_.expert, tile_.first_channel + channel_, lane_);
 #pragma unroll
     for (int i = 0; i < kStages - 1; ++i) {
-      if (step(i) < steps()) weights.template load<false>(weight_stage(i), step(i));
+      if (step(i) < steps()) weights.load(weight_stage(i), step(i));
     }
+    if (kCode != Code::kFp4 && has_short_groups(gemm_.weights)) {
+#pragma unroll 1
+      for (int i = 0; i < kStages - 1 && step(i) < steps(); ++i) weights.load_short_zeros(weight_stage(i), step(i));
+    }
+    const Inputs inputs = input_loader<kRows, 32 * kWarpsPerSplit>(gemm_, tile_, threadIdx.x % (32 * kWarpsPerSplit));
+    // Not sooner: its loads share a scoreboard with those that find the rows, which would wait for them.
     const TileEpilogue<T, Smooth::kEither, kChannels, kThreads, kSplits> epilogue(gemm_, tile_);
     if (early) follow_previous();
-    const Inputs inputs = input_loader<kRows, 32 * kWarpsPerSplit>(gemm_, tile_, threadIdx.x % (32 * kWarpsPerSplit));
 #pragma unroll
     for (int i = 0; i < kStages - 1; ++i) {
       if (step(i) < steps()) inputs.load(input_stage(i), step(i));
       cute::cp_async_fence();
     }
-    sweep_fewest<kRows>(weights, inputs);
+    if (kCode == Code::kFp4 || gemm_.weights.lifted) {
+      sweep_fewest<kRows, Unpacking::kLifted>(weights, inputs);
+    } else if constexpr (kCode != Code::kFp4) {
+      has_short_groups(gemm_.weights) ? sweep<kRows, Unpacking::kBySteps>(weights, inputs)
+                                      : sweep_fewest<kRows, Unpacking::kByHalves>(weights, inputs);
+    }
     __syncthreads();
     const int split_stride = held_rows(gemm_) * kSumStride<kChannels>;
     spill_sums(reinterpret_cast<float*>(shared_) + split_ * split_stride);
@@ -110,17 +120,17 @@ class QuantGemm {
   }
 
   // An expert's last tile is often nearly empty: it multiplies only a half or a quarter of the rows.
-  template <int kUsedRows>
+  template <int kUsedRows, Unpacking kUnpacking>
   __device__ __forceinline__ void sweep_fewest(const Weights& weights, const Inputs& inputs) {
     if constexpr (kUsedRows > 8 && kUsedRows > kRows / 4) {
-      if (tile_.rows <= kUsedRows / 2) return sweep_fewest<kUsedRows / 2>(weights, inputs);
+      if (tile_.rows <= kUsedRows / 2) return sweep_fewest<kUsedRows / 2, kUnpacking>(weights, inputs);
     }
-    if (kCode == Code::kFp4 || gemm_.weights.lifted) return sweep<kUsedRows, true>(weights, inputs);
-    if constexpr (kCode != Code::kFp4) sweep<kUsedRows, false>(weights, inputs);
+    sweep<kUsedRows, kUnpacking>(weights, inputs);
   }
 
-  template <int kUsedRows, bool kLifted>
+  template <int kUsedRows, Unpacking kUnpacking>
   __device__ __forceinline__ void sweep(const Weights& weights, const Inputs& inputs) {
+    Atoms<T, kCode, kStrips, kUnpacking> atoms(gemm_.weights, lane_, kMostGroups, Weights::zero_stride(kUnpacking));
     int reading = 0, writing = kStages - 1;
 #pragma unroll 1
     for (int first = 0; first < steps(); first += kSplits) {
@@ -129,20 +139,21 @@ class QuantGemm {
       kWarpsPerSplit == 1 ? __syncwarp() : __syncthreads();
       if (now >= steps()) break;
       if (const int ahead = now + (kStages - 1) * kSplits; ahead < steps()) {
-        weights.template load<kLifted>(weight_stage(writing), ahead);
+        weights.load(weight_stage(writing), ahead);
+        if constexpr (kUnpacking == Unpacking::kBySteps) weights.load_short_zeros(weight_stage(writing), ahead);
         inputs.load(input_stage(writing), ahead);
       }
       cute::cp_async_fence();
-      multiply<kUsedRows, kLifted>(pointer(weight_stage(reading)), pointer(input_stage(reading)));
+      const char* const stage = pointer(weight_stage(reading));
+      atoms.load(stage, stage + Weights::kScalesAt, stage + Weights::zeros_at(kUnpacking));
+      multiply<kUsedRows>(atoms, pointer(input_stage(reading)));
       writing = reading;
       reading = reading + 1 == kStages ? 0 : reading + 1;
     }
   }
 
-  template <int kUsedRows, bool kLifted>
-  __device__ __forceinline__ void multiply(const char* weights, const char* inputs) {
-    Atoms<T, kCode, kStrips, kLifted> atoms(gemm_.weights, lane_, kMostGroups);
-    atoms.load(weights, weights + Weights::kScalesAt, weights + Weights::kZerosAt);
+  template <int kUsedRows, class Loaded>
+  __device__ __forceinline__ void multiply(const Loaded& atoms, const char* inputs) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t a[2][kStrips][4];

@@ -3,6 +3,7 @@
 
 #include <cute/arch/copy_sm80.hpp>
 
+#include "pinned.cuh"
 #include "tile.cuh"
 
 namespace nibble {
@@ -14,14 +15,10 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool r
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(readable ? 16 : 0));
 }
 
-// Hides where a value came from, so that the compiler keeps it in a register. Otherwise it recomputes the addresses
-// of a main loop in every turn, which doubles the loop's length at few rows. A whole warp must call it.
-template <class Value>
-__device__ __forceinline__ Value pinned(Value value) {
-  return __shfl_xor_sync(kAllLanes, value, 0);
-}
-__device__ __forceinline__ const char* pinned(const char* pointer) {
-  return reinterpret_cast<const char*>(pinned(reinterpret_cast<uint64_t>(pointer)));
+// `pointer + count * bytes`, in the form that costs a main loop the fewest instructions.
+__device__ __forceinline__ const char* advanced(const char* pointer, unsigned count, unsigned bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(count), "r"(bytes));
+  return pointer;
 }
 
 // Where a stage keeps 16-byte chunk `chunk` of a row. It is the 128-byte swizzle, which spares ldmatrix and wgmma
@@ -47,15 +44,18 @@ class RowLoader {
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = thread / 8 + pass * kRowsPerPass;
       sources_[pass] = row < rows ? source(row) : -1;
+      if constexpr (kHoldsRows) rows_[pass] = pinned(base_ + int64_t{sources_[pass]} * stride_bytes_);
     }
   }
 
   __device__ void load(uint32_t stage, int step) const {
-    const char* from = base_ + static_cast<unsigned>(step * kRowBytes);
+    const char* const first = base_ + static_cast<unsigned>(step * kRowBytes);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint32_t to = stage + targets_[pass % kSwizzles] + (pass - pass % kSwizzles) * kRowsPerPass * kRowBytes;
-      if (sources_[pass] >= 0) copy_async(to, from + int64_t{sources_[pass]} * stride_bytes_, step < readable_steps_);
+      const char* from =
+          kHoldsRows ? advanced(rows_[pass], step, kRowBytes) : first + int64_t{sources_[pass]} * stride_bytes_;
+      if (sources_[pass] >= 0) copy_async(to, from, step < readable_steps_);
     }
   }
 
@@ -64,8 +64,11 @@ class RowLoader {
   static constexpr int kPasses = ceil_div(kRows, kRowsPerPass);
   // The swizzle repeats every eight rows.
   static constexpr int kSwizzles = ceil_div(8, kRowsPerPass);
+  // Whether there are registers for each row's address.
+  static constexpr bool kHoldsRows = kPasses <= 2;
 
   const char* base_;
+  const char* rows_[kPasses];
   int stride_bytes_, readable_steps_;
   int targets_[kSwizzles];
   int sources_[kPasses];

@@ -13,26 +13,27 @@ __device__ __forceinline__ Tile route_slot(const NibbleChoice& choice, int slot,
   constexpr int kTurns = ceil_div(kRows, kWarps);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   int *ranks = shared, *rows = shared + kRows, *chosen = shared + 2 * kRows;
+  const bool by_route = choice.tokens * choice.top_k < choice.experts, is_alone = by_route && choice.tokens == 1;
   Logits<kPerLane> logits[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
-    if (turn * kWarps + warp < choice.tokens) logits[turn].fetch(choice, turn * kWarps + warp, cached);
+    if (!is_alone && turn * kWarps + warp < choice.tokens) logits[turn].fetch(choice, turn * kWarps + warp, cached);
   }
 
-  const bool by_route = choice.tokens * choice.top_k < choice.experts;
-  const int owner = by_route ? slot / choice.top_k : 0;
+  const int owner = by_route && !is_alone ? slot / choice.top_k : 0;
   int expert = slot;
   if (by_route) {
     if (warp == kWarps - 1) {
       Logits<kPerLane> own;
       own.fetch(choice, owner, cached);
       own.decode(choice);
+#pragma unroll 1
       for (int rank = owner * choice.top_k; rank <= slot; ++rank) expert = own.take().expert;
       if (lane == 0) *chosen = expert, rows[0] = slot;
     }
     __syncthreads();
     expert = *chosen;
-    if (choice.tokens == 1) return {expert, 0, 1, 0, rows};
+    if (is_alone) return {expert, 0, 1, 0, rows};
   }
 
 #pragma unroll
@@ -56,8 +57,9 @@ __device__ __forceinline__ Tile route_own_tile(const NibbleGemm& gemm, bool cach
   static_assert(NIBBLE_SELF_ROUTED_EXPERTS == 8 * 32);
   __shared__ int shared[2 * kRows + 1];
   const unsigned per_slot = ceil_div(gemm.weights.channels, kChannels), slot = blockIdx.x / per_slot;
-  Tile tile = gemm.choice.experts <= 4 * 32 ? route_slot<kRows, kWarps, 4>(gemm.choice, slot, cached, shared)
-                                            : route_slot<kRows, kWarps, 8>(gemm.choice, slot, cached, shared);
+  Tile tile = gemm.choice.experts <= 32       ? route_slot<kRows, kWarps, 1>(gemm.choice, slot, cached, shared)
+              : gemm.choice.experts <= 4 * 32 ? route_slot<kRows, kWarps, 4>(gemm.choice, slot, cached, shared)
+                                              : route_slot<kRows, kWarps, 8>(gemm.choice, slot, cached, shared);
   tile.first_channel = blockIdx.x % per_slot * kChannels;
   return tile;
 }

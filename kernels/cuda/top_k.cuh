@@ -25,14 +25,19 @@ class Logits {
     float logit;
   };
 
-  // Starts the loads. Decoding is apart, so that several tokens' loads can be in flight.
+  // Starts the loads. Decoding is apart, so that several tokens' loads can be in flight. Only a kernel that has
+  // followed the previous one may read through the L1 cache.
   __device__ void fetch(const NibbleChoice& choice, int64_t token, bool cached = false) {
+    const auto fetch_from = [&](const auto* logits) {
+      const auto* own = logits + token * choice.experts + expert(0);
 #pragma unroll(kUnroll)
-    for (int i = 0; i < kPerLane; ++i) {
-      keys_[i] = expert(i) < choice.experts
-                     ? load_bits(choice.logits, choice.type, token * choice.experts + expert(i), cached)
-                     : 0;
-    }
+      for (int i = 0; i < kPerLane; ++i) {
+        keys_[i] = 0;
+        if (expert(i) < choice.experts) keys_[i] = cached ? __ldca(own + i * 32) : __ldcg(own + i * 32);
+      }
+    };
+    choice.type == NIBBLE_F32 ? fetch_from(static_cast<const uint32_t*>(choice.logits))
+                              : fetch_from(static_cast<const uint16_t*>(choice.logits));
   }
 
   // Returns whether this lane has a NaN, which ranks as -infinity.

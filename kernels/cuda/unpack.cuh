@@ -3,6 +3,7 @@
 
 #include "element.cuh"
 #include "fp4.cuh"
+#include "pinned.cuh"
 
 namespace nibble {
 
@@ -21,6 +22,12 @@ __host__ __device__ inline int groups_per_stage(const NibbleWeights& weights, in
   const int whole = depth >> weights.group_shift;
   return whole > 0 ? whole : 1;
 }
+
+// What a main loop is compiled for. Weights that are not lifted have a scale, and perhaps a zero point, for each half
+// of a stage or, in groups of 16, for each of its four steps.
+enum class Unpacking { kLifted, kByHalves, kBySteps };
+
+__device__ __forceinline__ bool has_short_groups(const NibbleWeights& weights) { return weights.group_shift < 5; }
 
 // A lane's codes of one atom.
 template <int kBits>
@@ -48,17 +55,14 @@ struct Codes {
 template <class T, int kBits>
 class Unpacker {
  public:
-  // `scales` holds two of T, and `zeros` two bytes.
-  __device__ Unpacker(uint32_t scales, uint32_t zeros) : scales_(bit_cast<Pair>(scales)) {
-#pragma unroll
-    for (int channel = 0; channel < 2; ++channel) {
-      const uint32_t zero = channel ? zeros >> 8 : zeros & 255;
-      if constexpr (kIsHalf<T>) {
-        zeros_[channel] = kBits == 4 && channel ? zero * 0x100010 + kHalfBit4 : zero * 0x10001 + kHalfBit0;
-      } else {
-        zeros_[channel] = kBits == 4 ? zero * 0x10001 + kBfloat : zero + kFloat;
-      }
-    }
+  // `scales` holds two of T, and `zeros` comes from biased().
+  __device__ Unpacker(uint32_t scales, uint32_t zeros) : scales_(bit_cast<Pair>(scales)), zeros_(zeros) {}
+
+  // Two zero points of a byte each, in the form that is subtracted.
+  __device__ static uint32_t biased(uint32_t zeros) {
+    if constexpr (!kIsHalf<T>) return kBits == 4 ? __byte_perm(zeros, kBfloat, 0x5150) : zeros;
+    const uint32_t pair = __byte_perm(zeros, kHalfBit0, 0x5150);
+    return kBits == 4 ? bit_cast<uint32_t>(__hadd2(bit_cast<Pair>(pair), bit_cast<Pair>(uint32_t{kOddToBit4}))) : pair;
   }
 
   // The A fragment of one 16-deep step.
@@ -76,6 +80,8 @@ class Unpacker {
   using Pair = nibble::Pair<T>;
   // 1024 and 64 in f16, whose bits 0 and 4 are worth 1; 128 in bf16; 2^23 in f32.
   static constexpr uint32_t kHalfBit0 = 0x64006400, kHalfBit4 = 0x54005400, kBfloat = 0x43004300, kFloat = 0x4b000000;
+  // 0 and 64 - 1024 in f16.
+  static constexpr uint32_t kOddToBit4 = 0xe3800000;
 
   // (word & mask) | bits, which the compiler would make two instructions.
   __device__ static uint32_t insert(uint32_t word, uint32_t mask, uint32_t bits) {
@@ -84,26 +90,27 @@ class Unpacker {
   }
 
   __device__ Pair centered(uint32_t word, int channel) const {
-    uint32_t biased;
+    uint32_t codes;
     if constexpr (kBits == 4 && kIsHalf<T>) {
-      biased = channel ? insert(word, 0x00f000f0, kHalfBit4) : insert(word, 0x000f000f, kHalfBit0);
+      codes = channel ? insert(word, 0x00f000f0, kHalfBit4) : insert(word, 0x000f000f, kHalfBit0);
     } else if constexpr (kBits == 4) {
-      biased = insert(word >> (4 * channel), 0x000f000f, kBfloat);
+      codes = insert(word >> (4 * channel), 0x000f000f, kBfloat);
     } else if constexpr (kIsHalf<T>) {
-      biased = __byte_perm(word, kHalfBit0, channel ? 0x5352 : 0x5150);
+      codes = __byte_perm(word, kHalfBit0, channel ? 0x5352 : 0x5150);
     } else {
       // bf16 has no room for eight bits beside the leading one, but holds their difference: go through f32.
       const auto difference = [&](int byte) {
         const float code = __uint_as_float(__byte_perm(word, kFloat, 0x7440 + byte));
-        return __float_as_uint(code - __uint_as_float(zeros_[channel]));
+        return __float_as_uint(code - __uint_as_float(__byte_perm(zeros_, kFloat, 0x7440 + channel)));
       };
       return bit_cast<Pair>(__byte_perm(difference(2 * channel), difference(2 * channel + 1), 0x7632));
     }
-    return __hsub2(bit_cast<Pair>(biased), bit_cast<Pair>(zeros_[channel]));
+    const T zero = channel ? bit_cast<Pair>(zeros_).y : bit_cast<Pair>(zeros_).x;
+    return __hsub2(bit_cast<Pair>(codes), Pair{zero, zero});
   }
 
   Pair scales_;
-  uint32_t zeros_[2];
+  uint32_t zeros_;
 };
 
 // The same for lifted scales. A code that is masked where it lies is a subnormal, which one multiply-add both scales
@@ -152,23 +159,36 @@ class Fp4Unpacker {
   Pair<T> scales_;
 };
 
-// A warp's `kStrips` neighbouring atoms of one stage, in which each strip has room for `stride` groups.
-template <class T, Code kCode, int kStrips, bool kLifted>
+// A warp's `kStrips` neighbouring atoms of a stage, in which each strip has room for so many groups' scales and zeros.
+template <class T, Code kCode, int kStrips, Unpacking kUnpacking>
 class Atoms {
   static constexpr int kBits = kCodeBits<kCode>;
+  static constexpr uint32_t kMidpoints = 0x0101 << (kBits - 1);
+  using General = Unpacker<T, kBits>;
 
  public:
-  __device__ Atoms(const NibbleWeights& weights, unsigned lane, int stride)
-      : lane_(lane), stride_(stride), group_shift_(weights.group_shift), has_zeros_(weights.zeros) {}
+  __device__ Atoms(const NibbleWeights& weights, unsigned lane, int scale_stride, int zero_stride)
+      : lane_(lane),
+        scale_stride_(scale_stride),
+        zero_stride_(zero_stride),
+        group_shift_(weights.group_shift),
+        has_zeros_(weights.zeros),
+        words_{pinned(lane / 4 * 4), pinned(group(2) * kGroupScaleBytes + lane / 4 * 4)} {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) half_zeros_[0][i] = half_zeros_[1][i] = General::biased(kMidpoints);
+  }
 
   __device__ __forceinline__ void load(const char* codes, const char* scales, const char* zeros) {
-    scales_ = reinterpret_cast<const uint32_t*>(scales) + lane_ / 4;
-    zeros_ = reinterpret_cast<const uint16_t*>(zeros) + lane_ / 4;
+    scales_ = scales, zeros_ = zeros;
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
       codes_[i].load(codes + i * kAtomBytes<kBits>, lane_);
-      half_scales_[0][i] = scales_[group(i, 0) * 8];
-      half_scales_[1][i] = scales_[group(i, 2) * 8];
+      half_scales_[0][i] = scales_at(i, 0);
+      half_scales_[1][i] = scales_at(i, 2);
+    }
+    if (kUnpacking == Unpacking::kByHalves && has_zeros_) {
+#pragma unroll
+      for (int i = 0; i < 2 * kStrips; ++i) half_zeros_[i % 2][i / 2] = General::biased(zeros_at(i / 2, i % 2 * 2));
     }
   }
 
@@ -178,31 +198,42 @@ class Atoms {
     for (int i = 0; i < kStrips; ++i) {
       if constexpr (kCode == Code::kFp4) {
         Fp4Unpacker<T>(step_scales(i, step)).unpack(codes_[i], step, fragments[i]);
-      } else if constexpr (kLifted) {
+      } else if constexpr (kUnpacking == Unpacking::kLifted) {
         LiftedUnpacker<T, kBits>(half_scales_[step / 2][i]).unpack(codes_[i], step, fragments[i]);
+      } else if constexpr (kUnpacking == Unpacking::kByHalves) {
+        General(half_scales_[step / 2][i], half_zeros_[step / 2][i]).unpack(codes_[i], step, fragments[i]);
       } else {
-        const uint32_t scales = step_scales(i, step);
-        const uint32_t zeros = has_zeros_ ? zeros_[group(i, step) * 8] : 0x0101 << (kBits - 1);
-        Unpacker<T, kBits>(scales, zeros).unpack(codes_[i], step, fragments[i]);
+        const uint32_t zeros = General::biased(has_zeros_ ? zeros_at(i, step) : kMidpoints);
+        General(step_scales(i, step), zeros).unpack(codes_[i], step, fragments[i]);
       }
     }
   }
 
  private:
-  __device__ int group(int strip, int step) const { return strip * stride_ + (step * 16 >> group_shift_); }
+  __device__ int group(int step) const { return kUnpacking == Unpacking::kBySteps ? step : step * 16 >> group_shift_; }
+  // Of the lane's two scales among a strip's, in bytes. Its zero points are half as far in.
+  __device__ unsigned word(int step) const {
+    return step % 2 == 0 ? words_[step / 2] : words_[0] + group(step) * kGroupScaleBytes;
+  }
+  __device__ uint32_t scales_at(int strip, int step) const {
+    return *reinterpret_cast<const uint32_t*>(scales_ + strip * scale_stride_ * kGroupScaleBytes + word(step));
+  }
+  __device__ uint32_t zeros_at(int strip, int step) const {
+    return *reinterpret_cast<const uint16_t*>(zeros_ + strip * zero_stride_ * kGroupZeroBytes + word(step) / 2);
+  }
 
   // For groups that may be as short as a step.
   __device__ __forceinline__ uint32_t step_scales(int strip, int step) const {
-    return step % 2 == 0 ? half_scales_[step / 2][strip] : scales_[group(strip, step) * 8];
+    return step % 2 == 0 ? half_scales_[step / 2][strip] : scales_at(strip, step);
   }
 
   unsigned lane_;
-  int stride_, group_shift_;
+  int scale_stride_, zero_stride_, group_shift_;
   bool has_zeros_;
-  const uint32_t* scales_;
-  const uint16_t* zeros_;
+  unsigned words_[2];
+  const char *scales_, *zeros_;
   Codes<kBits> codes_[kStrips];
-  uint32_t half_scales_[2][kStrips];  // those of steps 0 and 2
+  uint32_t half_scales_[2][kStrips], half_zeros_[2][kStrips];  // those of steps 0 and 2
 };
 
 }  // namespace nibble

@@ -9,10 +9,19 @@ namespace nibble {
 template <int kBits, int kStrips>
 class WeightLoader {
  public:
-  // A stage holds the strips' codes, then their scales, then their zero points.
+  // A stage holds the strips' codes, then their scales, then the zero points of short groups. Longer groups leave half
+  // of each strip's room for scales free, so their zero points lie there, and come with the same copy.
   static constexpr int kScalesAt = kStrips * kAtomBytes<kBits>;
   static constexpr int kZerosAt = kScalesAt + kStrips * kMostGroups * kGroupScaleBytes;
   static constexpr int kBytes = kZerosAt + kStrips * kMostGroups * kGroupZeroBytes;
+
+  __device__ static constexpr int zeros_at(Unpacking unpacking) {
+    return unpacking == Unpacking::kBySteps ? kZerosAt : kScalesAt + kMostGroups / 2 * kGroupScaleBytes;
+  }
+  // From one strip's to the next, in groups.
+  __device__ static constexpr int zero_stride(Unpacking unpacking) {
+    return unpacking == Unpacking::kBySteps ? kMostGroups : kMostGroups * kGroupScaleBytes / kGroupZeroBytes;
+  }
 
   // Strips past the last one read it again; their sums are never stored.
   __device__ WeightLoader(const NibbleWeights& weights, int expert, int first_channel, unsigned lane)
@@ -26,15 +35,16 @@ class WeightLoader {
     for (int i = 0; i < kStrips; ++i) {
       codes_[i] = pinned(static_cast<const char*>(weights.values) + strip(i) * strip_bytes + lane * 16);
     }
-    // Eight lanes per strip copy its scales, and then its zero points.
-    const int64_t first_group = strip(lane / 8) * weights.groups;
-    scales_ = pinned(static_cast<const char*>(weights.scales) + first_group * kGroupScaleBytes + lane % 8 * 16);
-    zeros_ = weights.zeros + first_group * kGroupZeroBytes + lane % 8 * 16;
-    groups_ = lane / 8 < kStrips ? groups_per_stage(weights) : 0;
-    copies_scales_ = pinned<int>(lane % 8 < 2 * groups_);
+    // Eight lanes per strip copy its scales and zero points, 16 bytes each.
+    first_group_ = strip(lane / 8) * weights.groups;
+    const int part = lane % 8, groups = lane / 8 < kStrips ? groups_per_stage(weights) : 0;
+    const bool takes_zeros = part >= kMostGroups && !has_short_groups(weights);
+    const char* terms = static_cast<const char*>(takes_zeros ? weights.zeros : weights.scales);
+    group_bytes_ = pinned(takes_zeros ? kGroupZeroBytes : kGroupScaleBytes);
+    terms_ = pinned(terms + first_group_ * group_bytes_ + (takes_zeros ? part - kMostGroups : part) * 16);
+    copies_terms_ = pinned<int>(takes_zeros ? weights.zeros && part - kMostGroups < groups : part < 2 * groups);
   }
 
-  template <bool kLifted>
   __device__ void load(uint32_t stage, unsigned step) const {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
@@ -43,23 +53,26 @@ class WeightLoader {
       for (int at = 0; at < kAtomBytes<kBits>; at += 512)
         copy_async(stage + lane_offset_ + i * kAtomBytes<kBits> + at, atom + at);
     }
-    const uint64_t group = step * kStageDepth >> weights_.group_shift;
-    if (copies_scales_) copy_async(stage + lane_offset_ + kScalesAt, scales_ + group * kGroupScaleBytes);
-    if (!kLifted && weights_.zeros && lane_ % 8 < groups_) {
-      copy_async(stage + kZerosAt + (lane_ / 8 * kMostGroups + lane_ % 8) * kGroupZeroBytes,
-                 zeros_ + group * kGroupZeroBytes);
-    }
+    const unsigned group = step * kStageDepth >> weights_.group_shift;
+    if (copies_terms_) copy_async(stage + lane_offset_ + kScalesAt, advanced(terms_, group, group_bytes_));
+  }
+
+  // The rest of a stage with short groups.
+  __device__ void load_short_zeros(uint32_t stage, unsigned step) const {
+    if (!weights_.zeros || lane_ / 8 >= kStrips || lane_ % 8 >= kMostGroups) return;
+    copy_async(stage + kZerosAt + (lane_ / 8 * kMostGroups + lane_ % 8) * kGroupZeroBytes,
+               weights_.zeros + (first_group_ + step * kMostGroups + lane_ % 8) * kGroupZeroBytes);
   }
 
  private:
   static_assert(kStrips <= 4);
 
   const NibbleWeights& weights_;
-  unsigned lane_, lane_offset_, groups_;
+  unsigned lane_, lane_offset_, group_bytes_;
   const char* codes_[kStrips];
-  const char* scales_;
-  const uint8_t* zeros_;
-  int copies_scales_;
+  const char* terms_;
+  int64_t first_group_;
+  int copies_terms_;
 };
 
 }  // namespace nibble
