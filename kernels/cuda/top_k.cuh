@@ -28,16 +28,11 @@ class Logits {
   // Starts the loads. Decoding is apart, so that several tokens' loads can be in flight. Only a kernel that has
   // followed the previous one may read through the L1 cache.
   __device__ void fetch(const NibbleChoice& choice, int64_t token, bool cached = false) {
-    const auto fetch_from = [&](const auto* logits) {
-      const auto* own = logits + token * choice.experts + expert(0);
-#pragma unroll(kUnroll)
-      for (int i = 0; i < kPerLane; ++i) {
-        keys_[i] = 0;
-        if (expert(i) < choice.experts) keys_[i] = cached ? __ldca(own + i * 32) : __ldcg(own + i * 32);
-      }
-    };
-    choice.type == NIBBLE_F32 ? fetch_from(static_cast<const uint32_t*>(choice.logits))
-                              : fetch_from(static_cast<const uint16_t*>(choice.logits));
+    const auto* words = static_cast<const uint32_t*>(choice.logits);
+    const auto* halves = static_cast<const uint16_t*>(choice.logits);
+    if (choice.type == NIBBLE_F32)
+      return cached ? fetch_as<true>(words, choice, token) : fetch_as<false>(words, choice, token);
+    cached ? fetch_as<true>(halves, choice, token) : fetch_as<false>(halves, choice, token);
   }
 
   // Returns whether this lane has a NaN, which ranks as -infinity.
@@ -95,6 +90,17 @@ class Logits {
   static constexpr uint32_t kTaken = 0, kSign = 0x80000000;
 
   __device__ static int expert(int i) { return i * 32 + threadIdx.x % 32; }
+
+  // With a choice of type or cache inside the loop, each load would wait for the one before it.
+  template <bool kCached, class Bits>
+  __device__ void fetch_as(const Bits* logits, const NibbleChoice& choice, int64_t token) {
+    const Bits* own = logits + token * choice.experts + expert(0);
+#pragma unroll(kUnroll)
+    for (int i = 0; i < kPerLane; ++i) {
+      keys_[i] = 0;
+      if (expert(i) < choice.experts) keys_[i] = kCached ? __ldca(own + i * 32) : __ldcg(own + i * 32);
+    }
+  }
 
   // Keys order as their floats do, and both zeros have the same one.
   __device__ static uint32_t key(float logit) {
