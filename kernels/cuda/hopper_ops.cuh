@@ -45,11 +45,11 @@ class Barrier {
   }
 
   // Has TMA copy the box of `map` whose corner is at (column, row).
-  __device__ void copy_box(void* to, const CUtensorMap& map, int column, int row) {
+  __device__ void copy_box(void* to, const CUtensorMap& map, int column, int row, Eviction eviction) {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
-            shared_address(to)),
-        "l"(&map), "r"(address()), "r"(column), "r"(row)
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(address()), "r"(column), "r"(row), "l"(static_cast<uint64_t>(eviction))
         : "memory");
   }
 

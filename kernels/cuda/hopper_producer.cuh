@@ -88,7 +88,8 @@ class Producer {
   __device__ __forceinline__ void load_codes(const Tile& tile, int step) const {
     constexpr int kBytes = Gemm::kStripCodeBytes;
     ring_.filled().arrive_expecting(Gemm::kStrips * kBytes);
-    ring_.filled().copy_box(ring_.stage() + Gemm::kCodesAt, arguments_.codes, step * (kBytes / 4), first_strip(tile));
+    ring_.filled().copy_box(ring_.stage() + Gemm::kCodesAt, arguments_.codes, step * (kBytes / 4), first_strip(tile),
+                            eviction_);
   }
 
   __device__ __forceinline__ void load_scales(const Tile& tile, int step) const {
@@ -97,9 +98,11 @@ class Producer {
     Barrier& filled = ring_.filled();
     filled.arrive_expecting(Gemm::kStrips * groups_per_stage(weights, Gemm::kDepth) *
                             (kGroupScaleBytes + (weights.zeros ? kGroupZeroBytes : 0)));
-    filled.copy_box(ring_.stage() + Gemm::kScalesAt, arguments_.scales, group * (kGroupScaleBytes / 4), strip);
+    filled.copy_box(ring_.stage() + Gemm::kScalesAt, arguments_.scales, group * (kGroupScaleBytes / 4), strip,
+                    eviction_);
     if (weights.zeros)
-      filled.copy_box(ring_.stage() + Gemm::kZerosAt, arguments_.zeros, group * (kGroupZeroBytes / 4), strip);
+      filled.copy_box(ring_.stage() + Gemm::kZerosAt, arguments_.zeros, group * (kGroupZeroBytes / 4), strip,
+                      eviction_);
   }
 
   __device__ __forceinline__ void load_rows(const Tile& tile, int step) const {
@@ -108,7 +111,7 @@ class Producer {
 #pragma unroll 1
     for (int row = 0; row < rows; row += arguments_.input_box_rows) {
       ring_.filled().copy_box(ring_.stage() + row * kRowBytes, arguments_.input, step * (kRowBytes / 4),
-                              tile.first_row + row);
+                              tile.first_row + row, Eviction::kNormal);
     }
   }
 
@@ -116,6 +119,7 @@ class Producer {
   const NibbleGemm& gemm_;
   Ring<Gemm> ring_;
   int warp_;
+  const Eviction eviction_ = Gemm::Tiles::weight_eviction(gemm_);
 };
 
 }  // namespace nibble

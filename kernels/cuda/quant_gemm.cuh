@@ -69,7 +69,8 @@ class QuantGemm {
         channel_(warp_ % kWarpsPerSplit * kWarpChannels) {}
 
   __device__ __forceinline__ void run(bool early) {
-    const Weights weights(gemm_.weights, tile_.expert, tile_.first_channel + channel_, lane_);
+    const Weights weights(gemm_.weights, tile_.expert, tile_.first_channel + channel_, lane_,
+                          Tiles::weight_eviction(gemm_));
 #pragma unroll
     for (int i = 0; i < kStages - 1; ++i) {
       if (step(i) < steps()) weights.load(weight_stage(i), step(i));

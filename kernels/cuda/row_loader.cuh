@@ -15,6 +15,17 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool r
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(readable ? 16 : 0));
 }
 
+// The same with an eviction policy, on Hopper. `to` must not be a sum with a term that is the same across the warp:
+// ptxas 13.0 then puts that term in the policy's place, and the instruction is illegal.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, Eviction eviction) {
+#if __CUDA_ARCH__ == 900
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(static_cast<uint64_t>(eviction)));
+#else
+  copy_async(to, from);
+#endif
+}
+
 // `pointer + count * bytes`, in the form that costs a main loop the fewest instructions.
 __device__ __forceinline__ const char* advanced(const char* pointer, unsigned count, unsigned bytes) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(count), "r"(bytes));

@@ -20,6 +20,9 @@ struct Tile {
   __device__ int row(int i) const { return scattered_rows ? scattered_rows[i] : first_row + i; }
 };
 
+// Which lines Hopper's L2 cache gives up first, as `createpolicy` encodes it.
+enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
+
 template <int kRows, int kChannels>
 struct Tiling {
   __host__ __device__ static int slots(const NibbleGemm& gemm) {
@@ -28,6 +31,13 @@ struct Tiling {
 
   __host__ __device__ static int64_t count(const NibbleGemm& gemm) {
     return int64_t{slots(gemm)} * ceil_div(gemm.weights.channels, kChannels);
+  }
+
+  // Weights that only one tile reads should not push out the rows that the next launch reads. Experts have one tile
+  // each, or nearly all do, if they are self-routed or fill at most half of it on average.
+  __device__ static Eviction weight_eviction(const NibbleGemm& gemm) {
+    const int most_rows = gemm.tile_slots ? kRows / 2 * gemm.weights.experts : kRows;
+    return gemm.rows <= most_rows || gemm.choice.logits ? Eviction::kFirst : Eviction::kNormal;
   }
 
   // Tiles are numbered down bands of slots, so that those which run together share rows and weights in the L2 cache.

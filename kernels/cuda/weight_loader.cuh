@@ -24,8 +24,8 @@ class WeightLoader {
   }
 
   // Strips past the last one read it again; their sums are never stored.
-  __device__ WeightLoader(const NibbleWeights& weights, int expert, int first_channel, unsigned lane)
-      : weights_(weights), lane_(lane), lane_offset_(pinned(lane * 16)) {
+  __device__ WeightLoader(const NibbleWeights& weights, int expert, int first_channel, unsigned lane, Eviction eviction)
+      : weights_(weights), eviction_(eviction), lane_(lane), lane_offset_(pinned(lane * 16)) {
     const int strips = weights.channels / kStripChannels;
     const auto strip = [&](int i) {
       return int64_t{expert} * strips + min(first_channel / kStripChannels + i, strips - 1);
@@ -46,15 +46,17 @@ class WeightLoader {
   }
 
   __device__ void load(uint32_t stage, unsigned step) const {
+    // The maximum is always the sum, and hides it: see copy_async.
+    const uint32_t to = max(stage + lane_offset_, lane_offset_);
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
       const char* atom = codes_[i] + uint64_t{step} * kAtomBytes<kBits>;
 #pragma unroll
       for (int at = 0; at < kAtomBytes<kBits>; at += 512)
-        copy_async(stage + lane_offset_ + i * kAtomBytes<kBits> + at, atom + at);
+        copy_async(to + i * kAtomBytes<kBits> + at, atom + at, eviction_);
     }
     const unsigned group = step * kStageDepth >> weights_.group_shift;
-    if (copies_terms_) copy_async(stage + lane_offset_ + kScalesAt, advanced(terms_, group, group_bytes_));
+    if (copies_terms_) copy_async(to + kScalesAt, advanced(terms_, group, group_bytes_), eviction_);
   }
 
   // The rest of a stage with short groups.
@@ -68,6 +70,7 @@ class WeightLoader {
   static_assert(kStrips <= 4);
 
   const NibbleWeights& weights_;
+  Eviction eviction_;
   unsigned lane_, lane_offset_, group_bytes_;
   const char* codes_[kStrips];
   const char* terms_;
