@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the CUDA case list under compute-sanitizer, split over processes, and fails unless every part is clean.
+# Runs the CUDA case list and the decoder's operators under compute-sanitizer, split over processes, and fails unless
+# every part is clean.
 #
 #   tests/sanitize.sh memcheck|racecheck|synccheck|initcheck [pytest arguments]
 #
@@ -20,7 +21,7 @@ for ((shard = 0; shard < shards; shard++)); do
     "${PYTHON:-python3}" -u -m pytest -q -p no:cacheprovider --tb=short --in-process --shard "$shard/$shards" \
     -m "cuda and ep" tests/ops/test_cases.py::test_forced_at_tile_edges tests/ops/test_cases.py::test_planned \
     tests/ops/test_sessions.py::test_chained_nodes tests/faults/test_{layout,numerics,shapes}.py \
-    "$@" >"$logs/$tool-$shard.log" 2>&1 &
+    tests/decoder/test_{attention,operators,fusion}.py "$@" >"$logs/$tool-$shard.log" 2>&1 &
   pids+=($!)
 done
 
