@@ -6,11 +6,19 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use super::{kernel, shape};
 use crate::float::Float;
 use crate::ops::Op;
-use crate::ort::{self, Api, Exported, c_string, onnx_type, sys};
+use crate::ort::{self, Api, Exported, FLOAT8E8M0, c_string, onnx_type, sys};
 
 const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
 /// The opset that the runtime gives a custom domain in a model that does not import it.
 const UNIMPORTED_OPSET: c_int = 1000;
+/// The first release that we know to have MXFP4's scales. Naming a type that a release lacks fails every session.
+const E8M0_RELEASE: u32 = 30;
+/// ONNX's own number for that type. The runtime reads a custom op's types as ONNX's, although they differ from its own.
+const ONNX_FLOAT8E8M0: Type = 24;
+
+type Type = sys::ONNXTensorElementDataType;
+
+const ANY_TYPE: Type = sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
 
 /// The runtime's provider that a custom op runs within.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,8 +46,8 @@ pub(super) struct Definition {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    /// Runs nodes with these activations, and its schema replaces the runtime's.
-    Replacing(Float),
+    /// Runs nodes with these activations and scales, and its schema replaces the runtime's.
+    Replacing(Float, Type),
     /// Has the schema, but only from the opset of a model that does not import the domain. The runtime's optimizers
     /// can add a `MatMulNBits` to such a model.
     Unimported(Float),
@@ -55,8 +63,9 @@ thread_local! {
 impl Definition {
     /// The usual way to override an operator. The runtime then accepts any attribute, and cannot list them for us.
     pub fn replacing_schema(api: Api, op: Op, hosts: &[Host]) -> Vec<Self> {
-        let of_host = |&host| FLOATS.map(|float| Self::new(api, op, host, Role::Replacing(float)));
-        hosts.iter().flat_map(of_host).collect()
+        let roles =
+            scale_types(api, op).into_iter().flat_map(|scales| FLOATS.map(|float| Role::Replacing(float, scales)));
+        roles.flat_map(|role| hosts.iter().map(move |&host| Self::new(api, op, host, role))).collect()
     }
 
     /// Leaves the runtime's own schema in force, so that it refuses the attributes that it does not know.
@@ -78,6 +87,15 @@ impl Definition {
     fn declares(&self, count: usize) -> usize {
         if self.role == Role::Imported && DESCRIBING_KERNEL.get() { 0 } else { count }
     }
+}
+
+/// The runtime's "any type" leaves out MXFP4's scales, and a list cannot include it, so `QMoE` lists all of its own.
+fn scale_types(api: Api, op: Op) -> Vec<Type> {
+    if op != Op::QMoE || api.release < E8M0_RELEASE {
+        return vec![ANY_TYPE];
+    }
+    let bytes = [sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FN, ONNX_FLOAT8E8M0, FLOAT8E8M0];
+    FLOATS.map(onnx_type).into_iter().chain(bytes).collect()
 }
 
 impl Exported for Definition {
@@ -141,12 +159,13 @@ getter! {
 }
 
 getter! {
-    /// Only the first input and the output are typed: `ops` checks the rest, and says more when it refuses.
-    fn input_type(this, index) -> sys::ONNXTensorElementDataType {
+    /// As little as possible is typed: `ops` checks the rest, and says more when it refuses.
+    fn input_type(this, index) -> Type {
         match (this.role, index) {
-            (Role::Replacing(float) | Role::Unimported(float), 0) => onnx_type(float),
+            (Role::Replacing(float, _) | Role::Unimported(float), 0) => onnx_type(float),
             (Role::Imported, 0) => onnx_type(Float::F32),
-            _ => sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED,
+            (Role::Replacing(_, scales), _) if this.op.inputs().get(index).is_some_and(|name| is_scales(name)) => scales,
+            _ => ANY_TYPE,
         }
     }
 }
@@ -157,6 +176,10 @@ getter! {
         let on_host = this.host == Host::Cuda && this.op.is_weight(index);
         if on_host { sys::OrtMemTypeCPUInput } else { sys::OrtMemTypeDefault }
     }
+}
+
+fn is_scales(input: &str) -> bool {
+    matches!(input, "fc1_scales" | "fc2_scales" | "fc3_scales")
 }
 
 extern "C" fn characteristic(_: *const sys::OrtCustomOp, index: usize) -> sys::OrtCustomOpInputOutputCharacteristic {

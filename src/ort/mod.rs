@@ -23,4 +23,4 @@ pub use kernel_info::KernelInfo;
 pub use logger::Logger;
 pub use object::{Exported, export, method, release, state, state_mut};
 pub use pairs::Pairs;
-pub use value::{dimensions, onnx_type, tensor};
+pub use value::{FLOAT8E8M0, dimensions, onnx_type, tensor};

@@ -9,7 +9,7 @@ use crate::gpu::Pointer;
 use crate::ops::{Element, Input, Shape, Tensor};
 
 /// Newer than the headers that the bindings come from, and not the number that ONNX gives it.
-const FLOAT8E8M0: sys::ONNXTensorElementDataType = 26;
+pub const FLOAT8E8M0: sys::ONNXTensorElementDataType = 26;
 
 pub const fn onnx_type(float: Float) -> sys::ONNXTensorElementDataType {
     match float {

@@ -13,6 +13,7 @@ import pytest
 from ..product.command import ROOT, program
 
 TOO_OLD, OLDEST, MIDDLE = "1.23.2", "1.24.1", "1.30.0"
+GPU_BUILD = "1.32.0"
 # Whatever the registry has today: a release that breaks the plugin should show here first.
 NEWEST = "newest"
 
@@ -31,24 +32,24 @@ def resolve(release):
     return re.search(r"onnxruntime \((.+)\)", _pip("index", "versions", "onnxruntime"))[1]
 
 
-def _install(version):
+def _install(package, version):
     """The folders to put before the installed packages."""
-    if version in (found.version for found in importlib.metadata.distributions(name="onnxruntime")):
+    if version in (found.version for found in importlib.metadata.distributions(name=package)):
         return []
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nibble"
-    folder = cache / f"onnxruntime-{version}-{sys.implementation.cache_tag}"
+    folder = cache / f"{package}-{version}-{sys.implementation.cache_tag}"
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "onnxruntime.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             staging = cache / "onnxruntime.partial"
             shutil.rmtree(staging, ignore_errors=True)
-            _pip("install", "--no-deps", "--no-compile", "--target", staging, f"onnxruntime=={version}")
+            _pip("install", "--no-deps", "--no-compile", "--target", staging, f"{package}=={version}")
             staging.rename(folder)
     return [folder]
 
 
-def smoke(version, *targets, **variables):
+def smoke(version, *targets, package="onnxruntime", **variables):
     """The finished process of `smoke.py`."""
-    path = os.pathsep.join(map(str, [*_install(version), ROOT, ROOT / "python"]))
+    path = os.pathsep.join(map(str, [*_install(package, version), ROOT, ROOT / "python"]))
     return program(sys.executable, "-m", "tests.versions.smoke", version, *targets, PYTHONPATH=path, **variables)

@@ -7,7 +7,7 @@ import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.harness.layers import BF16, F32, Dense, Experts
+from onnxruntime_ep_nibble.harness.layers import BF16, F32, MXFP4, NVFP4, Dense, Experts
 from onnxruntime_ep_nibble.harness.runtime import Target
 
 from ..ops.cases import GPT_OSS, LEVEL4, Case
@@ -23,6 +23,8 @@ CASES = [
     Case(Experts(dtype=F32, bits=8, attributes=UNMARKED), config={"session.disable_prepacking": "1"}),
     Case(Experts(bits=None, activation="relu")),
 ]
+# Older schemas lack these formats.
+FROM_1_32 = [Case(Experts(**MXFP4)), Case(Experts(dtype=F32, **MXFP4)), Case(Experts(**NVFP4))]
 
 
 class HostFed(Target):
@@ -32,7 +34,8 @@ class HostFed(Target):
 
 
 def check(target):
-    for case in CASES:
+    release = tuple(map(int, ort.__version__.split(".")[:2]))
+    for case in CASES + (FROM_1_32 if release >= (1, 32) else []):
         Trial(case).check(target)
     layer, rng = Experts(experts=2, top_k=3, attributes=UNMARKED), np.random.default_rng(0)
     with pytest.raises(ORT_ERRORS, match=f"{NODE_NAME}.*attribute k"):

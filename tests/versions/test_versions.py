@@ -3,7 +3,7 @@
 import pytest
 
 from ..product.command import output
-from .releases import MIDDLE, NEWEST, OLDEST, TOO_OLD, resolve, smoke
+from .releases import GPU_BUILD, MIDDLE, NEWEST, OLDEST, TOO_OLD, resolve, smoke
 
 ROUTES = ["cpu-custom_op", "cpu-ep"]
 
@@ -11,6 +11,11 @@ ROUTES = ["cpu-custom_op", "cpu-ep"]
 @pytest.mark.parametrize("release", [OLDEST, MIDDLE, NEWEST])
 def test_both_routes_run(release):
     assert output(smoke(resolve(release), *ROUTES)).split() == ROUTES
+
+
+def test_the_custom_ops_run_in_the_gpu_build():
+    """There our schemas replace ONNX Runtime's, on its CPU provider too."""
+    assert output(smoke(GPU_BUILD, "cpu-custom_op", package="onnxruntime-gpu")).split() == ["cpu-custom_op"]
 
 
 @pytest.mark.parametrize("route", ROUTES)
