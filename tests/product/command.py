@@ -17,8 +17,9 @@ def program(*command, cwd=None, typed="", **variables):
 
 
 def python(*arguments, **settings):
-    """With the checkout's packages."""
-    return program(sys.executable, *arguments, PYTHONPATH=f"{ROOT / 'python'}{os.pathsep}{ROOT / 'models'}", **settings)
+    """With the checkout's packages, before those that this process was given."""
+    folders = [ROOT / "python", ROOT / "models", *filter(None, [os.environ.get("PYTHONPATH")])]
+    return program(sys.executable, *arguments, PYTHONPATH=os.pathsep.join(map(str, folders)), **settings)
 
 
 def nibble(*arguments, **settings):
