@@ -10,6 +10,7 @@ import pytest
 
 import onnxruntime_ep_nibble as nibble
 from onnxruntime_ep_nibble.harness.layers import Dense, Experts
+from onnxruntime_ep_nibble.harness.runtime import Target
 
 from ..memory import LIBC, MIB, mock_capacity, resident_bytes, small_session
 from ..ops.checks import ORT_ERRORS, model_of, run
@@ -34,20 +35,43 @@ def holdings():
     return {name: len(os.listdir(folder)) for name, folder in counts.items()} | sizes
 
 
-def assert_no_growth(cycle, cycles):
-    """Caches fill in the first stretches, and a leak grows in every one: the calmest is judged.
-
-    The heap may grow by half of its smallest block per cycle.
-    """
+def growth(cycle, cycles):
+    """Of each holding, in four stretches of so many cycles."""
     marks = []
     for _ in range(5):
         for _ in range(cycles):
             cycle()
         marks.append(holdings())
+    return {name: np.diff([mark[name] for mark in marks]) for name in marks[0]}
+
+
+def assert_no_growth(cycle, cycles, host_cycle=None):
+    """Caches fill in the first stretches, and a leak grows in every one: the calmest is judged.
+
+    The heap may grow by half of its smallest block per cycle, beyond what `host_cycle` leaks, which wanders by 0.1%.
+    """
     allowed = {"threads": 0, "descriptors": 0, "heap": 16 * cycles, "resident": MIB // 4}
-    for name, most in allowed.items():
-        values = [mark[name] for mark in marks]
-        assert min(np.diff(values)) <= most, f"{name}, every {cycles} cycles: {values}"
+    for name, steps in (growth(host_cycle, cycles) if host_cycle else {}).items():
+        allowed[name] += int(1.002 * max(0, *steps))
+    for name, steps in growth(cycle, cycles).items():
+        assert min(steps) <= allowed[name], f"{name} grows by {steps} in {cycles} cycles, above {allowed[name]}"
+
+
+def host_cycle_of(target, run_sessions, idle_sessions=0):
+    """As many sessions without Nibble, if ORT's CUDA provider is the host: it leaks in each, and in its first run."""
+    if target != Target("cuda", "custom_op"):
+        return None
+    host, layer, rng = Target("cuda", "ort"), Dense(n=1024, k=2048), np.random.default_rng(0)
+    node, feeds = layer.node(rng), layer.feeds(rng, 1)
+    model = model_of(node, feeds)
+
+    def cycle():
+        for _ in range(run_sessions):
+            run(host, host.session(model), node, feeds)
+        for _ in range(idle_sessions):
+            host.session(model)
+
+    return cycle
 
 
 def cycle_of(target):
@@ -73,7 +97,7 @@ def cycle_of(target):
 @WITHOUT_SYCL
 def test_sessions_come_and_go(target):
     with mock_capacity(32 * MIB):
-        assert_no_growth(cycle_of(target), 10)
+        assert_no_growth(cycle_of(target), 10, host_cycle_of(target, run_sessions=2, idle_sessions=1))
 
 
 @EXACT_HEAP
@@ -86,7 +110,7 @@ def test_the_library_comes_and_goes(target):
         assert not left, f"still offered: {left}"
 
     with mock_capacity(32 * MIB):
-        assert_no_growth(cycle, 10)
+        assert_no_growth(cycle, 10, host_cycle_of(target, run_sessions=1))
 
 
 KEPT = []
