@@ -1,6 +1,6 @@
 //! Compares the decoder's kernels with plain arithmetic before a device first runs them.
 //!
-//! Those kernels are tested on an emulation only, so whatever a real GPU does otherwise must show here.
+//! Those kernels have run on one model of GPU, so whatever another does otherwise must show here.
 
 mod attention;
 mod bench;

@@ -1,6 +1,6 @@
 //! Compares kernels with the CPU's before a device first uses them: all of an Intel GPU's, and CUDA's for FP4.
 //!
-//! Those kernels are tested without their hardware, so a fault of the silicon or of its compiler must show here.
+//! Those kernels are tested on little or none of their hardware, so a fault of a chip or its compiler must show here.
 
 mod fp4;
 mod rows;
