@@ -13,7 +13,7 @@ const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
 const UNIMPORTED_OPSET: c_int = 1000;
 /// The first release that we know to have MXFP4's scales. Naming a type that a release lacks fails every session.
 const E8M0_RELEASE: u32 = 30;
-/// ONNX's own number for that type. The runtime reads a custom op's types as ONNX's, although they differ from its own.
+/// ONNX's number for that type, which is not the runtime's. We list both, so that either reading finds it.
 const ONNX_FLOAT8E8M0: Type = 24;
 
 type Type = sys::ONNXTensorElementDataType;
