@@ -8,7 +8,7 @@ import pytest
 
 import onnxruntime_ep_nibble as nibble
 from onnxruntime_ep_nibble.harness.layers import BF16, F32, MXFP4, NVFP4, Dense, Experts
-from onnxruntime_ep_nibble.harness.runtime import Target
+from onnxruntime_ep_nibble.harness.runtime import Target, ort_release
 
 from ..ops.cases import GPT_OSS, LEVEL4, Case
 from ..ops.checks import NODE_NAME, ORT_ERRORS, Trial, model_of
@@ -34,8 +34,7 @@ class HostFed(Target):
 
 
 def check(target):
-    release = tuple(map(int, ort.__version__.split(".")[:2]))
-    for case in CASES + (FROM_1_32 if release >= (1, 32) else []):
+    for case in CASES + (FROM_1_32 if ort_release() >= (1, 32) else []):
         Trial(case).check(target)
     layer, rng = Experts(experts=2, top_k=3, attributes=UNMARKED), np.random.default_rng(0)
     with pytest.raises(ORT_ERRORS, match=f"{NODE_NAME}.*attribute k"):

@@ -21,7 +21,7 @@ import onnxruntime as ort
 from ..harness.graph import Graph, onnx_type
 from ..harness.layers import Dense, Tensors, fed
 from ..harness.reference import Array, evaluate, tolerance, worst_row_error
-from ..harness.runtime import FATAL, VERBOSE, Buffer, Target, bind, captured_log
+from ..harness.runtime import FATAL, VERBOSE, Buffer, Target, bind, captured_log, ort_release
 from .figures import Row
 from .timing import median_of, wall_microseconds
 from .workloads import Workload
@@ -38,7 +38,7 @@ class Entry:
 
 def ort_has_qmoe_levels() -> bool:
     """Without `accuracy_level`, ORT's QMoE has only its default precision."""
-    return tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32)
+    return ort_release() >= (1, 32)
 
 
 def plugin_options(workload: Workload, variant: str | None) -> dict[str, str]:

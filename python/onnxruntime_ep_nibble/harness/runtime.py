@@ -33,6 +33,11 @@ class UnavailableError(Exception):
     """This machine lacks what a target needs."""
 
 
+def ort_release() -> tuple[int, ...]:
+    """For example (1, 32)."""
+    return tuple(map(int, ort.__version__.split(".")[:2]))
+
+
 @functools.cache
 def _load_cuda_wheels() -> None:
     """Loads the libraries that ORT's CUDA provider links to from NVIDIA's wheels, which are on no search path."""
