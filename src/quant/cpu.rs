@@ -10,6 +10,7 @@ use std::thread;
 
 use memmap2::MmapMut;
 
+use super::cpu_scales::narrowest;
 use super::cpu_writer::Writer;
 use super::native::{Code, NativeFormat, NativeZeros, ScaleType};
 use super::{Format, Projection};
@@ -89,7 +90,7 @@ impl Shape {
 pub struct Panel<'a> {
     /// Lines of codes, or floats of the file's type.
     pub values: &'a [u8],
-    /// In the file's type, by group.
+    /// By group.
     pub scales: &'a [u8],
     /// By group.
     pub zeros: &'a [u8],
@@ -120,7 +121,10 @@ impl Packed {
             Code::Int4 | Code::Int8 => matches!(source.format(), Format::Float(_)),
             Code::Int2 | Code::E2m1 => true,
         });
-        let (storage, runs) = (storage(source, native), source.depth().div_ceil(RUN));
+        let (mut storage, runs) = (storage(source, native), source.depth().div_ceil(RUN));
+        if let Storage::Codes(coding @ Coding { scale_type: ScaleType::Float(Float::F32), .. }) = &mut storage {
+            coding.scale_type = ScaleType::Float(narrowest(source, native.is_some(), coding.groups(source.depth()))?);
+        }
         let (depth, bias) = (runs * RUN, usize::from(source.has_bias()) * size_of::<f32>());
         let (channel_bytes, block) = match storage {
             Storage::Float(kind) => ([depth * kind.bytes(), 0, 0, bias, 0], None),

@@ -107,7 +107,7 @@ fn sort_codes(code: Code, codes: &[u8], order: &[u32], sorted: &mut [u8]) {
     }
 }
 
-/// `floats` came from `kind`, so nothing is rounded.
+/// `kind` holds each of `floats`, so nothing is rounded.
 fn write_floats(part: &mut [u8], lane: usize, floats: &[f32], kind: Float) {
     match kind {
         Float::F32 => scatter(part, lane, floats, f32::to_le_bytes),

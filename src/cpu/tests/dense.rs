@@ -154,6 +154,26 @@ fn the_resident_copy_is_close_to_the_file() {
 }
 
 #[test]
+fn f32_scales_are_halved_only_if_every_one_is_exact() {
+    let rng = &mut rng(0);
+    let format = Format::Int(IntFormat { bits: Bits::Four, block: Some(32), scale_type: Float::F32, has_zeros: false });
+    let mut weights = Weights::random(rng, format, [1, 32, 64], false);
+    let identity = Array::new(Float::F32, (0..64 * 64).map(|at| f32::from(at / 64 == at % 64)));
+    let (bf16_only, f16_only) = (2f32.powi(-40), 1.0 + 2f32.powi(-10));
+    for (usual, last, scale_bytes) in
+        [(0.5, bf16_only, 2), (-0.5, f16_only, 2), (bf16_only, f16_only, 4), (0.5, 0.1, 4), (f16_only, 65536.0, 4)]
+    {
+        weights.floats = Array::new(Float::F32, [usual; 63].into_iter().chain([last]));
+        let bytes = Packed::new(&Projection::Whole(weights.matrix())).unwrap().bytes();
+        assert_eq!(bytes, weights.codes.len() + 64 * scale_bytes, "{usual} and {last}");
+        let expected = Vec::from_iter((0..64 * 32).map(|at| f64::from(weights.weight(at % 32, at / 32) as f32)));
+        for (variant, got) in results(&weights, &identity, false) {
+            assert_eq!(got, expected, "{variant} with {usual} and {last}");
+        }
+    }
+}
+
+#[test]
 fn a_forced_variant_is_used_and_logged() {
     let weights = Weights::random(&mut rng(0), int(Bits::Four, Some(32), false), [1, 1, 1], false);
     for variant in variant_names() {
