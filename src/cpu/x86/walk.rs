@@ -10,8 +10,8 @@ use crate::cpu::rows::Run;
 use crate::cpu::tile::Product;
 use crate::quant::cpu::{LINE, PANEL, Panel};
 
-/// How far ahead of a sequential read to prefetch, in bytes of values: enough to cover the memory's latency.
-const AHEAD: usize = 2048;
+/// How far ahead of a sequential read to prefetch, in bytes of values: enough to cover a busy memory's latency.
+const AHEAD: usize = 4096;
 
 /// A few rows of a product times some of its panels, over a range of runs.
 pub struct Block<'a, R> {
