@@ -2,7 +2,7 @@
 
 use super::disjoint::Bands;
 use super::rows::{self, F32Run, Int8Run, Rows, Run};
-use super::schedule::{Grid, even_bands};
+use super::schedule::{Grid, enough_jobs, even_bands};
 use super::tile::{MAX_ROWS, Product, Tile, max_panels, panel_grain};
 use super::variant::{self, Variant};
 use super::{Context, Threads, check_size};
@@ -46,7 +46,9 @@ impl Dense {
         if let Some(log) = context.log {
             log(&format!("variant={} activations={} rows={rows} n={n} k={k}", self.variant.name, R::NAME));
         }
-        let pass = Rows::<R>::tokens_per_pass(rows, k);
+        // Bands share no work, so more of them at a time would only take more scratch.
+        let bands = enough_jobs(self.weights.shape.panels.div_ceil(max_panels(MAX_ROWS)));
+        let pass = Rows::<R>::tokens_per_pass(rows, k, bands * MAX_ROWS);
         let mut input = Rows::<R>::new(pass, k)?;
         for (x, y) in x.chunks(pass * k * float.bytes()).zip(y.chunks_mut(pass * n * float.bytes())) {
             input.load(

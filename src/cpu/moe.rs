@@ -80,7 +80,7 @@ impl Moe {
         if let Some(log) = context.log {
             log(&format!("variant={} activations={} tokens={tokens} top_k={top_k}", self.variant.name, R::NAME));
         }
-        let pass = Rows::<R>::tokens_per_pass(tokens, hidden + top_k * inter);
+        let pass = Rows::<R>::tokens_per_pass(tokens, hidden + top_k * inter, tokens);
         let (mut input, mut inner) = (Rows::<R>::new(pass, hidden)?, Rows::<R>::new(pass * top_k, inter)?);
         let row_bytes = hidden * float.bytes();
         for (index, (x, y)) in inputs.x.chunks(pass * row_bytes).zip(y.chunks_mut(pass * row_bytes)).enumerate() {

@@ -114,9 +114,9 @@ impl<R: Run> Rows<R> {
         Ok(Self { runs: zeroed(rows * stride)?, stride, width })
     }
 
-    /// How many of `tokens` go in one pass, if each needs `values` activations.
-    pub fn tokens_per_pass(tokens: usize, values: usize) -> usize {
-        let most = (SCRATCH_BYTES / (values.div_ceil(RUN) * size_of::<R>())).clamp(1, MAX_TOKENS);
+    /// How many of `tokens` go in one pass, if each needs `values` activations and no more than `useful` help.
+    pub fn tokens_per_pass(tokens: usize, values: usize, useful: usize) -> usize {
+        let most = (SCRATCH_BYTES / (values.div_ceil(RUN) * size_of::<R>())).min(useful).clamp(1, MAX_TOKENS);
         tokens.div_ceil(tokens.div_ceil(most))
     }
 

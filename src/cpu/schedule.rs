@@ -5,13 +5,18 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
+use bytemuck::Zeroable;
+
 use super::Threads;
 use crate::error::Result;
+use crate::quant::cpu::zeroed;
 
 /// Work of fewer multiply-adds than this takes less time than waking a thread.
 const SERIAL_COST: usize = 1 << 17;
 /// The least number of tasks offered, since the pool may be wider than the caller's affinity mask.
 const MIN_TASKS: usize = 32;
+/// With this many pieces each, threads wait little for the last one.
+const PIECES_PER_CORE: usize = 8;
 
 static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
 
@@ -28,40 +33,71 @@ pub struct Grid {
     pub cost: usize,
 }
 
+/// The units of a grid that one thread starts with, counted over all jobs. No other lane shares its cache lines.
+#[derive(Zeroable)]
+#[repr(align(128))]
+struct Lane {
+    next: AtomicUsize,
+    end: usize,
+}
+
 impl Grid {
-    /// The next piece, within one job. Pieces shrink towards the end, so that threads finish together.
-    fn claim(&self, next: &AtomicUsize) -> Option<(usize, Range<usize>)> {
-        let total = self.jobs * self.units;
-        let grains = |at: usize| ((total - at) / (2 * *CORES * self.grain)).max(1);
-        let size = |at: usize| (grains(at) * self.grain).min(self.widest).min(self.units - at % self.units);
-        let at = next.fetch_update(Relaxed, Relaxed, |at| (at < total).then(|| at + size(at))).ok()?;
+    /// Cuts the grid into lanes of about the same size, which begin at whole grains of their jobs.
+    fn lanes(&self, count: usize) -> Result<Vec<Lane>> {
+        let job_grains = self.units.div_ceil(self.grain);
+        let start = |lane: usize| {
+            let grain = self.jobs * job_grains * lane / count;
+            grain / job_grains * self.units + grain % job_grains * self.grain
+        };
+        let mut lanes = zeroed(count)?;
+        for (index, lane) in lanes.iter_mut().enumerate() {
+            *lane = Lane { next: start(index).into(), end: start(index + 1) };
+        }
+        Ok(lanes)
+    }
+
+    /// The lane's next piece, within one job. Pieces shrink towards the end, so that threads finish together.
+    fn claim(&self, lane: &Lane) -> Option<(usize, Range<usize>)> {
+        let grains = |at: usize| ((lane.end - at) / (2 * self.grain)).max(1);
+        let room = |at: usize| (self.units - at % self.units).min(lane.end - at);
+        let size = |at: usize| (grains(at) * self.grain).min(self.widest).min(room(at));
+        let at = lane.next.fetch_update(Relaxed, Relaxed, |at| (at < lane.end).then(|| at + size(at))).ok()?;
         Some((at / self.units, at % self.units..at % self.units + size(at)))
     }
 }
 
 /// Calls `work(state, job, units)` so that each unit is covered once. Each thread that takes part makes one `state`.
+///
+/// A thread works through a lane of its own, so that what it prefetches is what it reads next, and then helps with
+/// the others.
 pub fn run<S>(
     threads: &dyn Threads,
     grid: Grid,
     state: impl Fn() -> Result<S> + Sync,
     work: impl Fn(&mut S, usize, Range<usize>) + Sync,
 ) -> Result<()> {
-    let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
+    let tasks = (grid.jobs * grid.units).min(MIN_TASKS.max(*CORES)).min(grid.cost / (SERIAL_COST / 2)).max(1);
+    let (lanes, arrivals, failure) = (grid.lanes(tasks.min(*CORES))?, AtomicUsize::new(0), OnceLock::new());
     let task = |_| {
-        let mut pieces = std::iter::from_fn(|| grid.claim(&next));
+        let (before, from_own) = lanes.split_at(arrivals.fetch_add(1, Relaxed) % lanes.len());
+        let mut pieces = from_own.iter().chain(before).flat_map(|lane| std::iter::from_fn(|| grid.claim(lane)));
         let Some(first) = pieces.next() else { return };
         match state() {
             Ok(mut state) => std::iter::once(first).chain(pieces).for_each(|(job, units)| work(&mut state, job, units)),
             Err(error) => drop(failure.set(error)),
         }
     };
-    let tasks = (grid.jobs * grid.units).min(MIN_TASKS.max(*CORES)).min(grid.cost / (SERIAL_COST / 2));
     if tasks > 1 {
         threads.run(tasks, &task)?;
     } else {
         task(0);
     }
     failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// The fewest jobs of so many `pieces` each that keep every core busy.
+pub fn enough_jobs(pieces: usize) -> usize {
+    (PIECES_PER_CORE * *CORES).div_ceil(pieces)
 }
 
 /// The bounds of the fewest even bands of at most `most` rows.

@@ -2,6 +2,7 @@
 
 mod dense;
 mod moe;
+mod schedule;
 mod weights;
 
 use proptest::test_runner::{Config, RngAlgorithm, RngSeed, TestRng};
