@@ -114,9 +114,11 @@ impl Moe {
             |tile, job, runs, mut window| {
                 let panel = |run: usize| routes.experts[job] * panels + panels.min(run * run_panels);
                 let rows = &routes.tokens[routes.slots(job)];
-                let (first, next) = (panel(runs.start), panel(runs.end));
+                let (first, end) = (panel(runs.start), panel(runs.end));
+                let next_expert = routes.experts.get(job + 1).filter(|_| runs.end == grid.units);
+                let next = next_expert.map_or(end, |expert| expert * panels);
                 let product =
-                    Product { weights: &self.fc1, panels: first..next, next, x, rows, mean_rows: routes.mean_rows };
+                    Product { weights: &self.fc1, panels: first..end, next, x, rows, mean_rows: routes.mean_rows };
                 let mut values = [[0.0; RUN]; MAX_PANELS * PANEL / RUN];
                 let (values, count) = (&mut values[..runs.len()], inter.min(runs.end * RUN) - runs.start * RUN);
                 tile.each_row(self.variant, &product, |row, sums| {
@@ -145,7 +147,10 @@ impl Moe {
                 let totals = &mut totals[..tokens * columns];
                 totals.fill(0.0);
                 for (job, expert) in routes.experts.iter().enumerate() {
-                    let next = routes.experts.get(job + 1).unwrap_or(expert) * units + panels.start;
+                    let next = match routes.experts.get(job + 1) {
+                        Some(expert) => expert * units + panels.start,
+                        None => routes.experts[0] * units + panels.end,
+                    };
                     let (rows, panels) =
                         (&slots[routes.slots(job)], expert * units + panels.start..expert * units + panels.end);
                     let product =

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use super::decode::{BF16, Decoder, E2M1, F16, F32, FLOAT_ZEROS, STEP, SYMMETRIC, WHOLE_ZEROS};
 use super::isa::{DIRECT_ROWS, Vectors, unrolled, with_constant};
-use super::walk::{Block, Slice, Stream, each_panel, each_slice};
+use super::stream::Stream;
+use super::walk::{Block, Slice, each_panel, each_slice};
 use crate::cpu::rows::F32Run;
 use crate::cpu::tile::Product;
 use crate::float::Float;

@@ -6,7 +6,8 @@ use bytemuck::cast;
 
 use super::isa::{DIRECT_ROWS, Floats, Isa, Vectors, Words, unrolled, with_constant};
 use super::read;
-use super::walk::{Block, Slice, Stream, each_panel, each_slice};
+use super::stream::Stream;
+use super::walk::{Block, Slice, each_panel, each_slice};
 use crate::cpu::rows::{F32Run, Int8Run};
 use crate::cpu::tile::Product;
 use crate::quant::cpu::{Coding, LINE, PANEL, Panel, RUN, Storage, ZeroStorage};

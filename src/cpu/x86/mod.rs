@@ -8,6 +8,7 @@ mod float;
 mod int8;
 mod isa;
 mod read;
+mod stream;
 mod walk;
 
 use super::activation;

@@ -1,17 +1,15 @@
 //! The two orders in which kernels walk a product, and what they prefetch on the way.
 
-use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+use std::arch::x86_64::_MM_HINT_T1;
 use std::ops::Range;
 
 use bytemuck::cast;
 
 use super::isa::{DIRECT_ROWS, Vectors, unrolled};
+use super::stream::{Stream, prefetch};
 use crate::cpu::rows::Run;
 use crate::cpu::tile::Product;
 use crate::quant::cpu::{LINE, PANEL, Panel};
-
-/// How far ahead of a sequential read to prefetch, in bytes of values: enough to cover a busy memory's latency.
-const AHEAD: usize = 4096;
 
 /// A few rows of a product times some of its panels, over a range of runs.
 pub struct Block<'a, R> {
@@ -74,54 +72,12 @@ fn row_blocks(rows: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-/// A panel that is read whole, and what to prefetch meanwhile.
-#[derive(Clone, Copy)]
-pub struct Stream<'a> {
-    pub panel: Panel<'a>,
-    /// From the end of the panel's values to the start of those that are read next.
-    gap: usize,
-    scales_ahead: *const u8,
-}
-
-impl<'a> Stream<'a> {
-    /// `skipped` panels lie between this one and the next to be read, modulo the range of `usize`.
-    #[inline(always)]
-    fn new(panel: Panel<'a>, skipped: usize) -> Self {
-        let (gap, scales) = (skipped.wrapping_mul(panel.values.len()), panel.scales);
-        let ahead = if skipped == 0 { AHEAD / 4 } else { skipped.wrapping_add(1).wrapping_mul(scales.len()) };
-        Self { panel, gap, scales_ahead: scales.as_ptr().wrapping_add(ahead) }
-    }
-
-    /// Goes with a read of `bytes` at `offset` in the panel's values.
-    #[inline(always)]
-    pub fn prefetch_values(&self, offset: usize, bytes: usize) {
-        let (values, ahead) = (self.panel.values, offset + AHEAD);
-        let address = values.as_ptr().wrapping_add(ahead).wrapping_add(if ahead < values.len() { 0 } else { self.gap });
-        for line in 0..bytes / LINE {
-            prefetch::<_MM_HINT_T0>(address.wrapping_add(line * LINE));
-        }
-    }
-
-    /// Goes with a read at `offset` in the panel's scales.
-    #[inline(always)]
-    pub fn prefetch_scales(&self, offset: usize) {
-        prefetch::<_MM_HINT_T0>(self.scales_ahead.wrapping_add(offset));
-    }
-}
-
-#[inline(always)]
-fn prefetch<const HINT: i32>(address: *const u8) {
-    // SAFETY: every x86-64 CPU has the instruction, which accepts any address.
-    unsafe { _mm_prefetch::<HINT>(address.cast()) }
-}
-
 /// For few rows: visits each whole panel in turn, in blocks of at most [`DIRECT_ROWS`].
 #[inline(always)]
 pub fn each_panel<R>(product: &Product<R>, sums: &mut [f32], mut visit: impl FnMut(&Stream, Block<R>)) {
     let weights = product.weights;
     for (column, index) in product.panels.clone().enumerate() {
-        let skipped = if index + 1 < product.panels.end { 0 } else { product.next.wrapping_sub(index + 1) };
-        let stream = Stream::new(weights.panel(index), skipped);
+        let stream = Stream::new(product, index);
         for rows in row_blocks(product.rows.len(), DIRECT_ROWS) {
             let sums = &mut sums[rows.start * product.columns() + column * PANEL..];
             visit(&stream, Block { product, rows: &product.rows[rows], runs: 0..weights.shape.runs, sums });
