@@ -33,9 +33,9 @@ const SPAN: usize = 256;
 #[derive(Clone, Copy)]
 pub struct Decoder<V: Vectors, const BITS: usize, const KIND: u8> {
     pub v: V,
-    exponent: V::Words,
+    exponent: i32,
     /// By the code's place in a half word, in nibbles.
-    masks: [V::Words; 4],
+    masks: [i32; 4],
     group_shift: u32,
     coding: Option<Coding>,
 }
@@ -52,31 +52,38 @@ impl<V: Vectors, const BITS: usize, const KIND: u8> Decoder<V, BITS, KIND> {
 
     pub fn new(v: V, shape: &Shape) -> Self {
         let mask = |place: usize| power(place).to_bits() | ((1 << BITS.min(8)) - 1) << (4 * place);
-        // Seen as constants, the masks would be split into twice as many instructions.
-        let (exponent, masks) = black_box((cast([158 << 23; PANEL]), [0, 1, 2, 3].map(|at| cast([mask(at); PANEL]))));
+        // Seen as constants, the masks would be split into twice as many instructions. As whole vectors, they
+        // would take twice as many of AVX2's registers.
+        let (exponent, masks) = black_box((158 << 23, [0, 1, 2, 3].map(|at| mask(at).cast_signed())));
         let coding = if let Storage::Codes(coding) = shape.storage { Some(coding) } else { None };
         Self { v, exponent, masks, group_shift: shape.group_shift, coding }
+    }
+
+    /// Itself if each group is one run, with that as a constant: inlined code then needs no loop within a span.
+    #[inline(always)]
+    pub fn of_single_runs(self) -> Option<Self> {
+        (self.group_shift == RUN.ilog2()).then_some(Self { group_shift: RUN.ilog2(), ..self })
     }
 
     /// The steps of `runs`, counted from the first, in spans that lie within one group.
     #[inline(always)]
     pub fn spans(&self, runs: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> + use<V, BITS, KIND> {
-        let (shift, first, steps) = (self.group_shift, runs.start * RUN, runs.len() * RUN / STEP);
-        let (span, mut next) = ((1 << shift).min(SPAN) / STEP, 0);
+        let (shift, first, steps) = (self.group_shift - STEP.ilog2(), runs.start * RUN / STEP, runs.len() * RUN / STEP);
+        let (span, mut next) = ((1 << shift).min(SPAN / STEP), 0);
         std::iter::from_fn(move || {
             let step = next;
-            next = steps.min(step + span);
-            (step < next).then(|| ((first + step * STEP) >> shift, step..next))
+            next = if span <= RUN / STEP { step + span } else { steps.min(step + span) };
+            (step < steps).then(|| ((first + step) >> shift, step..next))
         })
     }
 
     #[inline(always)]
     pub fn offsets(&self, panel: &Panel, group: usize) -> Offsets<V> {
         let (v, none) = (self.v, self.v.splat(0.0));
-        let (whole, afterwards) = match (KIND, &self.coding) {
-            (SYMMETRIC, _) => (v.splat((1u32 << (BITS - 1)) as f32), none),
-            (WHOLE_ZEROS, Some(coding)) => (read::zeros(v, coding, panel, group), none),
-            (FLOAT_ZEROS, Some(coding)) => (none, read::zeros(v, coding, panel, group)),
+        let (whole, afterwards) = match KIND {
+            SYMMETRIC => (v.splat((1u32 << (BITS - 1)) as f32), none),
+            WHOLE_ZEROS => (read::zeros(v, self.coding(), panel, group), none),
+            FLOAT_ZEROS => (none, read::zeros(v, self.coding(), panel, group)),
             _ => (none, none),
         };
         let mut by_place = [whole; 4];
@@ -88,16 +95,18 @@ impl<V: Vectors, const BITS: usize, const KIND: u8> Decoder<V, BITS, KIND> {
 
     #[inline(always)]
     pub fn scales(&self, panel: &Panel, group: usize) -> V::Floats {
-        match &self.coding {
-            Some(coding) if KIND < F32 => read::scales(self.v, KIND == E2M1, coding, panel, group),
-            _ => self.v.splat(1.0),
-        }
+        if KIND < F32 { read::scales(self.v, KIND == E2M1, self.coding(), panel, group) } else { self.v.splat(1.0) }
+    }
+
+    #[inline(always)]
+    fn coding(&self) -> &Coding {
+        self.coding.as_ref().expect("only floats have no coding")
     }
 
     /// Where the scales of `group` begin.
     #[inline(always)]
     pub fn scale_offset(&self, group: usize) -> usize {
-        self.coding.map_or(0, |coding| group * PANEL * coding.scale_type.bytes())
+        if KIND < F32 { group * PANEL * self.coding().scale_type.bytes() } else { 0 }
     }
 
     /// The depth within `step` of its `index`th stored weights, and those weights. E2M1 values come doubled.
@@ -120,8 +129,8 @@ impl<V: Vectors, const BITS: usize, const KIND: u8> Decoder<V, BITS, KIND> {
             return (depth, weights);
         }
         let (place, words) = (bit % 16 / 4, v.shift_right(words, bit / 16 * 16 + bit % 4));
-        let weights =
-            v.sub(cast(v.and(v.join_halves(words, self.exponent), self.masks[place])), offsets.by_place[place]);
+        let (exponent, mask) = (v.splat_word(self.exponent), v.splat_word(self.masks[place]));
+        let weights = v.sub(cast(v.and(v.join_halves(words, exponent), mask)), offsets.by_place[place]);
         (depth, if KIND == FLOAT_ZEROS { v.sub(weights, offsets.afterwards) } else { weights })
     }
 }

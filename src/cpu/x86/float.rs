@@ -17,6 +17,8 @@ use crate::quant::native::Code;
 const SLICE_VECTORS: usize = 512;
 /// The most runs in a decoded slice.
 const SLICE_RUNS: usize = 8;
+/// Up to this many rows, a run has so little arithmetic that the loops around it take a good part of the time.
+const SHORT_ROWS: usize = 2;
 
 pub fn multiply<V: Vectors>(v: V, product: &Product<F32Run>, sums: &mut [f32]) {
     let multiply = match product.weights.shape.storage {
@@ -43,7 +45,10 @@ fn multiply_as<V: Vectors, const BITS: usize, const KIND: u8>(v: V, product: &Pr
     if product.mean_rows <= tiling.direct_limit {
         return each_panel(product, sums, |stream, block| {
             with_constant!(ROWS = block.rows.len(), DIRECT_ROWS => {
-                v.enter(#[inline(always)] move || direct::<V, BITS, KIND, ROWS>(*decoder, *stream, block))
+                v.enter(#[inline(always)] move || match decoder.of_single_runs() {
+                    Some(decoder) if ROWS <= SHORT_ROWS => direct::<V, BITS, KIND, ROWS>(decoder, *stream, block),
+                    _ => direct::<V, BITS, KIND, ROWS>(*decoder, *stream, block),
+                })
             });
         });
     }
@@ -67,9 +72,10 @@ fn direct<V: Vectors, const BITS: usize, const KIND: u8, const ROWS: usize>(
     block: Block<F32Run>,
 ) {
     let (v, panel, step_bytes) = (decoder.v, &stream.panel, Decoder::<V, BITS, KIND>::STEP_BYTES);
-    assert_eq!(panel.values.len(), block.runs.len() * RUN / STEP * step_bytes);
+    let runs = 0..block.runs.len();
+    assert_eq!(panel.values.len(), runs.len() * RUN / STEP * step_bytes);
     let (x, mut totals) = (block.x::<ROWS>(), [[v.splat(0.0)]; ROWS]);
-    for (group, steps) in decoder.spans(&block.runs) {
+    for (group, steps) in decoder.spans(&runs) {
         let offsets = decoder.offsets(panel, group);
         stream.prefetch_scales(decoder.scale_offset(group));
         unrolled!(pass < ROWS.div_ceil(V::CHAINED_ROWS), 0 1 => {
