@@ -13,7 +13,12 @@ const PAGES: usize = 4;
 const WINDOW: usize = PAGES * PAGE;
 
 /// Intel's L2 cache keeps only so many reads in flight for each page, so one page at a time leaves the memory idle.
-static GAINS_BY_TURNS: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Genu");
+static GAINS_BY_TURNS: LazyLock<bool> = LazyLock::new(|| {
+    // SAFETY: every x86-64 CPU has the instruction.
+    #[allow(unused_unsafe, reason = "Rust 1.92 needs it")]
+    let vendor = unsafe { __cpuid(0) };
+    vendor.ebx.to_le_bytes() == *b"Genu"
+});
 
 /// A panel that is read whole, and what to prefetch meanwhile.
 #[derive(Clone, Copy)]
