@@ -57,6 +57,11 @@ impl Build {
         let needs_sm90a = self.units.iter().any(|unit| unit.needs_sm90a && source.path.ends_with(&unit.file_name));
         let mut flags = Vec::from_iter(FLAGS.split_whitespace().map(str::to_owned));
         flags.extend(if needs_sm90a { vec![SM90A_FLAG.to_owned()] } else { self.architectures.clone() });
+        if source.path.ends_with("library.cu") {
+            // nvcc's own macro does not tell machine code from PTX, and nvcc would split the value at commas.
+            let names = Vec::from_iter(self.architectures.iter().filter_map(|flag| flag.rsplit('=').next()));
+            flags.push(format!("-DNIBBLE_ARCHITECTURES={}", names.join("+")));
+        }
         // No source reads the macro; it puts the toolchain's identity into the cache's key.
         flags.push(format!("-DNIBBLE_TOOLCHAIN={identity}"));
         let mut command = Command::new(cache.as_ref().unwrap_or(nvcc));

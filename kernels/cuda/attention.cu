@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
 template <int kType, int kHeadSize, int kRows>
 cudaError_t launch_form(const NibbleAttention& a, const Cache& cache, bool appends, const Target& target) {
   using Block = BlockAttention<kType, kHeadSize, kRows>;
+  static_assert(Block::kSharedBytes <= kMostSharedBytes);
   const int64_t blocks = int64_t{Block::count_tiles(a)} * a.batch * a.kv_heads * a.splits;
   return launch<attention_kernel<kType, kHeadSize, kRows>>(target, blocks, kThreads, Block::kSharedBytes, a, cache,
                                                            appends);

@@ -7,6 +7,10 @@
 
 namespace nibble {
 
+// These kernels have one form for all GPUs, so they keep to the least that any gives a block: that of 8.6, 8.9
+// and 12.x. All of their shared memory is dynamic.
+constexpr int kMostSharedBytes = 99 << 10;
+
 cudaError_t launch_map(const NibbleMap& map, const Target& target);
 cudaError_t launch_norm(const NibbleNorm& norm, const Target& target);
 cudaError_t launch_gather(const NibbleGather& gather, const Target& target);

@@ -28,9 +28,13 @@ class FloatGemm {
   using Tiles = Tiling<kRows, kChannels>;
   static constexpr int kThreads = 128;
 
+  static constexpr int most_shared_bytes() {
+    return std::max<int>(kStages * kStageBytes, kRows * kSumStride<kChannels> * sizeof(float));
+  }
+
   static cudaError_t launch(const NibbleGemm& gemm, const Target& target) {
-    constexpr int kBytes = std::max<int>(kStages * kStageBytes, kRows * kSumStride<kChannels> * sizeof(float));
-    return nibble::launch<float_gemm_kernel<FloatGemm>>(target, Tiles::count(gemm), kThreads, kBytes, gemm);
+    return nibble::launch<float_gemm_kernel<FloatGemm>>(target, Tiles::count(gemm), kThreads, most_shared_bytes(),
+                                                        gemm);
   }
 
   __device__ __forceinline__ static void run(const NibbleGemm& gemm, const Tile& tile, char* shared) {

@@ -36,11 +36,14 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant_
   const int64_t length = line_length(gather), per_line = ceil_div(length, kOctet), lines = gather.width / length;
   const int64_t output_line = octet / per_line, column = octet % per_line * kOctet, row = output_line / lines;
   const int64_t index = load(gather.indices + row % gather.count);
-  const int64_t entry = row / gather.count * gather.entries + (index < 0 ? index + gather.entries : index);
-  const int64_t line = entry * lines + output_line % lines;
+  const int64_t position = index < 0 ? index + gather.entries : index;
+  const int64_t line = (row / gather.count * gather.entries + position) * lines + output_line % lines;
   const int count = octet_count(length - column);
-  const Octet values = gather.bits ? expand(gather, line, column, count)
-                                   : fetch(gather.table, gather.type, line * length + column, count);
+  Octet values{};
+  if (position >= 0 && position < gather.entries) {
+    values = gather.bits ? expand(gather, line, column, count)
+                         : fetch(gather.table, gather.type, line * length + column, count);
+  }
   put(gather.output, gather.type, output_line * length + column, values, count);
 }
 

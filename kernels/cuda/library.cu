@@ -2,16 +2,20 @@
 #include <cstdio>
 #include <cstring>
 
+#include "architectures.h"
 #include "decoder.cuh"
 #include "driver.cuh"
 #include "recording.cuh"
 #include "registry.cuh"
 #include "steps.cuh"
 
+#define NIBBLE_QUOTED(words) #words
+#define NIBBLE_TEXT_OF(macro) NIBBLE_QUOTED(macro)
+
 namespace nibble {
 namespace {
 
-thread_local char last_error[256];
+thread_local char last_error[512];
 
 NibbleStatus report(const char* action, cudaError_t error) {
   if (error == cudaSuccess) return NIBBLE_OK;
@@ -23,18 +27,20 @@ NibbleStatus report(const char* action, cudaError_t error) {
 
 // Runs `work` with `device` current, then gives the caller its own back. It goes by contexts: a new thread has none,
 // which the driver's functions refuse, and returning to device 0 would create one on a GPU that nobody asked for.
+// All of our memory and streams are in the device's primary context. One that the application made is never used,
+// since the application may destroy it.
 template <class Work>
 NibbleStatus on_device(const char* action, int device, Work work) {
   static const auto get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
   static const auto set_context = driver_function<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
+  static std::atomic<CUcontext> primaries[kMaxDevices];
   return report(action, [&] {
     if (device < 0 || device >= kMaxDevices || !get_context || !set_context) return cudaErrorInvalidDevice;
-    int current = 0;
-    CUcontext previous = nullptr;
-    NIBBLE_TRY(cudaGetDevice(&current));
+    CUcontext previous = nullptr, primary = nullptr;
     NIBBLE_TRY(as_runtime_error(get_context(&previous)));
-    if (previous && current == device) return work();
+    if (previous && previous == primaries[device].load(std::memory_order_relaxed)) return work();
     NIBBLE_TRY(cudaSetDevice(device));
+    if (get_context(&primary) == CUDA_SUCCESS) primaries[device].store(primary, std::memory_order_relaxed);
     const cudaError_t error = work();
     // A thread without a context means device 0.
     const cudaError_t restored = previous || device != 0 ? as_runtime_error(set_context(previous)) : cudaSuccess;
@@ -48,12 +54,16 @@ NibbleStatus on_queue(const char* action, NibbleQueue queue, Work work) {
   return on_device(action, queue.device, [&] { return work(target); });
 }
 
-// Answered from the build's architecture list, since asking the driver would create a context on every GPU.
-bool has_kernels(int capability) {
-  for (const int built : {__CUDA_ARCH_LIST__}) {
-    if (capability * 10 >= built) return true;
-  }
-  return false;
+NibbleStatus require_driver_for_ptx(const NibbleDeviceInfo& info) {
+  int driver = 0;
+  if (const cudaError_t error = cudaDriverGetVersion(&driver)) return report("finding the driver's version", error);
+  if (driver_compiles_ptx(driver, CUDART_VERSION)) return NIBBLE_OK;
+  std::snprintf(last_error, sizeof last_error,
+                "the kernel library has only PTX for %s, from CUDA %d.%d, and the driver compiles that of up to %d.%d: "
+                "update the driver, or build with NIBBLE_CUDA_ARCHS=sm_%d",
+                info.name, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, driver / 1000, driver % 1000 / 10,
+                info.capability);
+  return NIBBLE_FAILED;
 }
 
 }  // namespace
@@ -76,8 +86,11 @@ NibbleStatus nibble_device_info(int32_t device, NibbleDeviceInfo* info) {
   info->multiprocessors = properties.multiProcessorCount;
   info->shared_bytes_per_block = static_cast<int32_t>(properties.sharedMemPerBlockOptin);
   info->shared_bytes_per_multiprocessor = static_cast<int32_t>(properties.sharedMemPerMultiprocessor);
-  info->has_kernels = has_kernels(info->capability);
-  return report("describing a CUDA device", error);
+  // From the build's list, since asking the driver would create a context on every GPU.
+  const Fit fit = best_fit(NIBBLE_TEXT_OF(NIBBLE_ARCHITECTURES), info->capability);
+  info->has_kernels = fit != Fit::kNone;
+  if (error != cudaSuccess) return report("describing a CUDA device", error);
+  return fit == Fit::kPtx ? require_driver_for_ptx(*info) : NIBBLE_OK;
 }
 
 NibbleStatus nibble_current_device(int32_t* device) { return report("finding the current GPU", cudaGetDevice(device)); }

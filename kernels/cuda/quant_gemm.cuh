@@ -43,11 +43,14 @@ class QuantGemm {
   static constexpr int kResidentThreads = kSumRegisters <= 8 ? 768 : kSumRegisters <= 32 ? 512 : 256;
   static constexpr int kBlocksPerMultiprocessor = kResidentThreads / kThreads;
 
+  // With the static part, which route_own_tile has.
+  static constexpr int most_shared_bytes() {
+    return dynamic_bytes(kRows) + (kRows <= NIBBLE_SELF_ROUTED_TOKENS ? kSelfRoutingBytes<kRows> : 0);
+  }
+
   static cudaError_t launch(const NibbleGemm& gemm, const Target& target) {
-    const int pipelines = kWeightBytes + kSplits * kStages * held_rows(gemm) * kRowBytes;
-    const int sums = kSplits * held_rows(gemm) * kSumStride<kChannels> * sizeof(float);
-    return nibble::launch<quant_gemm_kernel<QuantGemm>>(target, Tiles::count(gemm), kThreads, std::max(pipelines, sums),
-                                                        gemm);
+    return nibble::launch<quant_gemm_kernel<QuantGemm>>(target, Tiles::count(gemm), kThreads,
+                                                        dynamic_bytes(held_rows(gemm)), gemm);
   }
 
   __device__ __forceinline__ static Tile find_tile(const NibbleGemm& gemm, bool followed) {
@@ -103,6 +106,11 @@ class QuantGemm {
 
  private:
   static constexpr int kWeightBytes = kThreads / 32 * kStages * Weights::kBytes;
+
+  static constexpr int dynamic_bytes(int rows) {
+    const int pipelines = kWeightBytes + kSplits * kStages * rows * kRowBytes;
+    return std::max<int>(pipelines, kSplits * rows * kSumStride<kChannels> * sizeof(float));
+  }
 
   // The smallest tile holds only the rows that exist, which leaves room for more blocks.
   __host__ __device__ static int held_rows(const NibbleGemm& gemm) { return kRows == 8 ? gemm.most_tile_rows : kRows; }

@@ -7,6 +7,10 @@
 
 namespace nibble {
 
+// What route_own_tile's array takes from a block, whose dynamic shared memory follows it at a multiple of 128 bytes.
+template <int kRows>
+constexpr int kSelfRoutingBytes = ((2 * kRows + 1) * sizeof(int) + 127) / 128 * 128;
+
 // A block's slot is an expert or, if they are fewer, a route. The first route to an expert then serves them all.
 template <int kRows, int kWarps, int kPerLane>
 __device__ __forceinline__ Tile route_slot(const NibbleChoice& choice, int slot, bool cached, int* shared) {
@@ -56,6 +60,7 @@ template <int kRows, int kChannels, int kWarps>
 __device__ __forceinline__ Tile route_own_tile(const NibbleGemm& gemm, bool cached) {
   static_assert(NIBBLE_SELF_ROUTED_EXPERTS == 8 * 32);
   __shared__ int shared[2 * kRows + 1];
+  static_assert(sizeof shared <= kSelfRoutingBytes<kRows>);
   const unsigned per_slot = ceil_div(gemm.weights.channels, kChannels), slot = blockIdx.x / per_slot;
   Tile tile = gemm.choice.experts <= 32       ? route_slot<kRows, kWarps, 1>(gemm.choice, slot, cached, shared)
               : gemm.choice.experts <= 4 * 32 ? route_slot<kRows, kWarps, 4>(gemm.choice, slot, cached, shared)

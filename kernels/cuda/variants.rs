@@ -169,6 +169,18 @@ impl Variant {
         format!("{}_{}_{}", self.name(), element.name(), form.name())
     }
 
+    /// What a block that holds `rows` asks for, unless the kernel sizes its shared memory to the device.
+    pub fn shared_bytes(&self, form: Form, rows: usize) -> Option<usize> {
+        let Self { channels, stages, .. } = *self;
+        let code_bytes = if form == Form::Int8 { 64 } else { 32 };
+        let (pipeline, splits, routing) = match self.family {
+            Family::Float => ((rows + channels) * 128, 1, 0),
+            Family::Quant { splits, .. } => (splits * (rows * 128 + channels * (code_bytes + 12)), splits, 256),
+            Family::Hopper { .. } | Family::W4a8 => return None,
+        };
+        Some((stages * pipeline).max(splits * rows * (channels + 4) * 4) + routing)
+    }
+
     fn launcher(&self, element: Element, form: Form) -> String {
         let Self { rows, channels, stages, .. } = self;
         let (kernel, schedule) = match self.family {
@@ -177,11 +189,16 @@ impl Variant {
             Family::Hopper { splits } => ("HopperGemm", format!("{splits}, {stages}")),
             Family::W4a8 => ("W4a8Gemm", format!("{stages}")),
         };
+        let (cpp_type, argument) = (element.cpp_type(), form.cpp_argument());
+        // The planner relies on its figure to keep a kernel from a GPU that it does not fit.
+        let check = self
+            .shared_bytes(form, *rows)
+            .map(|bytes| format!("  static_assert(Gemm::most_shared_bytes() <= {bytes});\n"));
         format!(
-            "{} {{\n  return {kernel}<{}, {}, {rows}, {channels}, {schedule}>::launch(gemm, target);\n}}\n",
+            "{} {{\n  using Gemm = {kernel}<{cpp_type}, {argument}, {rows}, {channels}, {schedule}>;\n\
+             {}  return Gemm::launch(gemm, target);\n}}\n",
             signature(&self.kernel_name(element, form)),
-            element.cpp_type(),
-            form.cpp_argument(),
+            check.unwrap_or_default(),
         )
     }
 }

@@ -58,7 +58,7 @@ typedef struct NibbleGather {
   const void* table;
   const void* scales;      // [line][ceil(line / block)] of `type`; null without `bits`
   const uint8_t* zeros;    // the same, packed as the codes and padded likewise; or null for 2^(bits - 1)
-  const int32_t* indices;  // from -entries to entries - 1; a negative one counts from the end
+  const int32_t* indices;  // a negative one counts from the end; one outside the table gives zeros
   void* output;
   int64_t outer;
   int64_t entries;

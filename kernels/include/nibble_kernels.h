@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define NIBBLE_ABI_VERSION 3
+#define NIBBLE_ABI_VERSION 4
 #define NIBBLE_EXPORT __attribute__((visibility("default")))
 
 // After a failure, nibble_last_error() has the text, and the library stays usable if the device does.

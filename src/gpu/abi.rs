@@ -4,7 +4,7 @@ use super::{Pointer, Stream};
 use crate::float::Float;
 use crate::problem::{self, Function, Gate, Routing};
 
-pub const VERSION: i32 = 3;
+pub const VERSION: i32 = 4;
 
 pub type Status = i32;
 pub const OK: Status = 0;

@@ -34,7 +34,7 @@ fn open(kind: Kind) -> Result<&'static Library> {
     let path = beside_plugin(if is_emulated(kind) { "libnibble_xpu_emulator.so" } else { "libnibble_xpu.so" })?;
     Library::open(&path).map_err(|error| {
         let advice = if path.exists() {
-            "it needs Intel's SYCL runtime: `pip install 'onnxruntime-ep-nibble[xpu]'`, or oneAPI 2025.3"
+            "it needs Intel's SYCL runtime: `pip install intel-sycl-rt==2025.3.2`, or oneAPI 2025.3"
         } else {
             "`NIBBLE_BACKENDS=xpu make build` builds it"
         };

@@ -136,6 +136,9 @@ pub fn beside_plugin(file: &str) -> Result<PathBuf> {
     }
     // SAFETY: the loader keeps this C string while the plugin is loaded.
     let plugin = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes()));
-    // The plugin may have been loaded through a link in another folder.
-    Ok(plugin.canonicalize().unwrap_or_else(|_| plugin.to_owned()).with_file_name(file))
+    // The plugin may have been loaded through a link in another folder. In Hugging Face's cache, the others are links
+    // too, and the real files have other names.
+    let real = plugin.canonicalize().unwrap_or_else(|_| plugin.to_owned()).with_file_name(file);
+    let linked = plugin.with_file_name(file);
+    Ok(if !real.exists() && linked.exists() { linked } else { real })
 }

@@ -27,7 +27,7 @@ pub use gemm::Finish;
 pub use moe::Moe;
 pub use pool::MemoryStats;
 pub use recording::Recording;
-pub use relay::relay;
+pub use relay::{relay, relay_to_host};
 pub use tenancy::Tenancy;
 
 pub use crate::plan::Kind;

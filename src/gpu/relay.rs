@@ -1,7 +1,8 @@
-//! Runs an operator on a device when its tensors are in the host's memory.
+//! Runs an operator on a device when its tensors are in the host's memory, or the other way round.
 
 use super::{Device, Pointer, Stream};
 use crate::error::Result;
+use crate::quant::zeroed;
 
 /// Pooled blocks, which go back when this is dropped.
 struct Blocks<'a> {
@@ -45,4 +46,26 @@ pub fn relay(
     // After a failure too, since earlier copies may still be reading the inputs.
     // SAFETY: the stream is ours.
     enqueue().and(unsafe { device.synchronize(stream) })
+}
+
+/// Gives `work` copies of `inputs` and room for `output` on the host. Each tensor is an address and a size in bytes.
+///
+/// # Safety
+/// The tensors and `stream` are valid on `device`.
+pub unsafe fn relay_to_host(
+    device: &Device,
+    stream: Stream,
+    inputs: impl Iterator<Item = (Pointer, usize)>,
+    (output, bytes): (Pointer, usize),
+    work: impl FnOnce(&[&[u8]], &mut [u8]) -> Result<()>,
+) -> Result<()> {
+    let on_host = |copy: &mut [u8]| Pointer(copy.as_mut_ptr().expose_provenance());
+    let mut copies: Vec<_> = inputs.map(|(from, bytes)| Ok((from, zeroed::<u8>(bytes)?))).collect::<Result<_>>()?;
+    let downloads = copies.iter_mut().map(|(from, copy)| (on_host(copy), *from, copy.len()));
+    // SAFETY: the caller's promise, and each copy has its tensor's size.
+    unsafe { device.copy_and_wait(stream, downloads) }?;
+    let mut result = zeroed(bytes)?;
+    work(&Vec::from_iter(copies.iter().map(|(_, copy)| &copy[..])), &mut result)?;
+    // SAFETY: likewise.
+    unsafe { device.copy_and_wait(stream, [(output, on_host(&mut result), bytes)].into_iter()) }
 }

@@ -2,7 +2,7 @@
 
 use super::fitted::FITTED;
 use super::routing::is_self_routed;
-use super::tile::{Gemm, Machine, shared_bytes};
+use super::tile::{Gemm, Machine};
 use super::variants::{Family, Form, Variant};
 
 /// What one variant costs, in nanoseconds.
@@ -154,7 +154,7 @@ impl GemmWork {
         let doubt = if load.tokens > 1 && load.experts > load.top_k { 0.05 } else { 0.0 };
         let held_rows = if variant.rows == 8 { load.tokens.min(8) } else { variant.rows };
         // The driver keeps 1 KiB of shared memory per block.
-        let footprint = shared_bytes(variant, gemm.form, held_rows).unwrap_or(0) + 1024;
+        let footprint = variant.shared_bytes(gemm.form, held_rows).unwrap_or(0) + 1024;
         // Int8 kernels pay for every group of a step, and for a pass that quantizes their input.
         let int8 = variant.family == Family::W4a8;
         let groups = if int8 { (128.0 / 2f32.powi(gemm.group_shift.min(7) as i32)).powf(0.75) } else { 1.0 };

@@ -54,20 +54,8 @@ pub fn runnable(machine: &Machine) -> impl Iterator<Item = &'static Variant> {
     VARIANTS.iter().filter(|v| v.forms().iter().all(|&form| fits(machine, v, form)))
 }
 
-/// What a block that holds `rows` asks for, unless the kernel sizes its shared memory to the device.
-pub(super) fn shared_bytes(variant: &Variant, form: Form, rows: usize) -> Option<usize> {
-    let Variant { channels, stages, .. } = *variant;
-    let code_bytes = if form == Form::Int8 { 64 } else { 32 };
-    let (pipeline, splits, routing) = match variant.family {
-        Family::Float => ((rows + channels) * 128, 1, 0),
-        Family::Quant { splits, .. } => (splits * (rows * 128 + channels * (code_bytes + 12)), splits, 256),
-        Family::Hopper { .. } | Family::W4a8 => return None,
-    };
-    Some((stages * pipeline).max(splits * rows * (channels + 4) * 4) + routing)
-}
-
 fn fits(machine: &Machine, variant: &Variant, form: Form) -> bool {
-    shared_bytes(variant, form, variant.rows).map_or(machine.has_sm90a, |bytes| bytes <= machine.shared_bytes_per_block)
+    variant.shared_bytes(form, variant.rows).map_or(machine.has_sm90a, |bytes| bytes <= machine.shared_bytes_per_block)
 }
 
 /// A variant that no sweep has measured yet is chosen only where it is forced.
@@ -200,17 +188,24 @@ mod tests {
     }
 
     #[test]
-    fn a_gpu_with_less_shared_memory_gets_only_what_fits() {
-        let sm86 = Machine {
-            multiprocessors: 82,
-            shared_bytes_per_block: 99 << 10,
-            shared_bytes_per_multiprocessor: 100 << 10,
-            has_sm90a: false,
-        };
-        for form in [Form::Int4, Form::Int8, Form::Fp4, Form::Silu] {
-            let candidates = |machine| Selector::new(machine, [Gemm { form, ..GEMM }], 1, 1, &[]).unwrap().candidates;
-            assert!(candidates(sm86).iter().all(|v| shared_bytes(v, form, v.rows).unwrap() <= 99 << 10));
-            assert!(candidates(sm86).iter().any(|v| v.rows <= 16) && candidates(sm86).len() < candidates(H100).len());
+    fn every_architecture_gets_kernels_of_every_form_and_only_those_that_fit() {
+        // A block's most shared memory, in KiB: 8.6, 8.9 and 12.x; 8.0 and 8.7; 9.0 to 11.0.
+        for kibibytes in [99, 163, 227] {
+            let machine = Machine {
+                multiprocessors: 82,
+                shared_bytes_per_block: kibibytes << 10,
+                shared_bytes_per_multiprocessor: (kibibytes + 1) << 10,
+                has_sm90a: false,
+            };
+            for form in [Form::Int4, Form::Int8, Form::Fp4, Form::Silu, Form::Gelu] {
+                let candidates = Selector::new(machine, [Gemm { form, ..GEMM }], 1, 1, &[]).unwrap().candidates;
+                assert!(candidates.iter().all(|v| v.shared_bytes(form, v.rows).unwrap() <= kibibytes << 10));
+                assert!(candidates.iter().any(|v| v.rows <= 16) && candidates.iter().any(|v| v.rows >= 64));
+                assert_eq!(
+                    runnable(&machine).count() < VARIANTS.iter().filter(|v| !v.needs_sm90a()).count(),
+                    kibibytes == 99
+                );
+            }
         }
     }
 

@@ -37,7 +37,7 @@ inline void check_norm(const NibbleNorm& norm) {
 
 inline void check_gather(const NibbleGather& gather) {
   REQUIRE(is_type(gather.type) && gather.output != gather.table);
-  REQUIRE(gather.outer >= 1 && gather.entries >= 1 && gather.count >= 1 && gather.width >= 1);
+  REQUIRE(gather.outer >= 1 && gather.entries >= 0 && gather.count >= 1 && gather.width >= 1);
   REQUIRE((gather.scales != nullptr) == (gather.bits != 0));
   if (gather.bits == 0) return;
   REQUIRE(gather.bits == 2 || gather.bits == 4 || gather.bits == 8);

@@ -76,4 +76,4 @@ def test_with_no_runtime_the_plugin_loads_and_says_what_to_install(tmp_path):
     if "libsycl" not in command.output(done) and "libsycl" in command.program("/sbin/ldconfig", "-p").stdout:
         pytest.skip("this machine has a SYCL runtime of its own")
     assert "cpu:0" in done.stdout and "xpu:0" not in done.stdout
-    assert_names(done.stdout, r"XpuExecutionProvider is not offered: .*libsycl.*pip install .*\[xpu\]")
+    assert_names(done.stdout, r"XpuExecutionProvider is not offered: .*libsycl.*pip install intel-sycl-rt")
