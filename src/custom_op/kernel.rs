@@ -7,7 +7,7 @@ use super::NEWEST_KNOWN_RELEASE;
 use super::definition::{Definition, Host};
 use crate::error::{Error, Result};
 use crate::gpu::{self, Kind, Stream, Tenancy};
-use crate::ops::{Operator, Options, SESSION_PREFIX, Target};
+use crate::ops::{self, Operator, Options, SESSION_PREFIX, Target};
 use crate::ort::{Api, KernelContext, KernelInfo, contain, method, sys};
 
 struct Kernel {
@@ -26,8 +26,12 @@ impl Kernel {
         let options = Options::parse(&info.config_entries()?, &[SESSION_PREFIX])?;
         let device = device(definition.host, options.intel_gpu).map_err(|error| error.within(&node))?;
         let _tenancy = device.filter(|_| options.intel_gpu.is_some()).map(Tenancy::of);
-        let mut operator = Operator::new(&node, options, device.map_or(Target::Cpu, Target::Gpu))?;
         let logger = info.logger()?;
+        if device.is_some() && ops::needs_cpu(&node, &options) {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| logger.warning(&format!("Nibble's custom ops: {}", ops::ON_CPU)));
+        }
+        let mut operator = Operator::new(&node, options, device.map_or(Target::Cpu, Target::Gpu))?;
         operator.prepare(&node, |line| logger.verbose(line))?;
         Ok(Self { api, operator, _tenancy })
     }

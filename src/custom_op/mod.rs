@@ -5,6 +5,7 @@
 
 mod definition;
 mod kernel;
+mod optimizers;
 mod shape;
 
 use std::sync::{Mutex, PoisonError};
@@ -33,7 +34,10 @@ pub unsafe fn register(api: Api, options: *mut sys::OrtSessionOptions) -> Result
         }
     };
     // SAFETY: the caller's promise.
-    unsafe { call!(api, AddCustomOpDomain(options, domain)) }
+    unsafe {
+        optimizers::disable_those_that_add_the_domain(api, options)?;
+        call!(api, AddCustomOpDomain(options, domain))
+    }
 }
 
 fn create_domain(api: Api) -> Result<*mut sys::OrtCustomOpDomain> {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::error::{Error, Result};
 use crate::ops::{self, Attributes, Element, Input, Op};
 
 /// An index into [`Graph::values`].
@@ -20,6 +21,8 @@ pub struct Value<'a> {
     /// Until a region is compiled, only integer constants have their bytes.
     pub known: Input<'a>,
     pub is_constant: bool,
+    /// The session's options give it another value than the file, which only a node that reads it on the host gets.
+    pub is_replaced: bool,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -63,7 +66,12 @@ impl Node {
 impl<'a> Value<'a> {
     /// One of which only the name is known.
     pub fn named(name: String) -> Self {
-        Self { name, known: Input { element: Element::Other(0), shape: None, bytes: None }, is_constant: false }
+        Self {
+            name,
+            known: Input { element: Element::Other(0), shape: None, bytes: None },
+            is_constant: false,
+            is_replaced: false,
+        }
     }
 
     /// A constant's sizes.
@@ -82,6 +90,14 @@ impl<'a> Value<'a> {
 }
 
 impl<'a> Graph<'a> {
+    /// Declines a node that would read one of `inputs` from the file or on a GPU, though the session replaces it.
+    pub fn expect_unreplaced(&self, inputs: impl IntoIterator<Item = Id>) -> Result<()> {
+        match inputs.into_iter().map(|id| &self.values[id]).find(|value| value.is_replaced) {
+            Some(value) => Err(Error::Unsupported(format!("the session's options replace its input {}", value.name))),
+            None => Ok(()),
+        }
+    }
+
     /// `node` in the terms of `ops`, if it is one of the quantized operators.
     pub fn quantized(&self, node: &Node) -> Option<ops::Node<'a>> {
         let op = node.quantized_op()?;

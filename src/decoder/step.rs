@@ -140,7 +140,7 @@ impl Step<'_, '_> {
         })
     }
 
-    /// An integer input as int32 on the device. The caller has checked that its values fit.
+    /// An integer input as int32 on the device. A value that does not fit saturates.
     pub fn on_device(&mut self, place: usize) -> Result<Pointer> {
         let id = self.input_id(place).ok_or_else(|| missing(place))?;
         if let Some(&(_, pointer)) = self.planner.uploaded.iter().find(|&&(uploaded, _)| uploaded == id) {

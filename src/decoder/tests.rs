@@ -16,7 +16,7 @@ struct Builder(Graph<'static>);
 
 impl Builder {
     fn value(&mut self, name: &str, known: Input<'static>) -> Id {
-        self.0.values.push(Value { name: name.into(), is_constant: known.bytes.is_some(), known });
+        self.0.values.push(Value { name: name.into(), is_constant: known.bytes.is_some(), is_replaced: false, known });
         self.0.values.len() - 1
     }
 

@@ -1,7 +1,8 @@
 //! A factory per provider name: it lists that provider's devices, and makes what a session needs on one.
 
 use std::ffi::{CStr, c_char};
-use std::ptr;
+use std::num::NonZero;
+use std::{ptr, thread};
 
 use super::allocator::{Allocator, memory_info};
 use super::provider::Provider;
@@ -90,7 +91,9 @@ impl Factory {
         // SAFETY: the caller's promise; the metadata is copied, and the memory info lives as long as the factory.
         unsafe {
             let entry = |hardware, name: &str, variants: Vec<String>| -> Result<_> {
-                let metadata = Pairs::new(api, &[("name", name), ("variants", &variants.join(","))]);
+                let threads = thread::available_parallelism().map_or(1, NonZero::get).to_string();
+                let metadata = [("name", name), ("variants", &variants.join(",")), ("host_threads", &threads)];
+                let metadata = Pairs::new(api, &metadata);
                 let entry = fetch!(api, ep.CreateEpDevice(table, hardware, metadata.map.get(), ptr::null()))?;
                 Ok(Owned::new(entry, function!(api, ep.ReleaseEpDevice)))
             };
@@ -233,8 +236,7 @@ unsafe extern "C" fn create_provider(
     unsafe {
         method(this, |factory: &Factory| {
             let (api, target) = (factory.api, factory.target(array(hardware, count))?);
-            let config = Pairs::adopt(api, fetch!(api, GetSessionOptionsConfigEntries(options))?).entries();
-            *out = export(Provider::new(api, factory.name(), target, &config, Logger::new(api, logger))?);
+            *out = export(Provider::new(api, factory.name(), target, options, Logger::new(api, logger))?);
             Ok(())
         })
     }

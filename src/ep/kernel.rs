@@ -22,6 +22,9 @@ impl Kernel {
     /// # Safety
     /// `info` is that of a kernel being created, which it outlives.
     pub unsafe fn new(recipe: &Recipe, op: Op, info: *const sys::OrtKernelInfo) -> Result<Self> {
+        if let Some(refusal) = recipe.refusal.get() {
+            return Err(refusal.clone());
+        }
         let Recipe { api, target, prepacking, .. } = *recipe;
         // SAFETY: the caller's promise.
         let info = unsafe { KernelInfo::new(api, info) };

@@ -1,7 +1,7 @@
 //! The provider of one session on one device: it decides which nodes are ours.
 
 use std::ffi::{CStr, c_char};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use super::region::Region;
 use super::registry::{Recipe, Registry};
@@ -10,7 +10,9 @@ use crate::decoder::{self, Claims, Graph};
 use crate::error::{Error, Result};
 use crate::gpu::{Device, Tenancy};
 use crate::ops::{self, Node, Op, Options, SESSION_PREFIX, Target};
-use crate::ort::{self, Api, Exported, GraphReader, Logger, call, export, fetch, method, sys};
+use crate::ort::{
+    self, Api, Exported, GraphReader, Logger, Pairs, ReplacedInitializers, call, export, fetch, method, sys,
+};
 
 pub(super) struct Provider {
     name: &'static CStr,
@@ -19,50 +21,89 @@ pub(super) struct Provider {
     logger: Logger,
     /// Whether the runtime's CPU provider may take what we decline.
     fallback: bool,
+    /// A session that is to be saved with its compiled nodes gets no region, since a region cannot be saved.
+    saves_context: bool,
+    replaced: ReplacedInitializers,
+    cpu_warning: Once,
     _tenancy: Option<Arc<Tenancy>>,
 }
 
 impl Provider {
-    pub fn new(
+    /// # Safety
+    /// `session` is live.
+    pub unsafe fn new(
         api: Api,
         name: &'static CStr,
         target: Target,
-        config: &[(String, String)],
+        session: *const sys::OrtSessionOptions,
         logger: Logger,
     ) -> Result<Self> {
+        // SAFETY: the caller's promise, and the map is a copy that is ours.
+        let config = unsafe { Pairs::adopt(api, fetch!(api, GetSessionOptionsConfigEntries(session))?) }.entries();
         let is_set = |name: &str| config.iter().any(|(key, value)| key == name && value == "1");
         // The runtime files provider options among the session's entries.
         let own_prefix = format!("ep.{}.", name.to_string_lossy().to_lowercase());
-        let options = Options::parse(config, &[SESSION_PREFIX, &own_prefix])?;
+        let options = Options::parse(&config, &[SESSION_PREFIX, &own_prefix])?;
         if options.intel_gpu.is_some() {
             return Err(Error::Invalid("Nibble option device is for the custom ops: a provider has its own".into()));
         }
-        let recipe = Recipe { api, target, options, prepacking: !is_set("session.disable_prepacking") };
-        let tenancy = match target {
-            Target::Cpu => None,
-            Target::Gpu(device) => Some(Tenancy::of(device)),
-        };
-        let (registry, fallback) = (Registry::new(name, &recipe)?, !is_set("session.disable_cpu_ep_fallback"));
-        Ok(Self { name, recipe, registry, logger, fallback, _tenancy: tenancy })
+        let prepacking = !is_set("session.disable_prepacking");
+        let recipe = Recipe { api, target, options, prepacking, refusal: Arc::default() };
+        Ok(Self {
+            name,
+            registry: Registry::new(name, &recipe)?,
+            recipe,
+            logger,
+            fallback: !is_set("session.disable_cpu_ep_fallback"),
+            saves_context: is_set("ep.context_enable"),
+            // SAFETY: the caller's promise.
+            replaced: unsafe { ReplacedInitializers::of(api, session) }?,
+            cpu_warning: Once::new(),
+            _tenancy: match target {
+                Target::Cpu => None,
+                Target::Gpu(device) => Some(Tenancy::of(device)),
+            },
+        })
+    }
+
+    fn is_gpu(&self) -> bool {
+        matches!(self.recipe.target, Target::Gpu(_))
+    }
+
+    fn check(&self, graph: &Graph, stated: &decoder::Node, node: &Node) -> Result<()> {
+        if stated.version != Op::OPSET {
+            return Err(Error::Unsupported(format!("opset {} is unknown", stated.version)));
+        }
+        ops::check_alone(node, &self.recipe.options)?;
+        graph.expect_unreplaced(node.op.activations().iter().filter_map(|&place| stated.input(place)))
     }
 
     /// The runtime drops an error that is raised here, so a node that must fail is claimed, and fails as its kernel
     /// is created.
-    fn claims(&self, node: &Node, opset: i32) -> bool {
-        let (reason, must_fail) = match ops::check(node, &self.recipe.options) {
-            _ if opset != Op::OPSET => (format!("{node}: opset {opset} is unknown"), false),
-            // With no fallback nothing could take such a node, and the runtime's own error would not say why.
-            Err(Error::Unsupported(reason)) => (reason, !self.fallback && ops::has_unknown_value(node)),
-            _ => return true,
+    fn claims(&self, graph: &Graph, stated: &decoder::Node) -> bool {
+        let Some(node) = graph.quantized(stated) else { return false };
+        let (name, options) = (self.name.to_string_lossy(), &self.recipe.options);
+        let Err(Error::Unsupported(reason)) = self.check(graph, stated, &node) else {
+            if self.is_gpu() && ops::needs_cpu(&node, options) {
+                self.cpu_warning.call_once(|| self.logger.warning(&format!("{name}: {}", ops::ON_CPU)));
+            }
+            return true;
         };
-        self.logger.warning(&format!("{} declines {reason}", self.name.to_string_lossy()));
-        must_fail
+        self.logger.warning(&format!("{name} declines {node}: {reason}"));
+        let refusal = match ops::misread(&node, options) {
+            Some(fault) => format!("{node}: {reason}; and ONNX Runtime's own kernel {fault}"),
+            // With no fallback nothing could take such a node, and the runtime's own error would not say why.
+            None if !self.fallback && ops::has_unknown_value(&node) => format!("{node}: {reason}"),
+            None => return false,
+        };
+        self.recipe.refusal.get_or_init(|| Error::Unsupported(refusal));
+        true
     }
 
     /// The device, if the rest of a decoder may run on it.
     fn decoder_device(&self) -> Option<&'static Device> {
         let Target::Gpu(device) = self.recipe.target else { return None };
-        (self.recipe.options.all_operators && device.runs_decoders()).then_some(device)
+        (self.recipe.options.all_operators && !self.saves_context && device.runs_decoders()).then_some(device)
     }
 
     /// The nodes of each region that is to be compiled.
@@ -91,6 +132,9 @@ impl Provider {
             let device = self.decoder_device().filter(|_| is_outermost);
             reader
                 .read(graph, if device.is_some() { decoder::is_known } else { |node| node.quantized_op().is_some() })?;
+            if self.is_gpu() {
+                self.replaced.mark(&mut reader.graph)?;
+            }
             let GraphReader { graph, nodes, .. } = &reader;
             let mut is_left = Vec::from_iter(graph.nodes.iter().map(|node| !node.is_taken));
             for region in device.map(|device| self.regions(graph, device)).unwrap_or_default() {
@@ -99,7 +143,7 @@ impl Provider {
                 region.into_iter().for_each(|index| is_left[index] = false);
             }
             for (index, stated) in graph.nodes.iter().enumerate().filter(|&(index, _)| is_left[index]) {
-                if graph.quantized(stated).is_some_and(|node| self.claims(&node, stated.version)) {
+                if self.claims(graph, stated) {
                     call!(api, ep.EpGraphSupportInfo_AddSingleNode(claims, nodes[index]))?;
                 }
             }

@@ -7,6 +7,9 @@ use crate::gpu::{Device, Pointer};
 use crate::{cpu, gpu};
 
 pub const MISPLACED: &str = "ONNX Runtime has placed a tensor on another device than the node";
+/// The warning for a GPU's node that [`super::needs_cpu`].
+pub const ON_CPU: &str = "f32 nodes with accuracy_level=1 run on the CPU, since a GPU's tensor cores round f32; \
+                          the option accuracy_level=0 keeps them on the GPU";
 
 #[derive(Clone, Copy)]
 pub enum Target {

@@ -4,6 +4,7 @@ use super::node::Named;
 use super::shape::product;
 use super::{Dims, Element, Node, Op, Options, Shape, dense, moe};
 use crate::error::{Error, Result};
+use crate::float::Float;
 use crate::problem;
 use crate::quant::Projection;
 
@@ -33,6 +34,12 @@ pub fn has_unknown_value(node: &Node) -> bool {
         Op::QMoE | Op::MoE => moe::Settings::parse(node, &options).map(drop),
     };
     expect_known_names(node).is_ok() && matches!(parsed, Err(Error::Unsupported(_)))
+}
+
+/// Whether `node` has f32 activations at `accuracy_level=1`. Every GPU kernel would round them.
+pub fn needs_cpu(node: &Node, options: &Options) -> bool {
+    let is_f32 = node.inputs.iter().flatten().next().is_some_and(|x| x.element == Element::Float(Float::F32));
+    is_f32 && options.accuracy_level.or(node.attributes.int("accuracy_level").ok().flatten()) == Some(1)
 }
 
 /// `None` if the problem's sizes depend on the shapes of weights that are not known yet.

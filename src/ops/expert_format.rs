@@ -76,6 +76,10 @@ impl Quantization {
         })
     }
 
+    pub fn with_block(self, block: usize) -> Self {
+        Self { block: Some(block), ..self }
+    }
+
     pub fn code(self) -> Result<Code> {
         if self.kind == Kind::Int { integer_code(self.bits) } else { Ok(Code::E2m1) }
     }

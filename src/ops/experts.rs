@@ -1,5 +1,7 @@
 //! The weights of a `QMoE` or `MoE` node: which sizes and byte order their shapes mean, and views of them.
 
+use std::collections::BTreeSet;
+
 use super::checked::count_rows;
 use super::dense::expect_granule;
 use super::expert_format::{Quantization, Shaped};
@@ -8,6 +10,7 @@ use super::shape::product;
 use super::{Element, Node, Shape};
 use crate::error::{Error, Result};
 use crate::float::Float;
+use crate::problem::MAX_WIDTH;
 use crate::quant::native::{NativeValues, NativeZeros, Packing, ScaleType};
 use crate::quant::{Matrix, Projection, Values, Zeros};
 
@@ -82,6 +85,38 @@ pub(super) fn find_layout(
     if node.weights().any(|(_, input)| input.shape.as_ref().and_then(Shape::known).is_none()) {
         return Ok(None);
     }
+    let stated = read_shapes(node, gatings, quantization);
+    let (Err(_), Some(format @ Quantization { block: None, .. })) = (&stated, quantization) else {
+        return stated.map(Some);
+    };
+    // Some exports have block scales and no `block_size`.
+    let fit = |block| Some((block, read_shapes(node, gatings, Some(format.with_block(block))).ok()?));
+    match Vec::from_iter(possible_blocks(node, format).into_iter().filter_map(fit))[..] {
+        [(block, layout)] if block >= 16 && block.is_power_of_two() => Ok(Some(layout)),
+        [] => stated.map(Some),
+        ref fits => Err(Error::Invalid(format!(
+            "attribute block_size is missing, and the scales fit blocks of {:?}: expected one power of two from 16 up",
+            Vec::from_iter(fits.iter().map(|(block, _)| block))
+        ))),
+    }
+}
+
+/// Any power of two, whose last block may be partial, and any size that divides a row as the scales do.
+fn possible_blocks(node: &Node, format: Quantization) -> BTreeSet<usize> {
+    let mut blocks = BTreeSet::from_iter((4..=MAX_WIDTH.ilog2()).map(|power| 1 << power));
+    for fc in [1, 2] {
+        let dims = |part| node.optional(&format!("fc{fc}_{part}")).and_then(Named::dims).unwrap_or_default();
+        if let (&[_, rows, bytes], &[_, _, groups @ (2..)]) = (&dims("experts_weights")[..], &dims("scales")[..]) {
+            let depths = [rows, bytes.saturating_mul(8) / format.bits];
+            blocks.extend(
+                depths.into_iter().filter(|&depth| depth > 0 && depth % groups == 0).map(|depth| depth / groups),
+            );
+        }
+    }
+    blocks
+}
+
+fn read_shapes(node: &Node, gatings: &[Gating], quantization: Option<Quantization>) -> Result<Layout> {
     let readings = |fc| -> Result<Vec<Layout>> {
         let dims = weight_dims(node.required(&format!("fc{fc}_experts_weights"))?)?.expect("every shape is known");
         let transposes: &[bool] = if quantization.is_some() { &[false, true] } else { &[false] };
@@ -99,8 +134,8 @@ pub(super) fn find_layout(
             let likeliest = wrong.min_by_key(|(mismatches, is_padded)| (mismatches.len(), *is_padded));
             Err(likeliest.expect("there is a reading").0.swap_remove(0))
         }
-        [only] => Ok(Some(only)),
-        [raw, ..] => Ok(Some(Layout { square: true, ..raw })),
+        [only] => Ok(only),
+        [raw, ..] => Ok(Layout { square: true, ..raw }),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::prepared::Prepared;
-use super::{Call, Input, Node, Options, Shape, Target, check};
+use super::{Call, Input, Node, Options, Shape, Target, check, omitted};
 use crate::error::{Error, Result};
 
 pub struct Operator {
@@ -59,7 +59,10 @@ impl Operator {
         let run = |prepared: &Prepared| prepared.run(self.node.op, call, call.is_verbose().then_some(&log));
         match &self.constant {
             Some(prepared) => run(prepared),
-            None => self.snapshot(call).and_then(|snapshot| run(&snapshot.prepared)),
+            None => omitted::is_omitted(&self.node, call).and_then(|is_omitted| match is_omitted {
+                true => omitted::run(&self.node, self.target, call),
+                false => run(&self.snapshot(call)?.prepared),
+            }),
         }
         .map_err(|error| error.within(&self.node))
     }

@@ -47,6 +47,11 @@ impl Options {
         Ok(options)
     }
 
+    /// Whether every node's f32 must keep all of its bits.
+    pub fn asks_for_f32(&self) -> bool {
+        self.accuracy_level == Some(1)
+    }
+
     fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let unknown = |value: &str, known: &str| {
             Error::Invalid(format!("Nibble option {key}: '{value}' is unknown; known values: {known}"))

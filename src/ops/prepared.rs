@@ -7,7 +7,7 @@ use std::slice;
 use smallvec::SmallVec;
 
 use super::backend::{Backend, MISPLACED, Target};
-use super::checked::{Checked, analyse, count_rows, expect_routing};
+use super::checked::{Checked, analyse, count_rows, expect_routing, needs_cpu};
 use super::node::Named;
 use super::shape::{Dims, product, with_width};
 use super::summary::summarize;
@@ -44,6 +44,8 @@ pub unsafe trait Call: cpu::Threads {
 
 pub struct Prepared {
     backend: Backend,
+    /// The GPU that holds the tensors of a CPU back end.
+    tensors_on: Option<&'static gpu::Device>,
     float: Float,
     input_width: usize,
     output_width: usize,
@@ -68,7 +70,13 @@ impl Activations {
 impl Prepared {
     /// `node` has the bytes of all its weights.
     pub fn of_node(node: &Node, options: &Options, target: Target) -> Result<Self> {
-        Self::new(&analyse(node, options)?.expect("weights that have bytes have shapes"), target, &options.variants)
+        let checked = analyse(node, options)?.expect("weights that have bytes have shapes");
+        match target {
+            Target::Gpu(device) if needs_cpu(node, options) => {
+                Ok(Self { tensors_on: Some(device), ..Self::new(&checked, Target::Cpu, &options.variants)? })
+            }
+            _ => Self::new(&checked, target, &options.variants),
+        }
     }
 
     pub(super) fn new(checked: &Checked, target: Target, forced: &[String]) -> Result<Self> {
@@ -83,7 +91,7 @@ impl Prepared {
             Checked::Dense(problem, _) => (problem.float, problem.k, problem.n, 1),
             Checked::Moe(problem, ..) => (problem.float, problem.hidden, problem.hidden, problem.experts),
         };
-        Self { backend, float, input_width, output_width, experts, summary: summarize(checked) }
+        Self { backend, tensors_on: None, float, input_width, output_width, experts, summary: summarize(checked) }
     }
 
     /// For the log: what each of the `nodes` that share these weights has of them.
@@ -153,6 +161,12 @@ impl Prepared {
                 let output = slice::from_raw_parts_mut(y.address.0 as *mut u8, y.bytes);
                 let inputs = Vec::from_iter(inputs.map(|input| input.host_bytes()));
                 return self.backend.run_on_host(&cpu::Context { threads: call, log }, rows, &inputs, output);
+            }
+            if let Some(device) = self.tensors_on {
+                let inputs = inputs.map(|input| (input.address, input.bytes));
+                return gpu::relay_to_host(device, call.stream()?, inputs, (y.address, y.bytes), |inputs, output| {
+                    self.backend.run_on_host(&cpu::Context { threads: call, log }, rows, inputs, output)
+                });
             }
             let mut addresses = [x.address; 3];
             addresses.iter_mut().zip(inputs).for_each(|(address, input)| *address = input.address);

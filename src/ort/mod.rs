@@ -6,6 +6,7 @@
 mod api;
 mod context;
 mod graph;
+mod initializers;
 mod kernel_info;
 mod logger;
 mod object;
@@ -19,6 +20,7 @@ pub use api::{Api, Owned, array, c_string, contain, entry_point, text};
 pub(crate) use api::{call, fetch, function};
 pub use context::KernelContext;
 pub use graph::GraphReader;
+pub use initializers::ReplacedInitializers;
 pub use kernel_info::KernelInfo;
 pub use logger::Logger;
 pub use object::{Exported, export, method, release, state, state_mut};

@@ -16,6 +16,8 @@ BROADCASTS = [
     ((5, 1), (1, 7)),
     ((4, 1, 8), (3, 1)),
     ((2, 1, 3, 1, 2, 5), (3, 1, 2, 1, 5)),
+    ((2, 1, 2, 1, 2, 1, 3), (2, 1, 2, 1, 2, 1)),
+    ((2, 1, 3, 1, 2, 1, 2, 1, 3), (2, 1, 2, 1, 2, 1, 2, 1)),
     ((0, 7), (7,)),
     ((3, 1), (1, 0)),
 ]
@@ -110,6 +112,12 @@ def reduce_sum(net, shape, axes=None, **attributes):
     return net.op("ReduceSum", integers(net, *shape), *given, **attributes)
 
 
+def sums_past_the_range(net):
+    limits = np.iinfo(net.dtype)
+    rows = np.array([[limits.max, 5], [limits.min, -5], [7, -9]], net.dtype)
+    return net.op("ReduceSum", net.given(rows), net.constant([1], np.int64))
+
+
 def _case(function, *arguments, **settings):
     words = [function.__name__, *map(str, arguments)]
     words += [f"{key}={getattr(value, '__name__', value)}" for key, value in settings.items()]
@@ -130,7 +138,7 @@ FLOATS = dict(
         _case(extreme_sigmoid),
         *(_case(cast, to) for to in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)),
         _case(cast, TensorProto.FLOAT16, (0, 3)),
-        *(_case(norm, shape) for shape in [(2, 3, 128), (5, 37), (3, 1), (2, 2880), (1, 9001), (2, 2, 3, 8), (0, 16)]),
+        *(_case(norm, shape) for shape in [(2, 3, 128), (5, 37), (3, 2), (2, 2880), (1, 9001), (2, 2, 3, 8), (0, 16)]),
         _case(norm, (3, 64), size=3000),  # The squares pass f16's range.
         _case(norm, (3, 64), size=0.01, epsilon=1e-3),
         *(_case(skip_norm, shape) for shape in [(2, 3, 128), (5, 37), (1, 2, 2880), (1, 1, 9001), (2, 0, 16)]),
@@ -149,6 +157,7 @@ FLOATS = dict(
         _case(gather_quantized, 74, 4, 16, zeros=True, index_type=np.int32),
         _case(gather_quantized, 256, 4, 128, indices=5),
         _case(gather_quantized, 64, 4, 32, indices=[[], []]),
+        _case(gather_quantized, 64, 4, 32, indices=[3, 11, -12, 1 << 32, -1]),
         *(_case(matmul, *sizes) for sizes in [((2, 3, 128), 32), ((5, 37), 7), ((70, 64), 6), ((40,), 9), ((0, 8), 3)]),
         *(_case(reshape, (2, 3, 10), to) for to in ([-1, 10], [0, 0, 2, 5], [60], [0, -1])),
         _case(reshape, (1, 1), []),
@@ -177,5 +186,6 @@ INTEGERS = dict(
         _case(reduce_sum, (2, 3, 5), keepdims=0),
         _case(reduce_sum, (2, 3), [], noop_with_empty_axes=1),
         _case(reduce_sum, (3, 0), [1], keepdims=0),
+        _case(sums_past_the_range),
     ]
 )

@@ -25,7 +25,9 @@ def _gather_quantized(data, indices, scales, zeros=None, *, bits=4, block_size=1
     codes = unpack(data, bits).astype(float)
     block = np.arange(codes.shape[-1]) // block_size
     codes -= 2 ** (bits - 1) if zeros is None else unpack(zeros, bits)[..., block]
-    return np.take(codes * scales[..., block], indices, gather_axis)
+    entries = len(codes)
+    is_inside = (-entries <= indices) & (indices < entries)
+    return np.take(codes * scales[..., block], indices % entries, gather_axis) * is_inside[..., None]
 
 
 def _reshape(x, shape, allowzero=0):
@@ -38,7 +40,11 @@ def _split(x, sizes=None, axis=0, num_outputs=None):
 
 
 def _reduce_sum(x, axes=(), keepdims=1, noop_with_empty_axes=0):
-    return x.sum(tuple(axes) if len(axes) or noop_with_empty_axes else None, x.dtype, keepdims=bool(keepdims))
+    summed = tuple(axes) if len(axes) or noop_with_empty_axes else None
+    if is_float(x.dtype):
+        return x.sum(summed, keepdims=bool(keepdims))
+    exact = np.array(x.astype(object).sum(summed, keepdims=bool(keepdims)), object)
+    return np.array(np.clip(exact, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max), x.dtype)
 
 
 _FUNCTIONS = {

@@ -175,7 +175,7 @@ def test_a_token_outside_the_vocabulary_is_an_error_and_the_sequence_goes_on(tar
     decoder, _ = open_decoder(target, Folder.open(exports / "granitemoe"))
     for token in TOKENS[:6]:
         decoder.feed([token])
-    with pytest.raises(ORT_ERRORS, match=rf"embed_tokens.*\b{tiny.VOCAB}\b"):
+    with pytest.raises(ModelError, match=rf"token {tiny.VOCAB} is outside"):
         decoder.feed([tiny.VOCAB])
     expected = all_logits(exports / "granitemoe", TOKENS[:7])[-1:]
     assert_close(decoder.feed(TOKENS[6:7])[None], expected, LIMITS["float32"])

@@ -50,7 +50,6 @@ BAD_INPUTS = {
     "index too large": (cases.gather, [(11, 8), [1, 2]], {"x0": np.array([1, 11])}, "11"),
     "index too small": (cases.gather, [(11, 8), [1, 2]], {"x0": np.array([-12, 1])}, "-12"),
     "index past 32 bits": (cases.gather, [(11, 8), [1, 2]], {"x0": np.array([1, 1 << 32])}, str(1 << 32)),
-    "quantized index": (cases.gather_quantized, [64, 4, 32], {"x0": np.array([[3, 40]])}, "40"),
     "too few positions": (cases.gather, [(2, 5, 4), [4], 1, np.int64, False], {"x0": zeros(2, 3, 4)}, "4"),
     "no position": (cases.gather, [(2, 5, 4), [-1], 1, np.int64, False], {"x0": zeros(2, 0, 4)}, "-1"),
     "no broadcast": (cases.binary, ["Add", (3, 37), (3, 37)], {"x1": zeros(3, 36)}, "36"),
@@ -80,7 +79,7 @@ def test_bad_input_is_named_and_the_session_goes_on(target, case):
 DECLINED = {
     "B is not constant": lambda net: net.op("MatMul", net.input(3, 8), net.input(8, 5)),
     "B is a stack": lambda net: net.op("MatMul", net.input(2, 3, 8), net.weight(2, 8, 5)),
-    "seven axes": lambda net: net.op("Sub", net.input(2, 1, 2, 1, 2, 1, 3), net.input(2, 1, 2, 1, 2, 1)),
+    "a scale that broadcasts": lambda net: net.op("SimplifiedLayerNormalization", net.input(3, 8), net.weight(1)),
     "float to integer": lambda net: net.op("Cast", net.given(net.normal(3, 8) * 9), to=TensorProto.INT32),
     "integer to float": lambda net: net.op("Cast", net.given([1, -5]), to=TensorProto.FLOAT),
     "sum of floats": lambda net: net.op("ReduceSum", net.given(abs(net.normal(3, 8))), net.constant([1])),

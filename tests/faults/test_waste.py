@@ -60,24 +60,32 @@ def busiest_thread_share(work):
 ONE_EXPERT_PER_TOKEN = Experts(hidden=4096, inter=2048, experts=2, top_k=1, dtype=F32)
 
 
+def is_often_shared(session, feeds, rounds):
+    """Whether, in one round of 40 runs, a quarter have no thread that does as much as FC1, which is two thirds.
+
+    Waiting threads sleep, so they count for nothing. A busy machine can keep them from waking for a round.
+    """
+    named = dict(zip(("x0", "x1"), feeds.values(), strict=True))
+    shared = (
+        sum(busiest_thread_share(lambda: session.run(None, named)) < 0.6 for _ in range(40)) for _ in range(rounds)
+    )
+    return any(count >= 10 for count in shared)
+
+
 @pytest.mark.alone
 @pytest.mark.targets("cpu-ep", "cpu-custom_op")
 def test_decode_leaves_cores_idle(target):
-    """One token meets one expert, whose FC1 is two thirds of the work: a thread that does less has shared it.
-
-    Waiting threads sleep, so they count for nothing. One such run is proof, however busy the machine is.
-    """
+    """One token meets one expert, so threads have to share its matrices."""
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("this process has one core")
     rng = np.random.default_rng(0)
     node, feeds = ONE_EXPERT_PER_TOKEN.node(rng), ONE_EXPERT_PER_TOKEN.feeds(rng, 1)
     model, config = model_of(node, feeds), {"session.intra_op.allow_spinning": "0"}
+    assert not is_often_shared(target.session(model, config=config, threads=1), feeds, 1), "one thread passes too"
     for variant in target.variants():
         for level in "04":
             session = target.session(model, {"variant": variant, "accuracy_level": level}, config=config, threads=4)
-            named = dict(zip(("x0", "x1"), feeds.values(), strict=True))
-            shares = (busiest_thread_share(lambda s=session, x=named: s.run(None, x)) for _ in range(5000))
-            assert any(share < 0.55 for share in shares), f"{variant} at level {level}: one thread does most of it"
+            assert is_often_shared(session, feeds, 100), f"{variant} at level {level}: one thread does most of it"
 
 
 @pytest.mark.alone(**NO_HEAP_SLACK)

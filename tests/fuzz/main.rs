@@ -16,7 +16,7 @@ use nodes::Sizes;
 use onnxruntime_ep_nibble::cpu::variant_names;
 use onnxruntime_ep_nibble::error::Error;
 use onnxruntime_ep_nibble::float::Floats;
-use onnxruntime_ep_nibble::ops::{Element, Options, check};
+use onnxruntime_ep_nibble::ops::{Element, Input, Op, Options, check};
 use seeds::Dice;
 
 const GUARDS: [Mode; 2] = [Mode::GuardAfter, Mode::GuardBefore];
@@ -53,6 +53,7 @@ fn kernels_stay_inside_their_buffers() {
 #[test]
 fn a_damaged_node_runs_or_is_refused_by_name() {
     let (mut ran, mut refused, variants) = (0, 0, variant_names());
+    let is_empty = |input: &Input| input.shape.as_ref().is_some_and(|shape| shape.0.contains(&Some(0)));
     seeds::each(10_000, |dice| {
         let sizes = Sizes::up_to(dice, 4, 40);
         let mut node = nodes::any(dice, sizes);
@@ -64,7 +65,9 @@ fn a_damaged_node_runs_or_is_refused_by_name() {
         let mode = if verdict.is_ok() && dice.one_in(4) { dice.pick(&GUARDS) } else { Mode::Plain };
         match heap::with(mode, || model.clone().run(&dice.pick(&variants))).inspect_err(assert_names_the_node) {
             Ok(_) => {
-                assert_eq!(verdict, Ok(()), "a node that is refused with its shapes declared runs without: {node:?}");
+                // A `B` that is fed may be empty in one run, whatever its other sizes.
+                let is_omitted = node.op == Op::MatMulNBits && node.inputs[1].as_ref().is_some_and(is_empty);
+                assert!(verdict.is_ok() || is_omitted, "refused with its shapes declared, runs without: {node:?}");
                 ran += 1;
             }
             Err(_) => refused += 1,

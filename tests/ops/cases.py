@@ -147,6 +147,16 @@ def expert_formats():
     yield "per-channel-level4", Case(Experts(block=None, zeros=True), edit=edits.central_zeros, options=LEVEL4)
     for name, dtype in HALF_TYPES.items():
         yield f"{name}-f32-scales", Case(Experts(dtype=dtype, scale_type=F32))
+    for bits in (4, None):
+        yield f"level1-{bits}-bits", Case(Experts(dtype=F32, bits=bits), (3,), options={"accuracy_level": "1"})
+    unstated = Experts(hidden=128, inter=192, experts=3, attributes={"block_size": None})
+    for name, changes in {
+        "32": {},
+        "64-int8-zeros": {"block": 64, "bits": 8, "zeros": True},
+        "16-cuda-shape": {"block": 16, "cuda_shape": True},
+        "128-whole-rows-in-fc1": {"block": 128, "inter": 256},
+    }.items():
+        yield f"unstated-block{name}", Case(replace(unstated, **changes), (3,))
 
 
 def expert_widened_formats():

@@ -9,7 +9,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 from onnxruntime_ep_nibble.harness.graph import Graph
 from onnxruntime_ep_nibble.harness.layers import fed
 from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance, worst_row_error
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, bind, captured_log
+from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, Target, bind, captured_log
 
 from .widening import widened_bits
 
@@ -101,23 +101,27 @@ class Trial:
     def variants(self, target):
         """Those that can be forced on this node, and that the planner may choose."""
         layer = self.case.layer
-        if not target.on_gpu:
-            return target.variants()
+        if not target.on_gpu or self._needs_cpu:
+            return Target("cpu", "ep").variants()
         bits = widened_bits(fed(self.node, self.runs[0]))
         families = ("quant_", "hopper_") if bits else ("float_",)
-        if self._at_level4 and bits == 4 and (layer.block or 32) >= 32:
+        if self._level == 4 and bits == 4 and (layer.block or 32) >= 32:
             families += (W4A8,)
         return [name for name in target.variants() if name.startswith(families)]
 
     @property
-    def _at_level4(self):
-        return int(self.case.options.get("accuracy_level", self.node.attributes.get("accuracy_level", 0))) == 4
+    def _level(self):
+        return int(self.case.options.get("accuracy_level", self.node.attributes.get("accuracy_level", 0)))
+
+    @property
+    def _needs_cpu(self):
+        return self._level == 1 and self.case.layer.dtype == np.float32
 
     def _bound(self, target, ran):
         if self.case.exact:
             return 0.0
-        rounded = self._at_level4 and (not target.on_gpu or any(name.startswith(W4A8) for name in ran))
-        return tolerance(self.case.layer.dtype, on_gpu=target.on_gpu, int8_activations=rounded)
+        rounded = self._level == 4 and (not target.on_gpu or any(name.startswith(W4A8) for name in ran))
+        return tolerance(self.case.layer.dtype, on_gpu=target.on_gpu and not self._needs_cpu, int8_activations=rounded)
 
 
 def with_attributes(layer, **attributes):

@@ -1,4 +1,6 @@
-"""Scratch memory and CUDA graphs, on a real GPU."""
+"""Scratch memory, contexts and CUDA graphs, on a real GPU."""
+
+import ctypes
 
 import numpy as np
 import pytest
@@ -57,3 +59,25 @@ def test_cuda_graph_replays_on_new_inputs(target, layer):
         binding.synchronize_outputs()
         assert_close(output.read(), evaluate(fed(node, feeds)), tolerance(F16, on_gpu=True), f"run {replay}")
         small_session(target, layer)  # takes any scratch memory that the graph did not keep
+
+
+@pytest.mark.alone
+@pytest.mark.targets("cuda-ep")
+def test_an_application_s_own_context_is_never_used(target):
+    """It stays current, and the session outlives it."""
+    rng, layer, driver = np.random.default_rng(0), Experts(), Driver()
+    node, feeds = layer.node(rng), layer.feeds(rng, 20)
+    own, current = ctypes.c_void_p(), ctypes.c_void_p()
+    driver.call("cuCtxCreate_v2", ctypes.byref(own), 0, 0)
+    session = target.session(model_of(node, feeds))
+
+    def check(label):
+        # From the host: onnxruntime-gpu would take a `Buffer` from its own pool, which dies with the context.
+        [found] = session.run(None, {f"x{index}": values for index, values in enumerate(feeds.values())})
+        assert_close(found, evaluate(fed(node, feeds)), tolerance(found.dtype, on_gpu=True), label)
+
+    check("in the application's context")
+    driver.call("cuCtxGetCurrent", ctypes.byref(current))
+    assert current.value == own.value, "the application's context is no longer current"
+    driver.call("cuCtxDestroy_v2", own)
+    check("after its end")

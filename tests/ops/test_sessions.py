@@ -1,4 +1,4 @@
-"""Behaviour beyond one node and one run: chains, a new thread and host tensors."""
+"""Behaviour beyond one node and one run: chains, a new thread, host tensors and inputs that are left out."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +12,8 @@ from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, Dense, Experts,
 from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance
 from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, bind, captured_log
 
-from .checks import assert_close, model_of
+from .checks import ORT_ERRORS, assert_close, assert_matches, model_of, run
+from .edits import prepared
 
 
 class Chain:
@@ -99,3 +100,20 @@ def test_host_arrays_around_an_operator_of_ort(target):
     expected = evaluate(fed(second, {"input": -hidden, "router_probs": logits}))
     assert_close(found, expected, tolerance(F32, on_gpu=target.on_gpu))
     assert log.variants(), "the log shows no kernel of ours"
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_b_that_is_empty_in_one_run_leaves_the_bias(target, bias):
+    rng, layer = np.random.default_rng(0), Dense(n=24, k=64, bias=bias)
+    node, feeds = layer.node(rng), layer.feeds(rng, 5)
+    feeds["B"] = node.inputs.pop("B")
+    session = target.session(model_of(node, feeds, fixed_axes=0))
+    found = run(target, session, node, feeds | {"B": feeds["B"][:0]})
+    assert found.shape == (5, 24) and (found == node.inputs.get("bias", 0)).all(), found
+    assert_matches(target, session, node, feeds)
+
+
+def test_scales_that_fit_two_block_sizes_need_the_attribute(target):
+    layer = Experts(hidden=96, inter=96, block=48, attributes={"block_size": None})
+    with pytest.raises(ORT_ERRORS, match=r"block_size is missing.*\[48, 64\]"):
+        target.session(model_of(*prepared(layer)))

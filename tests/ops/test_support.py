@@ -163,9 +163,10 @@ def test_the_rest_is_declined_with_its_reason(target, row):
 
 
 @pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
-def test_onnxruntime_runs_what_a_provider_declines(target):
+@pytest.mark.parametrize("normalize", [0, 1])
+def test_onnxruntime_runs_what_a_provider_declines(target, normalize):
     layer, changes = INT3
-    node, feeds = prepared(layer, **changes)
+    node, feeds = prepared(with_attributes(layer, normalize_routing_weights=normalize), **changes)
     model, plain = model_of(node, feeds), Target("cpu", "ort")
     found = run(plain, target.session(model, fallback=True), node, feeds)
     assert found.any() and np.array_equal(found, run(plain, plain.session(model, threads=1), node, feeds)), found

@@ -12,6 +12,7 @@ from onnxruntime_ep_nibble.harness.runtime import Target, ort_release
 
 from ..ops.cases import GPT_OSS, LEVEL4, Case
 from ..ops.checks import NODE_NAME, ORT_ERRORS, Trial, model_of
+from ..ops.test_other_models import check_plain_model
 
 # The oldest schema lacks this attribute.
 UNMARKED = {"weights_prepacked": None}
@@ -39,6 +40,9 @@ def check(target):
     layer, rng = Experts(experts=2, top_k=3, attributes=UNMARKED), np.random.default_rng(0)
     with pytest.raises(ORT_ERRORS, match=f"{NODE_NAME}.*attribute k"):
         target.session(model_of(layer.node(rng), layer.feeds(rng, 1)))
+    if target.route == "ep":
+        model = model_of(Dense().node(rng), Dense().feeds(rng, 1))
+        assert nibble.session(model, target.kind).get_providers()[0] == target.device().ep_name
 
 
 def register(route):
@@ -55,6 +59,7 @@ def main(version, *targets):
         target = HostFed(*name.split("-"))
         register(target.route)
         check(target)
+        check_plain_model(target, "Gelu", 17)
         print(name)
 
 

@@ -156,7 +156,9 @@ def _expert_matrix(node: Node, name: str, expert: int, depth: int, weights_layou
         )
     if kind != "int":
         raise NotImplementedError(f"quant_type {kind}")
-    block = node.attributes.get("block_size", 0)
+    # Without `block_size`, the scales say it: only one power of two gives their number of blocks.
+    least = -(-depth // (scales.size // channels))
+    block = max(node.attributes.get("block_size", 0), 0) or 1 << (least - 1).bit_length()
     if zeros is not None:
         # Per-channel zero points are packed along the channels, not along the blocks.
         zeros = unpack(zeros, bits)[:channels].reshape(channels, -1)
@@ -166,7 +168,7 @@ def _expert_matrix(node: Node, name: str, expert: int, depth: int, weights_layou
         scales=scales.reshape(channels, -1),
         zeros=zeros,
         bits=bits,
-        group_of_depth=np.arange(depth) // (block if block > 0 else depth),
+        group_of_depth=np.arange(depth) // block,
         interleaved=16 // bits if _in_cuda_order(node, weights_layout) else 0,
     )
 

@@ -38,6 +38,11 @@ def ort_release() -> tuple[int, ...]:
     return tuple(map(int, ort.__version__.split(".")[:2]))
 
 
+def usable_threads() -> int:
+    """As many as the process's affinity and CPU quota allow."""
+    return min(len(os.sched_getaffinity(0)), int(nibble._devices()["cpu:0"].ep_metadata["host_threads"]))
+
+
 @functools.cache
 def _load_cuda_wheels() -> None:
     """Loads the libraries that ORT's CUDA provider links to from NVIDIA's wheels, which are on no search path."""

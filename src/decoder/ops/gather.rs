@@ -52,7 +52,9 @@ impl Gather {
         let axis = axis_of(self.axis, table_dims.len())?;
         let line = self.quantization.map_or(Ok(0), |quantization| quantization.unpack(step, &mut table_dims))?;
         let (before, entries, after) = (&table_dims[..axis], table_dims[axis], &table_dims[axis + 1..]);
-        if let Some(index) = indices.values.iter().find(|&&index| Integers::position(index, entries).is_none()) {
+        // The quantized operator's schema answers such an index with zeros.
+        let outside = indices.values.iter().find(|&&index| Integers::position(index, entries).is_none());
+        if let (Some(index), None) = (outside, self.quantization) {
             return Err(Error::Invalid(format!("index {index} is out of range for an axis of size {entries}")));
         }
         let (dims, count) = ([before, &indices.dims, after].concat(), indices.values.len());

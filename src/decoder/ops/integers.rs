@@ -1,4 +1,5 @@
-//! Integer tensors and their arithmetic, on the host. It wraps around, as ONNX Runtime's does.
+//! Integer tensors and their arithmetic, on the host. As in ONNX Runtime, a `ReduceSum` saturates, and
+//! all else wraps around.
 
 use super::Arithmetic;
 use super::broadcast::Broadcast;
@@ -32,10 +33,13 @@ impl Integers {
         })
     }
 
+    /// A value that does not fit saturates.
     pub fn encode(&self, element: Element) -> Result<Vec<u8>> {
         let size = if element == Element::I32 { 4 } else { 8 };
         let mut bytes = zeroed(self.values.len() * size)?;
-        bytes.chunks_mut(size).zip(&self.values).for_each(|(to, from)| to.copy_from_slice(&from.to_le_bytes()[..size]));
+        for (to, &value) in bytes.chunks_mut(size).zip(&self.values) {
+            to.copy_from_slice(&saturate(value.into(), element).to_le_bytes()[..size]);
+        }
         Ok(bytes)
     }
 
@@ -43,6 +47,11 @@ impl Integers {
     pub fn position(index: i64, count: usize) -> Option<usize> {
         usize::try_from(if index < 0 { index + count as i64 } else { index }).ok().filter(|&position| position < count)
     }
+}
+
+fn saturate(value: i128, element: Element) -> i64 {
+    let largest = if element == Element::I32 { i32::MAX.into() } else { i64::MAX };
+    value.clamp((-largest - 1).into(), largest.into()) as i64
 }
 
 pub enum Operation {
@@ -53,7 +62,8 @@ pub enum Operation {
 
 pub fn check_sum(node: &Stated) -> Result<super::Operation> {
     node.integer(0)?;
-    let (keeps_dims, needs_axes) = (node.int("keepdims", 1)? != 0, node.int("noop_with_empty_axes", 0)? != 0);
+    let keeps_dims = node.node.attributes.int_among("keepdims", 1, &[0, 1])? == 1;
+    let needs_axes = node.node.attributes.flag("noop_with_empty_axes")?;
     Ok(super::Operation::Integer(Operation::Sum { keeps_dims, needs_axes }))
 }
 
@@ -93,15 +103,15 @@ fn binary(arithmetic: Arithmetic, left: &Integers, right: &Integers) -> Result<I
 fn sum(input: &Integers, is_summed: &[bool], keeps_dims: bool) -> Result<Integers> {
     let axes = || input.dims.iter().copied().zip(is_summed.iter().copied());
     let kept = Vec::from_iter(axes().map(|(size, is_summed)| if is_summed { 1 } else { size }));
-    let mut totals = zeroed::<i64>(product("the output", &kept)?)?;
+    let mut totals = zeroed::<i128>(product("the output", &kept)?)?;
     let broadcast = Broadcast::of([&input.dims, &kept])?;
     // An attention mask is long, and its rows each go to one total.
     let run = broadcast.axes.last().filter(|axis| axis.strides[1] == 0).map_or(1, |axis| axis.size);
     for (index, values) in input.values.chunks(run).enumerate() {
         let total = &mut totals[broadcast.sources(index * run)[1]];
-        *total = values.iter().fold(*total, |total, &value| total.wrapping_add(value));
+        *total += values.iter().map(|&value| i128::from(value)).sum::<i128>();
     }
     let dims =
         if keeps_dims { kept } else { axes().filter(|(_, is_summed)| !is_summed).map(|(size, _)| size).collect() };
-    Integers::from_fn(input.element, dims, |index| totals[index])
+    Integers::from_fn(input.element, dims, |index| saturate(totals[index], input.element))
 }

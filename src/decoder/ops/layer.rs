@@ -38,7 +38,7 @@ pub fn check_quantized(graph: &Graph, index: usize, options: &Options) -> Result
     let stated = &graph.nodes[index];
     let node = graph.quantized(stated).expect("the caller knows the operator");
     let is_variable = |(place, _)| stated.input(place).is_some_and(|id| !graph.values[id].is_constant);
-    if stated.version != Op::OPSET || node.weights().any(is_variable) {
+    if stated.version != Op::OPSET || node.weights().any(is_variable) || ops::needs_cpu(&node, options) {
         return Err(Error::Unsupported("it runs alone".into()));
     }
     ops::check_alone(&node, options)?;

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::gpu::Pointer;
 use crate::gpu::decoder::{self as abi, Kernel, MAP_RANK, type_code};
-use crate::ops::{Element, at_most};
+use crate::ops::Element;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Arithmetic {
@@ -28,9 +28,6 @@ pub fn check_binary(node: &Stated, arithmetic: Arithmetic) -> Result<Operation> 
         return Ok(Operation::Integer(integers::Operation::Binary(arithmetic)));
     }
     node.float(&[0, 1])?;
-    for place in 0..2 {
-        at_most("the rank", node.input(place)?.rank().unwrap_or(0), MAP_RANK)?;
-    }
     Ok(Operation::Map(Map::Binary(arithmetic)))
 }
 
@@ -49,7 +46,7 @@ pub fn check_cast(node: &Stated) -> Result<Operation> {
 impl Map {
     pub fn plan(&self, step: &mut Step) -> Result<()> {
         let (left, right) = (step.tensor(0)?, step.optional(1));
-        let Broadcast { dims, count, axes } = Broadcast::of([&left.dims, &right.as_ref().unwrap_or(&left).dims])?;
+        let broadcast = Broadcast::of([&left.dims, &right.as_ref().unwrap_or(&left).dims])?;
         let input = float_of(&left);
         let (function, float) = match *self {
             Self::Cast(to) => (abi::CAST, to),
@@ -58,16 +55,18 @@ impl Map {
             Self::Binary(Arithmetic::Sub) => (abi::SUB, input),
             Self::Binary(Arithmetic::Mul) => (abi::MUL, input),
         };
-        at_most("the rank", axes.len(), MAP_RANK)?;
-        let output = step.output(0, float, &dims)?;
+        let output = step.output(0, float, &broadcast.dims)?;
+        // The kernel loops over a few axes. Each position on any others is a launch of its own.
+        let axes = &broadcast.axes[broadcast.axes.len().saturating_sub(MAP_RANK)..];
         let each = |pick: &dyn Fn(usize) -> usize| {
             std::array::from_fn(|axis| if axis < axes.len() { pick(axis) as i64 } else { 0 })
         };
-        if count > 0 {
+        for first in (0..broadcast.count).step_by(axes.iter().map(|axis| axis.size).product()) {
+            let [from_left, from_right] = broadcast.sources(first).map(|source| source * input.bytes());
             step.launch(Kernel::Map(abi::Map {
-                left: left.address,
-                right: right.map_or(Pointer::NULL, |right| right.address),
-                output,
+                left: left.address.at(from_left),
+                right: right.as_ref().map_or(Pointer::NULL, |right| right.address.at(from_right)),
+                output: output.at(first * float.bytes()),
                 sizes: each(&|axis| axes[axis].size),
                 left_strides: each(&|axis| axes[axis].strides[0]),
                 right_strides: each(&|axis| axes[axis].strides[1]),

@@ -23,6 +23,7 @@ use stated::Stated;
 use super::graph::{Graph, Node};
 use super::step::Step;
 use crate::error::{Error, Result};
+use crate::float::Float;
 use crate::ops::{Op, Options};
 
 pub enum Operation {
@@ -124,6 +125,7 @@ pub fn is_heavy(node: &Node) -> bool {
 
 pub fn check(graph: &Graph, index: usize, options: &Options) -> Result<Operation> {
     let node = &graph.nodes[index];
+    graph.expect_unreplaced(node.inputs.iter().flatten().copied())?;
     if node.quantized_op().is_some() {
         return layer::check_quantized(graph, index, options);
     }
@@ -134,5 +136,10 @@ pub fn check(graph: &Graph, index: usize, options: &Options) -> Result<Operation
     if let Some(name) = node.attributes.0.keys().find(|name| !schema.attributes.contains(&name.as_str())) {
         return Err(Error::Unsupported(format!("attribute {name} is unknown")));
     }
-    (schema.check)(&Stated { graph, index, node })
+    let node = Stated { graph, index, node };
+    let uses_tensor_cores = matches!(schema.kind, "MatMul" | "GroupQueryAttention");
+    if uses_tensor_cores && options.asks_for_f32() && node.float(&[0]) == Ok(Float::F32) {
+        return Err(Error::Unsupported("a GPU's tensor cores round f32, which accuracy_level=1 forbids".into()));
+    }
+    (schema.check)(&node)
 }

@@ -25,15 +25,26 @@ pub fn check(node: &Stated) -> Result<Operation> {
     node.float(&[0, 1])?;
     node.node.attributes.int_among("stash_type", 1, &[1])?;
     let (axis, epsilon) = (node.int("axis", -1)?, node.node.attributes.float("epsilon", 1e-5)?);
-    // The schema lets the scale broadcast in other ways, which no decoder uses.
-    let normalized =
-        node.input(0)?.known.shape.as_ref().and_then(|shape| shape.0.get(axis_of(axis, shape.0.len()).ok()?..));
-    if let Some(scale) = &node.input(1)?.known.shape
-        && !normalized.map_or(scale.0.len() == 1 && axis == -1, |dims| scale.agrees_with(&Shape(dims.into())))
-    {
-        return Err(Error::Unsupported(format!("a scale of shape {scale} is not that of the normalized axes")));
-    }
+    expect_plain_scale(node.input(0)?.known.shape.as_ref(), node.input(1)?.known.shape.as_ref(), axis)?;
     Ok(Operation::Norm(Norm { has_skip: false, axis, epsilon, scales: [1.0; 2], router: None }))
+}
+
+/// The schema lets the scale broadcast, which no decoder uses. So each of its sizes that could be 1 must be the input's.
+fn expect_plain_scale(input: Option<&Shape>, scale: Option<&Shape>, axis: i64) -> Result<()> {
+    let scale = scale.ok_or_else(|| Error::Unsupported("the shape of the scale is unknown".into()))?;
+    let normalized = match input {
+        Some(input) => &input.0[axis_of(axis, input.0.len())?..],
+        None if axis == -1 => &[None],
+        None => return Err(Error::Unsupported("the rank of the input is unknown".into())),
+    };
+    let is_plain = |(size, own): (&Option<usize>, &Option<usize>)| match size {
+        Some(_) => own == size,
+        None => own.is_some_and(|own| own != 1),
+    };
+    if normalized.len() != scale.0.len() || !normalized.iter().zip(&scale.0).all(is_plain) {
+        return Err(Error::Unsupported(format!("a scale of shape {scale} may not be that of the normalized axes")));
+    }
+    Ok(())
 }
 
 pub fn check_with_skip(node: &Stated) -> Result<Operation> {

@@ -34,7 +34,7 @@ pub struct Reshape {
 pub fn check_reshape(node: &Stated) -> Result<Operation> {
     node.any(0)?;
     node.integer(1)?;
-    Ok(Operation::Reshape(Reshape { allows_zero: node.int("allowzero", 0)? != 0 }))
+    Ok(Operation::Reshape(Reshape { allows_zero: node.node.attributes.flag("allowzero")? }))
 }
 
 impl Reshape {

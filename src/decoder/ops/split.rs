@@ -56,7 +56,8 @@ impl Split {
 
     fn sizes(&self, step: &Step, whole: usize) -> Result<Vec<usize>> {
         let (parts, each) = (self.parts, whole.div_ceil(self.parts) as i64);
-        let wanted = step.integers(1).map(|given| given.values.clone()).unwrap_or_else(|_| {
+        let given = step.integers(1).ok().filter(|given| !given.values.is_empty());
+        let wanted = given.map(|given| given.values.clone()).unwrap_or_else(|| {
             let last = if self.may_be_uneven { whole as i64 - each * (parts as i64 - 1) } else { each };
             Vec::from_iter((1..=parts).map(|part| if part == parts { last } else { each }))
         });
