@@ -22,7 +22,7 @@ build: $(VENV)
 
 run: build
 	@$(BIN)/python -m onnxruntime_ep_nibble run "$$MODEL" --prompt="$$PROMPT" --device="$(DEVICE)" \
-		--max-new-tokens="$(MAX_NEW_TOKENS)"
+		--max-new-tokens="$(MAX_NEW_TOKENS)" </dev/null
 
 wheel: $(VENV)
 	$(BIN)/python -m hatchling build --target wheel

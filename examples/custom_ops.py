@@ -3,7 +3,10 @@
 python examples/custom_ops.py layer.onnx
 """
 
+import os
 import sys
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it as it is imported.
 
 import numpy as np
 import onnxruntime as ort

@@ -4,9 +4,12 @@ python examples/genai.py EXPORTED_FOLDER "The capital of France is"
 """
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it as it is imported.
 
 import onnxruntime_genai as genai
 

@@ -63,6 +63,7 @@ static void run(OrtSession* session) {
 
 int main(int argc, char** argv) {
   if (argc != 3) fail("usage: provider PLUGIN MODEL");
+  setenv("ORT_DISABLE_TELEMETRY", "1", 0);  // ONNX Runtime reads it as it makes its environment.
   ort = OrtGetApiBase()->GetApi(ORT_API_VERSION);
   if (!ort) fail("the ONNX Runtime library is older than its headers");
   OrtEnv* env;

@@ -15,6 +15,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [_, plugin, model] = &env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: provider PLUGIN MODEL".into());
     };
+    #[allow(unsafe_code)]
+    // SAFETY: no other thread has started. ONNX Runtime reports usage unless this is set before it loads.
+    unsafe {
+        env::set_var("ORT_DISABLE_TELEMETRY", "1");
+    }
     let environment = ort::init_from(env::var("ORT_DYLIB_PATH")?)?.build()?;
     environment.register_ep_library("nibble", plugin)?;
 

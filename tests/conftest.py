@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import functools
 import inspect
+import os
 
 import pytest
 
@@ -15,6 +16,8 @@ from onnxruntime_ep_nibble.harness.runtime import STAND_INS, Target, Unavailable
 
 from .worker import Worker
 from .xpu import emulator_environment
+
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 TARGETS = ["cpu-ep", "cpu-custom_op", "cuda-ep", "cuda-custom_op", "mock-ep", "xpu-ep", "emulator-ep"]
 MARKERS = {

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 from tqdm import tqdm
 
 from .architecture import Attention, Linear, Mixture, Settings
+from .checksum import checksum
 from .folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE, cache_names
 from .graph import Graph
 from .operands import Operands, store_experts, store_matrix
@@ -30,12 +31,13 @@ def write_decoder(model: Weights, folder: Path, native_mxfp4: bool) -> None:
                 whole.mixture(index, model.mixture(index), native_mxfp4)
         hidden = whole.norm("/model/final_norm", model.final_norm())
 
+    weights_checksum = checksum(folder / WEIGHTS_FILE)
     last = _Builder(whole.graph.branch(), settings)
     last_hidden = last.graph.node("Gather", "/lm_head/Gather", [hidden, last.graph.constant([-1], np.int64)], axis=1)
     last.logits(last_hidden, head, 1)
-    last.graph.save(folder / LAST_LOGITS_GRAPH_FILE)
+    last.graph.save(folder / LAST_LOGITS_GRAPH_FILE, weights_checksum)
     whole.logits(hidden, head, "sequence_length")
-    whole.graph.save(folder / GRAPH_FILE)
+    whole.graph.save(folder / GRAPH_FILE, weights_checksum)
 
 
 def attention_lengths(graph: Graph) -> list[str]:
@@ -58,7 +60,8 @@ class _Builder:
         self._update: str | None = None
 
     def rotary_tables(self) -> list[str]:
-        return [self.graph.weight(f"{name}_cache", table) for name, table in self._settings.rotary.tables().items()]
+        rotary, functions = self._settings.rotary, {"cos_cache": np.cos, "sin_cache": np.sin}
+        return [self.graph.weight_in_parts(name, rotary.table_shape, rotary.table(f)) for name, f in functions.items()]
 
     def embed(self, table: NDArray[Any] | None, head: Operands) -> None:
         graph, name = self.graph, "/model/embed_tokens"

@@ -1,84 +1,102 @@
 """Text in and out: a model's chat template and tokenizer."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NamedTuple
 
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
-from .errors import ModelError
-from .files import read_json, read_text
-
-_TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-TOKENIZER_FILES = (_TOKENIZER, _CONFIG, _TEMPLATE, "special_tokens_map.json")
+from . import harmony
+from .encoding import Encoder
+from .errors import ModelError, PromptError
+from .streaming import TextStream
+from .tokenizer import load_tokenizer
 
 Message = dict[str, str]  # Its role and its content.
+
+_CHARACTERS_PER_COUNT = 1 << 16
+
+
+class Piece(NamedTuple):
+    """Some new text of a reply."""
+
+    text: str
+    is_reasoning: bool
 
 
 class Chat:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._config = read_json(folder / _CONFIG)
-        definition = read_text(folder / _TOKENIZER)
+        self._loaded = load_tokenizer(folder)
+        self.tokenizer: Tokenizer = self._loaded.backend_tokenizer
+        self.has_template: bool = self._loaded.chat_template is not None
+        self._encoder = Encoder(self.tokenizer, self._markup())
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those that the tokenizer names. The model's config may name others."""
+        named = [self._loaded.special_tokens_map.get(key) for key in ("eos_token", "eot_token")]
+        if harmony.Channels.after(self.tokenizer, ()):
+            named += harmony.END_TOKENS
+        return [id for id in map(self.tokenizer.token_to_id, filter(None, named)) if id is not None]
+
+    def encode(self, prompt: str, history: Sequence[Message] = (), context_length: int | None = None) -> list[int]:
+        """The tokens of a user's message after `history`: in the chat template, or without one as plain lines.
+
+        A message far longer than `context_length` is refused before all of it has been tokenized.
+        """
+        messages = [*history, {"role": "user", "content": prompt}]
+        if context_length is not None:
+            self._require_room(prompt, context_length)
+        if not self.has_template:
+            return self.encode_text("\n".join(message["content"] for message in messages))
+        masked = [
+            message | {"content": self._encoder.mask(message["content"], keep_markup=message["role"] == "assistant")}
+            for message in messages
+        ]
         try:
-            self.tokenizer = Tokenizer.from_str(definition)
-        except Exception as error:  # tokenizers has no exception type of its own.
-            raise ModelError(f"{folder / _TOKENIZER} is not a tokenizer: {error}") from error
-
-    def encode(self, prompt: str, history: Sequence[Message] = ()) -> list[int]:
-        """The tokens of a user's message after `history`: in the chat template, or without one as plain lines."""
-        template, messages = self._template(), [*history, {"role": "user", "content": prompt}]
-        # A template writes the special tokens itself.
-        text = "\n".join(each["content"] for each in messages) if template is None else self._render(template, messages)
-        return self.tokenizer.encode(text, add_special_tokens=template is None).ids
-
-    def decode(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Yields text as the tokens arrive, holding back a character until all of its bytes have."""
-        stream = DecodeStream(skip_special_tokens=True)
-        for token in tokens:
-            if text := stream.step(self.tokenizer, token):
-                yield text
-
-    def _template(self) -> str | None:
-        if (self._folder / _TEMPLATE).exists():
-            return read_text(self._folder / _TEMPLATE)
-        template = self._config.get("chat_template")
-        if template is not None and not isinstance(template, str):
-            raise ModelError(f"{self._folder / _CONFIG}: chat_template must be one template, as text")
-        return template
-
-    def _render(self, template: str, messages: list[Message]) -> str:
-        # A template is a stranger's program. The settings and helpers are those that transformers gives it.
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = _to_json
-        special_tokens = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in self._config.items()
-            if key.endswith("_token")
-        }
-        try:
-            return sandbox.from_string(template).render(
-                special_tokens,
-                messages=messages,
-                add_generation_prompt=True,
-                raise_exception=_raise,
-                strftime_now=lambda form: datetime.now().strftime(form),
-            )
+            text = self._loaded.apply_chat_template(masked, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # Whatever the template's own expressions raise.
             raise ModelError(f"the chat template in {self._folder} failed: {error}") from error
+        return self._encoder.encode(text, add_special_tokens=False)  # The template has written them.
 
+    def encode_text(self, text: str) -> list[int]:
+        """Without the template."""
+        return self._encoder.encode(self._encoder.mask(text), add_special_tokens=True)
 
-def _to_json(value: Any, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+    def decode(self, tokens: Iterable[int]) -> Iterator[str]:
+        """The answer's text, as the tokens arrive."""
+        return (piece.text for piece in self.read_reply(tokens) if not piece.is_reasoning)
 
+    def read_reply(self, tokens: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[Piece]:
+        """The answer and the reasoning, as the tokens that follow `prompt` arrive."""
+        stream, channels, is_reasoning = (
+            TextStream(self.tokenizer),
+            harmony.Channels.after(self.tokenizer, prompt),
+            False,
+        )
+        for token in tokens:
+            if channels is None or channels.is_text(token):
+                is_reasoning = channels is not None and channels.is_reasoning
+                text = stream.add(token)
+            else:
+                text = stream.finish()
+            if text:
+                yield Piece(text, is_reasoning)
+        if text := stream.finish():
+            yield Piece(text, is_reasoning)
 
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+    def _markup(self) -> list[str]:
+        """The added tokens that are not special and still steer the model, such as <tool_call>."""
+        if (listed := getattr(self._loaded, "chat_control_tokens", None)) is not None:
+            return list(listed)
+        templates = str(self._loaded.chat_template or "")
+        added = (token.content for token in self.tokenizer.get_added_tokens_decoder().values())
+        return [text for text in added if text.startswith(("<", "[")) and text in templates]
+
+    def _require_room(self, text: str, context_length: int) -> None:
+        count = 0
+        for start in range(_CHARACTERS_PER_COUNT, len(text), _CHARACTERS_PER_COUNT):
+            count += len(self.encode_text(text[start - _CHARACTERS_PER_COUNT : start]))
+            if count > 2 * context_length:  # Twice, since cutting a text changes its tokens a little.
+                raise PromptError(f"more than {count} tokens do not fit the model's context of {context_length}")

@@ -1,39 +1,54 @@
 """Reads a safetensors checkpoint a tensor at a time, and keeps track of what was read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 (gives NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from .config import Config
 from .errors import ModelError
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _VALUES_PER_PASS = 1 << 22
+# Early releases of transformers saved these. It computes them now, and skips them.
+_OLD_BUFFERS = ("rotary_emb.inv_freq", ".position_ids")
+
+
+class _Stored(NamedTuple):
+    shard: Path
+    file: Any
+    key: str
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, files: ExitStack) -> None:
+    def __init__(self, shards: Sequence[Path], files: ExitStack) -> None:
         """The shards stay open until `files` closes: a header can list tens of thousands of tensors."""
-        self._folder = folder
-        self._shards: dict[Path, Any] = {}
-        self._shard_of: dict[str, Path] = {}
-        for shard in _shards(folder):
+        self._tensors: dict[str, _Stored] = {}
+        for shard in shards:
             with _reading(shard):
                 # Not mapped, so that memory follows the tensor in hand rather than the file.
-                self._shards[shard] = files.enter_context(safe_open(shard, "numpy", backend="pread"))
-            for name in self._shards[shard].offset_keys():
-                if self._shard_of.setdefault(name, shard) != shard:
-                    raise ModelError(f"tensor {name} is in both {self._shard_of[name]} and {shard}")
-        self._unused = set(self._shard_of)
+                file = files.enter_context(safe_open(shard, "numpy", backend="pread"))
+            for key in file.offset_keys():
+                # A model that was saved without its head has no prefix on its names.
+                name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
+                if name in self:
+                    raise ModelError(f"tensor {name} is in both {self._tensors[name].shard} and {shard}")
+                self._tensors[name] = _Stored(shard, file, key)
+        self._unused = {name for name in self._tensors if not name.endswith(_OLD_BUFFERS)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._shard_of
+        return name in self._tensors
+
+    def dtype(self, name: str) -> str:
+        return str(self._header(name).get_dtype())
+
+    def require_shape(self, name: str, *shape: int) -> None:
+        if self.shape(name) != list(shape):
+            raise ModelError(f"tensor {name} has shape {self.shape(name)}, but config.json implies {list(shape)}")
 
     def shape(self, name: str) -> list[int]:
         return list(self._header(name).get_shape())
@@ -61,32 +76,17 @@ class Checkpoint:
 
     def _header(self, name: str) -> Any:
         if name not in self:
-            raise ModelError(f"tensor {name} is missing from {self._folder}")
-        return self._shards[self._shard_of[name]].get_slice(name)
+            raise ModelError(f"tensor {name} is missing from the checkpoint")
+        return self._tensors[name].file.get_slice(self._tensors[name].key)
 
     def _read(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> NDArray[Any]:
-        if (dtype := self._header(name).get_dtype()) not in dtypes:
-            raise ModelError(f"tensor {name} has type {dtype}, not {' or '.join(dtypes)}")
-        if self.shape(name) != list(shape):
-            raise ModelError(f"tensor {name} has shape {self.shape(name)}, but config.json implies {list(shape)}")
+        if self.dtype(name) not in dtypes:
+            raise ModelError(f"tensor {name} has type {self.dtype(name)}, not {' or '.join(dtypes)}")
+        self.require_shape(name, *shape)
         self._unused.discard(name)
-        with _reading(self._shard_of[name]):
-            return np.asarray(self._shards[self._shard_of[name]].get_tensor(name))
-
-
-def _shards(folder: Path) -> list[Path]:
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
-    if not index.exists():
-        if not single.exists() and any(folder.glob("model-*.safetensors")):
-            raise ModelError(f"{index} is missing")
-        if not single.exists() and any(folder.glob("pytorch_model*.bin")):
-            raise ModelError(f"{folder} has its weights as pickles, which are never loaded: save them as safetensors")
-        return [single]
-    names = sorted({str(name) for name in Config.read(index).section("weight_map").values.values()})
-    for name in names:
-        if Path(name).name != name:
-            raise ModelError(f"{index} names a shard outside its folder: {name}")
-    return [folder / name for name in names]
+        shard, file, key = self._tensors[name]
+        with _reading(shard):
+            return np.asarray(file.get_tensor(key))
 
 
 @contextmanager

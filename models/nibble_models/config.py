@@ -1,6 +1,5 @@
 """Checked access to the values of a JSON settings file."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,13 @@ from typing import Any, Self
 
 from .errors import ModelError
 from .files import read_json
+
+# Far above any real model's. They make an absurd size an error before anything is built from it.
+MAX_SIZE = 1 << 24
+MAX_POSITIONS = 1 << 22
+MAX_LAYERS = MAX_HEAD_SIZE = 4096
+# Numbers end up in f32, as themselves or as their reciprocals.
+_SMALLEST, _LARGEST = 1e-38, 1e38
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,9 @@ class Config:
     def has(self, key: str) -> bool:
         """A null counts as absent."""
         return self.values.get(key) is not None
+
+    def is_null(self, key: str) -> bool:
+        return key in self.values and self.values[key] is None
 
     def with_defaults(self, **defaults: Any) -> Self:
         return type(self)(self.path, self.values | {key: x for key, x in defaults.items() if not self.has(key)})
@@ -44,22 +53,26 @@ class Config:
             raise self._wrong(key, "an object")
         return type(self)(self.path, value)
 
-    def count(self, key: str, multiple_of: int = 1) -> int:
+    def count(self, key: str, multiple_of: int = 1, at_most: int = MAX_SIZE) -> int:
         value = self.values.get(key)
         if type(value) is not int or value <= 0 or value % multiple_of:
             raise self._wrong(key, "a positive integer" if multiple_of == 1 else f"a multiple of {multiple_of}")
+        if value > at_most:
+            raise self._wrong(key, f"at most {at_most}")
         return value
 
-    def number(self, key: str) -> float:
+    def number(self, key: str, above: float = _SMALLEST) -> float:
         value = self.values.get(key)
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
             raise self._wrong(key, "a positive number")
+        if not above < value < _LARGEST:
+            raise self._wrong(key, f"between {above:g} and {_LARGEST:g}")
         return float(value)
 
     def token_ids(self, key: str) -> list[int]:
         value = self.values.get(key)
         ids: list[Any] = value if isinstance(value, list) else [value]
-        if not ids or any(type(token) is not int for token in ids):
+        if any(type(token) is not int for token in ids):
             raise self._wrong(key, "a token id or a list of them")
         return ids
 

@@ -6,6 +6,7 @@ from typing import Any
 from .architecture import Settings
 from .files import write_json
 from .folder import FORMAT_VERSION, GENAI_FILE, GRAPH_FILE, RECORD_FILE, cache_names
+from .record import list_files
 
 
 def write_descriptions(
@@ -35,4 +36,4 @@ def write_descriptions(
     # onnxruntime-genai allocates the cache for max_length at once: 13 GB for Granite's whole context.
     search = {"do_sample": False, "max_length": min(settings.context_length, 4096), "past_present_share_buffer": True}
     write_json(folder / GENAI_FILE, {"model": {**model, **tokens, "decoder": decoder}, "search": search})
-    write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **record})
+    write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **record, "files": list_files(folder)})

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from .config import Config
+from .config import MAX_HEAD_SIZE, MAX_LAYERS, MAX_POSITIONS, Config
 from .errors import ModelError
 
 # Raise it when a reader of this version would misread a folder, and go on reading every earlier version.
@@ -49,6 +49,7 @@ class Folder:
     kv_heads: int
     head_size: int
     context_length: int
+    vocab_size: int
     stop_tokens: frozenset[int]
     token_inputs: dict[str, str]  # The graph's names for input_ids, attention_mask and position_ids.
     logits_output: str
@@ -67,10 +68,11 @@ class Folder:
             path,
             graph=path / LAST_LOGITS_GRAPH_FILE if is_ours else whole_graph,
             whole_graph=whole_graph,
-            layers=decoder.count("num_hidden_layers"),
+            layers=decoder.count("num_hidden_layers", at_most=MAX_LAYERS),
             kv_heads=decoder.count("num_key_value_heads"),
-            head_size=decoder.count("head_size"),
-            context_length=model.count("context_length"),
+            head_size=decoder.count("head_size", at_most=MAX_HEAD_SIZE),
+            context_length=model.count("context_length", at_most=2**31 - 1),
+            vocab_size=model.count("vocab_size"),
             stop_tokens=frozenset(model.token_ids("eos_token_id")),
             token_inputs={role: _name(inputs, role, role) for role in ("input_ids", "attention_mask", "position_ids")},
             logits_output=_name(outputs, "logits", "logits"),
@@ -79,12 +81,19 @@ class Folder:
         )
 
 
+def read_record(path: Path) -> Config:
+    """Of the export in the folder `path`."""
+    record = Config.read(path / RECORD_FILE)
+    if (version := record.count("format_version")) > FORMAT_VERSION:
+        raise ModelError(f"{path} has format version {version}, and this Nibble reads up to {FORMAT_VERSION}")
+    return record
+
+
 def _check_format(path: Path) -> bool:
     """Returns whether the export is Nibble's."""
     if (path / RECORD_FILE).is_file():
-        version = Config.read(path / RECORD_FILE).count("format_version")
-        if version > FORMAT_VERSION:
-            raise ModelError(f"{path} has format version {version}, and this Nibble reads up to {FORMAT_VERSION}")
+        if read_record(path).flag("unfinished"):
+            raise ModelError(f"the last export to {path} was stopped halfway: run it again, with --overwrite")
         return True
     if not (path / GENAI_FILE).is_file():
         advice = "; `nibble export` makes one from a checkpoint" if (path / "config.json").is_file() else ""
@@ -113,4 +122,5 @@ def _window(decoder: Config, layer: int) -> int | None:
         sliding.require(key, False)
     if layer not in (sliding.values.get("layers") or [layer]):
         return None
-    return sliding.count("window_size") + (sliding.count("cache_slack") if sliding.values.get("cache_slack") else 0)
+    slack = sliding.count("cache_slack", at_most=MAX_POSITIONS) if sliding.values.get("cache_slack") else 0
+    return sliding.count("window_size", at_most=MAX_POSITIONS) + slack

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from onnxruntime import InferenceSession, OrtValue
+from onnxruntime import InferenceSession, OrtValue, RunOptions
 
-from .errors import ModelError
-from .folder import Folder
+from .errors import ModelError, PromptError
+from .folder import GENAI_FILE, Folder
 from .memory import LogitsReader, places
 from .state import CarriedState, SharedCache
 
@@ -15,7 +15,7 @@ Logits = NDArray[np.float32]
 
 _FIRST_CAPACITY = 256
 # Attention's scratch memory is the tokens in a run times the context, so a long prompt is fed in pieces.
-_TOKENS_PER_RUN = 512
+TOKENS_PER_RUN = 512
 _INTEGERS = {"tensor(int32)": np.int32, "tensor(int64)": np.int64}
 
 
@@ -26,8 +26,9 @@ class Decoder:
     provider replay a step.
     """
 
-    def __init__(self, session: InferenceSession, folder: Folder) -> None:
+    def __init__(self, session: InferenceSession, folder: Folder, run_options: RunOptions | None = None) -> None:
         self.folder = folder
+        self._run_options = run_options
         self._session = session
         self._declared = {value.name: value for value in session.get_inputs()}
         known = {*folder.token_inputs.values(), *(names.past for names in folder.states)}
@@ -36,9 +37,19 @@ class Decoder:
         outputs = {value.name: value for value in session.get_outputs()}
         if folder.logits_output not in outputs:
             raise ModelError(f"{folder.graph} has no output {folder.logits_output}")
+        self._require_stated_sizes()
         self.places = places(session)
         self._reader = LogitsReader(session, outputs[folder.logits_output], self.places[folder.logits_output])
         self._start()
+
+    def _require_stated_sizes(self) -> None:
+        """Caches are allocated from the folder's settings, so those must be the graph's."""
+        stated = {"num_key_value_heads": (1, self.folder.kv_heads), "head_size": (3, self.folder.head_size)}
+        for names in self.folder.states:
+            shape = self._declared[names.past].shape if names.is_cache and names.past in self._declared else []
+            for key, (axis, size) in stated.items():
+                if len(shape) == 4 and isinstance(shape[axis], int) and shape[axis] != size:
+                    raise ModelError(f"{GENAI_FILE}: {key} is {size}, but the graph's {names.past} has shape {shape}")
 
     def _start(self) -> None:
         self.tokens: list[int] = []
@@ -76,24 +87,38 @@ class Decoder:
         del self.tokens[common:]
         return tokens[self.length :]
 
-    def feed(self, tokens: Sequence[int]) -> Logits:
-        """Appends `tokens` and returns the logits for the token after them."""
-        self._make_room(len(tokens))
-        for start in range(0, len(tokens), _TOKENS_PER_RUN):
-            logits = self._run(tokens[start : start + _TOKENS_PER_RUN], 1)
+    def feed(self, tokens: Sequence[int], progress: Callable[[int], object] | None = None) -> Logits:
+        """Appends `tokens` and returns the logits for the token after them.
+
+        `progress` gets the number of tokens in each piece that has been read. It may raise, to stop there.
+        """
+        self._make_room(tokens)
+        for start in range(0, len(tokens), TOKENS_PER_RUN):
+            piece = tokens[start : start + TOKENS_PER_RUN]
+            logits = self._run(piece, 1)
+            if progress:
+                progress(len(piece))
         return logits.reshape(-1)
 
     def feed_each(self, tokens: Sequence[int]) -> Logits:
         """Appends `tokens` in one run and returns the logits after each. The graph must give them all."""
-        self._make_room(len(tokens))
+        self._make_room(tokens)
         return self._run(tokens, len(tokens))
 
-    def _make_room(self, count: int) -> None:
-        if not count:
-            raise ModelError("the prompt is empty")
-        needed = self.length + count
+    def require_room(self, tokens: Sequence[int]) -> None:
+        """Raises if `tokens` cannot be fed."""
+        if not tokens:
+            raise PromptError("the prompt is empty")
+        # A quantized embedding would answer such a token with zeros.
+        if (largest := max(tokens)) >= self.folder.vocab_size:
+            raise PromptError(f"token {largest} is outside the model's vocabulary of {self.folder.vocab_size}")
+        needed = self.length + len(tokens)
         if needed > self.folder.context_length:
-            raise ModelError(f"{needed} tokens do not fit the model's context of {self.folder.context_length}")
+            raise PromptError(f"{needed} tokens do not fit the model's context of {self.folder.context_length}")
+
+    def _make_room(self, tokens: Sequence[int]) -> None:
+        self.require_room(tokens)
+        needed = self.length + len(tokens)
         if needed > self.capacity:
             capacity = min(max(needed, 2 * self.capacity, _FIRST_CAPACITY), self.folder.context_length)
             for cache in self._caches:
@@ -104,7 +129,7 @@ class Decoder:
         self._bind_tokens(tokens)
         if len(tokens) != self._tokens_per_logits:
             self._bind_logits(len(tokens))
-        self._session.run_with_iobinding(self._binding)
+        self._session.run_with_iobinding(self._binding, self._run_options)
         self._binding.synchronize_outputs()
         outputs = self._binding.get_outputs_as_ortvaluevector()  # `get_outputs` would wrap every cache too.
         for index, state in enumerate(self._carried, 1):

@@ -1,6 +1,6 @@
 """An ONNX graph under construction, whose weights go straight to disk."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from .external import PRODUCER, seal
 from .folder import WEIGHTS_FILE
 
 # What onnxruntime-genai's builder writes. The onnx package's defaults can be newer than ONNX Runtime accepts.
@@ -29,11 +30,11 @@ class Graph:
         return name
 
     def weight(self, name: str, array: NDArray[Any]) -> str:
-        return self._append(name, array.shape, [array])
+        return self.weight_in_parts(name, array.shape, [array])
 
     def stack(self, name: str, arrays: Sequence[NDArray[Any]]) -> str:
         """The weight that `np.stack(arrays)` would be, without a second copy in memory."""
-        return self._append(name, (len(arrays), *arrays[0].shape), arrays)
+        return self.weight_in_parts(name, (len(arrays), *arrays[0].shape), arrays)
 
     def repeat(self, name: str, weight: str) -> str:
         """Another weight, which the bytes of `weight` serve in the file."""
@@ -42,13 +43,13 @@ class Graph:
         tensor.name = name
         return name
 
-    def _append(self, name: str, shape: Sequence[int], parts: Sequence[NDArray[Any]]) -> str:
+    def weight_in_parts(self, name: str, shape: Sequence[int], parts: Iterable[NDArray[Any]]) -> str:
         """Writes to the weights file, from a page boundary so that it can be mapped."""
         self._file.write(bytes(-self._file.tell() % _PAGE))
         offset = self._file.tell()
         for part in parts:
             self._file.write(np.ascontiguousarray(part).view(np.uint8).data)
-        tensor = TensorProto(name=name, dims=shape, data_type=helper.np_dtype_to_tensor_dtype(parts[0].dtype))
+        tensor = TensorProto(name=name, dims=shape, data_type=helper.np_dtype_to_tensor_dtype(part.dtype))
         tensor.data_location = TensorProto.EXTERNAL
         for key, value in {"location": WEIGHTS_FILE, "offset": offset, "length": self._file.tell() - offset}.items():
             tensor.external_data.add(key=key, value=str(value))
@@ -79,8 +80,10 @@ class Graph:
         other.nodes, other.inputs, other.outputs = self.nodes.copy(), self.inputs.copy(), self.outputs.copy()
         return other
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, weights_checksum: str | None = None) -> None:
         graph = helper.make_graph(self.nodes, "main_graph", self.inputs, self.outputs, [*self._initializers.values()])
         opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="nibble")
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name=PRODUCER)
+        if weights_checksum:
+            seal(model, weights_checksum)
         path.write_bytes(model.SerializeToString())

@@ -1,29 +1,45 @@
 """Finds a model given as a folder or as a Hugging Face name, downloading and exporting it once."""
 
+import glob
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from .chat import TOKENIZER_FILES
 from .config import Config
 from .errors import ModelError
-from .export import export, is_current, supported_type
-from .folder import FORMAT_VERSION
+from .export import export, is_current
+from .families import family_of
+from .folder import FORMAT_VERSION, RECORD_FILE
+from .packed import QUANTIZER_FILES, read_packing
 from .quantize import BITS
+from .shards import find_shards
+from .special_ids import GENERATION_FILE
+from .tokenizer import TOKENIZER_FILES
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
+class DownloadError(ModelError):
+    """The hub cannot be reached, or does not have the model."""
+
+
 def find_checkpoint(model: str) -> Path:
+    """From the hub, only what an export reads: no code and no pickles."""
     if Path(model).is_dir():
         return Path(model)
-    # The config comes first, so that an unsupported model is refused before gigabytes are fetched.
-    supported_type(Config.read(_download(model, ["config.json"]) / "config.json"))
-    # No code and no pickles.
-    return _download(model, ["*config.json", "model*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES])
+    download = _Download(_hub_name(model))
+    # The settings come first, so that an unsupported model is refused before gigabytes are fetched.
+    config = Config.read(download.fetch(["config.json", *QUANTIZER_FILES]) / "config.json")
+    family_of(config).settings(config)
+    read_packing(config)
+    print(f"Downloading {model}", file=sys.stderr)
+    download.fetch([GENERATION_FILE, *TOKENIZER_FILES])
+    find_shards(config, lambda names: download.fetch(map(glob.escape, names)))
+    return download.folder
 
 
 def find_export(model: str) -> Path:
@@ -32,11 +48,19 @@ def find_export(model: str) -> Path:
         return Path(model)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nibble"
     folder = cache / "models" / _hub_name(model).replace("/", "--") / f"int{BITS}-v{FORMAT_VERSION}"
-    if not is_current(folder):
-        if folder.exists():
-            print(f"{folder} is not what this version of Nibble exports, and will be replaced", file=sys.stderr)
-        print(f"Downloading {model} and exporting it to {folder}", file=sys.stderr)
-        export(find_checkpoint(model), folder, overwrite=True)
+    if is_current(folder):
+        return folder
+    try:
+        checkpoint = find_checkpoint(model)
+    except DownloadError as error:
+        if not (folder / RECORD_FILE).is_file():
+            raise
+        print(f"Using the earlier export in {folder}, which cannot be made again: {error.__cause__}", file=sys.stderr)
+        return folder
+    if folder.exists():
+        print(f"{folder} is not what this version of Nibble exports, and will be replaced", file=sys.stderr)
+    print(f"Exporting it to {folder}", file=sys.stderr)
+    export(checkpoint, folder, overwrite=True)
     return folder
 
 
@@ -46,9 +70,17 @@ def _hub_name(model: str) -> str:
     return model
 
 
-def _download(model: str, patterns: list[str]) -> Path:
-    name = _hub_name(model)
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # The client lets through the errors of several HTTP libraries.
-        raise ModelError(f"{name} is not a folder, and downloading it from Hugging Face failed: {error}") from error
+class _Download:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._patterns: list[str] = []
+
+    def fetch(self, patterns: Iterable[str]) -> Path:
+        """Asks for the earlier files too, so that the folder has them all even if the model has just changed."""
+        self._patterns += patterns
+        try:
+            self.folder = Path(snapshot_download(self._name, allow_patterns=self._patterns))
+        except Exception as error:  # The client lets through the errors of several HTTP libraries.
+            cause = f"{self._name} is not a folder, and downloading it from Hugging Face failed: {error}"
+            raise DownloadError(cause) from error
+        return self.folder

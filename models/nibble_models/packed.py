@@ -1,20 +1,13 @@
-"""Reads the matrices of GPTQ, AWQ and AutoRound checkpoints, keeping their codes, scales and zero points."""
+"""How a GPTQ, AWQ or AutoRound checkpoint packs its matrices, by its quantizer's settings."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .checkpoint import Checkpoint
 from .config import Config
 from .errors import ModelError
-from .quantized import Bytes, Quantized, pack, unpack
 
-_MIN_BLOCK_SIZE, _MAX_BLOCK_SIZE = 16, 128
-_AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in its word each of eight channels is.
+# Where AutoGPTQ and AutoAWQ keep the settings, for a config.json that lacks them.
+QUANTIZER_FILES = ("quantize_config.json", "quant_config.json")
 
 
 class Layout(Enum):
@@ -23,8 +16,9 @@ class Layout(Enum):
     AWQ = auto()  # Codes packed along the outputs.
 
 
-_GPTQ_FORMATS = {"gptq": Layout.GPTQ_V1, "gptq_v2": Layout.GPTQ_V2}
+_GPTQ_FORMATS = {"gptq": Layout.GPTQ_V1, "gptq_v2": Layout.GPTQ_V2, "gptq_p": Layout.GPTQ_V2}
 _AUTO_ROUND_FORMATS = {
+    "auto": Layout.GPTQ_V1,
     "auto_round:auto_gptq": Layout.GPTQ_V1,
     "auto_round:gptq": Layout.GPTQ_V1,
     "auto_round": Layout.GPTQ_V2,
@@ -32,126 +26,102 @@ _AUTO_ROUND_FORMATS = {
     "auto_round:auto_awq": Layout.AWQ,
     "auto_round:awq": Layout.AWQ,
 }
+# Each makes the model compute something more than its matrices.
+_ADDITIONS = {
+    "rotation": "rotations",
+    "rotation_config": "rotations",
+    "hadamard_config": "rotations",
+    "activation": "quantized activations",
+    "adapter": "adapters",
+}
 
 
 @dataclass(frozen=True)
 class Packing:
     layout: Layout
     group_size: int | None  # None for one group to a row.
+    own_group_sizes: dict[str, int | None]  # Of modules that differ, by name or by pattern.
     symmetric: bool
     act_order: bool
-    zeros_borrow: bool  # GPTQModel takes the ones off a whole word of zero points in one subtraction.
+    by_gptqmodel: bool
+    planar_bits: tuple[int, ...]  # The widths whose codes are split into planes of 4, 2 and 1 bits.
 
 
 def read_packing(config: Config) -> Packing | None:
     """None for a checkpoint of floats or MXFP4."""
-    separate = config.path.with_name("quantize_config.json")
-    if config.has("quantization_config"):
-        settings = config.section("quantization_config")
-    elif separate.exists():  # AutoGPTQ's own place for them.
-        settings = Config.read(separate).with_defaults(quant_method="gptq")
-    else:
+    settings = _find_settings(config)
+    if settings is None:
         return None
     method = settings.choice("quant_method", ("gptq", "awq", "auto-round", "intel/auto-round", "mxfp4"))
     if method == "mxfp4":
         return None
-    writer = str(settings.values.get("meta")).lower()
+    overrides = _overrides(settings)
+    for each in (settings, *overrides.values()):
+        _require_weights_only(each)
+    name, layout = _format(method, settings)
+    by_gptqmodel = "gptqmodel" in str(settings.values.get("meta")).lower()
+    settings = settings.with_defaults(group_size=128, sym=method != "awq")
     return Packing(
-        _layout(method, settings),
-        group_size=None if settings.values.get("group_size") == -1 else settings.count("group_size"),
-        symmetric=settings.flag("sym"),
+        layout,
+        group_size=_group_size(settings),
+        own_group_sizes={module: _group_size(each) for module, each in overrides.items() if each.has("group_size")},
+        symmetric=settings.flag("sym") and all(each.values.get("sym", True) for each in overrides.values()),
         act_order=settings.flag("desc_act") and not settings.flag("static_groups"),
-        zeros_borrow="gptqmodel" in writer,
+        by_gptqmodel=by_gptqmodel,
+        planar_bits=(3, 5, 6, 7) if name == "gptq_p" else (5, 6, 7) if by_gptqmodel else (),
     )
 
 
-def _layout(method: str, settings: Config) -> Layout:
-    for key in ("rotation", "rotation_config", "hadamard_config"):  # These transform the activations too.
-        settings.require(key, None)
+def _find_settings(config: Config) -> Config | None:
+    if config.has("quantization_config"):
+        settings = config.section("quantization_config")
+        return settings.with_defaults(quant_method=settings.values.get("method"))
+    for path in map(config.path.with_name, QUANTIZER_FILES):
+        if path.exists():
+            settings = Config.read(path)
+            method = settings.values.get("method") or ("awq" if settings.has("w_bit") else "gptq")
+            return settings.with_defaults(quant_method=method, group_size=settings.values.get("q_group_size", -1))
+    return None
+
+
+def _overrides(settings: Config) -> dict[str, Config]:
+    """AutoRound's and GPTQModel's settings for single modules."""
+    tables = [settings.section(key) for key in ("extra_config", "dynamic") if settings.values.get(key)]
+    return {
+        module: replace(table, values=values)
+        for table in tables
+        for module, values in table.values.items()
+        if isinstance(values, dict)
+    }
+
+
+def _require_weights_only(settings: Config) -> None:
+    for key, kind in _ADDITIONS.items():
+        if settings.values.get(key):
+            raise ModelError(f"{settings.path}: {kind} ({key}) are not supported")
     if settings.has("act_bits") and settings.count("act_bits") < 16:
         raise ModelError(f"{settings.path}: quantized activations (act_bits) are not supported")
+    if settings.values.get("bits") not in (16, 32):  # Such a module was left as floats.
+        settings.require("data_type", "int")
+
+
+def _format(method: str, settings: Config) -> tuple[str, Layout]:
+    def first_of(keys: tuple[str, ...], default: str, formats: dict[str, Layout]) -> tuple[str, Layout]:
+        key = next(filter(settings.has, keys), None)
+        name = default if key is None else settings.choice(key, formats)
+        return name, formats[name]
+
     if method == "awq":
-        settings.with_defaults(version="gemm").choice("version", ("gemm",))
-        return Layout.AWQ
+        if settings.values.get("backend") == "llm-awq":
+            raise ModelError(f"{settings.path}: backend llm-awq packs for its own kernels, and is not supported")
+        return first_of(("version", "checkpoint_format", "format"), "gemm", {"gemm": Layout.AWQ})
     if method == "gptq":
         settings.require("is_marlin_format", False)
-        key = "checkpoint_format" if settings.has("checkpoint_format") else "format"
-        return _GPTQ_FORMATS[settings.with_defaults(format="gptq").choice(key, _GPTQ_FORMATS)]
-    settings.require("data_type", "int")
-    key = "backend" if settings.has("backend") and not settings.has("packing_format") else "packing_format"
-    return _AUTO_ROUND_FORMATS[settings.choice(key, _AUTO_ROUND_FORMATS)]
+        return first_of(("checkpoint_format", "format"), "gptq", _GPTQ_FORMATS)
+    # Early releases of AutoRound gave the format as the backend. Now that names a kernel.
+    is_early = str(settings.values.get("backend")).startswith("auto_round")
+    return first_of(("packing_format", "backend") if is_early else ("packing_format",), "auto", _AUTO_ROUND_FORMATS)
 
 
-def read_packed(checkpoint: Checkpoint, packing: Packing, module: str, n: int, k: int) -> Quantized:
-    """The width and the group size come from the shapes, since a config can override them module by module."""
-    bits = _bits(checkpoint, f"{module}.qweight", packing.layout, n, k)
-    group_size = _group_size(checkpoint, f"{module}.scales", packing, k)
-    _require_groups_in_order(checkpoint, f"{module}.g_idx", packing, group_size, k)
-    groups, words = -(-k // group_size), -(-n * bits // 32)
-    scales = checkpoint.take(f"{module}.scales", groups, n)
-    stored_zeros = checkpoint.take_integers(f"{module}.qzeros", "I32", groups, words)
-    if packing.layout is Layout.AWQ:
-        codes = _awq_codes(checkpoint.take_integers(f"{module}.qweight", "I32", k, words)).T
-        zeros = _awq_codes(stored_zeros)
-    else:
-        codes = _codes(checkpoint.take_integers(f"{module}.qweight", "I32", k * bits // 32, n).T, bits)
-        zeros = _gptq_zeros(stored_zeros, bits, packing, f"{module}.qzeros")[:, :n]
-
-    # The operators take powers of two that divide a row. Any other group becomes several blocks with one scale.
-    block_size = math.gcd(group_size, k, _MAX_BLOCK_SIZE)
-    if block_size < _MIN_BLOCK_SIZE:
-        raise ModelError(f"tensor {module}.scales has groups of {group_size}, not a multiple of {_MIN_BLOCK_SIZE}")
-    group_of_block = np.arange(0, k, block_size) // group_size
-    width = 4 if bits <= 4 else 8
-    shift = np.uint8((1 << (width - 1)) - (1 << (bits - 1)))  # Keeps symmetric codes symmetric at the wider width.
-    offsets = {int(zeros.min()) - (1 << (bits - 1)), int(zeros.max()) - (1 << (bits - 1))}
-    if packing.symmetric and offsets in ({-1}, {1}):
-        raise ModelError(f"tensor {module}.qzeros is off by one for sym=true: the config confuses gptq and gptq_v2")
-    zero_points = None if offsets == {0} else zeros[group_of_block].T + shift
-    return Quantized(width, pack(codes + shift, width), scales[group_of_block].T, zero_points)
-
-
-def _bits(checkpoint: Checkpoint, name: str, layout: Layout, n: int, k: int) -> int:
-    bits, rest = divmod(32 * math.prod(checkpoint.shape(name)), n * k)
-    if rest or bits not in ((4,) if layout is Layout.AWQ else range(2, 9)):
-        widths = "4" if layout is Layout.AWQ else "2 to 8"
-        raise ModelError(f"tensor {name} has shape {checkpoint.shape(name)}: not {n} by {k} codes of {widths} bits")
-    return bits
-
-
-def _group_size(checkpoint: Checkpoint, name: str, packing: Packing, k: int) -> int:
-    """The config's if the scales fit it, else the whole row or the one power of two that they fit."""
-    expected = packing.group_size or k
-    candidates = (expected, k, *(1 << power for power in range(k.bit_length())))
-    return next((size for size in candidates if [-(-k // size)] == checkpoint.shape(name)[:1]), expected)
-
-
-def _require_groups_in_order(checkpoint: Checkpoint, name: str, packing: Packing, group_size: int, k: int) -> None:
-    if name not in checkpoint and not packing.act_order:
-        return
-    # Each expert has an order of its own, and QMoE gives all experts the same input.
-    if not np.array_equal(checkpoint.take_integers(name, "I32", k), np.arange(k) // group_size):
-        raise ModelError(
-            f"tensor {name} reorders the groups (act-order, desc_act), which QMoE cannot express: "
-            "use a checkpoint made with desc_act=false or static_groups=true"
-        )
-
-
-def _codes(words: NDArray[Any], bits: int) -> Bytes:
-    return unpack(np.ascontiguousarray(words).view(np.uint8), bits)
-
-
-def _awq_codes(words: NDArray[Any]) -> Bytes:
-    return _codes(words, 4).reshape(len(words), -1, 8)[..., _AWQ_POSITIONS].reshape(len(words), -1)
-
-
-def _gptq_zeros(words: NDArray[Any], bits: int, packing: Packing, name: str) -> Bytes:
-    zeros = _codes(words, bits)
-    if packing.layout is Layout.GPTQ_V2:
-        return zeros
-    if zeros.max() < (1 << bits) - 1:
-        return zeros + np.uint8(1)
-    # A zero point of 0 was stored as -1. What that did to the others in its word depends on who wrote it.
-    if packing.zeros_borrow and 32 % bits == 0:
-        return _codes(words.view(np.uint32) + np.uint32(0xFFFFFFFF // ((1 << bits) - 1)), bits)
-    raise ModelError(f"tensor {name} holds a zero point that the GPTQ v1 format cannot store: use a gptq_v2 checkpoint")
+def _group_size(settings: Config) -> int | None:
+    return None if settings.values.get("group_size") == -1 else settings.count("group_size")

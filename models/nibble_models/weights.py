@@ -9,7 +9,8 @@ from .architecture import Attention, Experts, Linear, Mixture, Settings
 from .checkpoint import Checkpoint
 from .errors import ModelError
 from .mxfp4 import read_mxfp4
-from .packed import Packing, read_packed
+from .packed import Packing
+from .packed_matrix import read_packed
 from .quantize import quantize
 from .quantized import Floats, Quantized, joined
 
@@ -35,19 +36,41 @@ class Weights:
         self._checkpoint = checkpoint
         self._packing = packing
         self._bits = bits
-        self._tied = settings.tied_embedding and f"{_HEAD}.qweight" not in checkpoint
+        self._require_sizes()
+        self._shared_table = self._find_shared_table()
+
+    def _require_sizes(self) -> None:
+        """From the headers alone, those that nothing else would check before a long wait or a large allocation."""
+        s, checkpoint = self.settings, self._checkpoint
+        gains = [f"model.layers.{index}.input_layernorm.weight" for index in (s.layers - 1, s.layers)]
+        if gains[0] not in checkpoint:
+            raise ModelError(f"num_hidden_layers is {s.layers} in config.json, but tensor {gains[0]} is missing")
+        if gains[1] in checkpoint:
+            raise ModelError(f"num_hidden_layers is {s.layers} in config.json, so the export would drop {gains[1]}")
+        for table in (_EMBEDDING, f"{_HEAD}.weight"):
+            if table in checkpoint:
+                checkpoint.require_shape(table, s.vocab_size, s.hidden_size)
+        queries = "model.layers.0.self_attn.q_proj"
+        if f"{queries}.scales" in checkpoint:
+            checkpoint.require_shape(f"{queries}.scales", *checkpoint.shape(f"{queries}.scales")[:1], s.qkv_sizes[0])
+        else:
+            checkpoint.require_shape(f"{queries}.weight", s.qkv_sizes[0], s.hidden_size)
+
+    def _find_shared_table(self) -> str | None:
+        """The tensor that is both the embedding and the head. As in transformers, two that differ are not tied."""
+        if not self.settings.tied_embedding or f"{_HEAD}.qweight" in self._checkpoint:
+            return None
+        names = [name for name in (_EMBEDDING, f"{_HEAD}.weight") if name in self._checkpoint] or [_EMBEDDING]
+        return names[0] if len(names) == 1 or np.array_equal(self._table(names[0]), self._table(names[1])) else None
 
     def head(self) -> Quantized:
-        if not self._tied:
+        if self._shared_table is None:
             return self._matrix(_HEAD, self.settings.vocab_size, self.settings.hidden_size, gain=self.final_norm())
-        table, copy = self._table(_EMBEDDING), f"{_HEAD}.weight"
-        if copy in self._checkpoint and not np.array_equal(self._table(copy), table):
-            raise ModelError(f"tensor {copy} differs from {_EMBEDDING}, though config.json ties them")
-        return quantize(table, self._bits, self.final_norm())
+        return quantize(self._table(self._shared_table), self._bits, self.final_norm())
 
     def embedding(self) -> NDArray[Any] | None:
         """In the checkpoint's float type. None where the head's matrix is the embedding too."""
-        return None if self._tied else self._table(_EMBEDDING)
+        return None if self._shared_table else self._table(_EMBEDDING)
 
     def final_norm(self) -> Floats:
         return self._checkpoint.take("model.norm.weight", self.settings.hidden_size)

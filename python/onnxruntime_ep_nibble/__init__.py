@@ -12,11 +12,18 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ._messages import cause_of
+
 if TYPE_CHECKING:
-    from onnxruntime import InferenceSession, OrtEpDevice
+    from onnxruntime import InferenceSession, OrtEpDevice, SessionOptions
 
 __all__ = ["get_ep_names", "get_library_path", "session"]
 
+# ONNX Runtime's wheels report usage unless this is set before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+_RECORD_KEY = "session.record_ep_graph_assignment_info"
+_CHOICE_KEY = "nibble_session.providers"
 _LIBRARY = "libonnxruntime_ep_nibble.so"
 # Fastest first: "auto" takes the first that has a device.
 _PROVIDERS = {
@@ -27,7 +34,7 @@ _PROVIDERS = {
 _NEEDS = {
     "cuda": "; CUDA needs an NVIDIA driver and a build with NIBBLE_BACKENDS=cuda",
     "xpu": "; an Intel GPU needs Intel's compute runtime (libze-intel-gpu1), the SYCL runtime (pip install "
-    "'onnxruntime-ep-nibble[xpu]') and a build with NIBBLE_BACKENDS=xpu; `nibble devices` says which is missing",
+    "intel-sycl-rt==2025.3.2) and a build with NIBBLE_BACKENDS=xpu; `nibble devices` says which is missing",
 }
 _registration = threading.Lock()
 
@@ -38,10 +45,8 @@ def get_library_path() -> str:
         if not os.path.isfile(chosen):
             raise FileNotFoundError(f"NIBBLE_LIBRARY is {chosen}, which is not a file")
         return os.path.abspath(chosen)
-    package = Path(__file__).resolve().parent
-    folders = [package]
-    checkout = package.parent.parent
-    if (checkout / "Cargo.toml").is_file():
+    folders = [Path(__file__).resolve().parent]
+    if checkout := _checkout():
         folders.append(checkout / os.environ.get("CARGO_TARGET_DIR", "target") / "release")
     for folder in folders:
         if (folder / _LIBRARY).is_file():
@@ -49,29 +54,86 @@ def get_library_path() -> str:
     raise FileNotFoundError(f"{_LIBRARY} is not in {folders[-1]}: run `make build`, or set NIBBLE_LIBRARY to its path")
 
 
+def _checkout() -> Path | None:
+    """The source tree that this package is in, unless it is installed."""
+    root = Path(__file__).resolve().parents[2]
+    return root if (root / "Cargo.toml").is_file() else None
+
+
 def get_ep_names() -> list[str]:
     """The names of the plugin's execution providers, whether or not this machine has a device for each."""
     return list(_PROVIDERS.values())
 
 
-def session(model: str | bytes | os.PathLike[str], device: str = "auto", **options: str | int) -> InferenceSession:
+def session(
+    model: str | bytes | os.PathLike[str],
+    device: str = "auto",
+    sess_options: SessionOptions | None = None,
+    **options: str | int,
+) -> InferenceSession:
     """Opens `model`, a path or a serialized model, on one of the plugin's providers.
 
     `device` is "auto" (a GPU if there is one), "cpu", "cuda", "xpu" (an Intel GPU), "cuda:N" or "xpu:N". `options` are
     provider options, such as `accuracy_level=4`. Nodes that the plugin does not take run on ONNX Runtime's CPU
     provider; the session's `get_provider_graph_assignment_info()` says which.
-    """
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnxruntime as ort
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("Nibble needs ONNX Runtime: pip install onnxruntime", name=error.name) from error
 
-    settings = ort.SessionOptions()
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    settings.add_provider_for_devices([_choose(device)[1]], {key: str(value) for key, value in options.items()})
-    # With its fallback on, ONNX Runtime answers our errors by running the model without us.
-    return ort.InferenceSession(model, settings, enable_fallback=False)
+    `sess_options` gets the providers, and a thread count if it has none. So it can be used again only with the same
+    `device` and `options`.
+    """
+    return _open(model, device, {key: str(value) for key, value in options.items()}, sess_options)
+
+
+def _open(
+    model: str | bytes | os.PathLike[str], device: str, options: dict[str, str], settings: SessionOptions | None
+) -> InferenceSession:
+    name, chosen = _choose(device)
+    import onnxruntime as ort
+
+    settings = settings or ort.SessionOptions()
+    choice = repr((name, sorted(options.items())))
+    if not settings.has_providers():
+        _add_providers(settings, chosen, options)
+        settings.add_session_config_entry(_CHOICE_KEY, choice)
+    elif _entry(settings, _CHOICE_KEY) != choice:
+        raise ValueError("sess_options already has providers, for another device or other options: pass a new one")
+    # Left to itself, ONNX Runtime takes every core of the machine, and pins threads to cores that the process lacks.
+    settings.intra_op_num_threads = settings.intra_op_num_threads or _count_threads(chosen)
+    try:
+        # With its fallback on, ONNX Runtime answers our errors by running the model without us.
+        return ort.InferenceSession(model, settings, enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
+        if type(error).__module__.startswith("onnxruntime"):
+            error.args = (cause_of(error),)
+        raise
+
+
+def _add_providers(settings: SessionOptions, chosen: OrtEpDevice, options: dict[str, str]) -> None:
+    import onnxruntime as ort
+
+    if _entry(settings, _RECORD_KEY) is None:
+        settings.add_session_config_entry(_RECORD_KEY, "1")
+    settings.add_provider_for_devices([chosen], options)
+    # ONNX Runtime warns of every model that has nodes on its CPU provider, unless that provider was asked for.
+    if _entry(settings, "session.disable_cpu_ep_fallback") != "1":
+        fallback = next(entry for entry in ort.get_ep_devices() if entry.ep_name == "CPUExecutionProvider")
+        settings.add_provider_for_devices([fallback], {})
+
+
+def _entry(settings: SessionOptions, key: str) -> str | None:
+    try:
+        return str(settings.get_session_config_entry(key))
+    except RuntimeError:
+        return None
+
+
+def _count_threads(chosen: OrtEpDevice) -> int:
+    """One for each core that the process may use, within its CPU quota, which the plugin has read."""
+
+    def core_of(processor: int) -> str:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{processor}/topology/thread_siblings_list")
+        return siblings.read_text() if siblings.exists() else str(processor)
+
+    return min(len(set(map(core_of, os.sched_getaffinity(0)))), int(chosen.ep_metadata["host_threads"]))
 
 
 def _choose(device: str) -> tuple[str, OrtEpDevice]:
@@ -88,8 +150,13 @@ def _choose(device: str) -> tuple[str, OrtEpDevice]:
 
 def _devices() -> dict[str, OrtEpDevice]:
     """The plugin's devices by names such as "cuda:0", fastest first. Registers the plugin unless someone has."""
-    import onnxruntime as ort
+    try:
+        import onnxruntime as ort
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("Nibble needs ONNX Runtime: pip install onnxruntime", name=error.name) from error
 
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # Which ONNX Runtime has missed, if it was imported first.
+        ort.disable_telemetry_events()
     if not hasattr(ort, "register_execution_provider_library"):
         raise RuntimeError(f"Nibble needs ONNX Runtime 1.24 or newer, and this is {ort.__version__}")
     with _registration:

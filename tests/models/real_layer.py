@@ -16,7 +16,6 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import onnxruntime_ep_nibble
-from nibble_models.files import new_folder
 from nibble_models.folder import GRAPH_FILE
 from nibble_models.placement import describe_nodes
 from onnxruntime_ep_nibble.harness.reference import Node, evaluate, tolerance, worst_row_error
@@ -41,10 +40,10 @@ def capture(export, tokens, layer, destination):
     output = helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None)
     weights = [tensor for tensor in model.graph.initializer if tensor.name in node.input]
     graph = helper.make_graph([node], "layer", inputs, [output], weights)
-    with new_folder(destination) as folder:
-        single = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-        onnx.save(single, folder / GRAPH_FILE)
-        np.savez(folder / ACTIVATIONS_FILE, **activations)
+    destination.mkdir(parents=True)
+    single = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+    onnx.save(single, destination / GRAPH_FILE)
+    np.savez(destination / ACTIVATIONS_FILE, **activations)
 
 
 def check(folder, device):

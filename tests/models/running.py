@@ -36,6 +36,7 @@ def python(*arguments, **environment):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": search, **environment},
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )

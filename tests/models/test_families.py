@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FIL
 from nibble_models.generate import Decoder
 from onnxruntime_ep_nibble.cli import main
 from onnxruntime_ep_nibble.harness.reference import worst_row_error
+from onnxruntime_ep_nibble.harness.runtime import VERBOSE, captured_log
 
 from . import families, tiny
 from .running import all_logits, plain_session, python
@@ -56,7 +58,12 @@ def test_int8_matches_transformers(tmp_path, case):
 )
 def test_the_plugin_matches_transformers(tmp_path, case, native, target):
     folder = export_case(tmp_path, case, native_mxfp4=native)
-    error = error_of(folder, case, lambda model: target.session(model, fallback=True))
+    with captured_log() as log:
+        session = target.session(folder / GRAPH_FILE, fallback=True, log_level=VERBOSE)
+    ours = Counter(re.findall(r"(QMoE|MatMulNBits) node .*: loaded ", log.text))
+    assert ours == {"QMoE": tiny.LAYERS, "MatMulNBits": 2 * tiny.LAYERS + 1}, f"our kernels have {ours}"
+    with captured_log():
+        error = error_of(folder, case, lambda _: session)
     limit = 1e-2 if target.on_gpu else tiny.TOLERANCE  # A GPU multiplies f32 with a 10-bit mantissa.
     assert error < limit, f"row error {error:.1e}"
 
@@ -150,7 +157,7 @@ def test_every_tensor_is_needed(tmp_path, case):
         ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
         ("qwen3_moe_options", {"attention_bias": False}, "would drop .*k_proj.bias"),
         ("gpt_oss", {"layer_types": ["full_attention"]}, "layer_types must give"),
-        ("gpt_oss", {"rope_scaling": None}, "rope_parameters must be an object"),
+        ("gpt_oss", {"sliding_window": None}, "sliding_window must be"),
     ],
 )
 def test_an_unsupported_setting_is_named(tmp_path, case, changes, cause):

@@ -12,7 +12,8 @@ from nibble_models.config import Config
 from nibble_models.errors import ModelError
 from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE
-from nibble_models.packed import read_packed, read_packing
+from nibble_models.packed import read_packing
+from nibble_models.packed_matrix import read_packed
 from onnxruntime_ep_nibble.harness.reference import worst_row_error
 
 from . import families, tiny
@@ -30,6 +31,12 @@ FORMATS = {
     "gptq_v2": ("v2", GPTQ | {"checkpoint_format": "gptq_v2"}),
     "awq": ("awq", AWQ),
     "auto_round": ("v2", AUTO_ROUND | {"packing_format": "auto_round"}),
+    "gptq_p": ("v2", GPTQ | {"quant_method": None, "method": "gptq", "format": "gptq_p", "group_size": None}),
+    "auto_round_default": (
+        "v1",
+        AUTO_ROUND | {"backend": "auto", "extra_config": {"x": {"bits": 16, "data_type": "fp"}}},
+    ),
+    "auto_round_early": ("v2", AUTO_ROUND | {"backend": "auto_round:gptqmodel"}),
     "auto_round_gptq": ("v1", AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}),
     "auto_round_awq": ("awq", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
 }
@@ -126,7 +133,7 @@ def test_a_matrix_that_autoround_packed_reads_as_autoround_reads_it(tmp_path, mo
     folder = tiny.write_checkpoint(tmp_path / "checkpoint", tensors, quantization_config=settings)
     expected, packing = tensors[f"{module}.dequantized"], read_packing(Config.read(folder / "config.json"))
     with ExitStack() as files:
-        matrix = read_packed(Checkpoint(folder, files), packing, module, *expected.shape)
+        matrix = read_packed(Checkpoint([folder / "model.safetensors"], files), packing, module, *expected.shape)
     assert np.array_equal(matrix.dequantize(), expected)
 
 
@@ -182,6 +189,61 @@ def test_a_v1_zero_point_of_zero_is_read_only_from_a_known_writer(tmp_path):
         export_packed(tmp_path / "unknown", weights, GPTQ)
 
 
+GPTQMODEL = GPTQ | {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}
+PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}
+
+
+def bit_stream(codes, planes, word):
+    """For each 32 codes, a stream of the lowest `planes[0]` bits of each, then one of the next bits, and so on."""
+    bits = np.unpackbits(codes.astype(np.uint8).reshape(len(codes), -1, 32, 1), axis=-1, bitorder="little")
+    parts = np.split(bits, np.cumsum(planes), axis=-1)[:-1]
+    stream = np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=-1).reshape(len(codes), -1)
+    return np.ascontiguousarray(np.packbits(stream, axis=-1, bitorder="little")).view(word)
+
+
+def read_module(root, settings, parts, k):
+    tensors = {f"m.{name}": np.ascontiguousarray(x) for name, x in parts.items()}
+    folder = tiny.write_checkpoint(root / "checkpoint", tensors, quantization_config=settings)
+    with ExitStack() as files:
+        checkpoint, packing = (
+            Checkpoint([folder / "model.safetensors"], files),
+            read_packing(Config.read(folder / "config.json")),
+        )
+        return read_packed(checkpoint, packing, "m", 64, k).dequantize()
+
+
+@pytest.mark.parametrize("form", ["gptq", "gptq_v2", "gptq_p"])
+@pytest.mark.parametrize(("bits", "word"), [*((bits, "i4") for bits in range(2, 9)), (4, "i1"), (4, "i2"), (8, "i8")])
+def test_every_width_and_word_that_gptqmodel_writes(tmp_path, form, bits, word):
+    random = np.random.default_rng(bits)
+    codes, zeros = random.integers(0, 2**bits, (64, 128)), random.integers(0, 2**bits, (64, 2))
+    zeros[:3], scales = 0, random.normal(size=(64, 2)).astype(np.float16)
+    planes = PLANES[bits] if bits in (5, 6, 7) or (bits, form) == (3, "gptq_p") else (bits,)
+    stored = bit_stream(zeros.T, planes, word)
+    if form == "gptq" and 8 % bits:
+        stored = bit_stream((zeros.T - 1) % 2**bits, planes, word)
+    elif form == "gptq":
+        stored = stored - bit_stream(np.ones_like(zeros.T), planes, word)
+    parts = {"qweight": bit_stream(codes, planes, word).T, "qzeros": stored, "scales": scales.T}
+    found = read_module(tmp_path, GPTQMODEL | {"format": form, "bits": bits}, parts, 128)
+    assert np.array_equal(found, families.dequantized(codes, zeros, scales, GROUP))
+
+
+def test_a_module_s_own_group_size_is_never_guessed(tmp_path):
+    """Two groups in a row of 192 may be of 96 or of 128."""
+    random = np.random.default_rng(0)
+    whole = random.integers(0, 16, (64, 192)), random.integers(1, 16, (64, 2)), np.float16(random.normal(size=(64, 2)))
+    parts = {name[2:]: x for name, x in packed("m", "v1", *whole, group_size=96).items()}
+    by_pattern = GPTQ | {"group_size": 128, "dynamic": {"+:m.*": {"group_size": 96}}}
+    expected = families.dequantized(*whole, 96)
+    assert np.array_equal(read_module(tmp_path / "g_idx", by_pattern, parts, 192), expected)
+    del parts["g_idx"]
+    by_name = AUTO_ROUND | {"group_size": 128, "extra_config": {"m": {"group_size": 96}}}
+    assert np.array_equal(read_module(tmp_path / "name", by_name, parts, 192), expected)
+    with pytest.raises(ModelError, match="fits groups of 128 and of 96"):
+        read_module(tmp_path, by_pattern, parts, 192)
+
+
 @pytest.mark.parametrize(
     ("part", "change", "cause"),
     [
@@ -205,7 +267,14 @@ def test_a_bad_packed_tensor_is_named(tmp_path, part, change, cause):
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format must be .* 'marlin'"),
         (AWQ | {"version": "gemv"}, "version must be gemm"),
         (AWQ | {"desc_act": True}, "g_idx is missing"),
-        (AUTO_ROUND, "packing_format must be"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format must be"),
+        (AWQ | {"version": None, "format": "gemv"}, "format must be gemm"),
+        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"act_bits": 8}}}, "act_bits"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"data_type": "nv_fp", "bits": 4}}}, "data_type"),
+        (GPTQ | {"activation": "w4afp8"}, "quantized activations"),
+        (GPTQ | {"dynamic": {"+:.*up_proj": {"adapter": {"rank": 8}}}}, "adapters"),
+        (GPTQ | {"rotation": "hadamard"}, "rotations"),
         (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type"),
         (AUTO_ROUND | {"act_bits": 8}, "act_bits"),
     ],

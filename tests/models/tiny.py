@@ -37,6 +37,8 @@ TEMPLATE = (
 TOKENS = [7, 250, 31, 99, 4, 180, 66, 66, 257, 12, 143, 201]
 # transformers' logits for TOKENS; write_answers.py writes it.
 ANSWER_FILE = Path(__file__).parent / "answers" / "granitemoe.npy"
+# This checkpoint with a context of 64, as the first release exported it. It is never written again.
+FORMAT_1 = Path(__file__).parent / "stored" / "format_1"
 TOLERANCE = 1e-4  # On the relative error of a row of logits, in f32.
 
 

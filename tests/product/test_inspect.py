@@ -34,7 +34,7 @@ def test_every_node_is_accounted_for(target, tmp_path):
         Experts(cuda_shape=True, zeros=True),
         Experts(dtype=BF16, bits=None, activation="relu"),
         Dense(dtype=F32, bits=8, block=64, attributes={"accuracy_level": 4}),
-        Dense(dtype=F32, bits=2, attributes={"weight_prepacked": 1}),
+        Experts(dtype=F32, hidden=32, inter=32, experts=65, top_k=65),
     ]
     device = "cuda" if target.on_gpu else "cpu"
     flags = ("--json", "--verify", "--tokens=1", "--tokens=40", f"--device={device}")
@@ -51,10 +51,10 @@ def test_every_node_is_accounted_for(target, tmp_path):
         )
         assert list(node["kernels"]) == ["1", "40"], node
         assert all(names and set(names) <= set(target.variants()) for names in node["kernels"].values()), node
-    assert not declined["taken"] and "2-bit" in declined["reason"], declined
+    assert not declined["taken"] and "k is 65" in declined["reason"], declined
     assert 1 <= taken[1]["weights"]["bytes"] / (6 * 2 * 128 * 192 * 2) < 1.5, taken[1]
     assert found["plugin_bytes"] == sum(node["weights"]["bytes"] for node in taken), found
-    assert found["other_bytes"] == 80 * (384 // 4 + 12 * 4), found
+    assert found["other_bytes"] == 65 * 3 * 32 * (16 + 4), found
 
 
 def test_the_text_groups_like_nodes(exported, capsys):

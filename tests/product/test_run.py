@@ -1,6 +1,5 @@
 """`nibble run`, `nibble export` and `nibble devices`."""
 
-import io
 import json
 import os
 import shutil
@@ -40,16 +39,6 @@ def test_run_streams_the_answer_and_reports(exported, run):
     for part in ("(NibbleCpuExecutionProvider)", nodes, "Prompt: 9 tokens at", "Answer: 19 tokens at", "cut short"):
         assert part in err
     assert "CPU provider: " in err and "2 GroupQueryAttention" in err
-
-
-def test_a_chat_remembers_its_turns(exported, run, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\r\n\nAnd then?\n"))
-    history = [{"role": "system", "content": "Be brief."}]
-    first = plain_answer(exported, "Hi", history)
-    history += [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": first}]
-    second = plain_answer(exported, "And then?", history)
-    assert second != plain_answer(exported, "And then?")
-    assert run("--system=Be brief.").out == f"{first}\n{second}\n"
 
 
 def test_each_sampling_flag_takes_effect(run):

@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from onnxruntime_ep_nibble import get_library_path
 
@@ -70,7 +71,7 @@ def test_the_installed_wheel(wheel, exported, checkpoint, tmp_path):
     install("--no-index", wheel)
     found = installed("python", "-c", "import onnxruntime_ep_nibble as nibble; print(nibble.get_library_path())")
     assert output(found).startswith(str(environment))
-    assert_refused(installed("nibble", "devices"), 'pip install "onnxruntime-ep-nibble[cli]"')
+    assert_refused(installed("nibble", "devices"), 'pip install ".[cli]"')
 
     install("--constraint", ROOT / "requirements.txt", f"{wheel}[cli]")
     assert wheel.name.split("-")[1] in output(installed("nibble", "--version"))
@@ -99,9 +100,11 @@ def test_a_folder_without_the_plugin_is_refused(tmp_path):
     assert_refused(build(tmp_path, NIBBLE_PREBUILT=tmp_path), "has no libonnxruntime_ep_nibble.so")
 
 
-def test_the_extra_has_the_pins_that_are_tested():
+def test_the_extra_has_ranges_around_the_pins_that_are_tested():
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["cli"]
-    assert set(extra) <= set((ROOT / "requirements.txt").read_text().split())
+    pins = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
+    for requirement in map(Requirement, extra):
+        assert pins[requirement.name] in requirement.specifier and "==" not in str(requirement), requirement
 
 
 @pytest.mark.skipif(not shutil.which("cargo"), reason="needs Cargo")

@@ -1,6 +1,5 @@
 """What all the CPU's cores reach together. A rate is the best of its runs, since it stands for a ceiling."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +8,7 @@ from onnx import helper, numpy_helper
 
 from ..harness.graph import Graph
 from ..harness.reference import Array
-from ..harness.runtime import Target
+from ..harness.runtime import Target, usable_threads
 from .figures import Row
 from .timing import RUNS, wall_microseconds
 from .workloads import COLD_BYTES
@@ -41,7 +40,7 @@ def _tera_operations(op: str, x: Array, weights: Array, result: type[np.generic]
 
 
 def rates() -> Row:
-    cores, square = len(os.sched_getaffinity(0)), np.ones((SIDE, SIDE), np.float32)
+    cores, square = usable_threads(), np.ones((SIDE, SIDE), np.float32)
     shares = np.array_split(np.ones(COLD_BYTES, np.uint8), cores)
     return {
         "memory_tb_s": COLD_BYTES / _together(lambda core: shares[core].max(), cores) / 1e6,

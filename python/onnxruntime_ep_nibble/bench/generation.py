@@ -5,7 +5,6 @@ Each peer has a process of its own, which gives its peak memory. The two take tu
 
 from __future__ import annotations
 
-import os
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from onnx import helper
 from nibble_models.folder import Folder
 from nibble_models.generate import Decoder
 
-from ..harness.runtime import FATAL, Target
+from ..harness.runtime import FATAL, Target, usable_threads
 from ..inspection.model import Model
 from .process import MIB, children, peak_bytes
 from .sessions import ort_has_qmoe_levels
@@ -57,23 +56,23 @@ def _at_level(model: Model, level: int) -> bytes:
 
 
 @cache
-def _decoder(graph: bytes, path: Path, route: str, variant: str | None) -> Decoder:
+def _decoder(graph: bytes, path: Path, weights: Path, route: str, variant: str | None) -> Decoder:
     ort.set_default_logger_severity(FATAL)
     folder = Folder.open(path)
     session = Target("cpu", route).session(
         graph,
         {"variant": variant} if variant else {},
-        config={"session.model_external_initializers_file_folder_path": str(folder.graph.parent.resolve())},
+        config={"session.model_external_initializers_file_folder_path": str(weights)},
         log_level=FATAL,
-        threads=len(os.sched_getaffinity(0)),
+        threads=usable_threads(),
         fallback=True,
     )
     return Decoder(session, folder)
 
 
-def _take_turn(graph: bytes, path: Path, route: str, settings: Settings) -> Turn:
+def _take_turn(graph: bytes, path: Path, weights: Path, route: str, settings: Settings) -> Turn:
     """In the child. Both peers read the same tokens, whatever they would have answered."""
-    decoder = _decoder(graph, path, route, settings.variant)
+    decoder = _decoder(graph, path, weights, route, settings.variant)
     vocabulary = len(decoder.feed(decoder.resume([0])))
     tokens = np.random.default_rng(0).integers(1, vocabulary, settings.prompt_tokens + settings.new_tokens).tolist()
     prefill = wall_microseconds(partial(decoder.feed, decoder.resume(tokens[: settings.prompt_tokens])))
@@ -102,7 +101,7 @@ def compare(name: str, settings: Settings) -> str:
         raise RuntimeError(f"QMoE has accuracy levels from ONNX Runtime 1.32 on, and this is {ort.__version__}")
     body: list[list[str]] = []
     for level in LEVELS:
-        take_turn = partial(_take_turn, _at_level(model, level), model.folder.path)
+        take_turn = partial(_take_turn, _at_level(model, level), model.folder.path, model.weights_folder)
         with children(1) as ours, children(1) as theirs:
             peers = list(zip((ours, theirs), ROUTES.values(), strict=True))
             rounds = [

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..harness.runtime import FATAL, Target
+from ..harness.runtime import FATAL, Target, usable_threads
 from .process import MIB, children, peak_bytes, reset_peak
 from .sessions import Fixture, plugin_options
 from .table import markdown
@@ -28,7 +27,7 @@ def _measure(workload: Workload, variant: str | None) -> list[str]:
             fixture.write_model(Path(folder), {}),
             plugin_options(workload, variant),
             log_level=FATAL,
-            threads=len(os.sched_getaffinity(0)),
+            threads=usable_threads(),
         )
     few, many = runs = [partial(session.run, None, fixture.inputs(rows)) for rows in workload.rows]
     before, memory = reset_peak(), []

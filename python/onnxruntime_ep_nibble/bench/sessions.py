@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -21,7 +20,7 @@ import onnxruntime as ort
 from ..harness.graph import Graph, onnx_type
 from ..harness.layers import Dense, Tensors, fed
 from ..harness.reference import Array, evaluate, tolerance, worst_row_error
-from ..harness.runtime import FATAL, VERBOSE, Buffer, Target, bind, captured_log, ort_release
+from ..harness.runtime import FATAL, VERBOSE, Buffer, Target, bind, captured_log, ort_release, usable_threads
 from .figures import Row
 from .timing import median_of, wall_microseconds
 from .workloads import Workload
@@ -174,7 +173,7 @@ def time_entry(
     gc.collect()  # a session that failed may be held by its traceback
     target.require()
     fixture = _fixture(workload)
-    options, threads = plugin_options(workload, variant), len(os.sched_getaffinity(0))
+    options, threads = plugin_options(workload, variant), usable_threads()
     with tempfile.TemporaryDirectory(dir=folder) as own:
         model = fixture.write_model(Path(own), entry.attributes)
         session = target.session(

@@ -4,30 +4,38 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
-# ONNX Runtime's wheels report usage unless this is set before they load.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+from .._messages import cause_of
+
 # Idle BLAS threads would spin on the cores that the kernels need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+class _Terminated(SystemExit):
+    """Being told to stop unwinds as Ctrl-C does, which removes unfinished files. Unlike Ctrl-C, it ends a chat."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. A failure is one line on standard error."""
-    # Being told to stop then unwinds as Ctrl-C does, which removes unfinished files.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         from .commands import dispatch
 
         return dispatch(sys.argv[1:] if arguments is None else arguments)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, _Terminated):
         return _fail("interrupted", 130)
     except BrokenPipeError:  # The reader has had enough. Python would complain again as it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except ModuleNotFoundError as error:
-        return _fail(f'{error.name} is not installed: pip install "onnxruntime-ep-nibble[cli]"')
+        return _fail(f'{error.name} is not installed: in a checkout of Nibble, run pip install ".[cli]"')
     except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
-        return _fail(" ".join(str(error).split()) or type(error).__name__)
+        return _fail(cause_of(error) or type(error).__name__)
 
 
 def _fail(cause: str, status: int = 1) -> int:

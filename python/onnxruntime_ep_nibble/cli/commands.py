@@ -1,10 +1,13 @@
 """The list of subcommands."""
 
+import importlib.metadata
 import sys
+import tomllib
 from collections.abc import Sequence
 
 import click
 
+from .. import _checkout
 from .bench import bench
 from .bench_cpu import bench_growth, bench_model
 from .devices import devices
@@ -14,11 +17,29 @@ from .perplexity import perplexity
 from .run import run
 
 
+def _show_version(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
+    if not wanted:
+        return
+    if checkout := _checkout():
+        version = tomllib.loads((checkout / "Cargo.toml").read_text(encoding="utf-8"))["package"]["version"]
+    else:
+        version = importlib.metadata.version("onnxruntime-ep-nibble")
+    click.echo(f"nibble, version {version}")
+    context.exit()
+
+
 @click.group(
     commands=[run, export, inspect, perplexity, bench, bench_model, bench_growth, devices],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
-@click.version_option(package_name="onnxruntime-ep-nibble")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and exit.",
+)
 def nibble() -> None:
     """Quantized Mixture-of-Experts models in ONNX Runtime."""
 

@@ -12,15 +12,16 @@ from .shared import report
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--bits", type=click.Choice([4, 8]), default=4, help="For weights that the checkpoint holds as floats.")
 @click.option("--native-mxfp4", is_flag=True, help="Store MXFP4 experts as quant_type=fp4, not as int8 of equal value.")
-@click.option("--overwrite", is_flag=True, help="Replace an earlier export in OUT, once the new one is complete.")
+@click.option("--overwrite", is_flag=True, help="Replace the files of an earlier export in OUT, and no others.")
 def export(checkpoint: str, out: Path, bits: int, native_mxfp4: bool, overwrite: bool) -> None:
     """Write a checkpoint as a quantized ONNX folder.
 
     CHECKPOINT is a folder or a Hugging Face name.
     """
     from nibble_models import export as exporter
+    from nibble_models.destination import require_destination
     from nibble_models.hub import find_checkpoint
 
-    exporter.require_destination(out, overwrite)  # Before any download.
+    require_destination(out, overwrite)  # Before any download.
     exporter.export(find_checkpoint(checkpoint), out, bits=bits, native_mxfp4=native_mxfp4, overwrite=overwrite)
     report(f"Exported to {out}")

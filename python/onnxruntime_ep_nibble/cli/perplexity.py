@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from .shared import plugin_options, report
+from .shared import plugin_options, report, threads_option
 
 
 @click.command()
@@ -16,8 +16,11 @@ from .shared import plugin_options, report
 )
 @click.option("--tokens-per-run", type=click.IntRange(1), default=256, help="1 scores the kernels of a decode step.")
 @click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
+@threads_option
 @plugin_options
-def perplexity(model: str, text: Path | None, tokens_per_run: int, device: str, options: dict[str, str]) -> None:
+def perplexity(
+    model: str, text: Path | None, tokens_per_run: int, device: str, threads: int | None, options: dict[str, str]
+) -> None:
     """Measure a model's perplexity on a text, to compare devices or options.
 
     MODEL is as for `nibble run`.
@@ -25,15 +28,14 @@ def perplexity(model: str, text: Path | None, tokens_per_run: int, device: str, 
     from nibble_models import perplexity as scoring
     from nibble_models.chat import Chat
     from nibble_models.files import read_text
-    from nibble_models.generate import Decoder
 
-    from .opening import find_folder, open_graph
+    from .opening import Setup, find_folder, open_decoder
 
     words = read_text(text or scoring.DEFAULT_TEXT)
     folder = find_folder(model, device)
-    tokens = Chat(folder.path).tokenizer.encode(words).ids
+    tokens = Chat(folder.path).encode_text(words)
     if len(tokens) > folder.context_length:
         report(f"The text has {len(tokens)} tokens, and is cut to the model's context of {folder.context_length}.")
         del tokens[folder.context_length :]
-    decoder = Decoder(open_graph(folder.whole_graph, device, options), folder)
+    decoder = open_decoder(folder, folder.whole_graph, Setup(device, threads, options))
     click.echo(f"Perplexity {scoring.perplexity(decoder, tokens, tokens_per_run):.4f} on {len(tokens)} tokens")

@@ -1,12 +1,11 @@
 """`nibble run`."""
 
 import math
-import sys
-from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
-from .shared import plugin_options, report
+from .shared import plugin_options, threads_option
 
 
 def _finite(_context: click.Context, _parameter: click.Parameter, value: float) -> float:
@@ -17,7 +16,14 @@ def _finite(_context: click.Context, _parameter: click.Parameter, value: float) 
 
 @click.command()
 @click.argument("model")
-@click.option("--prompt", help="The message to answer. Without it, each line of standard input is a turn of a chat.")
+@click.option("--prompt", help="The message to answer, after any text that is piped in. Without it, a chat begins.")
+@click.option(
+    "--file",
+    "files",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    multiple=True,
+    help="UTF-8 text that goes before the prompt, in one message. May be repeated.",
+)
 @click.option("--system", help="A system message.")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=256, help="The longest answer.")
 @click.option(
@@ -40,10 +46,12 @@ def _finite(_context: click.Context, _parameter: click.Parameter, value: float) 
 )
 @click.option("--seed", type=click.IntRange(0), help="Makes sampling repeatable.")
 @click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
+@threads_option
 @plugin_options
 def run(
     model: str,
     prompt: str | None,
+    files: tuple[Path, ...],
     system: str | None,
     max_new_tokens: int,
     temperature: float,
@@ -52,6 +60,7 @@ def run(
     repetition_penalty: float,
     seed: int | None,
     device: str,
+    threads: int | None,
     options: dict[str, str],
 ) -> None:
     """Stream a model's answer to a prompt, or chat with it.
@@ -65,20 +74,15 @@ def run(
 
     from nibble_models.sampling import Sampler
 
+    from . import messages
+    from .chat import chat
     from .conversation import Conversation
+    from .opening import Setup
 
+    documents = messages.read_documents(files)
     sampler = Sampler(temperature, top_k, top_p, repetition_penalty, np.random.default_rng(seed))
-    conversation = Conversation(model, device, options, system)
-    for message in _typed_messages() if prompt is None else [prompt]:
-        conversation.answer(message, sampler, max_new_tokens)
-
-
-def _typed_messages() -> Iterator[str]:
-    report("Type a message and press Enter. Ctrl-D ends the chat.")
-    while True:
-        click.echo("\n> ", nl=False, err=True)
-        if not (line := sys.stdin.readline()):
-            report("")
-            return
-        if line.strip():
-            yield line.rstrip("\r\n")
+    conversation = Conversation(model, Setup(device, threads, options), system, sampler, max_new_tokens)
+    if prompt is None and not files:
+        chat(conversation)
+    else:
+        conversation.answer(messages.one_message(documents, prompt))

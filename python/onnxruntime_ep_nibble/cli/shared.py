@@ -17,6 +17,9 @@ plugin_options = click.option(
     callback=_parse_options,
     help="An option of the plugin, such as accuracy_level=4. May be repeated.",
 )
+threads_option = click.option(
+    "--threads", type=click.IntRange(1, 1024), help="For the CPU's work. Default: one for each core that may be used."
+)
 
 
 def report(line: str) -> None:

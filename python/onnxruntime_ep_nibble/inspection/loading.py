@@ -12,6 +12,8 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
+from .. import _count_threads
+from .._messages import cause_of
 from ..harness.runtime import VERBOSE, captured_log
 from .model import Model
 
@@ -39,13 +41,10 @@ def open_session(
     settings = ort.SessionOptions()
     settings.log_severity_level = VERBOSE
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
+    settings.intra_op_num_threads = _count_threads(device)
+    settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     settings.add_provider_for_devices([device], dict(options))
     return ort.InferenceSession(model.SerializeToString(), settings, enable_fallback=False)
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())
 
 
 def _facts(pairs: str) -> Facts:
@@ -64,9 +63,9 @@ def load(model: Model, device: ort.OrtEpDevice, options: Mapping[str, str]) -> t
     assigned, failure = [], None
     with captured_log() as log:
         try:
-            assigned = _assignment(open_session(model.proto, model.path.parent, device, options), device.ep_name)
+            assigned = _assignment(open_session(model.proto, model.weights_folder, device, options), device.ep_name)
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
-            failure = one_line(error)
+            failure = cause_of(error)
     nodes = {node.name: node for node in assigned}
     for op, name, reason in re.findall(rf"{device.ep_name} declines {_NODE}(.*?)(?:\x1b\[m)?$", log.text, re.MULTILINE):
         nodes.setdefault(name, NodeReport(name, op)).reason = reason

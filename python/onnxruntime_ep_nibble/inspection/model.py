@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
 
-from nibble_models.external import read_graph
+from nibble_models.external import all_graphs, follow_links, read_graph
 from nibble_models.folder import Folder
 from nibble_models.hub import find_export
 
 from ..harness.reference import INPUT_NAMES
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
 
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:
@@ -36,7 +28,8 @@ class Model:
         self.folder = None if is_file else Folder.open(find_export(name))
         self.path = self.folder.graph if self.folder else Path(name)
         self.proto = read_graph(self.path)
-        graphs = list(_graphs(self.proto.graph))
+        self.weights_folder = follow_links(self.proto, self.path)
+        graphs = list(all_graphs(self.proto.graph))
         self.constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
         # The log tells nodes apart by name alone, so each gets its own.
         self._all_nodes: dict[str, onnx.NodeProto] = {}

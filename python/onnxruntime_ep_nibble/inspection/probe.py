@@ -9,11 +9,12 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
+from .._messages import cause_of
 from ..harness.graph import onnx_type
 from ..harness.layers import Tensors
 from ..harness.reference import INPUT_NAMES, Array, Node, evaluate, tolerance
 from ..harness.runtime import Buffer, Target, bind, captured_log
-from .loading import Facts, NodeReport, one_line, open_session
+from .loading import Facts, NodeReport, open_session
 from .model import Model
 
 _ACTIVATIONS = {"A", "input", "router_probs", "router_weights"}
@@ -30,7 +31,7 @@ def can_probe(model: Model, report: NodeReport) -> bool:
 
 class Probe:
     def __init__(self, model: Model, name: str, facts: Facts, options: Mapping[str, str]) -> None:
-        self._folder, self._facts, self._options = model.path.parent, facts, options
+        self._folder, self._facts, self._options = model.weights_folder, facts, options
         self._dtype = np.dtype(facts["type"])
         self._node = node = copy.deepcopy(model.nodes[name])
         self._widths: dict[str, int] = {}
@@ -76,7 +77,7 @@ class Probe:
                     report.kernels[tokens] = log.variants()
                 del session
             except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
-                report.failure = one_line(error)
+                report.failure = cause_of(error)
         if verify and not report.failure:
             self._compare(report, outputs, on_gpu="Cpu" not in device.ep_name)
 
