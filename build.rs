@@ -3,8 +3,6 @@
 #[path = "build/mod.rs"]
 mod script;
 
-fn main() -> std::process::ExitCode {
-    let Err(error) = script::run() else { return std::process::ExitCode::SUCCESS };
-    eprintln!("error: {error}");
-    std::process::ExitCode::FAILURE
+fn main() -> anyhow::Result<()> {
+    script::run()
 }

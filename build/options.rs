@@ -1,6 +1,7 @@
 //! Parses the build's environment variables. `None` is one that is not set.
 
-use super::Result;
+use anyhow::{Result, bail};
+
 use super::variants::{Split, VARIANTS, Variant};
 
 /// sm_80's machine code also runs on sm_86, sm_87 and sm_89, and the driver compiles its PTX for newer GPUs.
@@ -23,7 +24,7 @@ pub fn wanted(backend: &str, backends: Option<&str>) -> Result<Want> {
             "auto" => Want::IfUsable,
             name if name == "all" || name == backend => Want::Yes,
             "cpu" | "cuda" | "xpu" => Want::No,
-            other => Err(format!("NIBBLE_BACKENDS: '{other}' is not one of auto, all, cpu, cuda and xpu"))?,
+            other => bail!("NIBBLE_BACKENDS: '{other}' is not one of auto, all, cpu, cuda and xpu"),
         }))
     })
 }
@@ -32,7 +33,7 @@ pub fn split(value: Option<&str>) -> Result<Split> {
     match value {
         None | Some("tile") => Ok(Split::Tile),
         Some("type") => Ok(Split::Type),
-        Some(other) => Err(format!("NIBBLE_CUDA_SPLIT: '{other}' is neither tile nor type").into()),
+        Some(other) => bail!("NIBBLE_CUDA_SPLIT: '{other}' is neither tile nor type"),
     }
 }
 
@@ -56,7 +57,7 @@ fn architecture_flag(name: &str) -> Result<String> {
     let version = name.strip_prefix("sm_").or(name.strip_prefix("compute_")).unwrap_or_default();
     match version.strip_suffix(['a', 'f']).unwrap_or(version).parse() {
         Ok(OLDEST_CAPABILITY..) => Ok(format!("--generate-code=arch=compute_{version},code={name}")),
-        Ok(_) => Err(format!("NIBBLE_CUDA_ARCHS: the kernels need sm_{OLDEST_CAPABILITY} or newer, not {name}").into()),
-        Err(_) => Err(format!("NIBBLE_CUDA_ARCHS: '{name}' is not a name such as sm_90a or compute_80").into()),
+        Ok(_) => bail!("NIBBLE_CUDA_ARCHS: the kernels need sm_{OLDEST_CAPABILITY} or newer, not {name}"),
+        Err(_) => bail!("NIBBLE_CUDA_ARCHS: '{name}' is not a name such as sm_90a or compute_80"),
     }
 }

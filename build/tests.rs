@@ -3,18 +3,15 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Barrier, Mutex};
 use std::time::{Duration, SystemTime};
 
-use jobserver::Client;
+use anyhow::Result;
 
-use super::cuda::Build;
+use super::cuda::{Build, LIBRARY};
 use super::options::{Want, architecture_flags, split, variants_for, wanted};
-use super::step::parse_depfile;
 use super::toolchain::Toolchain;
 use super::variants::{Family, Split, Unit, Variant, units};
-use super::{Result, jobs, xpu_variants};
+use super::xpu_variants;
 
 fn unit(stem: &str, header: &str) -> Unit {
     Unit {
@@ -34,57 +31,53 @@ fn built(name: &str) -> Build {
     }
     let nvcc = Path::new(env!("CARGO_MANIFEST_DIR")).join("build/fake_nvcc.sh");
     let build = Build {
-        toolchain: Toolchain { nvcc, cutlass: root.join("kernels"), cache: None, identity: 0 },
+        toolchain: Toolchain { nvcc, flags: Vec::new(), cutlass: root.join("kernels"), cache: None, identity: 0 },
         architectures: architecture_flags(None).unwrap(),
         units: vec![unit("a", "a.cuh"), unit("b", "b.cuh")],
         kernels: root.join("kernels"),
-        folder: root.join("work"),
-        library: root.join("libnibble_cuda.so"),
+        profile: root,
     };
     assert_eq!(run(&build).unwrap(), EVERYTHING);
     build
 }
 
-const EVERYTHING: &str = "generated_a generated_b library linked";
+const EVERYTHING: &str = "a b libnibble_cuda library";
+
+fn folder(build: &Build) -> PathBuf {
+    build.profile.join("nibble-cuda")
+}
+
+fn linked(build: &Build) -> String {
+    fs::read_to_string(build.profile.join(LIBRARY)).unwrap()
+}
 
 /// The stems of what nvcc was asked to make.
 fn run(build: &Build) -> Result<String> {
-    let log = build.folder.join("calls.log");
+    let log = folder(build).join("calls.log");
     fs::remove_file(&log).ok();
-    build.run(&Client::new(1)?)?;
+    build.run("2")?;
     let log = fs::read_to_string(log).unwrap_or_default();
-    let mut stems: Vec<_> = log.lines().map(|line| Path::new(line).file_stem().unwrap().to_str().unwrap()).collect();
+    let mut stems: Vec<_> = log.lines().map(|line| Path::new(line).file_prefix().unwrap().to_str().unwrap()).collect();
     stems.sort_unstable();
+    // File times are coarse, and the test's next edit must be newer than what was just made.
+    std::thread::sleep(Duration::from_millis(20));
     Ok(stems.join(" "))
 }
 
-/// File times are coarse, so a test moves the whole tree into the past before it edits a file.
-fn age(build: &Build) {
-    let past = SystemTime::now() - Duration::from_secs(100);
-    for folder in ["kernels/cuda", "generated", "objects", ""] {
-        let paths = fs::read_dir(build.folder.join(folder)).unwrap().map(|entry| entry.unwrap().path());
-        paths.filter(|path| path.is_file()).for_each(|path| fs::File::open(path).unwrap().set_modified(past).unwrap());
-    }
-}
-
 #[test]
-fn a_second_build_rewrites_and_runs_nothing() {
+fn a_second_build_runs_nothing_though_the_library_is_backdated() {
     let build = built("second");
-    age(&build);
-    let modified = || build.folder.join("generated/a.cu").metadata().unwrap().modified().unwrap();
-    let before = modified();
+    fs::File::open(build.profile.join(LIBRARY)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
     assert_eq!(run(&build).unwrap(), "");
-    assert_eq!(modified(), before);
 }
 
 #[test]
 fn an_edit_recompiles_only_the_units_that_read_it() {
     let mut build = built("edit");
-    age(&build);
     fs::write(build.kernels.join("cuda/b.cuh"), "// edited\n").unwrap();
-    assert_eq!(run(&build).unwrap(), "generated_b linked");
+    assert_eq!(run(&build).unwrap(), "b libnibble_cuda");
     build.units[0].text += "// another kernel\n";
-    assert_eq!(run(&build).unwrap(), "generated_a linked");
+    assert_eq!(run(&build).unwrap(), "a libnibble_cuda");
 }
 
 #[test]
@@ -100,8 +93,8 @@ fn other_architectures_or_another_compiler_recompile_everything() {
 fn a_unit_that_needs_sm90a_is_compiled_for_nothing_else() {
     let mut build = built("sm90a");
     build.units[1].needs_sm90a = true;
-    assert_eq!(run(&build).unwrap(), "generated_b linked");
-    let linked = fs::read_to_string(&build.library).unwrap();
+    assert_eq!(run(&build).unwrap(), "b libnibble_cuda");
+    let linked = linked(&build);
     assert!(linked.contains("unit a\n// for compute_80 sm_80 sm_90a\n"), "{linked}");
     assert!(linked.contains("unit b\n// for sm_90a\n"), "{linked}");
 }
@@ -118,37 +111,34 @@ fn hopper_kernels_are_built_and_registered_only_with_sm90a() {
 }
 
 #[test]
-fn a_removed_unit_leaves_nothing_behind() {
+fn a_removed_unit_leaves_the_library() {
     let mut build = built("removed");
-    assert!(fs::read_to_string(&build.library).unwrap().contains("unit b"));
+    assert!(linked(&build).contains("unit b"));
     build.units.pop();
-    assert_eq!(run(&build).unwrap(), "linked");
-    assert!(!fs::read_to_string(&build.library).unwrap().contains("unit b"));
-    for stale in ["generated/b.cu", "objects/generated_b.o", "objects/generated_b.d"] {
-        assert!(!build.folder.join(stale).exists(), "{stale}");
-    }
+    assert_eq!(run(&build).unwrap(), "libnibble_cuda");
+    assert!(!linked(&build).contains("unit b"));
+    assert!(!folder(&build).join("objects/generated/b.cu.o").exists());
 }
 
 #[test]
 fn a_deleted_product_comes_back() {
     let build = built("deleted");
-    fs::remove_file(&build.library).unwrap();
-    assert_eq!(run(&build).unwrap(), "linked");
-    assert!(build.library.exists());
-    fs::remove_file(build.folder.join("objects/library.o")).unwrap();
-    assert_eq!(run(&build).unwrap(), "library linked");
+    fs::remove_file(build.profile.join(LIBRARY)).unwrap();
+    assert_eq!(run(&build).unwrap(), "libnibble_cuda");
+    assert!(linked(&build).contains("unit a"));
+    fs::remove_file(folder(&build).join("objects/kernels/cuda/library.cu.o")).unwrap();
+    assert_eq!(run(&build).unwrap(), "libnibble_cuda library");
 }
 
 #[test]
 fn a_compile_error_is_shown_until_it_is_fixed() {
     let build = built("error");
-    age(&build);
     fs::write(build.kernels.join("cuda/library.cu"), "#error no such tile\n").unwrap();
     for _ in 0..2 {
         assert!(run(&build).unwrap_err().to_string().contains("library.cu:#error no such tile"));
     }
     fs::write(build.kernels.join("cuda/library.cu"), "// fixed\n").unwrap();
-    assert_eq!(run(&build).unwrap(), "library linked");
+    assert_eq!(run(&build).unwrap(), "libnibble_cuda library");
 }
 
 #[test]
@@ -176,37 +166,6 @@ fn each_intel_tile_has_a_unit_and_each_kernel_a_name_of_its_own() {
         }
     }
     assert!(table.contains(&format!("kKernelCount = {};", names.len())));
-}
-
-#[test]
-fn jobs_use_every_slot_and_no_more() {
-    for limit in [1, 3] {
-        let (running, most, together) = (AtomicUsize::new(0), AtomicUsize::new(0), Barrier::new(limit));
-        let work = |_: &()| {
-            most.fetch_max(running.fetch_add(1, SeqCst) + 1, SeqCst);
-            together.wait();
-            running.fetch_sub(1, SeqCst);
-            Ok(())
-        };
-        jobs::for_each(&Client::new(limit - 1).unwrap(), &[(); 30], work).unwrap();
-        assert_eq!(most.into_inner(), limit);
-    }
-}
-
-#[test]
-fn no_job_starts_after_a_failure() {
-    let started = Mutex::new(Vec::new());
-    let result = jobs::for_each(&Client::new(0).unwrap(), &[0, 1, 2], |&item| {
-        started.lock().unwrap().push(item);
-        if item == 1 { Err("broken".into()) } else { Ok(()) }
-    });
-    assert_eq!((result.unwrap_err().to_string().as_str(), started.into_inner().unwrap()), ("broken", vec![0, 1]));
-}
-
-#[test]
-fn depfiles_may_wrap_and_hold_spaces() {
-    let paths = parse_depfile("objects/a.o : a.cu \\\n    /opt/my\\ cuda/b.h \\\n    c.h\n");
-    assert_eq!(paths, ["a.cu", "/opt/my cuda/b.h", "c.h"].map(PathBuf::from));
 }
 
 #[test]

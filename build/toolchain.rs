@@ -5,12 +5,16 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{Result, setting};
+use anyhow::{Context, Result, bail, ensure};
+
+use super::setting;
 
 const ADVICE: &str = "`make build` installs it; NIBBLE_BACKENDS=cpu builds without it";
 
 pub struct Toolchain {
     pub nvcc: PathBuf,
+    /// The language, the optimization and the host compiler.
+    pub flags: Vec<String>,
     pub cutlass: PathBuf,
     /// ccache or sccache.
     pub cache: Option<PathBuf>,
@@ -20,18 +24,29 @@ pub struct Toolchain {
 
 impl Toolchain {
     pub fn find() -> Result<Self> {
-        let (nvcc, cutlass) = (find_nvcc(), find_cutlass());
-        let (nvcc, cutlass) = match (nvcc, cutlass) {
-            (Err(first), Err(second)) => Err(format!("{first}; {second} ({ADVICE})")),
-            (Err(missing), _) | (_, Err(missing)) => Err(format!("{missing} ({ADVICE})")),
-            (Ok(nvcc), Ok(cutlass)) => Ok((nvcc, cutlass)),
-        }?;
+        let (nvcc, cutlass) = match (find_nvcc(), find_cutlass()) {
+            (Err(first), Err(second)) => bail!("{first}; {second} ({ADVICE})"),
+            (Err(missing), _) | (_, Err(missing)) => bail!("{missing} ({ADVICE})"),
+            (Ok(nvcc), Ok(cutlass)) => (nvcc, cutlass),
+        };
         let version = Command::new(&nvcc).arg("--version").output();
-        let version = version.map_err(|error| format!("cannot run {}: {error}", nvcc.display()))?.stdout;
+        let version = version.with_context(|| format!("cannot run {}", nvcc.display()))?.stdout;
         let mut hasher = DefaultHasher::new();
-        (version, ["NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"].map(setting)).hash(&mut hasher);
-        Ok(Self { nvcc, cutlass, cache: on_path("ccache").or_else(|| on_path("sccache")), identity: hasher.finish() })
+        (version, ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"].map(setting)).hash(&mut hasher);
+        Ok(Self {
+            flags: flags(cc::Build::new().cuda(true).env("NVCC", &nvcc).opt_level(3))?,
+            nvcc,
+            cutlass,
+            cache: on_path("ccache").or_else(|| on_path("sccache")),
+            identity: hasher.finish(),
+        })
     }
+}
+
+/// For C++17 in a shared library, on Cargo's target, with the user's `CXX` and `CXXFLAGS`.
+pub fn flags(build: &mut cc::Build) -> Result<Vec<String>> {
+    build.cpp(true).std("c++17").pic(true).debug(false).warnings(false).inherit_rustflags(false).cargo_warnings(false);
+    Ok(build.try_get_compiler()?.args().iter().map(|flag| flag.to_string_lossy().into_owned()).collect())
 }
 
 /// What builds the Intel kernels.
@@ -45,14 +60,14 @@ pub struct Dpcpp {
 impl Dpcpp {
     pub fn find() -> Result<Self> {
         let given = |name, what, file| {
-            let found = setting(name).ok_or(format!("{name} is not set to {what}").into());
-            found
+            let folder = setting(name).with_context(|| format!("{name} is not set to {what}"));
+            folder
                 .and_then(|folder| holding(name, &folder, file))
-                .map_err(|missing| format!("{missing} (`NIBBLE_BACKENDS=xpu make build` installs it)"))
+                .context("`NIBBLE_BACKENDS=xpu make build` installs the tools")
         };
         let ocloc = match setting("NIBBLE_OCLOC").as_deref() {
             Some("none") => None,
-            Some(path) => Some(Path::new(path).canonicalize().map_err(|error| format!("NIBBLE_OCLOC: {error}"))?),
+            Some(path) => Some(Path::new(path).canonicalize().context("NIBBLE_OCLOC")?),
             None => on_path("ocloc"),
         };
         Ok(Self {
@@ -67,7 +82,7 @@ fn find_nvcc() -> Result<PathBuf> {
     let home = ["NIBBLE_CUDA_HOME", "CUDA_HOME"].into_iter().find_map(|name| Some((name, setting(name)?)));
     let nvcc = match home {
         Some((name, home)) => holding(name, &home, "bin/nvcc")?.join("bin/nvcc"),
-        None => on_path("nvcc").ok_or("nvcc is not on PATH, and NIBBLE_CUDA_HOME is not set")?,
+        None => on_path("nvcc").context("nvcc is not on PATH, and NIBBLE_CUDA_HOME is not set")?,
     };
     // nvcc looks for the rest of the toolkit beside the path by which it was called.
     Ok(nvcc.canonicalize()?)
@@ -75,14 +90,12 @@ fn find_nvcc() -> Result<PathBuf> {
 
 fn find_cutlass() -> Result<PathBuf> {
     const NAME: &str = "NIBBLE_CUTLASS_INCLUDE";
-    holding(NAME, &setting(NAME).ok_or(format!("{NAME} is not set to CUTLASS's headers"))?, "cutlass/cutlass.h")
+    holding(NAME, &setting(NAME).context(format!("{NAME} is not set to CUTLASS's headers"))?, "cutlass/cutlass.h")
 }
 
 /// The absolute path of `folder`, which the variable `name` gave, if it has `file`.
 fn holding(name: &str, folder: &str, file: &str) -> Result<PathBuf> {
-    if !Path::new(folder).join(file).is_file() {
-        return Err(format!("{name} is {folder}, which has no {file}").into());
-    }
+    ensure!(Path::new(folder).join(file).is_file(), "{name} is {folder}, which has no {file}");
     Ok(Path::new(folder).canonicalize()?)
 }
 

@@ -46,6 +46,7 @@ def main() -> None:
             sys.exit(f"error: cannot install the {backend} tools (NIBBLE_BACKENDS=cpu builds without them): {error}")
     for library in Path(sysconfig.get_path("platlib"), "onnxruntime/capi").glob("libonnxruntime.so.*"):
         os.environ.setdefault("ORT_DYLIB_PATH", str(library))
+    os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # For ninja.
     os.execvp("cargo", ["cargo", *sys.argv[1:]])
 
 

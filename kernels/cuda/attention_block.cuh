@@ -8,18 +8,18 @@
 
 namespace nibble::attending {
 
-template <int kType, int kHeadSize, int kRows>
+template <int kType, int kHeadDim, int kRows>
 class BlockAttention {
   static constexpr int kRowWarps = kRows / 16, kKeyWarps = kThreads / 32 / kRowWarps;
   static constexpr int kTileKeys = 128 / bytes_of(kType), kWarpKeys = kTileKeys / kKeyWarps;
   static constexpr bool kDecodes = kRows == 16;
-  static constexpr int kRowLanes = kHeadSize / kOctet;
-  using Warp = WarpAttention<kType, kHeadSize, kWarpKeys>;
+  static constexpr int kRowLanes = kHeadDim / kVecSize;
+  using Warp = WarpAttention<kType, kHeadDim, kWarpKeys>;
 
   // Shared memory has two stages of keys and values, which the warps' results replace in the end; then the queries,
   // each with its sink in its padding; then an appended key and value.
-  static constexpr int kRowBytes = kPitch<kType, kHeadSize>, kTileBytes = kTileKeys * kRowBytes;
-  static constexpr int kQueriesAt = 4 * kTileBytes, kSinksAt = kQueriesAt + kHeadSize * bytes_of(kType);
+  static constexpr int kRowBytes = kPitch<kType, kHeadDim>, kTileBytes = kTileKeys * kRowBytes;
+  static constexpr int kQueriesAt = 4 * kTileBytes, kSinksAt = kQueriesAt + kHeadDim * bytes_of(kType);
   static constexpr int kAppendedAt = kQueriesAt + kRows * kRowBytes;
   static_assert(kKeyWarps * kRows * Warp::kPartialPitch <= kQueriesAt);
 
@@ -54,14 +54,14 @@ class BlockAttention {
   // A decode step is a chain of dependent reads, of lines that the weights have pushed out of the cache.
   __device__ __forceinline__ void prefetch_inputs() const {
     constexpr int kLine = 128 / bytes_of(kType);
-    const int elements = min(end_stored_ - first_key_, 2 * kTileKeys) * a_.head_size;
+    const int elements = min(end_stored_ - first_key_, 2 * kTileKeys) * a_.head_dim;
     for (int at = threadIdx.x * kLine; at < elements; at += kThreads * kLine) {
       prefetch(cache_.keys, kType, cache_index(first_key_) + at);
       prefetch(cache_.values, kType, cache_index(first_key_) + at);
     }
     const int row = first_row_ + threadIdx.x / kRowLanes, token = row / group_;
-    const int column = threadIdx.x % kRowLanes * kOctet, angles = a_.rotary_size / 2;
-    if (token >= sequence_.fresh || column >= a_.head_size) return;
+    const int column = threadIdx.x % kRowLanes * kVecSize, angles = a_.rotary_size / 2;
+    if (token >= sequence_.fresh || column >= a_.head_dim) return;
     prefetch(a_.sinks, kType, head_of(row));
     prefetch(a_.query_gain, kType, column);
     prefetch(a_.key_gain, kType, column);
@@ -102,7 +102,7 @@ class BlockAttention {
   __device__ __forceinline__ int head_of(int row) const { return cache_head_ % a_.kv_heads * group_ + row % group_; }
 
   __device__ __forceinline__ int64_t cache_index(int row) const {
-    return (int64_t{cache_head_} * cache_.capacity + row) * a_.head_size;
+    return (int64_t{cache_head_} * cache_.capacity + row) * a_.head_dim;
   }
 
   __device__ __forceinline__ Visible visible_to(int row) const {
@@ -111,20 +111,20 @@ class BlockAttention {
   }
 
   __device__ __forceinline__ void load_queries() const {
-    const int column = threadIdx.x % kRowLanes * kOctet;
+    const int column = threadIdx.x % kRowLanes * kVecSize;
 #pragma unroll 1
     for (int i = threadIdx.x / kRowLanes; i < kRows; i += kThreads / kRowLanes) {
       const int row = first_row_ + i, token = row / group_;
       const Head head = query_head(a_, sequence_, batch_, token, head_of(row));
-      const bool wanted = token < sequence_.fresh && column < a_.head_size;
+      const bool wanted = token < sequence_.fresh && column < a_.head_dim;
       const uint32_t sink = a_.sinks && wanted ? fetch_one(a_.sinks, kType, head_of(row)) : 0;
-      keep(kQueriesAt + i * kRowBytes, column, prepare_octet<kType>(a_, head, column, kRowLanes, wanted));
+      keep(kQueriesAt + i * kRowBytes, column, prepare_vec<kType>(a_, head, column, kRowLanes, wanted));
       if (column == 0) shared<float>(kSinksAt + i * kRowBytes) = to_float(sink, kType);
     }
   }
 
-  static __device__ __forceinline__ void keep(int row_at, int column, const Octet& octet) {
-    const uint32_t (&words)[kOctet] = octet.words;
+  static __device__ __forceinline__ void keep(int row_at, int column, const Vec& vec) {
+    const uint32_t (&words)[kVecSize] = vec.words;
     const int at = row_at + column * bytes_of(kType);
     shared<uint4>(at) = {words[0], words[1], words[2], words[3]};
     if constexpr (kType == NIBBLE_F32) shared<uint4>(at + 16) = {words[4], words[5], words[6], words[7]};
@@ -132,30 +132,30 @@ class BlockAttention {
 
   // One warp: its first lanes take the key, and the next the value.
   __device__ __forceinline__ void append() const {
-    const int part = threadIdx.x % 32 / kRowLanes, column = threadIdx.x % kRowLanes * kOctet;
-    const bool wanted = part < 2 && column < a_.head_size;
+    const int part = threadIdx.x % 32 / kRowLanes, column = threadIdx.x % kRowLanes * kVecSize;
+    const bool wanted = part < 2 && column < a_.head_dim;
     const Head head = cached_head(a_, sequence_, batch_, 0, cache_head_ % a_.kv_heads, part == 1);
-    const Octet octet = prepare_octet<kType>(a_, head, column, kRowLanes, wanted);
-    if (wanted) put(part == 1 ? cache_.values : cache_.keys, kType, cache_index(sequence_.held) + column, octet);
-    if (part < 2) keep(kAppendedAt + part * kRowBytes, column, octet);
+    const Vec vec = prepare_vec<kType>(a_, head, column, kRowLanes, wanted);
+    if (wanted) put(part == 1 ? cache_.values : cache_.keys, kType, cache_index(sequence_.held) + column, vec);
+    if (part < 2) keep(kAppendedAt + part * kRowBytes, column, vec);
   }
 
   // The stages do not wait for the new row, and have zeros in its place. Each lane moves what it kept in append().
   __device__ __forceinline__ void place_appended(int key_at) const {
-    const int part = threadIdx.x % 32 / kRowLanes, first = threadIdx.x % kRowLanes * kOctet * bytes_of(kType);
+    const int part = threadIdx.x % 32 / kRowLanes, first = threadIdx.x % kRowLanes * kVecSize * bytes_of(kType);
     if (part >= 2) return;
 #pragma unroll
-    for (int at = first; at < first + kOctet * bytes_of(kType); at += 16) {
+    for (int at = first; at < first + kVecSize * bytes_of(kType); at += 16) {
       shared<uint4>(key_at + part * kTileBytes + at) = shared<uint4>(kAppendedAt + part * kRowBytes + at);
     }
   }
 
   // Zeros stand for all that lies past the split or the head, which may be NaN or not exist.
   __device__ __forceinline__ void start_tile(const void* array, int first_key, int tile_at) const {
-    constexpr int kChunk = 16 / bytes_of(kType), kChunks = kHeadSize / kChunk, kRowsAtOnce = kThreads / kChunks;
+    constexpr int kChunk = 16 / bytes_of(kType), kChunks = kHeadDim / kChunk, kRowsAtOnce = kThreads / kChunks;
     const int row = threadIdx.x / kChunks, column = threadIdx.x % kChunks * kChunk;
-    const int rows = column < a_.head_size ? end_stored_ - first_key - row : 0;
-    const int row_bytes = a_.head_size * bytes_of(kType);
+    const int rows = column < a_.head_dim ? end_stored_ - first_key - row : 0;
+    const int row_bytes = a_.head_dim * bytes_of(kType);
     const char* from = static_cast<const char*>(array) + (cache_index(first_key + row) + column) * bytes_of(kType);
     const int to = tile_at + row * kRowBytes + column * bytes_of(kType);
     if (reinterpret_cast<uintptr_t>(array) % 16 == 0) {
@@ -167,7 +167,7 @@ class BlockAttention {
     }
 #pragma unroll 1
     for (int i = 0; i < kTileKeys; i += kRowsAtOnce) {
-      const Octet chunk = fetch(from + i * row_bytes, kType, 0, i < rows ? kChunk : 0);
+      const Vec chunk = fetch(from + i * row_bytes, kType, 0, i < rows ? kChunk : 0);
       shared<uint4>(to + i * kRowBytes) = {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]};
     }
   }
@@ -187,18 +187,18 @@ class BlockAttention {
   }
 
   __device__ __forceinline__ void write_results() const {
-    const int column = threadIdx.x % kRowLanes * kOctet;
+    const int column = threadIdx.x % kRowLanes * kVecSize;
 #pragma unroll 1
     for (int i = threadIdx.x / kRowLanes; i < kRows; i += kThreads / kRowLanes) {
       const int row = first_row_ + i, token = row / group_;
-      if (token >= a_.tokens || column >= a_.head_size) return;
+      if (token >= a_.tokens || column >= a_.head_dim) return;
       Partial result;
       if (token < sequence_.fresh) {
         if (split_ == 0) result = sink_of(a_, shared<float>(kSinksAt + i * kRowBytes));
 #pragma unroll
         for (int key_warp = 0; key_warp < kKeyWarps; ++key_warp) {
           const int row_at = (key_warp * kRows + i) * Warp::kPartialPitch, at = row_at + column * 4;
-          result.merge({shared<uint4>(at), shared<uint4>(at + 16), shared<float2>(row_at + kHeadSize * 4)});
+          result.merge({shared<uint4>(at), shared<uint4>(at + 16), shared<float2>(row_at + kHeadDim * 4)});
         }
       }
       const int64_t query = (int64_t{batch_} * a_.tokens + token) * a_.heads + head_of(row);
@@ -210,7 +210,7 @@ class BlockAttention {
       put(partial, NIBBLE_F32, column, narrow(result.sums, NIBBLE_F32));
       // The padding too: to read a sector that was written in part, the cache would fetch the rest from memory.
       const uint4 rest = {__float_as_uint(result.largest), __float_as_uint(result.weight), 0, 0};
-      if (column == 0) store(reinterpret_cast<uint4*>(partial + a_.head_size), rest);
+      if (column == 0) store(reinterpret_cast<uint4*>(partial + a_.head_dim), rest);
     }
   }
 

@@ -10,9 +10,9 @@ constexpr float kLog2E = 1.4426950408889634f;
 // The largest score of a part without keys. It is finite, so that differences are never NaN.
 constexpr float kNoScore = -3.0e38f;
 
-// An octet of one query's result. Weights are relative to that of the largest score.
+// A vector of one query's result. Weights are relative to that of the largest score.
 struct Partial {
-  float sums[kOctet] = {};
+  float sums[kVecSize] = {};
   float largest = kNoScore;
   float weight = 0;
 
@@ -28,7 +28,7 @@ struct Partial {
     const float merged = fmaxf(largest, other.largest);
     const float mine = power_of_two(largest - merged), theirs = power_of_two(other.largest - merged);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) sums[i] = sums[i] * mine + other.sums[i] * theirs;
+    for (int i = 0; i < kVecSize; ++i) sums[i] = sums[i] * mine + other.sums[i] * theirs;
     weight = weight * mine + other.weight * theirs;
     largest = merged;
   }
@@ -36,7 +36,7 @@ struct Partial {
 
 // A `query` counts through [batch][tokens][heads].
 __device__ __forceinline__ float* partial_of(const NibbleAttention& a, int64_t query, int split) {
-  return a.partials + (query * a.splits + split) * (a.head_size + NIBBLE_PARTIAL_EXTRA);
+  return a.partials + (query * a.splits + split) * (a.head_dim + NIBBLE_PARTIAL_EXTRA);
 }
 
 // `score` is the head's sink, or 0 where there are none.
@@ -51,7 +51,7 @@ __device__ __forceinline__ void write_output(const NibbleAttention& a, int type,
   const float factor = whole.weight == 0 ? 0.0f : 1.0f / whole.weight;
 #pragma unroll
   for (float& sum : whole.sums) sum *= factor;
-  put(a.output, type, query * a.head_size + column, narrow(whole.sums, type));
+  put(a.output, type, query * a.head_dim + column, narrow(whole.sums, type));
 }
 
 }  // namespace nibble::attending

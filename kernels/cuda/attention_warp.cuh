@@ -8,8 +8,8 @@
 namespace nibble::attending {
 
 // Rows in shared memory are 16 bytes longer than a head, which spreads eight of them over all banks.
-template <int kType, int kHeadSize>
-constexpr int kPitch = kHeadSize * bytes_of(kType) + 16;
+template <int kType, int kHeadDim>
+constexpr int kPitch = kHeadDim * bytes_of(kType) + 16;
 
 // The rows of the cache that a query sees.
 struct Visible {
@@ -17,11 +17,11 @@ struct Visible {
   int end;
 };
 
-template <int kType, int kHeadSize, int kKeys>
+template <int kType, int kHeadDim, int kKeys>
 class WarpAttention {
  public:
   // Of the partial results that write() leaves.
-  static constexpr int kPartialPitch = (kHeadSize + 8) * sizeof(float);
+  static constexpr int kPartialPitch = (kHeadDim + 8) * sizeof(float);
 
   __device__ __forceinline__ explicit WarpAttention(int queries_at) {
 #pragma unroll
@@ -51,19 +51,19 @@ class WarpAttention {
     for (int half = 0; half < 2; ++half) {
       const int row_at = partials_at + (lane_ / 4 + half * 8) * kPartialPitch;
 #pragma unroll
-      for (int block = 0; block < kHeadSize / 8; ++block) {
+      for (int block = 0; block < kHeadDim / 8; ++block) {
         shared<float2>(row_at + block * 32 + lane_ % 4 * 8) = {sums_[block][2 * half], sums_[block][2 * half + 1]};
       }
       const float weight = sum_over_lanes(weights_[half], 4);
-      if (lane_ % 4 == 0) shared<float2>(row_at + kHeadSize * sizeof(float)) = {largest_[half], weight};
+      if (lane_ % 4 == 0) shared<float2>(row_at + kHeadDim * sizeof(float)) = {largest_[half], weight};
     }
   }
 
  private:
   using Scores = float[kKeys / 8][4];
-  static constexpr int kRowBytes = kPitch<kType, kHeadSize>;
+  static constexpr int kRowBytes = kPitch<kType, kHeadDim>;
   // A multiplication takes 32 bytes of depth in every type, and its operands have the same layout in bytes.
-  static constexpr int kSteps = kHeadSize * bytes_of(kType) / 32;
+  static constexpr int kSteps = kHeadDim * bytes_of(kType) / 32;
 
   // Tensor cores would truncate f32.
   static __device__ __forceinline__ void round_operands(uint32_t (&words)[4]) {
@@ -139,7 +139,7 @@ class WarpAttention {
       const uint32_t left[4] = {to_pair(low[0], low[1], kType), to_pair(low[2], low[3], kType),
                                 to_pair(high[0], high[1], kType), to_pair(high[2], high[3], kType)};
 #pragma unroll
-      for (int block = 0; block < kHeadSize / 8; block += 2) {
+      for (int block = 0; block < kHeadDim / 8; block += 2) {
         uint32_t values[4];
         load_matrices<true>(values, values_at + (step * 16 + lane_ % 16) * kRowBytes + (block + lane_ / 16) * 16);
         multiply_add<kType>(sums_[block], left, values[0], values[1]);
@@ -155,7 +155,7 @@ class WarpAttention {
       const float (&own)[4] = weights[step];
       const uint32_t left[4] = {to_tf32(own[0]), to_tf32(own[2]), to_tf32(own[1]), to_tf32(own[3])};
 #pragma unroll
-      for (int block = 0; block < kHeadSize / 8; ++block) {
+      for (int block = 0; block < kHeadDim / 8; ++block) {
         const int at = values_at + (step * 8 + lane_ % 4 * 2) * kRowBytes + (block * 8 + lane_ / 4) * 4;
         multiply_add<kType>(sums_[block], left, to_tf32(shared<float>(at)), to_tf32(shared<float>(at + kRowBytes)));
       }
@@ -164,7 +164,7 @@ class WarpAttention {
 
   const int lane_ = threadIdx.x % 32;
   uint32_t queries_[kSteps][4];
-  float sums_[kHeadSize / 8][4] = {};
+  float sums_[kHeadDim / 8][4] = {};
   float largest_[2] = {kNoScore, kNoScore};
   float weights_[2] = {};  // of this lane's keys only
 };

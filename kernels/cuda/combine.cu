@@ -30,7 +30,7 @@ __device__ __forceinline__ void find_terms(const NibbleCombine& combine, int tok
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 8) combine_kernel(const __grid_constant__ NibbleCombine combine) {
-  __shared__ Term terms[kMostRanks];
+  __shared__ Term terms[kMaxRanks];
   const int blocks_per_token = ceil_div(combine.width, kBlockColumns), top_k = combine.choice.top_k;
   const int token = blockIdx.x / blocks_per_token;
   const int column = blockIdx.x % blocks_per_token * kBlockColumns + threadIdx.x * 4;

@@ -1,4 +1,4 @@
-// The launches of a decoder's other operators; their headers say what each computes.
+// What the kernels of a decoder's other operators share. Their headers say what each computes.
 #pragma once
 
 #include "nibble_attention.h"
@@ -9,12 +9,7 @@ namespace nibble {
 
 // These kernels have one form for all GPUs, so they keep to the least that any gives a block: that of 8.6, 8.9
 // and 12.x. All of their shared memory is dynamic.
-constexpr int kMostSharedBytes = 99 << 10;
-
-cudaError_t launch_map(const NibbleMap& map, const Target& target);
-cudaError_t launch_norm(const NibbleNorm& norm, const Target& target);
-cudaError_t launch_gather(const NibbleGather& gather, const Target& target);
-cudaError_t launch_attention(const NibbleAttention& attention, const Target& target);
+constexpr int kMaxSharedBytes = 99 << 10;
 
 // Calls `work` with an element type as a compile-time constant.
 template <class Work>

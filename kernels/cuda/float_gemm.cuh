@@ -28,13 +28,12 @@ class FloatGemm {
   using Tiles = Tiling<kRows, kChannels>;
   static constexpr int kThreads = 128;
 
-  static constexpr int most_shared_bytes() {
+  static constexpr int max_shared_bytes() {
     return std::max<int>(kStages * kStageBytes, kRows * kSumStride<kChannels> * sizeof(float));
   }
 
   static cudaError_t launch(const NibbleGemm& gemm, const Target& target) {
-    return nibble::launch<float_gemm_kernel<FloatGemm>>(target, Tiles::count(gemm), kThreads, most_shared_bytes(),
-                                                        gemm);
+    return nibble::launch<float_gemm_kernel<FloatGemm>>(target, Tiles::count(gemm), kThreads, max_shared_bytes(), gemm);
   }
 
   __device__ __forceinline__ static void run(const NibbleGemm& gemm, const Tile& tile, char* shared) {

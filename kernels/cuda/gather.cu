@@ -1,6 +1,6 @@
-// Looks up entries of a table, and expands them if it is quantized. A thread takes an octet of a line.
+// Looks up entries of a table, and expands them if it is quantized. A thread takes a vector of a line.
 #include "decoder.cuh"
-#include "octet.cuh"
+#include "vec.cuh"
 
 namespace nibble {
 namespace gathering {
@@ -16,30 +16,30 @@ __device__ __forceinline__ int code_at(const uint8_t* line, int bits, int64_t in
   return load(line + index * bits / 8) >> index * bits % 8 & ((1 << bits) - 1);
 }
 
-__device__ __forceinline__ Octet expand(const NibbleGather& gather, int64_t line, int64_t column, int count) {
+__device__ __forceinline__ Vec expand(const NibbleGather& gather, int64_t line, int64_t column, int count) {
   const int bits = gather.bits;
   const int64_t blocks = ceil_div(int64_t{gather.line}, gather.block), block = column / gather.block;
   const uint8_t* codes = static_cast<const uint8_t*>(gather.table) + line * ceil_div(int64_t{gather.line} * bits, 8);
   const int zero =
       gather.zeros ? code_at(gather.zeros + line * ceil_div(blocks * bits, 8), bits, block) : 1 << (bits - 1);
   const float scale = load_float(gather.scales, gather.type, line * blocks + block);
-  float values[kOctet];
+  float values[kVecSize];
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) values[i] = i < count ? (code_at(codes, bits, column + i) - zero) * scale : 0.0f;
+  for (int i = 0; i < kVecSize; ++i) values[i] = i < count ? (code_at(codes, bits, column + i) - zero) * scale : 0.0f;
   return narrow(values, gather.type);
 }
 
-__global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant__ NibbleGather gather, int64_t octets) {
+__global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant__ NibbleGather gather, int64_t vecs) {
   follow_previous();
-  const int64_t octet = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (octet >= octets) return;
-  const int64_t length = line_length(gather), per_line = ceil_div(length, kOctet), lines = gather.width / length;
-  const int64_t output_line = octet / per_line, column = octet % per_line * kOctet, row = output_line / lines;
+  const int64_t vec = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (vec >= vecs) return;
+  const int64_t length = line_length(gather), per_line = ceil_div(length, kVecSize), lines = gather.width / length;
+  const int64_t output_line = vec / per_line, column = vec % per_line * kVecSize, row = output_line / lines;
   const int64_t index = load(gather.indices + row % gather.count);
   const int64_t position = index < 0 ? index + gather.entries : index;
   const int64_t line = (row / gather.count * gather.entries + position) * lines + output_line % lines;
-  const int count = octet_count(length - column);
-  Octet values{};
+  const int count = vec_count(length - column);
+  Vec values{};
   if (position >= 0 && position < gather.entries) {
     values = gather.bits ? expand(gather, line, column, count)
                          : fetch(gather.table, gather.type, line * length + column, count);
@@ -52,8 +52,10 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant_
 cudaError_t launch_gather(const NibbleGather& gather, const Target& target) {
   using namespace gathering;
   const int64_t length = line_length(gather);
-  const int64_t octets = gather.outer * gather.count * (gather.width / length) * ceil_div(length, kOctet);
-  return launch<gather_kernel>(target, ceil_div(octets, kThreads), kThreads, 0, gather, octets);
+  const int64_t vecs = gather.outer * gather.count * (gather.width / length) * ceil_div(length, kVecSize);
+  return launch<gather_kernel>(target, ceil_div(vecs, kThreads), kThreads, 0, gather, vecs);
 }
 
 }  // namespace nibble
+
+NIBBLE_ENTRY(gather, NibbleGather, "gathering rows")

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(Gemm::kThreads, Gemm::kBlocksPerMultiprocessor
 }
 
 template <template <class> class MainLoop, class Element, Code kWeightCode, int kInputElementBytes, int kTileRows,
-          int kTileChannels, int kDepthSplits, int kMostStages>
+          int kTileChannels, int kDepthSplits, int kMaxStages>
 struct HopperBlock {
   using T = Element;
   static constexpr Code kCode = kWeightCode;
@@ -49,14 +49,14 @@ struct HopperBlock {
   // A stage: rows, codes, scales, zero points, and the scales of int8 rows.
   static constexpr int kDepth = kRowBytes / kInputBytes, kStripCodeBytes = kDepth / kStageDepth * kAtomBytes<kBits>;
   static constexpr int kCodesAt = kRows * kRowBytes, kScalesAt = kCodesAt + kStrips * kStripCodeBytes;
-  static constexpr int kZerosAt = kScalesAt + kStrips * kMostGroups * kGroupScaleBytes;
-  static constexpr int kRowScalesAt = kZerosAt + kStrips * kMostGroups * kGroupZeroBytes;
+  static constexpr int kZerosAt = kScalesAt + kStrips * kMaxGroups * kGroupScaleBytes;
+  static constexpr int kRowScalesAt = kZerosAt + kStrips * kMaxGroups * kGroupZeroBytes;
   static constexpr int kStageBytes = ceil_div(kRowScalesAt + (kInputBytes == 1 ? kRows * 4 : 0), 1024) * 1024;
   // The stages are followed by the sums of a cluster's other blocks, then the barriers. The driver keeps 1 KiB a block.
   static constexpr int kPartialBytes = (kSplits - 1) * kRows * kChannels * sizeof(float);
-  static constexpr int kTailBytes = kPartialBytes + 2 * kMostStages * sizeof(uint64_t);
+  static constexpr int kTailBytes = kPartialBytes + 2 * kMaxStages * sizeof(uint64_t);
   static constexpr int kStages =
-      std::min(kMostStages, (228 * 1024 / kBlocksPerMultiprocessor - 1024 - kTailBytes) / kStageBytes);
+      std::min(kMaxStages, (228 * 1024 / kBlocksPerMultiprocessor - 1024 - kTailBytes) / kStageBytes);
   static constexpr int kPartialsAt = kStages * kStageBytes, kBarriersAt = kPartialsAt + kPartialBytes;
 
   // Short boxes let an expert's tile load little more than the rows it has.

@@ -19,8 +19,8 @@ class HalfMainLoop {
 
   __device__ __forceinline__ void add_products(WarpSums<Gemm>& sums, int rows) {
     fence(sums);
-    if (Gemm::kCode == Code::kFp4 || gemm_.weights.lifted) {
-      sweep_fewest<Gemm::kRows, Unpacking::kLifted>(sums, rows);
+    if (Gemm::kCode == Code::kFp4 || gemm_.weights.prescaled) {
+      sweep_fewest<Gemm::kRows, Unpacking::kPrescaled>(sums, rows);
     } else if constexpr (Gemm::kCode != Code::kFp4) {
       has_short_groups(gemm_.weights) ? sweep<Gemm::kRows, Unpacking::kBySteps>(sums)
                                       : sweep_fewest<Gemm::kRows, Unpacking::kByHalves>(sums, rows);
@@ -36,7 +36,7 @@ class HalfMainLoop {
   // wgmma's row count is part of the instruction, so there is a main loop for each.
   template <int kRows, Unpacking kUnpacking>
   __device__ __forceinline__ void sweep_fewest(WarpSums<Gemm>& sums, int rows) {
-    constexpr int kStep = (Gemm::kRows > 160 ? 32 : 16) * (kUnpacking == Unpacking::kLifted ? 1 : 2);
+    constexpr int kStep = (Gemm::kRows > 160 ? 32 : 16) * (kUnpacking == Unpacking::kPrescaled ? 1 : 2);
     if constexpr (kRows > kStep) {
       if (rows <= kRows - kStep) return sweep_fewest<kRows - kStep, kUnpacking>(sums, rows);
     }

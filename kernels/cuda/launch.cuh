@@ -38,14 +38,14 @@ __device__ __forceinline__ void follow_previous() {
 #endif
 }
 
-// Lifts the kernel's shared memory limit, and says whether the code that this device runs can overlap.
+// Raises the kernel's shared memory limit, and says whether the code that this device runs can overlap.
 inline cudaError_t prepare(const void* kernel, int device, bool& overlaps) {
   cudaFuncAttributes attributes;
-  int most_shared = 0;
+  int max_shared = 0;
   NIBBLE_TRY(cudaFuncGetAttributes(&attributes, kernel));
-  NIBBLE_TRY(cudaDeviceGetAttribute(&most_shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  most_shared -= static_cast<int>(attributes.sharedSizeBytes);
-  NIBBLE_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared));
+  NIBBLE_TRY(cudaDeviceGetAttribute(&max_shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  max_shared -= static_cast<int>(attributes.sharedSizeBytes);
+  NIBBLE_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared));
   overlaps = attributes.ptxVersion >= 90;
   // Two kernels share a multiprocessor only if they divide its memory between cache and shared alike.
   return cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);

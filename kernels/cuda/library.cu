@@ -1,10 +1,10 @@
-// The C ABI: devices, memory, streams, and the way in to each launch.
+// The C ABI: devices, memory, streams, recordings, and the launches of the quantized operators.
 #include <cstdio>
 #include <cstring>
 
 #include "architectures.h"
-#include "decoder.cuh"
-#include "driver.cuh"
+#include "entry.cuh"
+#include "nibble_decoder.h"
 #include "recording.cuh"
 #include "registry.cuh"
 #include "steps.cuh"
@@ -14,45 +14,6 @@
 
 namespace nibble {
 namespace {
-
-thread_local char last_error[512];
-
-NibbleStatus report(const char* action, cudaError_t error) {
-  if (error == cudaSuccess) return NIBBLE_OK;
-  cudaGetLastError();  // Clears it, so that the session goes on after an allocation fails.
-  std::snprintf(last_error, sizeof last_error, "%s: %s (%s)", action, cudaGetErrorString(error),
-                cudaGetErrorName(error));
-  return error == cudaErrorMemoryAllocation ? NIBBLE_OUT_OF_MEMORY : NIBBLE_FAILED;
-}
-
-// Runs `work` with `device` current, then gives the caller its own back. It goes by contexts: a new thread has none,
-// which the driver's functions refuse, and returning to device 0 would create one on a GPU that nobody asked for.
-// All of our memory and streams are in the device's primary context. One that the application made is never used,
-// since the application may destroy it.
-template <class Work>
-NibbleStatus on_device(const char* action, int device, Work work) {
-  static const auto get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
-  static const auto set_context = driver_function<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
-  static std::atomic<CUcontext> primaries[kMaxDevices];
-  return report(action, [&] {
-    if (device < 0 || device >= kMaxDevices || !get_context || !set_context) return cudaErrorInvalidDevice;
-    CUcontext previous = nullptr, primary = nullptr;
-    NIBBLE_TRY(as_runtime_error(get_context(&previous)));
-    if (previous && previous == primaries[device].load(std::memory_order_relaxed)) return work();
-    NIBBLE_TRY(cudaSetDevice(device));
-    if (get_context(&primary) == CUDA_SUCCESS) primaries[device].store(primary, std::memory_order_relaxed);
-    const cudaError_t error = work();
-    // A thread without a context means device 0.
-    const cudaError_t restored = previous || device != 0 ? as_runtime_error(set_context(previous)) : cudaSuccess;
-    return error == cudaSuccess ? restored : error;
-  }());
-}
-
-template <class Work>
-NibbleStatus on_queue(const char* action, NibbleQueue queue, Work work) {
-  const Target target{queue.device, static_cast<cudaStream_t>(queue.stream)};
-  return on_device(action, queue.device, [&] { return work(target); });
-}
 
 NibbleStatus require_driver_for_ptx(const NibbleDeviceInfo& info) {
   int driver = 0;
@@ -109,10 +70,6 @@ NibbleStatus nibble_stream_create(int32_t device, void** stream) {
   });
 }
 
-NibbleStatus nibble_stream_destroy(NibbleQueue queue) {
-  return on_queue("destroying a stream", queue, [](Target target) { return cudaStreamDestroy(target.stream); });
-}
-
 NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
   return on_queue("waiting for the GPU", queue, [](Target target) { return cudaStreamSynchronize(target.stream); });
 }
@@ -129,37 +86,13 @@ NibbleStatus nibble_find_kernel(const char* name, int32_t* kernel) {
   return report(name, cudaErrorSymbolNotFound);
 }
 
-NibbleStatus nibble_stage(NibbleQueue queue, const NibbleStage* stage) {
-  return on_queue("staging rows", queue, [&](Target target) { return launch_stage(*stage, target); });
-}
-
-NibbleStatus nibble_route(NibbleQueue queue, const NibbleRoute* route) {
-  return on_queue("routing", queue, [&](Target target) { return launch_route(*route, target); });
-}
+NIBBLE_ENTRY(stage, NibbleStage, "staging rows")
+NIBBLE_ENTRY(route, NibbleRoute, "routing")
+NIBBLE_ENTRY(combine, NibbleCombine, "combining experts")
 
 NibbleStatus nibble_gemm(NibbleQueue queue, int32_t kernel, const NibbleGemm* gemm) {
   if (kernel < 0 || kernel >= kKernelCount) return report("finding a GEMM", cudaErrorSymbolNotFound);
   return on_queue(kKernels[kernel].name, queue, [&](Target target) { return kKernels[kernel].launch(*gemm, target); });
-}
-
-NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine* combine) {
-  return on_queue("combining experts", queue, [&](Target target) { return launch_combine(*combine, target); });
-}
-
-NibbleStatus nibble_map(NibbleQueue queue, const NibbleMap* map) {
-  return on_queue("mapping elements", queue, [&](Target target) { return launch_map(*map, target); });
-}
-
-NibbleStatus nibble_norm(NibbleQueue queue, const NibbleNorm* norm) {
-  return on_queue("normalizing rows", queue, [&](Target target) { return launch_norm(*norm, target); });
-}
-
-NibbleStatus nibble_gather(NibbleQueue queue, const NibbleGather* gather) {
-  return on_queue("gathering rows", queue, [&](Target target) { return launch_gather(*gather, target); });
-}
-
-NibbleStatus nibble_attention(NibbleQueue queue, const NibbleAttention* attention) {
-  return on_queue("attending", queue, [&](Target target) { return launch_attention(*attention, target); });
 }
 
 NibbleStatus nibble_record_begin(NibbleQueue queue) {

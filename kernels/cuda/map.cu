@@ -1,6 +1,6 @@
-// Element-wise functions with broadcasting. A thread takes an octet of the last axis.
+// Element-wise functions with broadcasting. A thread takes a vector of the last axis.
 #include "decoder.cuh"
-#include "octet.cuh"
+#include "vec.cuh"
 
 namespace nibble {
 namespace mapping {
@@ -15,14 +15,14 @@ __device__ __forceinline__ float apply(int function, float left, float right) {
 }
 
 template <int kType>
-__global__ void __launch_bounds__(kThreads) map_kernel(const __grid_constant__ NibbleMap map, int64_t octets) {
+__global__ void __launch_bounds__(kThreads) map_kernel(const __grid_constant__ NibbleMap map, int64_t vecs) {
   follow_previous();
-  const int64_t octet = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (octet >= octets) return;
+  const int64_t vec = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (vec >= vecs) return;
   const int last = map.rank - 1;
-  const int64_t width = map.sizes[last], per_row = ceil_div(width, kOctet);
-  const int64_t row = octet / per_row, column = (octet - row * per_row) * kOctet;
-  const int count = octet_count(width - column);
+  const int64_t width = map.sizes[last], per_row = ceil_div(width, kVecSize);
+  const int64_t row = vec / per_row, column = (vec - row * per_row) * kVecSize;
+  const int count = vec_count(width - column);
   const bool left_varies = map.left_strides[last] != 0, right_varies = map.right_strides[last] != 0;
   int64_t left_at = left_varies ? column : 0, right_at = right_varies ? column : 0, rest = row;
   for (int axis = last - 1; axis >= 0; --axis) {
@@ -32,13 +32,13 @@ __global__ void __launch_bounds__(kThreads) map_kernel(const __grid_constant__ N
     rest = outer;
   }
 
-  const Octet left_bits = fetch(map.left, kType, left_at, left_varies ? count : 1);
-  const Octet right_bits = map.right ? fetch(map.right, kType, right_at, right_varies ? count : 1) : Octet{};
-  float left[kOctet], right[kOctet], results[kOctet];
+  const Vec left_bits = fetch(map.left, kType, left_at, left_varies ? count : 1);
+  const Vec right_bits = map.right ? fetch(map.right, kType, right_at, right_varies ? count : 1) : Vec{};
+  float left[kVecSize], right[kVecSize], results[kVecSize];
   widen(left_bits, kType, left);
   widen(right_bits, kType, right);
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
+  for (int i = 0; i < kVecSize; ++i) {
     results[i] = apply(map.function, left_varies ? left[i] : left[0], right_varies ? right[i] : right[0]);
   }
   put(map.output, map.output_type, row * width + column, narrow(results, map.output_type), count);
@@ -48,11 +48,13 @@ __global__ void __launch_bounds__(kThreads) map_kernel(const __grid_constant__ N
 
 cudaError_t launch_map(const NibbleMap& map, const Target& target) {
   using namespace mapping;
-  int64_t octets = ceil_div(map.sizes[map.rank - 1], kOctet);
-  for (int axis = 0; axis < map.rank - 1; ++axis) octets *= map.sizes[axis];
+  int64_t vecs = ceil_div(map.sizes[map.rank - 1], kVecSize);
+  for (int axis = 0; axis < map.rank - 1; ++axis) vecs *= map.sizes[axis];
   return with_type(map.input_type, [&](auto type) {
-    return launch<map_kernel<decltype(type)::value>>(target, ceil_div(octets, kThreads), kThreads, 0, map, octets);
+    return launch<map_kernel<decltype(type)::value>>(target, ceil_div(vecs, kThreads), kThreads, 0, map, vecs);
   });
 }
 
 }  // namespace nibble
+
+NIBBLE_ENTRY(map, NibbleMap, "mapping elements")

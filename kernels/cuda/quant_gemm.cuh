@@ -44,7 +44,7 @@ class QuantGemm {
   static constexpr int kBlocksPerMultiprocessor = kResidentThreads / kThreads;
 
   // With the static part, which route_own_tile has.
-  static constexpr int most_shared_bytes() {
+  static constexpr int max_shared_bytes() {
     return dynamic_bytes(kRows) + (kRows <= NIBBLE_SELF_ROUTED_TOKENS ? kSelfRoutingBytes<kRows> : 0);
   }
 
@@ -91,8 +91,8 @@ class QuantGemm {
       if (step(i) < steps()) inputs.load(input_stage(i), step(i));
       cute::cp_async_fence();
     }
-    if (kCode == Code::kFp4 || gemm_.weights.lifted) {
-      sweep_fewest<kRows, Unpacking::kLifted>(weights, inputs);
+    if (kCode == Code::kFp4 || gemm_.weights.prescaled) {
+      sweep_fewest<kRows, Unpacking::kPrescaled>(weights, inputs);
     } else if constexpr (kCode != Code::kFp4) {
       has_short_groups(gemm_.weights) ? sweep<kRows, Unpacking::kBySteps>(weights, inputs)
                                       : sweep_fewest<kRows, Unpacking::kByHalves>(weights, inputs);
@@ -113,7 +113,7 @@ class QuantGemm {
   }
 
   // The smallest tile holds only the rows that exist, which leaves room for more blocks.
-  __host__ __device__ static int held_rows(const NibbleGemm& gemm) { return kRows == 8 ? gemm.most_tile_rows : kRows; }
+  __host__ __device__ static int held_rows(const NibbleGemm& gemm) { return kRows == 8 ? gemm.max_tile_rows : kRows; }
 
   __device__ int steps() const { return gemm_.weights.depth / kStageDepth; }
   __device__ int step(int turn) const { return turn * kSplits + split_; }
@@ -139,7 +139,7 @@ class QuantGemm {
 
   template <int kUsedRows, Unpacking kUnpacking>
   __device__ __forceinline__ void sweep(const Weights& weights, const Inputs& inputs) {
-    Atoms<T, kCode, kStrips, kUnpacking> atoms(gemm_.weights, lane_, kMostGroups, Weights::zero_stride(kUnpacking));
+    Atoms<T, kCode, kStrips, kUnpacking> atoms(gemm_.weights, lane_, kMaxGroups, Weights::zero_stride(kUnpacking));
     int reading = 0, writing = kStages - 1;
 #pragma unroll 1
     for (int first = 0; first < steps(); first += kSplits) {

@@ -10,7 +10,7 @@
 namespace nibble {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 constexpr int kChooseWarps = 8;
 constexpr int kRoutesPerSortBlock = 2048;
 
@@ -89,7 +89,7 @@ extern __shared__ int shared[];
 
 // Few tokens: one block does it all, a warp per token.
 template <int kPerLane>
-__global__ void __launch_bounds__(kMostThreads) route_kernel(const __grid_constant__ NibbleRoute route) {
+__global__ void __launch_bounds__(kMaxThreads) route_kernel(const __grid_constant__ NibbleRoute route) {
   const Sorter sorter(route, shared);
   int* experts_of_routes = shared + 2 * route.choice.experts;
   const int token = threadIdx.x / 32;
@@ -117,14 +117,14 @@ __global__ void __launch_bounds__(kChooseWarps * 32) choose_kernel(const __grid_
 }
 
 // Every block counts all routes, so that none waits for another, and places its own share.
-__global__ void __launch_bounds__(kMostThreads) sort_kernel(const __grid_constant__ NibbleRoute route) {
+__global__ void __launch_bounds__(kMaxThreads) sort_kernel(const __grid_constant__ NibbleRoute route) {
   const Sorter sorter(route, shared);
   const int routes = route.choice.tokens * route.choice.top_k, begin = blockIdx.x * kRoutesPerSortBlock;
   follow_previous();
   sorter.count(sorter.cursors, 0, begin);
   sorter.count(sorter.counts, begin, routes);
   sorter.lay_out();
-  for (int i = begin + threadIdx.x; i < min(routes, begin + kRoutesPerSortBlock); i += kMostThreads) {
+  for (int i = begin + threadIdx.x; i < min(routes, begin + kRoutesPerSortBlock); i += kMaxThreads) {
     sorter.place(i, __ldcg(route.experts_of_routes + i));
   }
 }
@@ -132,20 +132,20 @@ __global__ void __launch_bounds__(kMostThreads) sort_kernel(const __grid_constan
 template <int kPerLane>
 cudaError_t launch_for(const NibbleRoute& route, const Target& target) {
   const int routes = route.choice.tokens * route.choice.top_k, sorter_bytes = 2 * route.choice.experts * sizeof(int);
-  if (route.choice.tokens * 32 <= kMostThreads) {
+  if (route.choice.tokens * 32 <= kMaxThreads) {
     return launch<route_kernel<kPerLane>>(target, 1, route.choice.tokens * 32, sorter_bytes + routes * sizeof(int),
                                           route);
   }
   NIBBLE_TRY(launch<choose_kernel<kPerLane>>(target, ceil_div(route.choice.tokens, kChooseWarps), kChooseWarps * 32, 0,
                                              route));
-  return launch<sort_kernel>(target, ceil_div(routes, kRoutesPerSortBlock), kMostThreads, sorter_bytes, route);
+  return launch<sort_kernel>(target, ceil_div(routes, kRoutesPerSortBlock), kMaxThreads, sorter_bytes, route);
 }
 
 }  // namespace
 
 cudaError_t launch_route(const NibbleRoute& route, const Target& target) {
   const int per_lane = ceil_div(route.choice.experts, 32);
-  if (per_lane > 128 || route.choice.top_k > kMostRanks) return cudaErrorInvalidValue;
+  if (per_lane > 128 || route.choice.top_k > kMaxRanks) return cudaErrorInvalidValue;
   if (per_lane == 1) return launch_for<1>(route, target);
   if (per_lane <= 4) return launch_for<4>(route, target);
   return per_lane <= 16 ? launch_for<16>(route, target) : launch_for<128>(route, target);

@@ -4,6 +4,7 @@
 #define NIBBLE_SIMT_CUH_
 
 #include "element.cuh"
+#include "entry.cuh"
 #include "launch.cuh"
 
 namespace nibble {
@@ -21,7 +22,7 @@ __device__ __forceinline__ void store(T* to, const T& value) {
 
 // For what is older than the previous launch. It may come before follow_previous().
 template <class T>
-__device__ __forceinline__ T load_settled(const T* from) {
+__device__ __forceinline__ T load_early(const T* from) {
   return __ldcg(from);
 }
 

@@ -36,8 +36,8 @@ struct Tiling {
   // Weights that only one tile reads should not push out the rows that the next launch reads. Experts have one tile
   // each, or nearly all do, if they are self-routed or fill at most half of it on average.
   __device__ static Eviction weight_eviction(const NibbleGemm& gemm) {
-    const int most_rows = gemm.tile_slots ? kRows / 2 * gemm.weights.experts : kRows;
-    return gemm.rows <= most_rows || gemm.choice.logits ? Eviction::kFirst : Eviction::kNormal;
+    const int max_rows = gemm.tile_slots ? kRows / 2 * gemm.weights.experts : kRows;
+    return gemm.rows <= max_rows || gemm.choice.logits ? Eviction::kFirst : Eviction::kNormal;
   }
 
   // Tiles are numbered down bands of slots, so that those which run together share rows and weights in the L2 cache.
@@ -55,7 +55,7 @@ struct Tiling {
 
 // Whether a block knows its weights before the previous kernel ends.
 __device__ __forceinline__ bool tiles_known_early(const NibbleGemm& gemm) {
-  return !gemm.tile_slots || gemm.tiles_settled;
+  return !gemm.tile_slots || gemm.tiles_ready;
 }
 
 __device__ __forceinline__ int input_row(const NibbleGemm& gemm, int row) {

@@ -8,7 +8,7 @@
 
 namespace nibble {
 
-constexpr int kMostRanks = 64;
+constexpr int kMaxRanks = 64;
 
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll

@@ -16,16 +16,16 @@ constexpr int kStripChannels = 16;
 // A strip's share of one stage: its codes, and the scales and zero points of at most four groups.
 template <int kBits>
 constexpr int kAtomBytes = 128 * kBits;
-constexpr int kGroupScaleBytes = 32, kGroupZeroBytes = 16, kMostGroups = 4;
+constexpr int kGroupScaleBytes = 32, kGroupZeroBytes = 16, kMaxGroups = 4;
 
 __host__ __device__ inline int groups_per_stage(const NibbleWeights& weights, int depth = 64) {
   const int whole = depth >> weights.group_shift;
   return whole > 0 ? whole : 1;
 }
 
-// What a main loop is compiled for. Weights that are not lifted have a scale, and perhaps a zero point, for each half
-// of a stage or, in groups of 16, for each of its four steps.
-enum class Unpacking { kLifted, kByHalves, kBySteps };
+// What a main loop is compiled for. Weights that are not prescaled have a scale, and perhaps a zero point, for each
+// half of a stage or, in groups of 16, for each of its four steps.
+enum class Unpacking { kPrescaled, kByHalves, kBySteps };
 
 __device__ __forceinline__ bool has_short_groups(const NibbleWeights& weights) { return weights.group_shift < 5; }
 
@@ -113,12 +113,12 @@ class Unpacker {
   uint32_t zeros_;
 };
 
-// The same for lifted scales. A code that is masked where it lies is a subnormal, which one multiply-add both scales
+// The same for prescaled scales. A code that is masked where it lies is a subnormal, which one multiply-add both scales
 // and centres. The offset is the scale times a power of two, so here too there is one rounding.
 template <class T, int kBits>
-class LiftedUnpacker {
+class PrescaledUnpacker {
  public:
-  __device__ explicit LiftedUnpacker(uint32_t scales)
+  __device__ explicit PrescaledUnpacker(uint32_t scales)
       : scales_(bit_cast<Pair<T>>(scales)), offsets_(__hmul2(scales_, bit_cast<Pair<T>>(uint32_t{kMinusMidpoints}))) {}
 
   __device__ void unpack(const Codes<kBits>& codes, int step, uint32_t (&fragment)[4]) const {
@@ -140,7 +140,7 @@ class LiftedUnpacker {
   Pair<T> scales_, offsets_;
 };
 
-// The same for FP4, whose scales are always lifted. Each product is exact.
+// The same for FP4, whose scales are always prescaled. Each product is exact.
 template <class T>
 class Fp4Unpacker {
  public:
@@ -198,8 +198,8 @@ class Atoms {
     for (int i = 0; i < kStrips; ++i) {
       if constexpr (kCode == Code::kFp4) {
         Fp4Unpacker<T>(step_scales(i, step)).unpack(codes_[i], step, fragments[i]);
-      } else if constexpr (kUnpacking == Unpacking::kLifted) {
-        LiftedUnpacker<T, kBits>(half_scales_[step / 2][i]).unpack(codes_[i], step, fragments[i]);
+      } else if constexpr (kUnpacking == Unpacking::kPrescaled) {
+        PrescaledUnpacker<T, kBits>(half_scales_[step / 2][i]).unpack(codes_[i], step, fragments[i]);
       } else if constexpr (kUnpacking == Unpacking::kByHalves) {
         General(half_scales_[step / 2][i], half_zeros_[step / 2][i]).unpack(codes_[i], step, fragments[i]);
       } else {

@@ -193,7 +193,7 @@ impl Variant {
         // The planner relies on its figure to keep a kernel from a GPU that it does not fit.
         let check = self
             .shared_bytes(form, *rows)
-            .map(|bytes| format!("  static_assert(Gemm::most_shared_bytes() <= {bytes});\n"));
+            .map(|bytes| format!("  static_assert(Gemm::max_shared_bytes() <= {bytes});\n"));
         format!(
             "{} {{\n  using Gemm = {kernel}<{cpp_type}, {argument}, {rows}, {channels}, {schedule}>;\n\
              {}  return Gemm::launch(gemm, target);\n}}\n",

@@ -45,7 +45,7 @@ class Int8MainLoop {
   __device__ __forceinline__ void sweep(float* sums) {
     constexpr int kHalf = kRows / 2, kSteps = 4 / kGroups;
     constexpr float kSubnormal = kIsHalf<T> ? 0x1p-24f : 0x1p-133f;
-    const float2 units = gemm_.weights.lifted ? float2{kSubnormal, 16 * kSubnormal} : float2{1, 1};
+    const float2 units = gemm_.weights.prescaled ? float2{kSubnormal, 16 * kSubnormal} : float2{1, 1};
 #pragma unroll 1
     for (int left = Gemm::end_step(gemm_); left > 0; --left, ring_.advance()) {
       ring_.wait_until_filled();

@@ -12,15 +12,15 @@ class WeightLoader {
   // A stage holds the strips' codes, then their scales, then the zero points of short groups. Longer groups leave half
   // of each strip's room for scales free, so their zero points lie there, and come with the same copy.
   static constexpr int kScalesAt = kStrips * kAtomBytes<kBits>;
-  static constexpr int kZerosAt = kScalesAt + kStrips * kMostGroups * kGroupScaleBytes;
-  static constexpr int kBytes = kZerosAt + kStrips * kMostGroups * kGroupZeroBytes;
+  static constexpr int kZerosAt = kScalesAt + kStrips * kMaxGroups * kGroupScaleBytes;
+  static constexpr int kBytes = kZerosAt + kStrips * kMaxGroups * kGroupZeroBytes;
 
   __device__ static constexpr int zeros_at(Unpacking unpacking) {
-    return unpacking == Unpacking::kBySteps ? kZerosAt : kScalesAt + kMostGroups / 2 * kGroupScaleBytes;
+    return unpacking == Unpacking::kBySteps ? kZerosAt : kScalesAt + kMaxGroups / 2 * kGroupScaleBytes;
   }
   // From one strip's to the next, in groups.
   __device__ static constexpr int zero_stride(Unpacking unpacking) {
-    return unpacking == Unpacking::kBySteps ? kMostGroups : kMostGroups * kGroupScaleBytes / kGroupZeroBytes;
+    return unpacking == Unpacking::kBySteps ? kMaxGroups : kMaxGroups * kGroupScaleBytes / kGroupZeroBytes;
   }
 
   // Strips past the last one read it again; their sums are never stored.
@@ -38,11 +38,11 @@ class WeightLoader {
     // Eight lanes per strip copy its scales and zero points, 16 bytes each.
     first_group_ = strip(lane / 8) * weights.groups;
     const int part = lane % 8, groups = lane / 8 < kStrips ? groups_per_stage(weights) : 0;
-    const bool takes_zeros = part >= kMostGroups && !has_short_groups(weights);
+    const bool takes_zeros = part >= kMaxGroups && !has_short_groups(weights);
     const char* terms = static_cast<const char*>(takes_zeros ? weights.zeros : weights.scales);
     group_bytes_ = pinned(takes_zeros ? kGroupZeroBytes : kGroupScaleBytes);
-    terms_ = pinned(terms + first_group_ * group_bytes_ + (takes_zeros ? part - kMostGroups : part) * 16);
-    copies_terms_ = pinned<int>(takes_zeros ? weights.zeros && part - kMostGroups < groups : part < 2 * groups);
+    terms_ = pinned(terms + first_group_ * group_bytes_ + (takes_zeros ? part - kMaxGroups : part) * 16);
+    copies_terms_ = pinned<int>(takes_zeros ? weights.zeros && part - kMaxGroups < groups : part < 2 * groups);
   }
 
   __device__ void load(uint32_t stage, unsigned step) const {
@@ -61,9 +61,9 @@ class WeightLoader {
 
   // The rest of a stage with short groups.
   __device__ void load_short_zeros(uint32_t stage, unsigned step) const {
-    if (!weights_.zeros || lane_ / 8 >= kStrips || lane_ % 8 >= kMostGroups) return;
-    copy_async(stage + kZerosAt + (lane_ / 8 * kMostGroups + lane_ % 8) * kGroupZeroBytes,
-               weights_.zeros + (first_group_ + step * kMostGroups + lane_ % 8) * kGroupZeroBytes);
+    if (!weights_.zeros || lane_ / 8 >= kStrips || lane_ % 8 >= kMaxGroups) return;
+    copy_async(stage + kZerosAt + (lane_ / 8 * kMaxGroups + lane_ % 8) * kGroupZeroBytes,
+               weights_.zeros + (first_group_ + step * kMaxGroups + lane_ % 8) * kGroupZeroBytes);
   }
 
  private:

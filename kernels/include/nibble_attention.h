@@ -8,9 +8,9 @@
 extern "C" {
 #endif
 
-#define NIBBLE_MOST_HEAD_SIZE 128
+#define NIBBLE_MAX_HEAD_DIM 128
 // No length or capacity is larger, and neither is tokens * heads.
-#define NIBBLE_MOST_POSITIONS (1 << 29)
+#define NIBBLE_MAX_POSITIONS (1 << 29)
 // A partial result has this many floats more than a head.
 #define NIBBLE_PARTIAL_EXTRA 4
 
@@ -25,23 +25,23 @@ extern "C" {
 // The launches depend on this structure alone, so a recording of them serves any lengths. The caller makes sure that
 // those fit the caches and the rotary tables.
 typedef struct NibbleAttention {
-  const void* query;              // [batch][tokens] rows, `query_stride` apart, of [heads][head_size]
-  const void* key;                // likewise, `key_stride` apart, of [kv_heads][head_size]
+  const void* query;              // [batch][tokens] rows, `query_stride` apart, of [heads][head_dim]
+  const void* key;                // likewise, `key_stride` apart, of [kv_heads][head_dim]
   const void* value;              // as the key
-  const void* past_key;           // [batch][kv_heads][past_capacity][head_size]; may be null if that is empty
+  const void* past_key;           // [batch][kv_heads][past_capacity][head_dim]; may be null if that is empty
   const void* past_value;         // the same
-  void* present_key;              // [batch][kv_heads][capacity][head_size]
+  void* present_key;              // [batch][kv_heads][capacity][head_dim]
   void* present_value;            // the same
   const int32_t* last_positions;  // [batch]; older than the previous launch
   const void* cosines;            // [position][rotary_size / 2]; null if that size is 0
   const void* sines;              // the same
-  const void* query_gain;         // [head_size], or null for no normalization
+  const void* query_gain;         // [head_dim], or null for no normalization
   const void* key_gain;           // null if the query's is
   const void* sinks;              // [heads], or null: one more score in each softmax, which has no value
-  void* output;                   // [batch][tokens][heads][head_size]
+  void* output;                   // [batch][tokens][heads][head_dim]
   // Scratch, aligned to 16 bytes.
-  void* staged;     // with `window_cache`: [2][batch][kv_heads][capacity + tokens][head_size]
-  float* partials;  // with several splits: [batch][tokens][heads][splits][head_size + NIBBLE_PARTIAL_EXTRA]
+  void* staged;     // with `window_cache`: [2][batch][kv_heads][capacity + tokens][head_dim]
+  float* partials;  // with several splits: [batch][tokens][heads][splits][head_dim + NIBBLE_PARTIAL_EXTRA]
   int64_t query_stride;
   int64_t key_stride;
   int32_t type;  // of every array of floats but `partials`
@@ -49,10 +49,10 @@ typedef struct NibbleAttention {
   int32_t tokens;
   int32_t heads;  // a multiple of kv_heads
   int32_t kv_heads;
-  int32_t head_size;  // a multiple of 8
+  int32_t head_dim;  // a multiple of 8
   int32_t past_capacity;
   int32_t capacity;
-  int32_t window;        // NIBBLE_MOST_POSITIONS for none
+  int32_t window;        // NIBBLE_MAX_POSITIONS for none
   int32_t window_cache;  // then both capacities are equal, and at least the window
   int32_t rotary_size;   // the leading elements of a head that rotate; a multiple of 16
   int32_t interleaved;   // whether neighbours rotate together, rather than the two halves

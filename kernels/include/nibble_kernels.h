@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define NIBBLE_ABI_VERSION 4
+#define NIBBLE_ABI_VERSION 5
 #define NIBBLE_EXPORT __attribute__((visibility("default")))
 
 // After a failure, nibble_last_error() has the text, and the library stays usable if the device does.
@@ -53,7 +53,6 @@ NIBBLE_EXPORT NibbleStatus nibble_allocate(int32_t device, size_t bytes, void** 
 NIBBLE_EXPORT NibbleStatus nibble_free(int32_t device, void* pointer);
 
 NIBBLE_EXPORT NibbleStatus nibble_stream_create(int32_t device, void** stream);
-NIBBLE_EXPORT NibbleStatus nibble_stream_destroy(NibbleQueue queue);
 NIBBLE_EXPORT NibbleStatus nibble_stream_synchronize(NibbleQueue queue);
 // Enqueues a copy; either side may be host memory, which must stay valid until the stream is synchronized.
 NIBBLE_EXPORT NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* from, size_t bytes);
@@ -92,9 +91,9 @@ typedef struct NibbleWeights {
   int32_t groups;       // ((depth - 1) >> group_shift) + 1
   // Whether each weight has one more factor: T's smallest subnormal, times 16 in the odd channels of 4-bit weights.
   // That is what the code's bits mean where they lie, read as a T, so one multiply-add unpacks them; the scales are
-  // lifted to the top of T's range to make up for it. Only without zero points, and for groups of 32 or more.
-  // FP4 weights are always lifted, in groups of any length, and their factor is T's smallest normal number.
-  int32_t lifted;
+  // raised to the top of T's range to make up for it. Only without zero points, and for groups of 32 or more.
+  // FP4 weights are always prescaled, in groups of any length, and their factor is T's smallest normal number.
+  int32_t prescaled;
 } NibbleWeights;
 
 // ---- Launches ----
@@ -189,11 +188,11 @@ typedef struct NibbleGemm {
   NibbleActivation activation;
   int32_t rows;
   int32_t tile_slots;       // as NibbleRoute's; min(routes, experts) if self-routed; 0 for one expert
-  int32_t most_tile_rows;   // no tile has more; from 1 to the kernel's tile rows
+  int32_t max_tile_rows;    // no tile has more; from 1 to the kernel's tile rows
   int32_t input_per_token;  // if self-routed: whether i = row / top_k
   // Whether the routing's inputs and outputs are older than the previous launch, so that weights can load while that
   // one ends.
-  int32_t tiles_settled;
+  int32_t tiles_ready;
   int32_t input_stride;  // a multiple of 8; depths from here to the padded depth read as zero
   int32_t output_type;   // NIBBLE_F32 or T
   // Elements written per row: the real channels (halved by a gate), or those rounded up to 8 with the padding's.
@@ -226,7 +225,7 @@ NIBBLE_EXPORT NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine
 // ---- Where Intel's library differs ----
 //
 // Channels are padded to a multiple of 64. With a gate, even strips hold gates and odd strips their ups. T is f16 for
-// quantized weights, which are never lifted.
+// quantized weights, which are never prescaled.
 //
 // All `values` are [expert][strip][line][16 channels][word of 32 bits], which is the B operand of DPAS. A word holds
 // p = 2, 4 or 8 consecutive depths of its channel: from the lowest bits up, the p / 2 even ones, then the odd ones.

@@ -34,13 +34,6 @@ class Device {
     return queues_.emplace_back(std::move(queue)).get();
   }
 
-  void destroy_queue(const void* queue) {
-    drain();
-    const std::lock_guard lock(mutex_);
-    const auto is_it = [queue](const auto& own) { return own.get() == queue; };
-    queues_.erase(std::remove_if(queues_.begin(), queues_.end(), is_it), queues_.end());
-  }
-
   // Waits for all queues. Their errors stay for whoever synchronizes them.
   void drain() {
     std::unique_lock lock(mutex_);

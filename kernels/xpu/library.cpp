@@ -87,10 +87,6 @@ NibbleStatus nibble_stream_create(int32_t device, void** stream) {
   return guard("creating a queue", [&] { *stream = devices().at(device).create_queue(); });
 }
 
-NibbleStatus nibble_stream_destroy(NibbleQueue queue) {
-  return guard("destroying a queue", [&] { devices().at(queue.device).destroy_queue(queue.stream); });
-}
-
 NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
   return on_queue("waiting for the GPU", queue, [](sycl::queue& queue) { nibble::wait(queue); });
 }
@@ -118,7 +114,7 @@ NibbleStatus nibble_gemm(NibbleQueue queue, int32_t kernel, const NibbleGemm* ge
   const bool exists = kernel >= 0 && kernel < kKernelCount;
   return on_queue(exists ? kKernels[kernel].name : "finding a GEMM", queue, [&](sycl::queue& queue) {
     require(exists, "no such kernel");
-    require(!gemm->gather && !gemm->choice.logits && !gemm->weights.lifted, "it cannot gather, route or lift");
+    require(!gemm->gather && !gemm->choice.logits && !gemm->weights.prescaled, "it cannot gather, route or prescale");
     kKernels[kernel].launch(&queue, *gemm);
   });
 }

@@ -20,14 +20,14 @@ struct Choose {
 // One work-group. The order of an expert's rows varies from run to run, and no result depends on it.
 struct Sort {
   static constexpr int kSubGroups = Choose::kSubGroups, kRegisters = 128, kItems = kSubGroups * kLanes;
-  static constexpr int kMostExperts = 4096;
+  static constexpr int kMaxExperts = 4096;
 
   static bool also_chooses(const NibbleRoute& route) { return route.choice.tokens <= kSubGroups; }
 
   static void run(const NibbleRoute& route, const sycl::group<2>& group) {
     using Counter = sycl::atomic_ref<int, sycl::memory_order::relaxed, sycl::memory_scope::work_group,
                                      sycl::access::address_space::local_space>;
-    auto& counts = *sycl::ext::oneapi::group_local_memory_for_overwrite<int[kMostExperts]>(group);
+    auto& counts = *sycl::ext::oneapi::group_local_memory_for_overwrite<int[kMaxExperts]>(group);
     const int item = static_cast<int>(group.get_local_linear_id()), routes = route.choice.tokens * route.choice.top_k;
     if (also_chooses(route)) Choose::run(route, group);
     for (int expert = item; expert < route.choice.experts; expert += kItems) counts[expert] = 0;
@@ -65,7 +65,7 @@ struct Sort {
 };
 
 inline void launch_route(sycl::queue& queue, const NibbleRoute& route) {
-  require(route.choice.experts <= Sort::kMostExperts && !route.even_tiles, "too many experts, or even tiles");
+  require(route.choice.experts <= Sort::kMaxExperts && !route.even_tiles, "too many experts, or even tiles");
   if (!Sort::also_chooses(route)) launch<Choose>(queue, ceil_div(route.choice.tokens, Choose::kSubGroups), 1, route);
   launch<Sort>(queue, 1, 1, route);
 }

@@ -33,18 +33,15 @@ pub struct Variant {
     /// Along the rows, the channels and the depth.
     pub sub_groups: [usize; 3],
     /// The planner takes the first variant of a family within both limits: on the mean rows per expert, and on N.
-    pub most_rows: usize,
-    pub most_channels: usize,
+    pub max_rows: usize,
+    pub max_channels: usize,
 }
 
 const ANY: usize = usize::MAX;
 
 const fn variant(family: Family, [rows, channels]: [usize; 2], sub_groups: [usize; 3], most: [usize; 2]) -> Variant {
-    Variant { family, rows, channels, sub_groups, most_rows: most[0], most_channels: most[1] }
+    Variant { family, rows, channels, sub_groups, max_rows: most[0], max_channels: most[1] }
 }
-
-/// What `NIBBLE_MOE_FIXED_TILE=1` asks for.
-pub const FIXED_TILE: &str = "float_256x128";
 
 #[rustfmt::skip]
 pub const VARIANTS: &[Variant] = &[

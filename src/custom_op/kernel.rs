@@ -6,7 +6,7 @@ use std::sync::{Arc, Once};
 use super::NEWEST_KNOWN_RELEASE;
 use super::definition::{Definition, Host};
 use crate::error::{Error, Result};
-use crate::gpu::{self, Kind, Stream, Tenancy};
+use crate::gpu::{self, Kind, PoolGuard, Stream};
 use crate::ops::{self, Operator, Options, SESSION_PREFIX, Target};
 use crate::ort::{Api, KernelContext, KernelInfo, contain, method, sys};
 
@@ -14,7 +14,7 @@ struct Kernel {
     api: Api,
     operator: Operator,
     /// Where the tensors pass through our own pool.
-    _tenancy: Option<Arc<Tenancy>>,
+    _pool_guard: Option<Arc<PoolGuard>>,
 }
 
 impl Kernel {
@@ -25,7 +25,7 @@ impl Kernel {
         let node = unsafe { info.node(definition.op) }?;
         let options = Options::parse(&info.config_entries()?, &[SESSION_PREFIX])?;
         let device = device(definition.host, options.intel_gpu).map_err(|error| error.within(&node))?;
-        let _tenancy = device.filter(|_| options.intel_gpu.is_some()).map(Tenancy::of);
+        let _pool_guard = device.filter(|_| options.intel_gpu.is_some()).map(PoolGuard::of);
         let logger = info.logger()?;
         if device.is_some() && ops::needs_cpu(&node, &options) {
             static WARNING: Once = Once::new();
@@ -33,7 +33,7 @@ impl Kernel {
         }
         let mut operator = Operator::new(&node, options, device.map_or(Target::Cpu, Target::Gpu))?;
         operator.prepare(&node, |line| logger.verbose(line))?;
-        Ok(Self { api, operator, _tenancy })
+        Ok(Self { api, operator, _pool_guard })
     }
 }
 

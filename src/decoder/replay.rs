@@ -6,9 +6,9 @@ use crate::error::Result;
 use crate::gpu::{Device, Recording, Stream};
 
 /// The runtime's own allocations may take turns at a few addresses, and a session may have several callers.
-const MOST_KEPT: usize = 8;
+const MAX_KEPT: usize = 8;
 /// With more, launching takes little of the time, and a recording would keep its own large scratch.
-const MOST_ROWS: usize = 256;
+const MAX_ROWS: usize = 256;
 
 type Launches = Vec<(usize, Launch)>;
 
@@ -33,8 +33,7 @@ impl Replays {
         launches: Launches,
         enqueue: impl Fn(&Launches, Stream) -> Result<()>,
     ) -> Result<&'static str> {
-        let is_large =
-            |(_, launch): &(usize, Launch)| matches!(launch, &Launch::Layer { rows, .. } if rows > MOST_ROWS);
+        let is_large = |(_, launch): &(usize, Launch)| matches!(launch, &Launch::Layer { rows, .. } if rows > MAX_ROWS);
         if launches.is_empty() || launches.iter().any(is_large) {
             return enqueue(&launches, device.stream()?).map(|()| "direct");
         }
@@ -54,7 +53,7 @@ impl Replays {
             State::Recorded(recording) => unsafe { recording.replay() }?,
             _ => enqueue(&launches, device.stream()?)?,
         }
-        if self.0.len() == MOST_KEPT {
+        if self.0.len() == MAX_KEPT {
             self.0.remove(0);
         }
         self.0.push((launches, state));

@@ -8,7 +8,7 @@ use super::registry::{Recipe, Registry};
 use super::stream::SyncStream;
 use crate::decoder::{self, Claims, Graph};
 use crate::error::{Error, Result};
-use crate::gpu::{Device, Tenancy};
+use crate::gpu::{Device, PoolGuard};
 use crate::ops::{self, Node, Op, Options, SESSION_PREFIX, Target};
 use crate::ort::{
     self, Api, Exported, GraphReader, Logger, Pairs, ReplacedInitializers, call, export, fetch, method, sys,
@@ -25,7 +25,7 @@ pub(super) struct Provider {
     saves_context: bool,
     replaced: ReplacedInitializers,
     cpu_warning: Once,
-    _tenancy: Option<Arc<Tenancy>>,
+    _pool_guard: Option<Arc<PoolGuard>>,
 }
 
 impl Provider {
@@ -59,9 +59,9 @@ impl Provider {
             // SAFETY: the caller's promise.
             replaced: unsafe { ReplacedInitializers::of(api, session) }?,
             cpu_warning: Once::new(),
-            _tenancy: match target {
+            _pool_guard: match target {
                 Target::Cpu => None,
-                Target::Gpu(device) => Some(Tenancy::of(device)),
+                Target::Gpu(device) => Some(PoolGuard::of(device)),
             },
         })
     }

@@ -4,7 +4,7 @@ use super::{Pointer, Stream};
 use crate::float::Float;
 use crate::problem::{self, Function, Gate, Routing};
 
-pub const VERSION: i32 = 4;
+pub const VERSION: i32 = 5;
 
 pub type Status = i32;
 pub const OK: Status = 0;
@@ -58,7 +58,7 @@ pub struct Weights {
     pub depth: i32,
     pub group_shift: i32,
     pub groups: i32,
-    pub lifted: i32,
+    pub prescaled: i32,
 }
 
 #[repr(C)]
@@ -155,9 +155,9 @@ pub struct Gemm {
     pub activation: Activation,
     pub rows: i32,
     pub tile_slots: i32,
-    pub most_tile_rows: i32,
+    pub max_tile_rows: i32,
     pub input_per_token: i32,
-    pub tiles_settled: i32,
+    pub tiles_ready: i32,
     pub input_stride: i32,
     pub output_type: i32,
     pub output_stride: i32,

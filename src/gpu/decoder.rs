@@ -10,8 +10,8 @@ pub const ADD: i32 = 2;
 pub const SUB: i32 = 3;
 pub const MUL: i32 = 4;
 pub const MAP_RANK: usize = 6;
-pub const MOST_HEAD_SIZE: usize = 128;
-pub const MOST_POSITIONS: usize = 1 << 29;
+pub const MAX_HEAD_DIM: usize = 128;
+pub const MAX_POSITIONS: usize = 1 << 29;
 pub const PARTIAL_EXTRA: usize = 4;
 
 #[repr(C)]
@@ -94,7 +94,7 @@ pub struct Attention {
     pub tokens: i32,
     pub heads: i32,
     pub kv_heads: i32,
-    pub head_size: i32,
+    pub head_dim: i32,
     pub past_capacity: i32,
     pub capacity: i32,
     pub window: i32,

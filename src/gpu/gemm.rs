@@ -2,11 +2,10 @@
 
 use super::rows::{GemmInput, Precision, Rows};
 use super::weights::Weights;
-use super::{Context, Device, Kind, Pointer, abi, int, is_set};
+use super::{Context, Device, Kind, Pointer, abi, int};
 use crate::error::Result;
 use crate::float::Float;
 use crate::plan::planner::{Node, Planner, Variant};
-use crate::plan::xpu_variants::FIXED_TILE;
 use crate::problem::{Activation, Function};
 use crate::quant::Projection;
 use crate::quant::gpu::{Arrangement, Layout};
@@ -72,9 +71,7 @@ impl<const N: usize> Gemms<N> {
         let layouts = sources.each_ref().map(|source| source.layout(device.kind(), float));
         let functions = sources.each_ref().map(|source| source.finish.activation.function);
         let node = Node { layouts: &layouts, functions, int8_activations, top_k };
-        let is_fixed = device.kind() == Kind::Xpu && N > 1 && is_set("NIBBLE_MOE_FIXED_TILE");
-        let forced = Vec::from_iter(forced.iter().cloned().chain(is_fixed.then(|| FIXED_TILE.into())));
-        let planner = Planner::new(device.kind(), device.machine, &node, &forced)?;
+        let planner = Planner::new(device.kind(), device.machine, &node, forced)?;
         let prepare = |(index, (source, layout)): (usize, (&Source, &Layout))| {
             Ok(Prepared {
                 label: source.label,
@@ -127,7 +124,7 @@ pub struct Grouping {
     pub tile_slots: usize,
     pub gather: Pointer,
     pub input_per_token: bool,
-    pub settled: bool,
+    pub ready: bool,
 }
 
 impl Grouping {
@@ -138,12 +135,12 @@ impl Grouping {
         tile_slots: 0,
         gather: Pointer::NULL,
         input_per_token: false,
-        settled: true,
+        ready: true,
     };
 
     /// For a GEMM that reads an earlier launch's output, whose rows are in order and whose routing is older.
     pub fn next(self) -> Self {
-        Self { gather: Pointer::NULL, input_per_token: false, settled: true, ..self }
+        Self { gather: Pointer::NULL, input_per_token: false, ready: true, ..self }
     }
 }
 
@@ -186,9 +183,9 @@ impl Choice<'_> {
             rows: int(output.count),
             tile_slots: int(grouping.tile_slots),
             // A token picks an expert at most once.
-            most_tile_rows: int(variant.rows().min(tokens)),
+            max_tile_rows: int(variant.rows().min(tokens)),
             input_per_token: grouping.input_per_token.into(),
-            tiles_settled: grouping.settled.into(),
+            tiles_ready: grouping.ready.into(),
             input_stride: int(input.stride),
             output_type: abi::type_code(output.float),
             output_stride: int(output.stride),

@@ -9,12 +9,12 @@ mod gemm;
 mod library;
 mod moe;
 mod pool;
+mod pool_guard;
 mod recording;
 mod relay;
 mod rows;
 mod scratch;
 mod slabs;
-mod tenancy;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -26,9 +26,9 @@ pub use device::{Allocation, Device, current_device, devices, is_emulated};
 pub use gemm::Finish;
 pub use moe::Moe;
 pub use pool::MemoryStats;
+pub use pool_guard::PoolGuard;
 pub use recording::Recording;
 pub use relay::{relay, relay_to_host};
-pub use tenancy::Tenancy;
 
 pub use crate::plan::Kind;
 

@@ -159,17 +159,17 @@ fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, variant: Var
 
 /// FC1's. A layer without a `route` is self-routed, here and below.
 fn grouping(choice: abi::Choice, route: Option<&abi::Route>) -> Grouping {
-    let unsettled = Grouping { settled: false, ..Grouping::NONE };
+    let pending = Grouping { ready: false, ..Grouping::NONE };
     match route {
         Some(route) => Grouping {
             tiles: route.tiles,
             tile_slots: route.tile_slots as usize,
             gather: route.tokens_of_rows,
-            ..unsettled
+            ..pending
         },
         None => {
             let tile_slots = choice.experts.min(choice.tokens * choice.top_k) as usize;
-            Grouping { choice, tile_slots, input_per_token: true, ..unsettled }
+            Grouping { choice, tile_slots, input_per_token: true, ..pending }
         }
     }
 }

@@ -32,7 +32,7 @@ impl Weights {
             depth: int(layout.depth),
             group_shift: layout.group_shift.cast_signed(),
             groups: int(layout.groups),
-            lifted: layout.lifted.into(),
+            prescaled: layout.prescaled.into(),
         };
         Ok(Self { view, _memory: memory })
     }

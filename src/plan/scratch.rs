@@ -46,7 +46,7 @@ pub fn chunks(total: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// The largest count up to `limit` whose scratch fits a chunk, and at least 1.
-fn most_that_fit(limit: usize, bytes: impl Fn(usize) -> usize) -> usize {
+fn max_that_fit(limit: usize, bytes: impl Fn(usize) -> usize) -> usize {
     let (mut fits, mut too_many) = (1, limit + 1);
     while too_many - fits > 1 {
         let middle = fits.midpoint(too_many);
@@ -94,7 +94,7 @@ impl DenseLayout {
     }
 
     pub fn chunk_rows(kind: Kind, problem: &Dense) -> usize {
-        most_that_fit(MAX_ROWS, |rows| Self::new(kind, problem, rows).bytes)
+        max_that_fit(MAX_ROWS, |rows| Self::new(kind, problem, rows).bytes)
     }
 }
 
@@ -136,7 +136,7 @@ impl MoeLayout {
     }
 
     pub fn chunk_tokens(kind: Kind, problem: &Moe) -> usize {
-        most_that_fit(MAX_ROUTES / problem.top_k, |tokens| Self::new(kind, problem, tokens).bytes)
+        max_that_fit(MAX_ROUTES / problem.top_k, |tokens| Self::new(kind, problem, tokens).bytes)
     }
 }
 

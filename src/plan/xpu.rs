@@ -80,7 +80,7 @@ impl<const N: usize> Selector<N> {
     pub fn choose(&self, tokens: usize) -> [usize; N] {
         let rows = (tokens * self.top_k).div_ceil(self.experts);
         self.gemms.map(|gemm| {
-            let within = |v: &&Variant| rows <= v.most_rows && gemm.channels <= v.most_channels;
+            let within = |v: &&Variant| rows <= v.max_rows && gemm.channels <= v.max_channels;
             // Only a forced variant is past its limits.
             self.candidates.iter().position(within).unwrap_or(0)
         })
@@ -104,7 +104,7 @@ mod tests {
             for rows in 1..600 {
                 let variants = chosen([64, 4096].map(|channels| Gemm { channels, form, w4a8 }), rows, &[]);
                 assert_eq!(variants[0].rows, variants[1].rows);
-                assert!(variants.iter().all(|v| rows <= v.most_rows) && 4096 <= variants[1].most_channels);
+                assert!(variants.iter().all(|v| rows <= v.max_rows) && 4096 <= variants[1].max_channels);
             }
         }
     }

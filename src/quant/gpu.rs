@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use super::gpu_lift::can_lift;
+use super::gpu_prescale::can_prescale;
 use super::gpu_strip::Packer;
 use super::{Bits, Format, IntFormat, Projection};
 use crate::error::{Error, Result};
@@ -78,7 +78,7 @@ pub struct Layout {
     pub depth: usize,
     pub group_shift: u32,
     pub groups: usize,
-    pub lifted: bool,
+    pub prescaled: bool,
     /// Goes into the multipliers and the biases.
     pub factor: f32,
     pub(super) strip_bytes: [usize; SECTIONS],
@@ -122,7 +122,7 @@ impl Layout {
             depth,
             group_shift,
             groups,
-            lifted: is_fp4 || is_cuda && can_lift(projection),
+            prescaled: is_fp4 || is_cuda && can_prescale(projection),
             factor: 1.0,
             strip_bytes: channel_bytes.map(|bytes| bytes * STRIP),
         }

@@ -7,8 +7,8 @@ use half::{bf16, f16};
 
 use super::gpu::{Arrangement, Layout, Needs, SECTIONS, STRIP};
 use super::gpu_fragments::write_pair;
-use super::gpu_lift::{integer_unit, lift};
 use super::gpu_lines::write_channel;
+use super::gpu_prescale::{integer_unit, prescale};
 use super::{Bits, Channel, FloatBuffer, Format, IntFormat, Projection, gpu_fp4, zeroed};
 use crate::error::Result;
 use crate::float::Float;
@@ -35,10 +35,10 @@ struct Rows<'a> {
 }
 
 impl<'a> Packer<'a> {
-    pub fn new(layout: &'a Layout, projection: &'a Projection<'a>, most_strips: usize) -> Result<Self> {
+    pub fn new(layout: &'a Layout, projection: &'a Projection<'a>, max_strips: usize) -> Result<Self> {
         let mut sections: [Vec<u8>; SECTIONS] = Default::default();
         for (section, strip_bytes) in sections.iter_mut().zip(layout.strip_bytes) {
-            *section = zeroed(strip_bytes * most_strips)?;
+            *section = zeroed(strip_bytes * max_strips)?;
         }
         let (floats, code_bytes) = match layout.format {
             Format::Int(int) => (layout.groups, layout.depth * int.bits.count() / 8),
@@ -154,7 +154,7 @@ impl Rows<'_> {
             codes[..bytes].copy_from_slice(&channel.codes(&mut self.unshuffled)[..bytes]);
             codes[bytes - 1] &= if depth % 2 == 1 { 15 } else { u8::MAX };
             channel.read_used_scales(&mut self.floats[..channel.groups()]);
-            lift(&mut self.floats, element, gpu_fp4::unit(element)) * f64::from(channel.global_scale())
+            prescale(&mut self.floats, element, gpu_fp4::unit(element)) * f64::from(channel.global_scale())
         });
         self.store_scales(slot, scales);
         multiplier as f32
@@ -196,8 +196,8 @@ impl Rows<'_> {
             None => self.floats.fill(0.0),
         }
         let largest_code = if int.has_zeros { u8::MAX >> (8 - int.bits.count()) } else { int.bits.midpoint() };
-        let multiplier = if self.layout.lifted {
-            lift(&mut self.floats, self.layout.element, integer_unit(self.layout.element, int.bits, slot)) as f32
+        let multiplier = if self.layout.prescaled {
+            prescale(&mut self.floats, self.layout.element, integer_unit(self.layout.element, int.bits, slot)) as f32
         } else {
             self.bring_into_range(int.scale_type, largest_code)
         };

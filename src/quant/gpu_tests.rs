@@ -170,7 +170,7 @@ impl Packed {
         let zero = self.section(Section::Zeros).map_or(int.bits.midpoint(), |zeros| zeros[index]);
         let subnormal = if element == Float::Bf16 { bf16::from_bits(1).to_f64() } else { f16::from_bits(1).to_f64() };
         let odd_nibble = if int.bits == Bits::Four && row % 2 == 1 { 16.0 } else { 1.0 };
-        let unit = if self.layout.lifted { subnormal * odd_nibble } else { 1.0 };
+        let unit = if self.layout.prescaled { subnormal * odd_nibble } else { 1.0 };
         (f64::from(self.code(int.bits, row, k)) - f64::from(zero)) * self.float(Section::Scales, element, index) * unit
     }
 
@@ -198,7 +198,7 @@ fn check_round_trip(tensors: &Tensors, piece_bytes: usize) {
         assert_eq!(packed.bias(row), f64::from(bias));
         let multiplier = packed.multiplier(row);
         assert_eq!(multiplier.log2().fract(), 0.0, "{multiplier} is no power of two");
-        let is_exact = case.source == case.element && (multiplier == 1.0 || packed.layout.lifted);
+        let is_exact = case.source == case.element && (multiplier == 1.0 || packed.layout.prescaled);
         for k in 0..depth {
             let (stored, expected) = (packed.weight(row, k), weights.get(k).copied().unwrap_or(0.0));
             let allowed = if is_exact || expected == 0.0 { 0.0 } else { expected.abs() * rounding + largest * 1e-9 };
@@ -224,29 +224,29 @@ proptest! {
 #[test]
 fn optional_arrays_are_needed_only_where_they_change_the_result() {
     let needs = |tensors: &Tensors| Packed::new(tensors, 1).needs;
-    let unlifted = Case { zeros: true, ..PLAIN };
-    let mut plain = tensors(unlifted);
+    let plain_scales = Case { zeros: true, ..PLAIN };
+    let mut plain = tensors(plain_scales);
     assert_eq!(needs(&plain), Needs { multipliers: false, biases: true });
     plain.bias.fill(0);
     assert_eq!(needs(&plain), Needs::default());
-    assert!(needs(&tensors(Case { magnitude: 6e4, ..unlifted })).multipliers);
-    assert!(needs(&tensors(Case { source: Float::F32, ..unlifted })).multipliers);
+    assert!(needs(&tensors(Case { magnitude: 6e4, ..plain_scales })).multipliers);
+    assert!(needs(&tensors(Case { source: Float::F32, ..plain_scales })).multipliers);
 }
 
 #[test]
-fn scales_are_lifted_only_where_every_channel_keeps_a_narrow_range() {
-    let lifted = |case, last_scale: f32| {
+fn scales_are_prescaled_only_where_every_channel_keeps_a_narrow_range() {
+    let prescaled = |case, last_scale: f32| {
         let mut tensors = tensors(case);
         let count = case.experts * case.channels * case.depth.div_ceil(case.block.unwrap());
         tensors.floats = case.source.encode((1..=count).map(|i| if i == count { last_scale } else { -0.5 }));
         check_round_trip(&tensors, 1);
-        Packed::new(&tensors, 1).layout.lifted
+        Packed::new(&tensors, 1).layout.prescaled
     };
     for (source, element) in [(Float::F16, Float::F16), (Float::F32, Float::F16), (Float::Bf16, Float::Bf16)] {
         let case = Case { source, element, ..PLAIN };
-        assert!([0.0, 0.002, 0.999_99, 120.0].into_iter().all(|scale| lifted(case, scale)));
-        assert!(![0.001, 200.0].into_iter().any(|scale| lifted(case, scale)));
-        assert!(!lifted(Case { zeros: true, ..case }, 1.0) && !lifted(Case { block: Some(16), ..case }, 1.0));
+        assert!([0.0, 0.002, 0.999_99, 120.0].into_iter().all(|scale| prescaled(case, scale)));
+        assert!(![0.001, 200.0].into_iter().any(|scale| prescaled(case, scale)));
+        assert!(!prescaled(Case { zeros: true, ..case }, 1.0) && !prescaled(Case { block: Some(16), ..case }, 1.0));
     }
 }
 

@@ -6,8 +6,8 @@ mod cpu_writer;
 pub mod gpu;
 mod gpu_fp4;
 mod gpu_fragments;
-mod gpu_lift;
 mod gpu_lines;
+mod gpu_prescale;
 mod gpu_strip;
 #[cfg(test)]
 mod gpu_tests;

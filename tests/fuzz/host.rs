@@ -13,7 +13,7 @@ use crate::damage::dims;
 use crate::seeds::Dice;
 
 /// The largest tensor that is given values.
-const MOST_BYTES: usize = 8 << 20;
+const MAX_BYTES: usize = 8 << 20;
 
 #[derive(Clone)]
 pub struct Model {
@@ -77,7 +77,7 @@ fn size(element: Element, dims: &[usize]) -> Option<usize> {
         Element::I32 => 4,
         Element::I64 | Element::Other(_) => 8,
     };
-    Some(dims.iter().fold(bytes, |bytes, &dim| bytes.saturating_mul(dim))).filter(|&bytes| bytes <= MOST_BYTES)
+    Some(dims.iter().fold(bytes, |bytes, &dim| bytes.saturating_mul(dim))).filter(|&bytes| bytes <= MAX_BYTES)
 }
 
 fn ordinary_values(dice: &mut Dice, node: &Node, name: &str, element: Element, bytes: usize) -> Vec<u8> {

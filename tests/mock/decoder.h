@@ -2,20 +2,22 @@
 #ifndef NIBBLE_MOCK_DECODER_H_
 #define NIBBLE_MOCK_DECODER_H_
 
+#include "nibble_attention.h"
+#include "nibble_decoder.h"
 #include "simt.h"
-
-// Only after their stand-in for CUDA.
-#include "../../kernels/cuda/attention.cu"
-#include "../../kernels/cuda/attention_cache.cu"
-#include "../../kernels/cuda/gather.cu"
-#include "../../kernels/cuda/map.cu"
-#include "../../kernels/cuda/norm.cu"
 
 namespace mock {
 
+// Enqueues the CUDA library's own kernels, to run on the emulation.
+NibbleStatus emulate(NibbleQueue queue, const std::function<void(const nibble::Target&)>& launch);
+
+// For a launch with no rules of its own.
+template <class Arguments>
+void check(const Arguments&) {}
+
 inline bool is_type(int type) { return type == NIBBLE_F32 || type == NIBBLE_F16 || type == NIBBLE_BF16; }
 
-inline void check_map(const NibbleMap& map) {
+inline void check(const NibbleMap& map) {
   REQUIRE(is_type(map.input_type) && is_type(map.output_type));
   REQUIRE(map.function >= NIBBLE_CAST && map.function <= NIBBLE_MUL);
   REQUIRE((map.right != nullptr) == (map.function >= NIBBLE_ADD));
@@ -26,7 +28,7 @@ inline void check_map(const NibbleMap& map) {
   REQUIRE(map.right_strides[map.rank - 1] == 0 || map.right_strides[map.rank - 1] == 1);
 }
 
-inline void check_norm(const NibbleNorm& norm) {
+inline void check(const NibbleNorm& norm) {
   REQUIRE(is_type(norm.type) && norm.rows >= 1 && norm.width >= 1);
   REQUIRE(!norm.skip || norm.skip_rows >= 1);
   REQUIRE(norm.output != norm.input && norm.output != norm.skip && norm.output != norm.sum);
@@ -35,7 +37,7 @@ inline void check_norm(const NibbleNorm& norm) {
   REQUIRE(!norm.logits || (norm.logits != norm.input && norm.logits != norm.skip && norm.logits != norm.output));
 }
 
-inline void check_gather(const NibbleGather& gather) {
+inline void check(const NibbleGather& gather) {
   REQUIRE(is_type(gather.type) && gather.output != gather.table);
   REQUIRE(gather.outer >= 1 && gather.entries >= 0 && gather.count >= 1 && gather.width >= 1);
   REQUIRE((gather.scales != nullptr) == (gather.bits != 0));
@@ -45,20 +47,31 @@ inline void check_gather(const NibbleGather& gather) {
   REQUIRE(gather.block >= 16 && (gather.block & (gather.block - 1)) == 0);
 }
 
-inline void check_attention(const NibbleAttention& a) {
-  REQUIRE(is_type(a.type) && a.batch >= 1 && a.tokens >= 1 && int64_t{a.tokens} * a.heads <= NIBBLE_MOST_POSITIONS);
+inline void check(const NibbleAttention& a) {
+  REQUIRE(is_type(a.type) && a.batch >= 1 && a.tokens >= 1 && int64_t{a.tokens} * a.heads <= NIBBLE_MAX_POSITIONS);
   REQUIRE(a.kv_heads >= 1 && a.heads >= a.kv_heads && a.heads % a.kv_heads == 0);
-  REQUIRE(a.head_size >= 8 && a.head_size <= NIBBLE_MOST_HEAD_SIZE && a.head_size % 8 == 0);
-  REQUIRE(a.rotary_size >= 0 && a.rotary_size <= a.head_size && a.rotary_size % 16 == 0);
-  REQUIRE(a.capacity >= 1 && a.capacity <= NIBBLE_MOST_POSITIONS && a.past_capacity <= a.capacity);
+  REQUIRE(a.head_dim >= 8 && a.head_dim <= NIBBLE_MAX_HEAD_DIM && a.head_dim % 8 == 0);
+  REQUIRE(a.rotary_size >= 0 && a.rotary_size <= a.head_dim && a.rotary_size % 16 == 0);
+  REQUIRE(a.capacity >= 1 && a.capacity <= NIBBLE_MAX_POSITIONS && a.past_capacity <= a.capacity);
   REQUIRE(a.past_capacity == a.capacity || (a.past_key != a.present_key && a.past_value != a.present_value));
   REQUIRE(a.present_key != a.present_value && a.present_key != a.past_value && a.present_value != a.past_key);
-  REQUIRE(a.window >= 1 && a.window <= NIBBLE_MOST_POSITIONS);
+  REQUIRE(a.window >= 1 && a.window <= NIBBLE_MAX_POSITIONS);
   REQUIRE(!a.window_cache || (a.past_capacity == a.capacity && a.capacity >= a.window));
   REQUIRE((a.query_gain != nullptr) == (a.key_gain != nullptr));
   REQUIRE((a.tile_rows == 16 || a.tile_rows == 64) && a.splits >= 1);
 }
 
 }  // namespace mock
+
+#define NIBBLE_ENTRY(name, Arguments, action)                                 \
+  NibbleStatus nibble_##name(NibbleQueue queue, const Arguments* arguments) { \
+    return mock::emulate(queue, [&](const nibble::Target& target) {           \
+      mock::check(*arguments);                                                \
+      nibble::launch_##name(*arguments, target);                              \
+    });                                                                       \
+  }
+
+// Written by `install`. It must follow the stand-in for CUDA.
+#include "decoder_sources.h"
 
 #endif  // NIBBLE_MOCK_DECODER_H_

@@ -30,12 +30,6 @@ class Device {
     return handle;
   }
 
-  void destroy_stream(void* handle) {
-    REQUIRE(handle != nullptr);
-    synchronize(handle);
-    streams_.erase(handle);
-  }
-
   Stream& stream(void* handle) {
     REQUIRE(streams_.count(handle) == 1);
     return streams_[handle];
@@ -43,7 +37,7 @@ class Device {
 
   void enqueue(void* handle, Work work) {
     Stream& queue = stream(handle);
-    if (queue.pending.size() == kMostPending) drain(queue);
+    if (queue.pending.size() == kMaxPending) drain(queue);
     (queue.recording ? *queue.recording : queue.pending).push_back(std::move(work));
     queue.fresh_tiles = nullptr;
   }
@@ -81,7 +75,7 @@ class Device {
   }
 
  private:
-  static constexpr size_t kMostPending = 1024;
+  static constexpr size_t kMaxPending = 1024;
 
   void keep_failure(const Work& work) {
     try {

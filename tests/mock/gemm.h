@@ -52,7 +52,7 @@ inline void check_grouping(const Kernel& kernel, const NibbleGemm& gemm) {
   REQUIRE(!gemm.tiles && !gemm.gather && choice.experts == gemm.weights.experts);
   REQUIRE(gemm.rows == count_routes(choice) && gemm.tile_slots == std::min(gemm.rows, choice.experts));
   // The launch before a layer's first GEMM may be the one that writes the logits.
-  REQUIRE(!(gemm.input_per_token && gemm.tiles_settled));
+  REQUIRE(!(gemm.input_per_token && gemm.tiles_ready));
 }
 
 inline void check_gemm(const Kernel& kernel, const NibbleGemm& gemm) {
@@ -62,7 +62,7 @@ inline void check_gemm(const Kernel& kernel, const NibbleGemm& gemm) {
   REQUIRE(kernel.bits != 16 || function < NIBBLE_SILU || function == kernel.smooth_function);
   REQUIRE(gemm.rows >= 1 && gemm.rows <= kMaxRows);
   check_grouping(kernel, gemm);
-  REQUIRE(gemm.most_tile_rows >= 1 && gemm.most_tile_rows <= kernel.tile_rows);
+  REQUIRE(gemm.max_tile_rows >= 1 && gemm.max_tile_rows <= kernel.tile_rows);
   if (kernel.is_w4a8) {
     REQUIRE(gemm.row_scales && gemm.weights.group_shift >= 5);
     REQUIRE(gemm.input_stride == round_up(gemm.weights.depth, NIBBLE_INT8_GROUP));
@@ -128,7 +128,7 @@ class Gemm {
     if (gemm_.choice.logits) return run_self_routed();
     for (const NibbleTile& tile : tiles()) {
       if (tile.rows == 0) continue;
-      REQUIRE(tile.rows > 0 && tile.rows <= gemm_.most_tile_rows);
+      REQUIRE(tile.rows > 0 && tile.rows <= gemm_.max_tile_rows);
       REQUIRE(tile.expert >= 0 && tile.expert < gemm_.weights.experts);
       REQUIRE(tile.first_row >= 0 && tile.first_row + tile.rows <= gemm_.rows);
       decode(tile.expert);
@@ -140,7 +140,7 @@ class Gemm {
   void run_self_routed() {
     std::vector<int32_t> experts = Routes(memory_, gemm_.choice).experts;
     for (int expert = 0; expert < gemm_.choice.experts; ++expert) {
-      REQUIRE(std::count(experts.begin(), experts.end(), expert) <= gemm_.most_tile_rows);
+      REQUIRE(std::count(experts.begin(), experts.end(), expert) <= gemm_.max_tile_rows);
       for (int row = 0; row < gemm_.rows; ++row) {
         if (experts[row] != expert) continue;
         decode(expert);

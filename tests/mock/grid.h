@@ -77,10 +77,10 @@ class Grid {
 
   [[gnu::noinline]] uint8_t* global(const void* pointer, size_t bytes) {
     if (!thread->has_followed) broken("a kernel touches memory before follow_previous()");
-    return settled(pointer, bytes);
+    return early(pointer, bytes);
   }
 
-  [[gnu::noinline]] uint8_t* settled(const void* pointer, size_t bytes) {
+  [[gnu::noinline]] uint8_t* early(const void* pointer, size_t bytes) {
     const auto address = reinterpret_cast<uintptr_t>(pointer);
     if ((address & (bytes - 1)) != 0) broken("a kernel's access is misaligned");
     for (const Memory::Extent& extent : extents_) {

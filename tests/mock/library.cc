@@ -61,16 +61,6 @@ void enqueue(NibbleQueue queue, const Launch& launch, void (*check)(const Launch
   device(queue.device).enqueue(queue.stream, [=](Memory& memory) { run(memory, launch); });
 }
 
-// Enqueues the CUDA library's own kernels, to run on the emulation.
-template <class Launch>
-NibbleStatus emulate(NibbleQueue queue, const Launch& launch, void (*check)(const Launch&),
-                     cudaError_t (*launcher)(const Launch&, const nibble::Target&)) {
-  return guarded([&] {
-    check(launch);
-    launcher(launch, {device(queue.device), queue.stream});
-  });
-}
-
 uint8_t* either_side(Memory& memory, const char* name, const void* address, size_t bytes) {
   REQUIRE(address != nullptr);
   if (memory.holds(address)) return memory.view<uint8_t>(name, address, bytes, 1);
@@ -78,6 +68,10 @@ uint8_t* either_side(Memory& memory, const char* name, const void* address, size
 }
 
 }  // namespace
+
+NibbleStatus mock::emulate(NibbleQueue queue, const std::function<void(const nibble::Target&)>& launch) {
+  return guarded([&] { launch({device(queue.device), queue.stream}); });
+}
 
 // Not in the header: how often anyone has allocated, freed or waited.
 extern "C" NIBBLE_EXPORT int64_t nibble_mock_slow_calls() {
@@ -142,10 +136,6 @@ NibbleStatus nibble_stream_create(int32_t index, void** stream) {
   return guarded([&] { *stream = slow_device(index).create_stream(); });
 }
 
-NibbleStatus nibble_stream_destroy(NibbleQueue queue) {
-  return guarded([&] { slow_device(queue.device).destroy_stream(queue.stream); });
-}
-
 NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
   return guarded([&] { slow_device(queue.device).synchronize(queue.stream); });
 }
@@ -187,7 +177,7 @@ NibbleStatus nibble_gemm(NibbleQueue queue, int32_t handle, const NibbleGemm* ge
     REQUIRE(!state.kernels[handle].needs_sm90a || state.capability == 90);
     mock::check_gemm(state.kernels[handle], *gemm);
     const void* fresh_tiles = device(queue.device).stream(queue.stream).fresh_tiles;
-    REQUIRE(!(gemm->tiles_settled && gemm->tiles && gemm->tiles == fresh_tiles));
+    REQUIRE(!(gemm->tiles_ready && gemm->tiles && gemm->tiles == fresh_tiles));
     device(queue.device).enqueue(queue.stream, [handle, launch = *gemm](Memory& memory) {
       mock::Gemm(memory, state.kernels[handle], launch).run();
     });
@@ -196,22 +186,6 @@ NibbleStatus nibble_gemm(NibbleQueue queue, int32_t handle, const NibbleGemm* ge
 
 NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine* combine) {
   return guarded([&] { enqueue(queue, *combine, mock::check_combine, mock::run_combine); });
-}
-
-NibbleStatus nibble_map(NibbleQueue queue, const NibbleMap* map) {
-  return emulate(queue, *map, mock::check_map, nibble::launch_map);
-}
-
-NibbleStatus nibble_norm(NibbleQueue queue, const NibbleNorm* norm) {
-  return emulate(queue, *norm, mock::check_norm, nibble::launch_norm);
-}
-
-NibbleStatus nibble_gather(NibbleQueue queue, const NibbleGather* gather) {
-  return emulate(queue, *gather, mock::check_gather, nibble::launch_gather);
-}
-
-NibbleStatus nibble_attention(NibbleQueue queue, const NibbleAttention* attention) {
-  return emulate(queue, *attention, mock::check_attention, nibble::launch_attention);
 }
 
 NibbleStatus nibble_record_begin(NibbleQueue queue) {

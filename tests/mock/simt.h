@@ -75,8 +75,8 @@ struct Target {
 template <auto kKernel, class... Arguments>
 cudaError_t launch(const Target& target, int64_t blocks, int threads, int shared_bytes, const Arguments&... arguments) {
   // The least that any GPU from sm_80 on gives a block.
-  constexpr int kMostSharedBytes = 99 << 10;
-  REQUIRE(blocks >= 1 && blocks <= INT_MAX && shared_bytes <= kMostSharedBytes);
+  constexpr int kMaxSharedBytes = 99 << 10;
+  REQUIRE(blocks >= 1 && blocks <= INT_MAX && shared_bytes <= kMaxSharedBytes);
   REQUIRE(threads >= mock::kLanes && threads <= 1024 && threads % mock::kLanes == 0);
   target.device.enqueue(target.stream, [=](mock::Memory& memory) {
     mock::Grid::get().run(memory, blocks, threads, shared_bytes, [&] { kKernel(arguments...); });
@@ -96,13 +96,13 @@ T load(const T* from) {
 }
 
 template <class T>
-T load_settled(const T* from) {
+T load_early(const T* from) {
   T value;
-  std::memcpy(&value, mock::Grid::get().settled(from, sizeof(T)), sizeof(T));
+  std::memcpy(&value, mock::Grid::get().early(from, sizeof(T)), sizeof(T));
   return value;
 }
 
-inline void prefetch(const void* line) { mock::Grid::get().settled(line, 1); }
+inline void prefetch(const void* line) { mock::Grid::get().early(line, 1); }
 
 template <class T>
 void store(T* to, const T& value) {

@@ -15,8 +15,8 @@ inline void check_weights(const NibbleWeights& weights, int bits, bool is_fp4) {
   REQUIRE(weights.experts >= 1);
   REQUIRE(weights.channels >= 16 && weights.channels % 16 == 0);
   REQUIRE(weights.depth >= 64 && weights.depth % 64 == 0);
-  REQUIRE(!weights.lifted || (bits != 16 && !weights.zeros && (is_fp4 || weights.group_shift >= 5)));
-  REQUIRE(weights.lifted || !is_fp4);
+  REQUIRE(!weights.prescaled || (bits != 16 && !weights.zeros && (is_fp4 || weights.group_shift >= 5)));
+  REQUIRE(weights.prescaled || !is_fp4);
   if (bits == 16) {
     REQUIRE(!weights.scales && !weights.zeros);
   } else {
@@ -72,7 +72,7 @@ class Weights {
     int zero = zeros_ ? zeros_[group] : 1 << (bits_ - 1);
     float scale = widen(type_, scales_[group]);
     if (is_fp4_) return widen(type_, narrow(type_, fp4(channel, k) * scale));
-    if (shape_.lifted) scale *= widen(type_, 1) * (bits_ == 4 && channel % 2 ? 16 : 1);
+    if (shape_.prescaled) scale *= widen(type_, 1) * (bits_ == 4 && channel % 2 ? 16 : 1);
     float weight = widen(type_, narrow(type_, (code(channel, k) - zero) * scale));
     REQUIRE(zero < 1 << bits_ && (std::isfinite(weight) || !std::isfinite(scale)));
     return weight;

@@ -119,7 +119,7 @@ def dense_shapes():
 def dense_numerics():
     yield "f16-largest-scales", Case(Dense(), edit=scale(scales=2e6, A=1e-3))
     yield "f16-subnormal-scales", Case(Dense(), edit=scale(scales=1e-4, A=1e3))
-    # Every group counts alike in the result, although the scales are far apart. Only the first can be lifted.
+    # Every group counts alike in the result, although the scales are far apart. Only the first can be prescaled.
     for (name, dtype), bits, spread in product(TYPES.items(), (4, 8), (10, 200)):
         layer, weights = Dense(k=256, dtype=dtype, bits=bits), np.geomspace(1 / spread, spread, 8)
         edit = change(scales=lambda s, w=weights: s * w, A=lambda x, w=weights: x / w.repeat(32))

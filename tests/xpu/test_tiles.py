@@ -1,8 +1,6 @@
 """Which tile runs, as the log tells it. Each run is also held to the reference."""
 
-import os
 import re
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,12 +15,12 @@ pytestmark = pytest.mark.targets("xpu-ep", "emulator-ep")
 BY_WIDTH = {64: "float_256x64", 65: "float_256x128", 512: "float_256x128", 513: "float_256x256"}
 
 
-def chosen(target, layer, rows, level=0):
+def chosen(target, layer, rows, level=0, **options):
     """Each GEMM's N, with its variant."""
     rng = np.random.default_rng(0)
     node, feeds = layer.node(rng), layer.feeds(rng, rows)
     with captured_log() as log:
-        session = target.session(model_of(node, feeds), {"accuracy_level": str(level)}, log_level=VERBOSE)
+        session = target.session(model_of(node, feeds), {"accuracy_level": str(level)} | options, log_level=VERBOSE)
         found = run(target, session, node, feeds)
         del session
     assert_close(found, evaluate(fed(node, feeds)), tolerance(layer.dtype, on_gpu=True, int8_activations=level == 4))
@@ -43,9 +41,8 @@ def test_with_many_rows_the_tile_follows_the_width(target, n, dtype):
 
 @pytest.mark.parametrize("rows", [1, 270])
 @pytest.mark.parametrize("n", BY_WIDTH)
-def test_the_override_fixes_the_tile(target, n, rows):
-    with mock.patch.dict(os.environ, NIBBLE_MOE_FIXED_TILE="1"):
-        found = chosen(target, unquantized(n), rows)
+def test_the_option_fixes_the_tile(target, n, rows):
+    found = chosen(target, unquantized(n), rows, variant="float_256x128")
     assert found == {n: "float_256x128", 32: "float_256x128"}, found
 
 

@@ -44,14 +44,14 @@ class Payload {
   // Records the rules that an access by `Atom` breaks.
   template <class Atom>
   bool is_legal() const {
-    constexpr int kMost = 1 << 24;
+    constexpr int kLimit = 1 << 24;
     const auto [base, width, height, pitch] = surface_;
     const auto address = reinterpret_cast<uint64_t>(base);
     const uint32_t digest =
         ((((address ^ address >> 32) * 31 + width) * 31 + height) * 31 + pitch) * 31 + x_ * 8191 + y_;
     const bool agrees = digest == sycl::group_broadcast(sub_group(), digest);
-    const uint32_t broken = (address % 64 != 0) | (width < 64 || width > kMost) << 1 | (width % 4 != 0) << 2 |
-                            (height < 1 || height > kMost) << 3 | (pitch < width || pitch > kMost) << 4 |
+    const uint32_t broken = (address % 64 != 0) | (width < 64 || width > kLimit) << 1 | (width % 4 != 0) << 2 |
+                            (height < 1 || height > kLimit) << 3 | (pitch < width || pitch > kLimit) << 4 |
                             (pitch % 16 != 0) << 5 | (x_ * Atom::CopyBits % 32 != 0) << 6 |
                             (sycl::reduce_over_group(sub_group(), int{agrees}, sycl::plus<int>()) != kLanes) << 7 |
                             (shape_ != shape(Atom::AtomWidth / Atom::BlockCount, Atom::AtomHeight, Atom::BlockCount))

@@ -14,7 +14,7 @@ const EPSILON: f32 = 0.1;
 
 /// A decode step appends to a shared cache and splits its context. A prefill slides a window cache.
 pub struct Sample {
-    head_size: usize,
+    head_dim: usize,
     tokens: usize,
     /// Also the cache's capacity.
     window: usize,
@@ -34,7 +34,7 @@ impl fmt::Display for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (how, step) =
             (if self.is_replayed { "replayed " } else { "" }, if self.tokens == 1 { "decode" } else { "prefill" });
-        write!(f, "attention ({how}{step}, head size {})", self.head_size)
+        write!(f, "attention ({how}{step}, head size {})", self.head_dim)
     }
 }
 
@@ -51,12 +51,12 @@ struct Inputs {
 }
 
 impl Sample {
-    const fn decode(head_size: usize) -> Self {
-        Self { head_size, tokens: 1, window: LENGTH + 10, is_replayed: false }
+    const fn decode(head_dim: usize) -> Self {
+        Self { head_dim, tokens: 1, window: LENGTH + 10, is_replayed: false }
     }
 
-    const fn prefill(head_size: usize) -> Self {
-        Self { head_size, tokens: 40, window: 100, is_replayed: false }
+    const fn prefill(head_dim: usize) -> Self {
+        Self { head_dim, tokens: 40, window: 100, is_replayed: false }
     }
 
     fn past(&self) -> usize {
@@ -64,11 +64,11 @@ impl Sample {
     }
 
     fn scale(&self) -> f32 {
-        (self.head_size as f32).sqrt().recip()
+        (self.head_dim as f32).sqrt().recip()
     }
 
     pub fn check(&self, bench: &mut Bench) -> Result<()> {
-        let size = self.head_size;
+        let size = self.head_dim;
         let angles = bench.random(LENGTH * size / 2);
         let table = |wave: fn(f32) -> f32| angles.iter().map(|&angle| (wave(angle) * 64.0).round() / 64.0).collect();
         let inputs = Inputs {
@@ -100,13 +100,12 @@ impl Sample {
     }
 
     fn in_window<'a>(&self, rows: &'a [f32]) -> &'a [f32] {
-        &rows[rows.len().saturating_sub(self.window * self.head_size)..]
+        &rows[rows.len().saturating_sub(self.window * self.head_dim)..]
     }
 
     fn attend(&self, query: &[f32], keys: &[f32], values: &[f32], sink: f32) -> Vec<f32> {
-        let (mut sums, mut total) = (vec![0.0; self.head_size], sink.exp());
-        for (key, value) in
-            self.in_window(keys).chunks(self.head_size).zip(self.in_window(values).chunks(self.head_size))
+        let (mut sums, mut total) = (vec![0.0; self.head_dim], sink.exp());
+        for (key, value) in self.in_window(keys).chunks(self.head_dim).zip(self.in_window(values).chunks(self.head_dim))
         {
             let score = query.iter().zip(key).map(|(query, key)| query * key).sum::<f32>() * self.scale();
             let weight = (SOFTCAP * (score / SOFTCAP).tanh()).exp();
@@ -117,7 +116,7 @@ impl Sample {
     }
 
     fn upload(&self, bench: &mut Bench, inputs: &Inputs) -> Result<abi::Attention> {
-        let (size, is_decode) = (self.head_size, self.tokens == 1);
+        let (size, is_decode) = (self.head_dim, self.tokens == 1);
         let (tile_rows, splits) = if is_decode { (16, 2) } else { (64, 1) };
         let mut cache = |rows: &[f32]| {
             let mut cache = self.in_window(rows).to_vec();
@@ -152,7 +151,7 @@ impl Sample {
             tokens: self.tokens as i32,
             heads: HEADS as i32,
             kv_heads: 1,
-            head_size: size as i32,
+            head_dim: size as i32,
             past_capacity: self.window as i32,
             capacity: self.window as i32,
             window: self.window as i32,

@@ -7,7 +7,7 @@ use super::Operation;
 use super::stated::Stated;
 use crate::error::{Error, Result};
 use crate::float::Float;
-use crate::gpu::decoder::{MOST_HEAD_SIZE, MOST_POSITIONS};
+use crate::gpu::decoder::{MAX_HEAD_DIM, MAX_POSITIONS};
 use crate::ops::{Element, at_most};
 
 const QUERY: usize = 0;
@@ -42,10 +42,10 @@ pub struct Attention {
     float: Float,
     heads: usize,
     kv_heads: usize,
-    head_size: usize,
+    head_dim: usize,
     /// The query holds the key and the value too.
     is_packed: bool,
-    /// [`MOST_POSITIONS`] for none.
+    /// [`MAX_POSITIONS`] for none.
     window: usize,
     window_cache: bool,
     rotates: bool,
@@ -71,11 +71,11 @@ pub fn check(node: &Stated) -> Result<Operation> {
         }
     }
     let (heads, kv_heads) = (attributes.size("num_heads", None)?, attributes.size("kv_num_heads", None)?);
-    at_most("num_heads", heads, MOST_POSITIONS)?;
+    at_most("num_heads", heads, MAX_POSITIONS)?;
     if heads % kv_heads != 0 {
         return Err(Error::Invalid(format!("num_heads {heads} is not a multiple of kv_num_heads {kv_heads}")));
     }
-    let head_size = head_size(node, if has(KEY) { heads } else { heads + 2 * kv_heads })?;
+    let head_dim = head_dim(node, if has(KEY) { heads } else { heads + 2 * kv_heads })?;
     let (rotates, window_cache) = (attributes.flag("do_rotary")?, attributes.flag("sliding_window_cache")?);
     if rotates && !has(COSINES) {
         return Err(Error::Invalid("do_rotary needs the inputs cos_cache and sin_cache".into()));
@@ -91,15 +91,15 @@ pub fn check(node: &Stated) -> Result<Operation> {
         float,
         heads,
         kv_heads,
-        head_size,
+        head_dim,
         is_packed: !has(KEY),
-        window: window.map_or(MOST_POSITIONS, |window| window.min(MOST_POSITIONS)),
+        window: window.map_or(MAX_POSITIONS, |window| window.min(MAX_POSITIONS)),
         window_cache,
         rotates,
         interleaved: attributes.flag("rotary_interleaved")?,
         // The schema's default is -1.
         smooth: attributes.int_among("smooth_softmax", -1, &[-1, 0, 1])? == 1,
-        scale: if scale == 0.0 { (head_size as f32).sqrt().recip() } else { scale },
+        scale: if scale == 0.0 { (head_dim as f32).sqrt().recip() } else { scale },
         softcap: number(node, "softcap", 0.0, |softcap| softcap >= 0.0)?,
         query_epsilon: epsilon("q_norm_epsilon", both_epsilons)?,
         key_epsilon: epsilon("k_norm_epsilon", both_epsilons)?,
@@ -129,14 +129,14 @@ fn stated_size(node: &Stated, place: usize, axis: usize) -> Option<usize> {
 }
 
 /// It decides whether we have a kernel, so the graph must state it.
-fn head_size(node: &Stated, query_heads: usize) -> Result<usize> {
+fn head_dim(node: &Stated, query_heads: usize) -> Result<usize> {
     let width = stated_size(node, QUERY, 2);
     if let Some(width) = width.filter(|width| *width == 0 || width % query_heads != 0) {
         return Err(Error::Invalid(format!("input query: expected {query_heads} heads, found a width of {width}")));
     }
     let size = width.map(|width| width / query_heads).or_else(|| stated_size(node, PAST_KEY, 3));
     let size = size.ok_or_else(|| Error::Unsupported("neither query nor past_key states the head size".into()))?;
-    at_most("the head size", size, MOST_HEAD_SIZE)?;
+    at_most("the head size", size, MAX_HEAD_DIM)?;
     if size == 0 || size % 8 != 0 {
         return Err(Error::Unsupported(format!("the head size {size} is not a multiple of 8")));
     }

@@ -13,13 +13,13 @@ use crate::ops::product;
 /// About as many blocks as one multiprocessor holds at once.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 /// One thread merges them all.
-const MOST_SPLITS: usize = 32;
+const MAX_SPLITS: usize = 32;
 
 impl Attention {
     pub fn plan(&self, step: &mut Step) -> Result<()> {
         let sizes = self.sizes(step)?;
         let Sizes { batch, tokens, past_capacity, capacity, rotary_size } = sizes;
-        let output = step.output(0, self.float, &[batch, tokens, self.heads * self.head_size])?;
+        let output = step.output(0, self.float, &[batch, tokens, self.heads * self.head_dim])?;
         let (present_key, present_value) = (self.present(step, 1, &sizes)?, self.present(step, 2, &sizes)?);
         if batch == 0 {
             return Ok(());
@@ -28,14 +28,14 @@ impl Attention {
             return Err(Error::Invalid("outputs present_key and present_value share memory".into()));
         }
         let (tile_rows, splits) = self.tiling(&sizes, step.multiprocessors());
-        let (query, key_width) = (address(step, QUERY), self.kv_heads * self.head_size);
-        let after_heads = |heads: usize| query.at(heads * self.head_size * self.float.bytes());
+        let (query, key_width) = (address(step, QUERY), self.kv_heads * self.head_dim);
+        let after_heads = |heads: usize| query.at(heads * self.head_dim * self.float.bytes());
         let (key, value, key_stride) = match self.is_packed {
             true => (after_heads(self.heads), after_heads(self.heads + self.kv_heads), self.query_width()),
             false => (address(step, KEY), address(step, VALUE), key_width),
         };
         let staged = [2, batch, capacity + tokens, key_width, self.float.bytes()];
-        let partials = [batch, tokens, self.heads, splits, self.head_size + abi::PARTIAL_EXTRA, size_of::<f32>()];
+        let partials = [batch, tokens, self.heads, splits, self.head_dim + abi::PARTIAL_EXTRA, size_of::<f32>()];
         let attention = abi::Attention {
             query,
             key,
@@ -60,7 +60,7 @@ impl Attention {
             tokens: tokens as i32,
             heads: self.heads as i32,
             kv_heads: self.kv_heads as i32,
-            head_size: self.head_size as i32,
+            head_dim: self.head_dim as i32,
             past_capacity: past_capacity as i32,
             capacity: capacity as i32,
             window: self.window as i32,
@@ -83,7 +83,7 @@ impl Attention {
     /// The cache at output `place`. It may be its past's own buffer, and is scratch if the node omits it.
     fn present(&self, step: &mut Step, place: usize, sizes: &Sizes) -> Result<Pointer> {
         let Sizes { batch, past_capacity, capacity, .. } = *sizes;
-        let (dims, past) = ([batch, self.kv_heads, capacity, self.head_size], [PAST_KEY, PAST_VALUE][place - 1]);
+        let (dims, past) = ([batch, self.kv_heads, capacity, self.head_dim], [PAST_KEY, PAST_VALUE][place - 1]);
         let grows = capacity > past_capacity;
         match step.output_over(place, self.float, &dims, (!grows).then_some(past)) {
             Ok(Pointer::NULL) if batch > 0 => scratch(step, &[product("the cache", &dims)?, self.float.bytes()]),
@@ -100,7 +100,7 @@ impl Attention {
         let (tile_rows, keys_worth_a_block) = if rows <= 16 { (16, 128) } else { (64, 256) };
         let blocks = sizes.batch * self.kv_heads * rows.div_ceil(tile_rows);
         let wanted = sizes.capacity.min(self.window).div_ceil(keys_worth_a_block);
-        (tile_rows, wanted.min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors / blocks).clamp(1, MOST_SPLITS))
+        (tile_rows, wanted.min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors / blocks).clamp(1, MAX_SPLITS))
     }
 }
 

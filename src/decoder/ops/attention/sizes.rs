@@ -7,10 +7,10 @@ use super::{
 use crate::decoder::ops::stated::expect_dims;
 use crate::decoder::step::Step;
 use crate::error::{Error, Result};
-use crate::gpu::decoder::MOST_POSITIONS;
+use crate::gpu::decoder::MAX_POSITIONS;
 use crate::ops::{Shape, at_most, product};
 
-/// All are within [`MOST_POSITIONS`].
+/// All are within [`MAX_POSITIONS`].
 pub struct Sizes {
     pub batch: usize,
     pub tokens: usize,
@@ -21,23 +21,23 @@ pub struct Sizes {
 
 impl Attention {
     pub(super) fn query_width(&self) -> usize {
-        (self.heads + if self.is_packed { 2 * self.kv_heads } else { 0 }) * self.head_size
+        (self.heads + if self.is_packed { 2 * self.kv_heads } else { 0 }) * self.head_dim
     }
 
     pub(super) fn sizes(&self, step: &Step) -> Result<Sizes> {
         let [batch, tokens, _] = dims_of(step, QUERY)?;
         let [_, _, past_capacity, _] = step.optional(PAST_KEY).map_or(Ok([0; 4]), |_| dims_of(step, PAST_KEY))?;
         expect_each(step, &[QUERY], &[batch, tokens, self.query_width()])?;
-        expect_each(step, &[KEY, VALUE], &[batch, tokens, self.kv_heads * self.head_size])?;
-        expect_each(step, &[PAST_KEY, PAST_VALUE], &[batch, self.kv_heads, past_capacity, self.head_size])?;
+        expect_each(step, &[KEY, VALUE], &[batch, tokens, self.kv_heads * self.head_dim])?;
+        expect_each(step, &[PAST_KEY, PAST_VALUE], &[batch, self.kv_heads, past_capacity, self.head_dim])?;
         expect_each(step, &[SINKS], &[self.heads])?;
-        expect_each(step, &[QUERY_GAIN, KEY_GAIN], &[self.head_size])?;
+        expect_each(step, &[QUERY_GAIN, KEY_GAIN], &[self.head_dim])?;
         if tokens == 0 {
             return Err(Error::Invalid("input query: expected at least one token, found none".into()));
         }
         let total = total_length(step, tokens)?;
-        at_most("the number of queries", product("the query", &[batch.max(1), tokens, self.heads])?, MOST_POSITIONS)?;
-        at_most("the length of the context or the cache", total.max(past_capacity), MOST_POSITIONS)?;
+        at_most("the number of queries", product("the query", &[batch.max(1), tokens, self.heads])?, MAX_POSITIONS)?;
+        at_most("the length of the context or the cache", total.max(past_capacity), MAX_POSITIONS)?;
 
         let longest = longest_length(step, batch, total)?;
         let (needed, what) = match self.window_cache {
@@ -56,8 +56,8 @@ impl Attention {
     fn rotary_size(&self, step: &Step, longest: usize) -> Result<usize> {
         let [positions, angles] = dims_of(step, COSINES)?;
         expect_each(step, &[SINES], &[positions, angles])?;
-        if angles % 8 != 0 || !(1..=self.head_size / 2).contains(&angles) {
-            let expected = format!("a multiple of 8 columns, at most half the head size {}", self.head_size);
+        if angles % 8 != 0 || !(1..=self.head_dim / 2).contains(&angles) {
+            let expected = format!("a multiple of 8 columns, at most half the head size {}", self.head_dim);
             return Err(Error::Invalid(format!("input cos_cache: expected {expected}, found {angles}")));
         }
         if longest > positions {

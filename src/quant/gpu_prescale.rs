@@ -1,4 +1,4 @@
-//! Lifted scales, which let a kernel unpack two weights with one multiply-add; see `NibbleWeights::lifted`.
+//! Prescaled scales, which let a kernel unpack two weights with one multiply-add; see `NibbleWeights::prescaled`.
 
 use super::{Bits, Format, Projection};
 use crate::float::Float;
@@ -9,7 +9,7 @@ const WIDEST_RANGE: f32 = 256.0;
 /// Keeps the multipliers well inside f32.
 const MAGNITUDES: std::ops::Range<f32> = 1e-18..1e18;
 
-pub fn can_lift(projection: &Projection) -> bool {
+pub fn can_prescale(projection: &Projection) -> bool {
     let Format::Int(int) = projection.format() else { return false };
     if int.has_zeros || int.block.is_some_and(|block| block < 32) {
         return false;
@@ -32,8 +32,8 @@ pub fn integer_unit(element: Float, bits: Bits, channel: usize) -> i32 {
     smallest_subnormal + if bits == Bits::Four && channel % 2 == 1 { 4 } else { 0 }
 }
 
-/// Lifts one channel's `scales` for storing as `element`, and returns its multiplier. Codes are read `2^unit` too small.
-pub fn lift(scales: &mut [f32], element: Float, unit: i32) -> f64 {
+/// Prescales one channel's `scales` for storing as `element`, and returns its multiplier. Codes are read `2^unit` too small.
+pub fn prescale(scales: &mut [f32], element: Float, unit: i32) -> f64 {
     let top = if element == Float::Bf16 { 126 } else { 15 };
     // A little more, so that rounding cannot carry it past the top.
     let largest = f64::from(scales.iter().fold(0.0, |largest, scale| scale.abs().max(largest))) * 1.001;
