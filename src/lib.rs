@@ -1,16 +1,17 @@
 //! An ONNX Runtime plugin that runs `MatMulNBits`, `QMoE` and `MoE` on its own kernels.
 
+pub mod backend;
 pub mod cpu;
 mod custom_op;
-pub mod decoder;
+mod devices;
 mod ep;
 pub mod error;
 pub mod float;
 pub mod gpu;
 pub mod ops;
 pub mod ort;
-pub mod plan;
 pub mod problem;
+pub mod program;
 pub mod quant;
 
 use std::ffi::c_char;

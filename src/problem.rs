@@ -68,6 +68,12 @@ pub struct Activation {
     pub gate: Option<Gate>,
 }
 
+impl Activation {
+    pub const fn inputs_per_value(&self) -> usize {
+        if self.gate.is_some() { 2 } else { 1 }
+    }
+}
+
 /// `min(function(min(gate, gate_limit)), activated_limit) * (clamp(up, -up_limit, up_limit) + beta)`.
 ///
 /// FC1 then has `2 * inter` channels that alternate gate, up. An absent limit is infinity.
@@ -77,4 +83,21 @@ pub struct Gate {
     pub activated_limit: f32,
     pub up_limit: f32,
     pub beta: f32,
+}
+
+impl Gate {
+    /// `function(gate) * up`.
+    pub const PLAIN: Self =
+        Self { gate_limit: f32::INFINITY, activated_limit: f32::INFINITY, up_limit: f32::INFINITY, beta: 0.0 };
+}
+
+/// What becomes of a GEMM's sums once they have their biases: a product with `factor`, then the activation.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Finish {
+    pub factor: f32,
+    pub activation: Activation,
+}
+
+impl Finish {
+    pub const NONE: Self = Self { factor: 1.0, activation: Activation { function: Function::Identity, gate: None } };
 }

@@ -21,7 +21,7 @@ from .tokenizer import CLASS_KEYS, copy_tokenizer
 from .weights import Weights
 
 # Raise it when the same checkpoint and options would give another export, so that cached ones are made again.
-RECIPE = 4
+RECIPE = 5
 
 
 def export(

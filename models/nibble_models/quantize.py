@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,7 +32,9 @@ def quantize(weights: NDArray[Any], bits: int = BITS, input_sizes: Floats | None
         # A block to a column: NumPy is several times faster across long rows than along short ones.
         columns = np.ascontiguousarray(blocks[part].astype(np.float32).T)
         places = np.arange(start, start + columns.shape[1]) % (weights.shape[1] // BLOCK_SIZE)
-        scales[part] = _best_scales(columns, zero, None if importance is None else importance.take(places, axis=1))
+        best = _best_scales(columns, zero, None if importance is None else importance.take(places, axis=1))
+        # The CPU keeps such scales in 16 bits, which is a tenth less to read for each token.
+        scales[part] = best.astype(ml_dtypes.bfloat16)
         steps = np.rint(columns / _nonzero(scales[part])).clip(-zero, zero - 1)
         codes[part] = pack((steps + zero).astype(np.uint8).T, bits)
     return Quantized(bits, codes.reshape(len(weights), -1), scales.reshape(len(weights), -1))

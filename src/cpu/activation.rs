@@ -47,7 +47,7 @@ fn clamp(x: f32, limit: f32) -> f32 {
 
 /// Within 3e-7 of `e^x`, relatively. Infinite from about 88.4, and zero below about -87.7.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+pub fn exp(x: f32) -> f32 {
     // Adding this leaves the nearest integer, biased as an exponent, in the low bits.
     const ROUND: f32 = ((3 << 22) + 127) as f32;
     // Two parts of ln 2; the first has few bits, so its multiples are exact.

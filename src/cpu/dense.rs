@@ -1,14 +1,17 @@
-//! `MatMulNBits`.
+//! `MatMulNBits` and `MatMul`.
+#![allow(unsafe_code, reason = "a launch gives its tensors by their addresses")]
 
 use super::disjoint::Bands;
-use super::rows::{self, F32Run, Int8Run, Rows, Run};
+use super::memory::{bytes, bytes_mut};
+use super::rows::{F32Run, Int8Run, Rows, Run};
 use super::schedule::{Grid, enough_jobs, even_bands};
-use super::tile::{MAX_ROWS, Product, Tile, max_panels, panel_grain};
+use super::tile::{MAX_PANELS, MAX_ROWS, Product, Tile, max_panels, panel_grain};
 use super::variant::{self, Variant};
 use super::{Context, Threads, check_size};
+use crate::backend::{Layer, LayerInputs, Pointer};
 use crate::error::Result;
 use crate::float::Floats;
-use crate::problem;
+use crate::problem::{self, Finish};
 use crate::quant::Projection;
 use crate::quant::cpu::{PANEL, Packed};
 
@@ -16,19 +19,29 @@ use crate::quant::cpu::{PANEL, Packed};
 pub struct Dense {
     problem: problem::Dense,
     weights: Packed,
+    finish: Finish,
     variant: &'static Variant,
 }
 
 impl Dense {
-    pub fn new(mut problem: problem::Dense, weights: &Projection, forced: &[String]) -> Result<Self> {
-        assert_eq!((weights.channels(), weights.depth()), (problem.n, problem.k));
-        let weights = Packed::new(weights)?;
-        problem.int8_activations &= weights.is_quantized();
-        Ok(Self { problem, weights, variant: variant::choose(forced) })
+    pub fn new(problem: problem::Dense, weights: &Projection, forced: &[String]) -> Result<Self> {
+        Self::finished(problem, weights, Finish::NONE, forced)
     }
 
-    pub fn weight_bytes(&self) -> usize {
-        self.weights.bytes()
+    /// With a gate, `weights` have twice the problem's channels.
+    pub fn finished(
+        mut problem: problem::Dense,
+        weights: &Projection,
+        finish: Finish,
+        forced: &[String],
+    ) -> Result<Self> {
+        assert_eq!(
+            (weights.channels(), weights.depth()),
+            (problem.n * finish.activation.inputs_per_value(), problem.k)
+        );
+        let weights = Packed::new(weights)?;
+        problem.int8_activations &= weights.is_quantized();
+        Ok(Self { problem, weights, finish, variant: variant::choose(forced) })
     }
 
     pub fn run(&self, context: &Context, rows: usize, x: &[u8], y: &mut [u8]) -> Result<()> {
@@ -73,7 +86,8 @@ impl Dense {
             widest: max_panels(count),
             cost: count * n * k,
         };
-        let output = Bands { data: y, stride: n * float.bytes(), starts: &starts, unit_columns: PANEL * float.bytes() };
+        let unit_columns = PANEL / self.finish.activation.inputs_per_value() * float.bytes();
+        let output = Bands { data: y, stride: n * float.bytes(), starts: &starts, unit_columns };
         output.fill(
             threads,
             grid,
@@ -87,8 +101,34 @@ impl Dense {
                     rows: &indices[starts[band]..starts[band + 1]],
                     mean_rows: count,
                 };
-                tile.each_row(self.variant, &product, |row, sums| rows::store(float, sums, window.row(row)));
+                tile.each_row(self.variant, &product, |row, sums| self.store(sums, window.row(row)));
             },
         )
+    }
+
+    fn store(&self, sums: &mut [f32], out: &mut [u8]) {
+        let Finish { factor, activation } = self.finish;
+        if factor != 1.0 {
+            sums.iter_mut().for_each(|sum| *sum *= factor);
+        }
+        if activation == Finish::NONE.activation {
+            return self.variant.narrow(self.problem.float, sums, out);
+        }
+        let mut values = [0.0; MAX_PANELS * PANEL];
+        self.variant.activate(&activation, sums, &mut values);
+        self.variant.narrow(self.problem.float, &values, out);
+    }
+}
+
+impl Layer for Dense {
+    fn weight_bytes(&self) -> usize {
+        self.weights.bytes()
+    }
+
+    unsafe fn launch(&self, context: &Context, rows: usize, [x, ..]: LayerInputs, output: Pointer) -> Result<()> {
+        let problem::Dense { float, n, k, .. } = self.problem;
+        // SAFETY: the caller's promise.
+        let (x, y) = unsafe { (bytes(x, rows * k * float.bytes()), bytes_mut(output, rows * n * float.bytes())) };
+        self.run(context, rows, x, y)
     }
 }

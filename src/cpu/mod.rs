@@ -1,40 +1,34 @@
 //! The CPU back end: vector kernels, chosen at run time, on the host's thread pool. See `docs/cpu.md`.
-// Some fields are read by the vector kernels alone.
-#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+// Elsewhere only the portable kernels run.
+#![cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused))]
 
 mod activation;
+mod backend;
+mod convert;
 mod dense;
 mod disjoint;
+mod gemm;
+mod isa;
+mod kernels;
+mod memory;
 mod moe;
-mod portable;
 mod routing;
 mod rows;
 mod schedule;
+mod team;
 #[cfg(test)]
 mod tests;
 mod tile;
 mod variant;
-#[cfg(target_arch = "x86_64")]
-mod x86;
 
+pub use backend::Cpu;
 pub use dense::Dense;
 pub use moe::Moe;
 pub use variant::variant_names;
 
+use crate::backend::{Context, Threads};
 use crate::error::{Error, Result};
 use crate::float::Float;
-
-/// A thread pool of unknown size.
-pub trait Threads: Sync {
-    /// Calls `task` with every index below `tasks`. They may run one after another, so none may wait for another.
-    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) -> Result<()>;
-}
-
-pub struct Context<'a> {
-    pub threads: &'a dyn Threads,
-    /// Gets one line per choice of kernel.
-    pub log: Option<&'a dyn Fn(&str)>,
-}
 
 fn check_size(name: &str, bytes: &[u8], rows: usize, width: usize, float: Float) -> Result<()> {
     if rows.checked_mul(width * float.bytes()) == Some(bytes.len()) {

@@ -1,12 +1,15 @@
-//! `QMoE` and `MoE`, in two parallel regions: FC1 with the activation, then FC2 with the combine.
+//! `QMoE` and `MoE`, in two parallel passes: FC1 with the activation, then FC2 with the combine.
+#![allow(unsafe_code, reason = "a launch gives its tensors by their addresses")]
 
 use super::disjoint::Bands;
+use super::memory::{bytes, bytes_mut};
 use super::routing::Routes;
-use super::rows::{self, F32Run, Int8Run, Rows, Run};
+use super::rows::{F32Run, Int8Run, Rows, Run};
 use super::schedule::Grid;
 use super::tile::{MAX_PANELS, Product, Tile, max_panels, panel_grain};
 use super::variant::{self, Variant};
 use super::{Context, Threads, check_size};
+use crate::backend::{Layer, LayerInputs, Pointer};
 use crate::error::{Error, Result};
 use crate::float::Floats;
 use crate::problem::{self, Routing};
@@ -33,15 +36,11 @@ impl Moe {
     pub fn new(mut problem: problem::Moe, fc1: &Projection, fc2: &Projection, forced: &[String]) -> Result<Self> {
         let problem::Moe { experts, hidden, inter, .. } = problem;
         let sizes = |weights: &Projection| (weights.experts(), weights.channels(), weights.depth());
-        assert_eq!(sizes(fc1), (experts, inter * channels_per_value(&problem), hidden));
+        assert_eq!(sizes(fc1), (experts, inter * problem.activation.inputs_per_value(), hidden));
         assert_eq!(sizes(fc2), (experts, hidden, inter));
         let (fc1, fc2) = (Packed::new(fc1)?, Packed::new(fc2)?);
         problem.int8_activations &= fc1.is_quantized() && fc2.is_quantized();
         Ok(Self { problem, fc1, fc2, variant: variant::choose(forced) })
-    }
-
-    pub fn weight_bytes(&self) -> usize {
-        self.fc1.bytes() + self.fc2.bytes()
     }
 
     pub fn run(
@@ -98,7 +97,7 @@ impl Moe {
     /// FC1 and the activation. A unit of work is one run of one expert's results, so it can be quantized at once.
     fn expand<R: Run>(&self, threads: &dyn Threads, routes: &Routes, x: &Rows<R>, inner: &mut Rows<R>) -> Result<()> {
         let problem::Moe { hidden, inter, activation, .. } = self.problem;
-        let (panels, run_channels) = (self.fc1.shape.panels, RUN * channels_per_value(&self.problem));
+        let (panels, run_channels) = (self.fc1.shape.panels, RUN * activation.inputs_per_value());
         let (run_panels, busiest) = (run_channels / PANEL, routes.busiest());
         let grid = Grid {
             jobs: routes.experts.len(),
@@ -122,7 +121,7 @@ impl Moe {
                 let mut values = [[0.0; RUN]; MAX_PANELS * PANEL / RUN];
                 let (values, count) = (&mut values[..runs.len()], inter.min(runs.end * RUN) - runs.start * RUN);
                 tile.each_row(self.variant, &product, |row, sums| {
-                    (self.variant.activate)(&activation, sums, &mut values.as_flattened_mut()[..count]);
+                    self.variant.activate(&activation, sums, &mut values.as_flattened_mut()[..count]);
                     R::encode(self.variant, values, window.row(row));
                 });
             },
@@ -158,18 +157,30 @@ impl Moe {
                     tile.each_row(self.variant, &product, |row, sums| {
                         let slot = routes.starts[job] + row;
                         let (token, share) = (routes.tokens[slot] as usize, routes.shares[slot]);
-                        totals[token * columns..].iter_mut().zip(sums).for_each(|(total, sum)| *total += share * sum);
+                        totals[token * columns..].iter_mut().zip(sums).for_each(|(total, sum)| *total += share * *sum);
                     });
                 }
                 for (token, totals) in totals.chunks_exact(columns).enumerate() {
-                    rows::store(float, totals, window.row(token));
+                    self.variant.narrow(float, totals, window.row(token));
                 }
             },
         )
     }
 }
 
-/// FC1 channels per activated value.
-fn channels_per_value(problem: &problem::Moe) -> usize {
-    if problem.activation.gate.is_some() { 2 } else { 1 }
+impl Layer for Moe {
+    fn weight_bytes(&self) -> usize {
+        self.fc1.bytes() + self.fc2.bytes()
+    }
+
+    unsafe fn launch(&self, context: &Context, rows: usize, inputs: LayerInputs, output: Pointer) -> Result<()> {
+        let [x, logits, given_weights] = inputs;
+        let problem::Moe { float, hidden, experts, .. } = self.problem;
+        let [wide, narrow] = [hidden, experts].map(|width| rows * width * float.bytes());
+        // SAFETY: the caller's promise.
+        unsafe {
+            let given_weights = (given_weights != Pointer::NULL).then(|| bytes(given_weights, narrow));
+            self.run(context, rows, bytes(x, wide), bytes(logits, narrow), given_weights, bytes_mut(output, wide))
+        }
+    }
 }

@@ -1,25 +1,21 @@
-//! Activations in the form that the kernels read, and conversion from and to the model's float type.
+//! Activations in the form that the kernels read.
 
 use bytemuck::Zeroable;
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use half::{bf16, f16};
 
 use super::Threads;
 use super::disjoint::Bands;
-use super::schedule::{Grid, even_bands};
+use super::schedule::{ELEMENT_COST, Grid, even_bands};
 use super::tile::Product;
 use super::variant::Variant;
 use crate::error::Result;
 use crate::float::{Float, Floats};
-use crate::quant::Bits;
+use crate::quant::Code;
 use crate::quant::cpu::{RUN, zeroed};
 
 /// The most bytes of activations that one pass over the weights keeps; more tokens take more passes.
 const SCRATCH_BYTES: usize = 32 << 20;
 /// The most tokens in one pass.
 const MAX_TOKENS: usize = 1024;
-/// Converting a value takes about as long as this many multiply-adds.
-const CONVERSION_COST: usize = 4;
 /// The most runs that are widened at a time.
 const BATCH: usize = 8;
 
@@ -83,7 +79,7 @@ impl Int8Run {
             codes,
             scale: if largest.is_finite() { largest / 127.0 } else { f32::NAN },
             offsets: [parts[0], parts[1], whole].map(|[first, last]| (first + last).into()),
-            midpoint_offset: running_sum(whole.map(|part| part * i16::from(Bits::Four.midpoint()))),
+            midpoint_offset: running_sum(whole.map(|part| part * i16::from(Code::Int4.midpoint()))),
         }
     }
 }
@@ -139,7 +135,7 @@ impl<R: Run> Rows<R> {
             units: 1,
             grain: 1,
             widest: 1,
-            cost: x.len() / float.bytes() * CONVERSION_COST,
+            cost: x.len() / float.bytes() * ELEMENT_COST,
         };
         self.bands(&starts, usize::MAX).fill(
             threads,
@@ -172,37 +168,8 @@ fn encode_row<R: Run>(variant: &Variant, float: Float, row: &[u8], out: &mut [R]
     R::encode(variant, runs, out);
     let batches = row[size_of_val(runs)..].chunks(BATCH * RUN * float.bytes());
     for (out, bytes) in out[runs.len()..].chunks_mut(BATCH).zip(batches) {
-        R::encode(variant, &widen(float, bytes)[..bytes.len().div_ceil(RUN * float.bytes())], out);
-    }
-}
-
-/// Up to a batch of floats, padded with zeros.
-fn widen(float: Float, bytes: &[u8]) -> [F32Run; BATCH] {
-    let (mut runs, mut halves) = ([[0.0; RUN]; BATCH], [0u16; BATCH * RUN]);
-    let values = runs.as_flattened_mut();
-    let stored: &mut [u8] =
-        if float == Float::F32 { bytemuck::cast_slice_mut(values) } else { bytemuck::bytes_of_mut(&mut halves) };
-    stored[..bytes.len()].copy_from_slice(bytes);
-    match float {
-        Float::F32 => {}
-        Float::F16 => halves.reinterpret_cast::<f16>().convert_to_f32_slice(values),
-        Float::Bf16 => values.iter_mut().zip(halves).for_each(|(x, half)| *x = f32::from_bits(u32::from(half) << 16)),
-    }
-    runs
-}
-
-/// Fills `out` with the first of `values`, rounded to `float`.
-pub fn store(float: Float, values: &[f32], out: &mut [u8]) {
-    if float == Float::F32 {
-        return out.copy_from_slice(&bytemuck::cast_slice(values)[..out.len()]);
-    }
-    let mut halves = [0u16; 4 * RUN];
-    for (values, out) in values.chunks(halves.len()).zip(out.chunks_mut(size_of_val(&halves))) {
-        let halves = &mut halves[..values.len()];
-        match float {
-            Float::F16 => halves.reinterpret_cast_mut::<f16>().convert_from_f32_slice(values),
-            _ => halves.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(values),
-        }
-        out.copy_from_slice(&bytemuck::cast_slice(halves)[..out.len()]);
+        let mut runs = [[0.0; RUN]; BATCH];
+        variant.widen(float, bytes, runs.as_flattened_mut());
+        R::encode(variant, &runs[..bytes.len().div_ceil(RUN * float.bytes())], out);
     }
 }

@@ -11,14 +11,18 @@ use super::Threads;
 use crate::error::Result;
 use crate::quant::cpu::zeroed;
 
-/// Work of fewer multiply-adds than this takes less time than waking a thread.
-const SERIAL_COST: usize = 1 << 17;
+/// Converting or copying a value takes about as long as this many multiply-adds.
+pub const ELEMENT_COST: usize = 4;
+/// The multiply-adds that make it worth waking one more thread.
+const COST_PER_WAKING: usize = 1 << 16;
+/// Those that make it worth using one more that is awake.
+const COST_PER_SHARING: usize = 1 << 14;
 /// The least number of tasks offered, since the pool may be wider than the caller's affinity mask.
 const MIN_TASKS: usize = 32;
 /// With this many pieces each, threads wait little for the last one.
 const PIECES_PER_CORE: usize = 8;
 
-static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+pub static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
 
 /// `jobs` times `units` independent units of work.
 #[derive(Debug, Clone, Copy)]
@@ -42,6 +46,11 @@ struct Lane {
 }
 
 impl Grid {
+    /// One job, whose pieces may be of any size.
+    pub fn of_units(units: usize, cost: usize) -> Self {
+        Self { jobs: 1, units, grain: 1, widest: units.max(1), cost }
+    }
+
     /// Cuts the grid into lanes of about the same size, which begin at whole grains of their jobs.
     fn lanes(&self, count: usize) -> Result<Vec<Lane>> {
         let job_grains = self.units.div_ceil(self.grain);
@@ -76,10 +85,18 @@ pub fn run<S>(
     state: impl Fn() -> Result<S> + Sync,
     work: impl Fn(&mut S, usize, Range<usize>) + Sync,
 ) -> Result<()> {
-    let tasks = (grid.jobs * grid.units).min(MIN_TASKS.max(*CORES)).min(grid.cost / (SERIAL_COST / 2)).max(1);
-    let (lanes, arrivals, failure) = (grid.lanes(tasks.min(*CORES))?, AtomicUsize::new(0), OnceLock::new());
-    let task = |_| {
-        let (before, from_own) = lanes.split_at(arrivals.fetch_add(1, Relaxed) % lanes.len());
+    let awake = threads.awake();
+    let tasks = match awake {
+        Some(count) => count.min(grid.cost / COST_PER_SHARING),
+        None => pool_tasks().min(grid.cost / COST_PER_WAKING),
+    };
+    let tasks = tasks.min(grid.jobs * grid.units).max(1);
+    let lanes = grid.lanes(tasks.min(awake.unwrap_or(*CORES)))?;
+    let (arrivals, failure) = (AtomicUsize::new(0), OnceLock::new());
+    let task = |index| {
+        // A pool gives out its indices in no order, and a thread may get several.
+        let own = if awake.is_some() { index } else { arrivals.fetch_add(1, Relaxed) };
+        let (before, from_own) = lanes.split_at(own % lanes.len());
         let mut pieces = from_own.iter().chain(before).flat_map(|lane| std::iter::from_fn(|| grid.claim(lane)));
         let Some(first) = pieces.next() else { return };
         match state() {
@@ -93,6 +110,11 @@ pub fn run<S>(
         task(0);
     }
     failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// How many tasks reach every thread of a pool.
+pub fn pool_tasks() -> usize {
+    MIN_TASKS.max(*CORES)
 }
 
 /// The fewest jobs of so many `pieces` each that keep every core busy.

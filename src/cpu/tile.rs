@@ -1,10 +1,9 @@
 //! One thread's piece of a matrix product.
 
 use std::ops::Range;
-use std::slice::ChunksExact;
+use std::slice::ChunksExactMut;
 
-use bytemuck::{Pod, Zeroable};
-
+use super::isa::Line;
 use super::rows::{Rows, Run};
 use super::variant::Variant;
 use crate::error::Result;
@@ -48,11 +47,6 @@ pub fn panel_grain(rows: usize) -> usize {
     if rows <= FEW_ROWS { 1 } else { 4 }
 }
 
-/// A float for each channel of a panel, in one cache line.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line([f32; PANEL]);
-
 /// Room for a product's sums.
 pub struct Tile(Vec<Line>);
 
@@ -62,14 +56,19 @@ impl Tile {
     }
 
     /// Calls `finish(index, sums)` for each of the product's rows, with the bias added. Takes any number of rows.
-    pub fn each_row<R: Run>(&mut self, variant: &Variant, product: &Product<R>, mut finish: impl FnMut(usize, &[f32])) {
+    pub fn each_row<R: Run>(
+        &mut self,
+        variant: &Variant,
+        product: &Product<R>,
+        mut finish: impl FnMut(usize, &mut [f32]),
+    ) {
         for (band, rows) in product.rows.chunks(MAX_ROWS).enumerate() {
             let sums = self.multiply(variant, &Product { rows, panels: product.panels.clone(), ..*product });
             sums.enumerate().for_each(|(row, sums)| finish(band * MAX_ROWS + row, sums));
         }
     }
 
-    fn multiply<R: Run>(&mut self, variant: &Variant, product: &Product<R>) -> ChunksExact<'_, f32> {
+    fn multiply<R: Run>(&mut self, variant: &Variant, product: &Product<R>) -> ChunksExactMut<'_, f32> {
         let columns = product.columns();
         let sums = bytemuck::cast_slice_mut(&mut self.0[..product.rows.len() * product.panels.len()]);
         sums.fill(0.0);
@@ -81,6 +80,6 @@ impl Tile {
                 row[column * PANEL..][..PANEL].iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
             }
         }
-        sums.chunks_exact(columns)
+        sums.chunks_exact_mut(columns)
     }
 }

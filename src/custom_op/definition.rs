@@ -1,6 +1,5 @@
 //! What the runtime is told about each custom op.
 
-use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int};
 
 use super::{kernel, shape};
@@ -9,8 +8,6 @@ use crate::ops::Op;
 use crate::ort::{self, Api, Exported, FLOAT8E8M0, c_string, onnx_type, sys};
 
 const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
-/// The opset that the runtime gives a custom domain in a model that does not import it.
-const UNIMPORTED_OPSET: c_int = 1000;
 /// The first release that we know to have MXFP4's scales. Naming a type that a release lacks fails every session.
 const E8M0_RELEASE: u32 = 30;
 /// ONNX's number for that type, which is not the runtime's. We list both, so that either reading finds it.
@@ -41,51 +38,22 @@ pub(super) struct Definition {
     pub op: Op,
     pub host: Host,
     name: CString,
-    role: Role,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
-    /// Runs nodes with these activations and scales, and its schema replaces the runtime's.
-    Replacing(Float, Type),
-    /// Has the schema, but only from the opset of a model that does not import the domain. The runtime's optimizers
-    /// can add a `MatMulNBits` to such a model.
-    Unimported(Float),
-    /// Runs the nodes that keep the runtime's schema.
-    Imported,
-}
-
-thread_local! {
-    /// Whether the runtime is describing the kernel of a [`Role::Imported`], rather than its schema.
-    static DESCRIBING_KERNEL: Cell<bool> = const { Cell::new(false) };
+    /// The types of the nodes that it runs.
+    activations: Float,
+    scales: Type,
 }
 
 impl Definition {
-    /// The usual way to override an operator. The runtime then accepts any attribute, and cannot list them for us.
-    pub fn replacing_schema(api: Api, op: Op, hosts: &[Host]) -> Vec<Self> {
-        let roles =
-            scale_types(api, op).into_iter().flat_map(|scales| FLOATS.map(|float| Role::Replacing(float, scales)));
-        roles.flat_map(|role| hosts.iter().map(move |&host| Self::new(api, op, host, role))).collect()
-    }
-
-    /// Leaves the runtime's own schema in force, so that it refuses the attributes that it does not know.
-    ///
-    /// The first definition of a name gives the schema its opset, so ours starts past that of real models. A kernel
-    /// matches the runtime's schema only if it declares no inputs, yet all definitions of a name must declare the
-    /// same: the last one therefore hides its own from when the runtime has described the kernel before it until it
-    /// has described this one. That rests on the order of the runtime's calls, so it is only for releases that we
-    /// know; and with no inputs to mark as the host's, it is only for the CPU.
-    pub fn keeping_schema(api: Api, op: Op) -> Vec<Self> {
-        let unimported = FLOATS.map(|float| Self::new(api, op, Host::Cpu, Role::Unimported(float)));
-        unimported.into_iter().chain([Self::new(api, op, Host::Cpu, Role::Imported)]).collect()
-    }
-
-    fn new(api: Api, op: Op, host: Host, role: Role) -> Self {
-        Self { api, op, host, name: c_string(op.name()), role }
-    }
-
-    fn declares(&self, count: usize) -> usize {
-        if self.role == Role::Imported && DESCRIBING_KERNEL.get() { 0 } else { count }
+    /// Their schema replaces the runtime's, which then accepts any attribute, and cannot list them for us.
+    pub fn all(api: Api, op: Op, hosts: &[Host]) -> Vec<Self> {
+        let mut definitions = Vec::new();
+        for scales in scale_types(api, op) {
+            for activations in FLOATS {
+                let define = |&host| Self { api, op, host, name: c_string(op.name()), activations, scales };
+                definitions.extend(hosts.iter().map(define));
+            }
+        }
+        definitions
     }
 }
 
@@ -141,30 +109,15 @@ macro_rules! getter {
 }
 
 getter! { fn name(this) -> *const c_char { this.name.as_ptr() } }
-getter! { fn input_count(this) -> usize { this.declares(this.op.inputs().len()) } }
-getter! { fn output_count(this) -> usize { this.declares(1) } }
-
-getter! {
-    fn opset(this) -> c_int {
-        if matches!(this.role, Role::Unimported(_)) { UNIMPORTED_OPSET } else { 1 }
-    }
-}
-
-getter! {
-    /// The last thing that the runtime asks when it describes a kernel.
-    fn provider(this) -> *const c_char {
-        DESCRIBING_KERNEL.set(matches!(this.role, Role::Unimported(_)));
-        this.host.name().as_ptr()
-    }
-}
+getter! { fn input_count(this) -> usize { this.op.inputs().len() } }
+getter! { fn provider(this) -> *const c_char { this.host.name().as_ptr() } }
 
 getter! {
     /// As little as possible is typed: `ops` checks the rest, and says more when it refuses.
     fn input_type(this, index) -> Type {
-        match (this.role, index) {
-            (Role::Replacing(float, _) | Role::Unimported(float), 0) => onnx_type(float),
-            (Role::Imported, 0) => onnx_type(Float::F32),
-            (Role::Replacing(_, scales), _) if this.op.inputs().get(index).is_some_and(|name| is_scales(name)) => scales,
+        match index {
+            0 => onnx_type(this.activations),
+            _ if this.op.inputs().get(index).is_some_and(|name| is_scales(name)) => this.scales,
             _ => ANY_TYPE,
         }
     }
@@ -180,6 +133,14 @@ getter! {
 
 fn is_scales(input: &str) -> bool {
     matches!(input, "fc1_scales" | "fc2_scales" | "fc3_scales")
+}
+
+extern "C" fn output_count(_: *const sys::OrtCustomOp) -> usize {
+    1
+}
+
+extern "C" fn opset(_: *const sys::OrtCustomOp) -> c_int {
+    Op::OPSET
 }
 
 extern "C" fn characteristic(_: *const sys::OrtCustomOp, index: usize) -> sys::OrtCustomOpInputOutputCharacteristic {

@@ -5,16 +5,18 @@ use std::sync::{Arc, Once};
 
 use super::NEWEST_KNOWN_RELEASE;
 use super::definition::{Definition, Host};
+use crate::backend::{Backend, Stream};
+use crate::cpu::Cpu;
+use crate::devices;
 use crate::error::{Error, Result};
-use crate::gpu::{self, Kind, PoolGuard, Stream};
-use crate::ops::{self, Operator, Options, SESSION_PREFIX, Target};
+use crate::gpu::{self, Gpu, Kind, Relayed};
+use crate::ops::{SESSION_PREFIX, layer};
 use crate::ort::{Api, KernelContext, KernelInfo, contain, method, sys};
+use crate::program::Single;
 
 struct Kernel {
     api: Api,
-    operator: Operator,
-    /// Where the tensors pass through our own pool.
-    _pool_guard: Option<Arc<PoolGuard>>,
+    program: Single,
 }
 
 impl Kernel {
@@ -23,30 +25,28 @@ impl Kernel {
         warn_of_newer_release(api, info)?;
         // SAFETY: a custom op has no way to take a weight from the runtime.
         let node = unsafe { info.node(definition.op) }?;
-        let options = Options::parse(&info.config_entries()?, &[SESSION_PREFIX])?;
-        let device = device(definition.host, options.intel_gpu).map_err(|error| error.within(&node))?;
-        let _pool_guard = device.filter(|_| options.intel_gpu.is_some()).map(PoolGuard::of);
+        let options = devices::parse_options(&info.config_entries()?, &[SESSION_PREFIX])?;
+        let backend = backend(definition.host, options.intel_gpu).map_err(|error| error.within(&node))?;
         let logger = info.logger()?;
-        if device.is_some() && ops::needs_cpu(&node, &options) {
+        if !backend.limits().exact_f32 && layer::needs_exact_f32(&node, &options) {
             static WARNING: Once = Once::new();
-            WARNING.call_once(|| logger.warning(&format!("Nibble's custom ops: {}", ops::ON_CPU)));
+            WARNING.call_once(|| logger.warning(&format!("Nibble's custom ops: {}", devices::ON_CPU)));
         }
-        let mut operator = Operator::new(&node, options, device.map_or(Target::Cpu, Target::Gpu))?;
-        operator.prepare(&node, |line| logger.verbose(line))?;
-        Ok(Self { api, operator, _pool_guard })
+        let mut program = Single::new(&node, options, backend)?;
+        program.prepare(&node, |line| logger.verbose(line))?;
+        Ok(Self { api, program })
     }
 }
 
-/// `None` for the CPU.
-fn device(host: Host, intel_gpu: Option<usize>) -> Result<Option<&'static gpu::Device>> {
+fn backend(host: Host, intel_gpu: Option<usize>) -> Result<Arc<dyn Backend>> {
     match (host, intel_gpu) {
-        (Host::Cpu, None) => Ok(None),
+        (Host::Cpu, None) => Ok(Arc::new(Cpu)),
         // The CUDA provider has selected its device on the thread that loads the session.
-        (Host::Cuda, None) => gpu::current_device(Kind::Cuda).map(Some),
+        (Host::Cuda, None) => Ok(Arc::new(Gpu::new(gpu::current_device(Kind::Cuda)?))),
         (Host::Cpu, Some(index)) => {
             let devices = gpu::devices(Kind::Xpu)?;
             let missing = || Error::Invalid(format!("there is no xpu:{index}; Intel GPUs found: {}", devices.len()));
-            devices.get(index).ok_or_else(missing).map(Some)
+            Ok(Arc::new(Relayed(Gpu::new(devices.get(index).ok_or_else(missing)?))))
         }
         (Host::Cuda, Some(_)) => {
             Err(Error::Invalid("Nibble option device names an Intel GPU, but the CUDA provider has the node".into()))
@@ -87,8 +87,8 @@ pub(super) unsafe extern "C" fn create(
 pub(super) unsafe extern "C" fn compute(kernel: *mut c_void, context: *mut sys::OrtKernelContext) -> sys::OrtStatusPtr {
     // SAFETY: the table's contract. A CUDA provider that names no stream works on the default one.
     unsafe {
-        let Kernel { api, operator, .. } = &*kernel.cast::<Kernel>();
-        api.guard(|| operator.run(&KernelContext::new(*api, context, Stream(0))?))
+        let Kernel { api, program } = &*kernel.cast::<Kernel>();
+        api.guard(|| KernelContext::new(*api, context, Stream(0))?.lend(|call, context| program.run(call, context)))
     }
 }
 

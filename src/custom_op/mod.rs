@@ -42,18 +42,12 @@ pub unsafe fn register(api: Api, options: *mut sys::OrtSessionOptions) -> Result
 
 fn create_domain(api: Api) -> Result<*mut sys::OrtCustomOpDomain> {
     let has_cuda = api.has_provider(Host::Cuda.name())?;
-    let keep_schemas = !has_cuda && api.release <= NEWEST_KNOWN_RELEASE;
     let hosts: &[Host] = if has_cuda { &[Host::Cpu, Host::Cuda] } else { &[Host::Cpu] };
     // SAFETY: the name is copied, and the definitions are never released.
     unsafe {
         let domain = fetch!(api, CreateCustomOpDomain(c_string(Op::DOMAIN).as_ptr()))?;
-        for op in Op::ALL {
-            let definitions = if keep_schemas {
-                Definition::keeping_schema(api, op)
-            } else {
-                Definition::replacing_schema(api, op, hosts)
-            };
-            for definition in definitions {
+        for op in Op::QUANTIZED {
+            for definition in Definition::all(api, op, hosts) {
                 call!(api, CustomOpDomain_Add(domain, export(definition)))?;
             }
         }

@@ -4,8 +4,9 @@ use std::ffi::c_void;
 use std::ptr;
 
 use super::factory::Family;
+use crate::backend::Pointer;
 use crate::error::Result;
-use crate::gpu::{Device, Pointer};
+use crate::gpu::Device;
 use crate::ort::{self, Api, Exported, Owned, Pairs, contain, fetch, function, method, sys};
 
 pub(super) struct Allocator {

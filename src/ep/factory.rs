@@ -8,8 +8,8 @@ use super::allocator::{Allocator, memory_info};
 use super::provider::Provider;
 use super::stream::SyncStream;
 use super::transfer::{Transfer, find_device};
+use crate::devices::Target;
 use crate::error::{Error, Result};
-use crate::ops::Target;
 use crate::ort::{self, Api, Exported, Logger, Owned, Pairs, array, call, export, fetch, function, method, sys};
 use crate::{cpu, gpu};
 

@@ -1,17 +1,19 @@
 //! The kernel of one claimed node.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use super::registry::Recipe;
+use crate::backend::Stream;
 use crate::error::Result;
-use crate::gpu::Stream;
-use crate::ops::{Op, Operator, Target};
+use crate::ops::Op;
 use crate::ort::{self, Api, Exported, KernelContext, KernelInfo, method, sys};
+use crate::program::Single;
 
 pub(super) struct Kernel {
     api: Api,
     op: Op,
-    operator: Operator,
+    program: Single,
     default_stream: Stream,
     /// Until the weights are repacked. That waits for the runtime to offer the first of them, since it then frees
     /// each node's before the next node's are repacked; at creation, every weight would be held twice.
@@ -25,16 +27,12 @@ impl Kernel {
         if let Some(refusal) = recipe.refusal.get() {
             return Err(refusal.clone());
         }
-        let Recipe { api, target, prepacking, .. } = *recipe;
+        let Recipe { api, prepacking, .. } = *recipe;
         // SAFETY: the caller's promise.
         let info = unsafe { KernelInfo::new(api, info) };
         // SAFETY: the kernel has taken no weight yet.
-        let operator = Operator::new(&unsafe { info.node(op) }?, recipe.options.clone(), target)?;
-        let default_stream = match target {
-            Target::Cpu => Stream(0),
-            Target::Gpu(device) => device.stream()?,
-        };
-        let mut kernel = Self { api, op, operator, default_stream, pending: Some(info) };
+        let program = Single::new(&unsafe { info.node(op) }?, recipe.options.clone(), Arc::clone(&recipe.backend))?;
+        let mut kernel = Self { api, op, program, default_stream: recipe.default_stream()?, pending: Some(info) };
         if !prepacking {
             kernel.prepare()?;
         }
@@ -45,7 +43,7 @@ impl Kernel {
         let Some(info) = self.pending.take() else { return Ok(()) };
         let logger = info.logger()?;
         // SAFETY: the kernel takes no weight while `pending` is set.
-        self.operator.prepare(&unsafe { info.node(self.op) }?, |line| logger.verbose(line))
+        self.program.prepare(&unsafe { info.node(self.op) }?, |line| logger.verbose(line))
     }
 }
 
@@ -86,8 +84,8 @@ unsafe extern "C" fn offer_constant(
         let kernel = ort::state_mut::<Kernel>(this);
         kernel.api.guard(|| {
             kernel.prepare()?;
-            kernel.operator.mark_constant(index as usize);
-            *is_taken = kernel.operator.has_taken(index as usize);
+            kernel.program.mark_constant(index as usize);
+            *is_taken = kernel.program.has_taken(index as usize);
             Ok(())
         })
     }
@@ -97,7 +95,8 @@ unsafe extern "C" fn compute(this: *mut sys::OrtKernelImpl, context: *mut sys::O
     // SAFETY: the table's contract.
     unsafe {
         method(this, |kernel: &Kernel| {
-            kernel.operator.run(&KernelContext::new(kernel.api, context, kernel.default_stream)?)
+            let context = KernelContext::new(kernel.api, context, kernel.default_stream)?;
+            context.lend(|call, context| kernel.program.run(call, context))
         })
     }
 }

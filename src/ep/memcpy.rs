@@ -4,8 +4,8 @@ use super::kernel;
 use super::transfer::copy;
 use crate::error::Error;
 use crate::gpu::Device;
-use crate::ops::Call;
 use crate::ort::{Api, Exported, KernelContext, method, sys};
+use crate::program::Call;
 
 pub(super) struct Memcpy {
     pub api: Api,

@@ -6,13 +6,13 @@ use std::sync::{Arc, Once};
 use super::region::Region;
 use super::registry::{Recipe, Registry};
 use super::stream::SyncStream;
-use crate::decoder::{self, Claims, Graph};
+use crate::devices::{self, Target};
 use crate::error::{Error, Result};
-use crate::gpu::{Device, PoolGuard};
-use crate::ops::{self, Node, Op, Options, SESSION_PREFIX, Target};
+use crate::ops::{self, Node, SESSION_PREFIX, Setup, layer};
 use crate::ort::{
     self, Api, Exported, GraphReader, Logger, Pairs, ReplacedInitializers, call, export, fetch, method, sys,
 };
+use crate::program::{self, Claims, Graph, Vertex};
 
 pub(super) struct Provider {
     name: &'static CStr,
@@ -25,7 +25,6 @@ pub(super) struct Provider {
     saves_context: bool,
     replaced: ReplacedInitializers,
     cpu_warning: Once,
-    _pool_guard: Option<Arc<PoolGuard>>,
 }
 
 impl Provider {
@@ -43,12 +42,12 @@ impl Provider {
         let is_set = |name: &str| config.iter().any(|(key, value)| key == name && value == "1");
         // The runtime files provider options among the session's entries.
         let own_prefix = format!("ep.{}.", name.to_string_lossy().to_lowercase());
-        let options = Options::parse(&config, &[SESSION_PREFIX, &own_prefix])?;
+        let options = devices::parse_options(&config, &[SESSION_PREFIX, &own_prefix])?;
         if options.intel_gpu.is_some() {
             return Err(Error::Invalid("Nibble option device is for the custom ops: a provider has its own".into()));
         }
         let prepacking = !is_set("session.disable_prepacking");
-        let recipe = Recipe { api, target, options, prepacking, refusal: Arc::default() };
+        let recipe = Recipe { api, target, backend: target.backend(), options, prepacking, refusal: Arc::default() };
         Ok(Self {
             name,
             registry: Registry::new(name, &recipe)?,
@@ -59,10 +58,6 @@ impl Provider {
             // SAFETY: the caller's promise.
             replaced: unsafe { ReplacedInitializers::of(api, session) }?,
             cpu_warning: Once::new(),
-            _pool_guard: match target {
-                Target::Cpu => None,
-                Target::Gpu(device) => Some(PoolGuard::of(device)),
-            },
         })
     }
 
@@ -70,49 +65,56 @@ impl Provider {
         matches!(self.recipe.target, Target::Gpu(_))
     }
 
-    fn check(&self, graph: &Graph, stated: &decoder::Node, node: &Node) -> Result<()> {
-        if stated.version != Op::OPSET {
-            return Err(Error::Unsupported(format!("opset {} is unknown", stated.version)));
-        }
-        ops::check_alone(node, &self.recipe.options)?;
-        graph.expect_unreplaced(node.op.activations().iter().filter_map(|&place| stated.input(place)))
+    fn setup(&self) -> Setup<'_> {
+        Setup { options: &self.recipe.options, limits: self.recipe.backend.limits() }
+    }
+
+    /// For a node that is to run alone.
+    fn check(&self, graph: &Graph, vertex: &Vertex, node: &Node) -> Result<()> {
+        node.op.expect_version(vertex.version).map_err(|error| error.within(node))?;
+        ops::check(node, self.setup())?;
+        let places = (0..vertex.inputs.len()).filter(|&place| self.is_gpu() && !node.op.is_weight(place));
+        graph.expect_unreplaced(places.filter_map(|place| vertex.input(place))).map_err(|error| error.within(node))
     }
 
     /// The runtime drops an error that is raised here, so a node that must fail is claimed, and fails as its kernel
     /// is created.
-    fn claims(&self, graph: &Graph, stated: &decoder::Node) -> bool {
-        let Some(node) = graph.quantized(stated) else { return false };
+    fn claims(&self, graph: &Graph, vertex: &Vertex) -> bool {
+        let Some(node) = graph.node(vertex).filter(|node| node.op.is_quantized()) else { return false };
         let (name, options) = (self.name.to_string_lossy(), &self.recipe.options);
-        let Err(Error::Unsupported(reason)) = self.check(graph, stated, &node) else {
-            if self.is_gpu() && ops::needs_cpu(&node, options) {
-                self.cpu_warning.call_once(|| self.logger.warning(&format!("{name}: {}", ops::ON_CPU)));
+        let Err(Error::Unsupported(reason)) = self.check(graph, vertex, &node) else {
+            if self.is_gpu() && layer::needs_exact_f32(&node, options) {
+                self.cpu_warning.call_once(|| self.logger.warning(&format!("{name}: {}", devices::ON_CPU)));
             }
             return true;
         };
-        self.logger.warning(&format!("{name} declines {node}: {reason}"));
-        let refusal = match ops::misread(&node, options) {
-            Some(fault) => format!("{node}: {reason}; and ONNX Runtime's own kernel {fault}"),
+        self.logger.warning(&format!("{name} declines {reason}"));
+        let refusal = match layer::misread(&node, options) {
+            Some(fault) => format!("{reason}; and ONNX Runtime's own kernel {fault}"),
             // With no fallback nothing could take such a node, and the runtime's own error would not say why.
-            None if !self.fallback && ops::has_unknown_value(&node) => format!("{node}: {reason}"),
+            None if !self.fallback && layer::has_unknown_value(&node) => reason,
             None => return false,
         };
         self.recipe.refusal.get_or_init(|| Error::Unsupported(refusal));
         true
     }
 
-    /// The device, if the rest of a decoder may run on it.
-    fn decoder_device(&self) -> Option<&'static Device> {
-        let Target::Gpu(device) = self.recipe.target else { return None };
-        (self.recipe.options.all_operators && !self.saves_context && device.runs_decoders()).then_some(device)
+    /// Whether the rest of a decoder may run here.
+    fn forms_regions(&self) -> bool {
+        let has_kernels = match self.recipe.target {
+            Target::Cpu => true,
+            Target::Gpu(device) => device.runs_decoders(),
+        };
+        has_kernels && self.recipe.options.all_operators && !self.saves_context
     }
 
     /// The nodes of each region that is to be compiled.
-    fn regions(&self, graph: &Graph, device: &'static Device) -> Vec<Vec<usize>> {
+    fn regions(&self, graph: &Graph) -> Vec<Vec<usize>> {
         let name = self.name.to_string_lossy();
-        let Claims { regions, declined } = decoder::partition(graph, &self.recipe.options, self.fallback);
+        let Claims { regions, declined } = program::partition(graph, self.setup(), self.fallback);
         declined.iter().for_each(|reason| self.logger.info(&format!("{name} declines {reason}")));
         if !regions.is_empty()
-            && let Err(error) = decoder::self_check::require(device)
+            && let Err(error) = self.recipe.backend.require_kernels()
         {
             self.logger.warning(&format!("{name} takes only the quantized operators: {error}"));
             return Vec::new();
@@ -129,21 +131,20 @@ impl Provider {
         unsafe {
             // The body of an If or a Loop may have constants of an outer graph, which a region cannot take over.
             let is_outermost = fetch!(api, Graph_GetParentNode(graph))?.is_null();
-            let device = self.decoder_device().filter(|_| is_outermost);
-            reader
-                .read(graph, if device.is_some() { decoder::is_known } else { |node| node.quantized_op().is_some() })?;
-            if self.is_gpu() {
+            let forms_regions = self.forms_regions() && is_outermost;
+            reader.read(graph, if forms_regions { |vertex| vertex.op().is_some() } else { Vertex::is_quantized })?;
+            if forms_regions || self.is_gpu() {
                 self.replaced.mark(&mut reader.graph)?;
             }
             let GraphReader { graph, nodes, .. } = &reader;
-            let mut is_left = Vec::from_iter(graph.nodes.iter().map(|node| !node.is_taken));
-            for region in device.map(|device| self.regions(graph, device)).unwrap_or_default() {
+            let mut is_left = Vec::from_iter(graph.vertices.iter().map(|node| !node.is_taken));
+            for region in forms_regions.then(|| self.regions(graph)).unwrap_or_default() {
                 let handles = Vec::from_iter(region.iter().map(|&index| nodes[index]));
                 call!(api, ep.EpGraphSupportInfo_AddNodesToFuse(claims, handles.as_ptr(), handles.len(), &fusion))?;
                 region.into_iter().for_each(|index| is_left[index] = false);
             }
-            for (index, stated) in graph.nodes.iter().enumerate().filter(|&(index, _)| is_left[index]) {
-                if self.claims(graph, stated) {
+            for (index, vertex) in graph.vertices.iter().enumerate().filter(|&(index, _)| is_left[index]) {
+                if self.claims(graph, vertex) {
                     call!(api, ep.EpGraphSupportInfo_AddSingleNode(claims, nodes[index]))?;
                 }
             }
@@ -205,9 +206,8 @@ unsafe extern "C" fn compile(
     // SAFETY: the table's contract.
     unsafe {
         method(this, |provider: &Provider| {
-            let device = provider.decoder_device().expect("only such a provider claims a region");
             let compile =
-                |index| Region::new(&provider.recipe, device, provider.logger, (*graphs.add(index), *nodes.add(index)));
+                |index| Region::new(&provider.recipe, provider.logger, (*graphs.add(index), *nodes.add(index)));
             let regions: Vec<_> = (0..count).map(compile).collect::<Result<_>>()?;
             regions.into_iter().enumerate().for_each(|(index, region)| *out.add(index) = export(region));
             Ok(())

@@ -1,12 +1,13 @@
 //! The kernel of one region that the runtime has fused into a node.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use super::registry::Recipe;
-use crate::decoder::{self, Program};
+use crate::backend::Stream;
 use crate::error::Result;
-use crate::gpu::{Device, Stream};
-use crate::ort::{Api, Exported, GraphReader, KernelContext, Logger, method, sys};
+use crate::ort::{Api, Exported, GraphReader, KernelContext, Logger, MappedFiles, method, sys};
+use crate::program::Program;
 
 pub(super) struct Region {
     api: Api,
@@ -19,18 +20,22 @@ impl Region {
     /// `graph` and `node` are live, and are one region's.
     pub unsafe fn new(
         recipe: &Recipe,
-        device: &'static Device,
         logger: Logger,
         (graph, node): (*const sys::OrtGraph, *const sys::OrtNode),
     ) -> Result<Self> {
-        // SAFETY: the caller's promise; the program keeps nothing of the graph's.
+        // SAFETY: the caller's promise; the program keeps nothing of the graph's. A constant in a mapping that is new
+        // was mapped by the runtime for the reader, and nobody writes to it.
         let program = unsafe {
             let mut reader = GraphReader::new(recipe.api, true);
-            reader.read(graph, decoder::is_known)?;
+            let earlier = MappedFiles::list();
+            reader.read(graph, |_| true)?;
+            let weight_files = MappedFiles::list().since(&earlier);
             let ends = reader.ends_of(node)?;
-            Program::new(&reader.graph, ends, &recipe.options, device, &|line| logger.verbose(line))?
+            let log = |line: &str| logger.verbose(line);
+            let copied = |bytes: &[u8]| weight_files.evict(bytes);
+            Program::new(&reader.graph, ends, &recipe.options, Arc::clone(&recipe.backend), &log, &copied)?
         };
-        Ok(Self { api: recipe.api, program, default_stream: device.stream()? })
+        Ok(Self { api: recipe.api, program, default_stream: recipe.default_stream()? })
     }
 }
 
@@ -69,7 +74,8 @@ unsafe extern "C" fn compute(
     // SAFETY: the table's contract.
     unsafe {
         method(this, |region: &Region| {
-            region.program.run(&KernelContext::new(region.api, context, region.default_stream)?)
+            let context = KernelContext::new(region.api, context, region.default_stream)?;
+            context.lend(|call, context| region.program.run(call, context))
         })
     }
 }

@@ -5,9 +5,11 @@ use std::sync::{Arc, OnceLock};
 
 use super::kernel::Kernel;
 use super::memcpy::Memcpy;
+use crate::backend::{Backend, Stream};
+use crate::devices::Target;
 use crate::error::{Error, Result};
 use crate::gpu::Device;
-use crate::ops::{Op, Options, Target};
+use crate::ops::{Op, Options};
 use crate::ort::{Api, Owned, c_string, call, export, fetch, function, sys};
 
 /// The only opset of `com.microsoft`, and of the runtime's copy operators.
@@ -18,12 +20,23 @@ const OPSET: c_int = Op::OPSET;
 pub(super) struct Recipe {
     pub api: Api,
     pub target: Target,
+    pub backend: Arc<dyn Backend>,
     pub options: Options,
     /// Whether the runtime will offer each kernel its constant inputs.
     pub prepacking: bool,
     /// Why the session must not load. The runtime drops an error that is raised while nodes are claimed, so it is kept
     /// here, and raised as a kernel is created.
     pub refusal: Arc<OnceLock<Error>>,
+}
+
+impl Recipe {
+    /// For a run to which the runtime gives none.
+    pub fn default_stream(&self) -> Result<Stream> {
+        match self.target {
+            Target::Cpu => Ok(Stream(0)),
+            Target::Gpu(device) => device.stream(),
+        }
+    }
 }
 
 enum Kind {
@@ -46,7 +59,7 @@ pub(super) struct Registry {
 impl Registry {
     pub fn new(provider: &CStr, recipe: &Recipe) -> Result<Self> {
         let api = recipe.api;
-        let mut kinds = Vec::from(Op::ALL.map(Kind::Operator));
+        let mut kinds = Vec::from(Op::QUANTIZED.map(Kind::Operator));
         if let Target::Gpu(device) = recipe.target {
             kinds.extend([Kind::FromHost(device), Kind::ToHost(device)]);
         }

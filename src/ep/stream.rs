@@ -2,8 +2,9 @@
 
 use std::ffi::c_void;
 
+use crate::backend::Stream;
 use crate::error::Result;
-use crate::gpu::{Device, Stream};
+use crate::gpu::Device;
 use crate::ort::{self, Api, Exported, export, function, method, sys};
 
 #[derive(Clone, Copy)]

@@ -1,8 +1,9 @@
 //! Copies of tensors to, from and between devices.
 
 use super::factory::Family;
+use crate::backend::{Pointer, Stream};
 use crate::error::{Error, Result};
-use crate::gpu::{Device, Pointer, Stream};
+use crate::gpu::Device;
 use crate::ops::Tensor;
 use crate::ort::{self, Api, Exported, array, function, method, sys};
 

@@ -1,12 +1,13 @@
 //! A prepared `MatMulNBits`: stage the input if need be, then one GEMM.
 
-use super::gemm::{Finish, Gemms, Grouping, Source};
+use super::gemm::{Gemms, Grouping, Source};
 use super::rows::Rows;
 use super::scratch::Scratch;
 use super::{Context, Device, Pointer};
+use crate::backend::{Layer, LayerInputs};
 use crate::error::Result;
-use crate::plan::scratch::{DenseLayout, chunks};
-use crate::problem;
+use crate::gpu::plan::scratch::{DenseLayout, chunks};
+use crate::problem::{self, Finish};
 use crate::quant::Projection;
 
 pub struct Dense {
@@ -51,10 +52,6 @@ impl Dense {
         self.gemm.force(forced)
     }
 
-    pub fn weight_bytes(&self) -> usize {
-        self.gemm.weight_bytes()
-    }
-
     /// Enqueues the work, and neither allocates nor waits once it has run with as many rows on this stream.
     ///
     /// # Safety
@@ -83,5 +80,16 @@ impl Dense {
             let input = x.for_gemm(self.device, context.stream, (lease.pointer(), layout.input), gemm.precision())?;
             gemm.launch(context, input, Grouping::NONE, y)
         }
+    }
+}
+
+impl Layer for Dense {
+    fn weight_bytes(&self) -> usize {
+        self.gemm.weight_bytes()
+    }
+
+    unsafe fn launch(&self, context: &Context, rows: usize, [x, ..]: LayerInputs, output: Pointer) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(context, rows, x, output) }
     }
 }

@@ -9,11 +9,12 @@ use super::library::{Library, beside_plugin};
 use super::pool::{Driver, MemoryStats, Pool};
 use super::scratch::SharedBlocks;
 use super::slabs::Slabs;
-use super::{Kind, Pointer, Stream, is_set, lock};
+use super::{Kind, Pointer, Stream, lock};
+use crate::backend::Transfer;
 use crate::error::{Error, Result};
-use crate::plan::planner::Variant;
-use crate::plan::tile::Machine;
-use crate::plan::variants::{Element, VARIANTS};
+use crate::gpu::plan::planner::Variant;
+use crate::gpu::plan::tile::Machine;
+use crate::gpu::plan::variants::{Element, VARIANTS};
 
 /// The devices that our kernels run on: at least one, or the reason why there is none.
 pub fn devices(kind: Kind) -> Result<&'static [Device]> {
@@ -23,16 +24,17 @@ pub fn devices(kind: Kind) -> Result<&'static [Device]> {
 
 /// Whether the devices of this kind are the emulator's. The variable is read once, as the library is loaded once.
 pub fn is_emulated(kind: Kind) -> bool {
-    static ASKED: LazyLock<bool> = LazyLock::new(|| is_set("NIBBLE_XPU_EMULATOR"));
+    static ASKED: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os("NIBBLE_XPU_EMULATOR").is_some_and(|value| value == "1"));
     kind == Kind::Xpu && *ASKED
 }
 
 fn open(kind: Kind) -> Result<&'static Library> {
     if kind == Kind::Cuda {
-        return Library::open(&beside_plugin("libnibble_cuda.so")?);
+        return Library::open(&beside_plugin("libnibble_cuda.so")?, kind);
     }
     let path = beside_plugin(if is_emulated(kind) { "libnibble_xpu_emulator.so" } else { "libnibble_xpu.so" })?;
-    Library::open(&path).map_err(|error| {
+    Library::open(&path, kind).map_err(|error| {
         let advice = if path.exists() {
             "it needs Intel's SYCL runtime: `pip install intel-sycl-rt==2025.3.2`, or oneAPI 2025.3"
         } else {
@@ -108,13 +110,13 @@ pub struct Device {
 
 impl Device {
     fn new(kind: Kind, library: &'static Library, ordinal: i32) -> Result<Self> {
-        // SAFETY: the structure holds only integers, and the call only writes it.
-        let info = unsafe {
-            let mut info: abi::DeviceInfo = std::mem::zeroed();
-            library.check((library.device_info)(ordinal, &mut info))?;
-            info
-        };
-        let name = CStr::from_bytes_until_nul(&info.name).unwrap_or_default().to_string_lossy().into_owned();
+        let mut info = abi::DeviceInfo::default();
+        // SAFETY: it only writes `info`.
+        library.check(unsafe { (library.device_info)(ordinal, &mut info) })?;
+        let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&info.name))
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
         if info.has_kernels == 0 {
             let detail = match kind {
                 Kind::Cuda => format!("sm_{}", info.capability),
@@ -224,28 +226,26 @@ impl Device {
         self.library.check(unsafe { (self.library.stream_synchronize)(self.queue(stream)) })
     }
 
-    /// Makes `copies`, each as [`Self::copy`] takes it, and waits if there were any. It waits after a failure too.
+    /// Makes `copies`, and waits if there were any. It waits after a failure too.
     ///
     /// # Safety
     /// As [`Self::copy`], for the length of the call.
-    pub unsafe fn copy_and_wait(
-        &self,
-        stream: Stream,
-        copies: impl Iterator<Item = (Pointer, Pointer, usize)>,
-    ) -> Result<()> {
-        let mut copies = copies.filter(|&(_, _, bytes)| bytes > 0).peekable();
+    pub unsafe fn copy_and_wait(&self, stream: Stream, copies: &[Transfer]) -> Result<()> {
+        let mut copies = copies.iter().filter(|copy| copy.bytes > 0).peekable();
         if copies.peek().is_none() {
             return Ok(());
         }
         // SAFETY: the caller's promise.
         unsafe {
-            copies.try_for_each(|(to, from, bytes)| self.copy(stream, to, from, bytes)).and(self.synchronize(stream))
+            copies
+                .try_for_each(|&Transfer { to, from, bytes }| self.copy(stream, to, from, bytes))
+                .and(self.synchronize(stream))
         }
     }
 
     /// Whether the kernel library has more than the quantized operators.
     pub fn runs_decoders(&self) -> bool {
-        self.library.decoder().is_ok()
+        self.kind == Kind::Cuda
     }
 
     pub(super) fn queue(&self, stream: Stream) -> Queue {
@@ -276,9 +276,9 @@ impl Allocation {
     /// Copies `data` to `offset`, and returns once it has arrived.
     pub fn upload(&self, offset: usize, data: &[u8]) -> Result<()> {
         assert!(offset + data.len() <= self.bytes, "an upload overruns its allocation");
-        let copy = (self.pointer.at(offset), Pointer(data.as_ptr().expose_provenance()), data.len());
+        let copy = Transfer { to: self.pointer.at(offset), from: Pointer::of(data), bytes: data.len() };
         // SAFETY: the stream is ours, and the range was checked.
-        unsafe { self.device.copy_and_wait(self.device.stream()?, [copy].into_iter()) }
+        unsafe { self.device.copy_and_wait(self.device.stream()?, &[copy]) }
     }
 }
 

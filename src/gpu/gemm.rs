@@ -3,23 +3,13 @@
 use super::rows::{GemmInput, Precision, Rows};
 use super::weights::Weights;
 use super::{Context, Device, Kind, Pointer, abi, int};
+use crate::backend::type_code;
 use crate::error::Result;
 use crate::float::Float;
-use crate::plan::planner::{Node, Planner, Variant};
-use crate::problem::{Activation, Function};
+use crate::gpu::plan::planner::{Node, Planner, Variant};
+use crate::problem::{Activation, Finish, Function, Gate};
 use crate::quant::Projection;
 use crate::quant::gpu::{Arrangement, Layout};
-
-/// What becomes of a GEMM's sums once they have their biases.
-#[derive(Clone, Copy)]
-pub struct Finish {
-    pub factor: f32,
-    pub activation: Activation,
-}
-
-impl Finish {
-    pub const NONE: Self = Self { factor: 1.0, activation: Activation { function: Function::Identity, gate: None } };
-}
 
 /// One GEMM of a node, before it is prepared.
 pub struct Source<'a> {
@@ -78,7 +68,7 @@ impl<const N: usize> Gemms<N> {
                 element: layout.element,
                 n: source.projection.channels(),
                 k: source.projection.depth(),
-                activation: source.finish.activation.into(),
+                activation: activation_codes(source.finish.activation),
                 kernels: kernels(device, &planner, index)?,
                 weights: Weights::upload(device, layout, source.projection)?,
                 bytes: layout.bytes(),
@@ -116,6 +106,38 @@ fn kernels<const N: usize>(device: &Device, planner: &Planner<N>, index: usize) 
     planner.candidates(index).into_iter().map(|(variant, name)| Ok((variant, device.library.kernel(name)?))).collect()
 }
 
+fn activation_codes(activation: Activation) -> abi::Activation {
+    let (function, alpha) = match activation.function {
+        Function::Identity => (abi::IDENTITY, 1.0),
+        Function::Relu => (abi::RELU, 1.0),
+        Function::Relu2 => (abi::RELU2, 1.0),
+        Function::Silu { alpha } => (abi::SILU, alpha),
+        Function::Gelu => (abi::GELU, 1.0),
+    };
+    let Gate { gate_limit, activated_limit, up_limit, beta } = activation.gate.unwrap_or(Gate::PLAIN);
+    abi::Activation {
+        function,
+        gated: activation.gate.is_some().into(),
+        alpha,
+        gate_limit,
+        activated_limit,
+        up_limit,
+        beta,
+    }
+}
+
+/// For a GEMM that is not self-routed.
+const NO_CHOICE: abi::Choice = abi::Choice {
+    logits: Pointer::NULL,
+    given_weights: Pointer::NULL,
+    type_: 0,
+    tokens: 0,
+    experts: 0,
+    top_k: 0,
+    mode: 0,
+    normalize: 0,
+};
+
 /// Which rows belong to which expert; the fields are those of `NibbleGemm`.
 #[derive(Clone, Copy)]
 pub struct Grouping {
@@ -130,7 +152,7 @@ pub struct Grouping {
 impl Grouping {
     /// One expert, and no table to wait for.
     pub const NONE: Self = Self {
-        choice: abi::Choice::NONE,
+        choice: NO_CHOICE,
         tiles: Pointer::NULL,
         tile_slots: 0,
         gather: Pointer::NULL,
@@ -187,7 +209,7 @@ impl Choice<'_> {
             input_per_token: grouping.input_per_token.into(),
             tiles_ready: grouping.ready.into(),
             input_stride: int(input.stride),
-            output_type: abi::type_code(output.float),
+            output_type: type_code(output.float),
             output_stride: int(output.stride),
         };
         // SAFETY: the caller's promise, and the weights live as long as the operator.

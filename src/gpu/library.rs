@@ -1,67 +1,25 @@
 //! Loads a kernel library and turns its statuses into errors.
 
 use std::error::Error as _;
-use std::ffi::{CStr, CString, OsStr, c_char};
+use std::ffi::{CStr, CString, OsStr, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::Kind;
 use super::abi::{self, Queue, Status};
-use super::{Pointer, Stream, decoder};
+use super::functions::{Functions, RecordingFunctions};
 use crate::error::{Error, Result};
 
-/// A table of a header's functions, without their `nibble_` prefix.
-macro_rules! functions {
-    ($table:ident: $($name:ident($($argument:ty),*) -> $result:ty;)*) => {
-        pub struct $table {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
-        }
-
-        impl $table {
-            /// # Safety
-            /// `library` implements this version of the header, and stays loaded.
-            unsafe fn bind(library: &libloading::Library) -> std::result::Result<Self, libloading::Error> {
-                // SAFETY: the types below are the header's.
-                unsafe { Ok(Self { $($name: *library.get(concat!("nibble_", stringify!($name)))?,)* }) }
-            }
-        }
-    };
-}
-
-functions! {
-    Functions:
-    last_error() -> *const c_char;
-    device_count(&mut i32) -> Status;
-    device_info(i32, &mut abi::DeviceInfo) -> Status;
-    current_device(&mut i32) -> Status;
-    allocate(i32, usize, &mut Pointer) -> Status;
-    free(i32, Pointer) -> Status;
-    stream_create(i32, &mut Stream) -> Status;
-    stream_synchronize(Queue) -> Status;
-    copy(Queue, Pointer, Pointer, usize) -> Status;
-    find_kernel(*const c_char, &mut i32) -> Status;
-    stage(Queue, &abi::Stage) -> Status;
-    route(Queue, &abi::Route) -> Status;
-    gemm(Queue, i32, &abi::Gemm) -> Status;
-    combine(Queue, &abi::Combine) -> Status;
-}
-
-functions! {
-    DecoderFunctions:
-    map(Queue, &decoder::Map) -> Status;
-    norm(Queue, &decoder::Norm) -> Status;
-    gather(Queue, &decoder::Gather) -> Status;
-    attention(Queue, &decoder::Attention) -> Status;
-    record_begin(Queue) -> Status;
-    record_end(Queue, &mut usize) -> Status;
-    replay(Queue, usize) -> Status;
-    record_destroy(i32, usize) -> Status;
-}
+/// Takes a launch structure of the type that goes with its name.
+pub type KernelFunction = unsafe extern "C" fn(Queue, *const c_void) -> Status;
 
 pub struct Library {
+    symbols: &'static libloading::Library,
     functions: Functions,
-    decoder: Option<DecoderFunctions>,
+    /// Only CUDA's library has them.
+    recording: Option<RecordingFunctions>,
 }
 
 impl Deref for Library {
@@ -74,7 +32,7 @@ impl Deref for Library {
 
 impl Library {
     /// Loads the library for good: a GPU runtime cannot be unloaded safely.
-    pub fn open(path: &Path) -> Result<&'static Self> {
+    pub fn open(path: &Path, kind: Kind) -> Result<&'static Self> {
         let failed = |error: libloading::Error| {
             let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
             Error::Runtime(format!("cannot load the kernel library {}: {cause}", path.display()))
@@ -83,22 +41,32 @@ impl Library {
         let library = Box::leak(Box::new(unsafe { libloading::Library::new(path) }.map_err(failed)?));
         // SAFETY: this one function has the same type in every version of the header.
         let version = unsafe { library.get::<unsafe extern "C" fn() -> i32>("nibble_abi_version").map_err(failed)?() };
-        if version != abi::VERSION {
+        if version != abi::ABI_VERSION {
             return Err(Error::Runtime(format!(
                 "{} has ABI version {version}, but this plugin needs {}: install both from one build",
                 path.display(),
-                abi::VERSION
+                abi::ABI_VERSION
             )));
         }
-        // SAFETY: the version matches, and the library was leaked.
-        let (functions, decoder) = unsafe { (Functions::bind(library), DecoderFunctions::bind(library)) };
-        Ok(Box::leak(Box::new(Self { functions: functions.map_err(failed)?, decoder: decoder.ok() })))
+        // SAFETY: the library is already loaded, and has this version of the headers.
+        let functions = unsafe { Functions::new(path) }.map_err(failed)?;
+        // SAFETY: likewise.
+        let recording =
+            (kind == Kind::Cuda).then(|| unsafe { RecordingFunctions::new(path) }).transpose().map_err(failed)?;
+        Ok(Box::leak(Box::new(Self { symbols: library, functions, recording })))
     }
 
-    pub fn decoder(&self) -> Result<&DecoderFunctions> {
-        self.decoder
-            .as_ref()
-            .ok_or_else(|| Error::Runtime("the kernel library has only the quantized operators".into()))
+    pub fn recording(&self) -> Result<&RecordingFunctions> {
+        self.recording.as_ref().ok_or_else(|| Error::Runtime("the kernel library cannot record launches".into()))
+    }
+
+    /// The headers' `nibble_<name>`.
+    pub fn kernel_function(&self, name: &str) -> Result<KernelFunction> {
+        // SAFETY: a kernel's function has this type, but for what its pointer points to. The library stays loaded.
+        let function = unsafe { self.symbols.get(format!("nibble_{name}")) };
+        function
+            .map(|function| *function)
+            .map_err(|_| Error::Runtime(format!("the kernel library lacks nibble_{name}")))
     }
 
     /// The handle of the GEMM kernel of this name.

@@ -1,14 +1,15 @@
 //! A prepared `QMoE` or `MoE`: route unless the kernels do, FC1 with its activation, FC2, and the weighted sum.
 
-use super::gemm::{Finish, Gemms, Grouping, Source};
+use super::gemm::{Gemms, Grouping, Source};
 use super::rows::Rows;
 use super::scratch::Scratch;
 use super::{Context, Device, Pointer, abi, int};
+use crate::backend::{Layer, LayerInputs, type_code};
 use crate::error::{Error, Result};
 use crate::float::Float;
-use crate::plan::planner::Variant;
-use crate::plan::scratch::{MoeLayout, chunks, tile_slots};
-use crate::problem::{self, Routing};
+use crate::gpu::plan::planner::Variant;
+use crate::gpu::plan::scratch::{MoeLayout, chunks, tile_slots};
+use crate::problem::{self, Finish, Routing};
 use crate::quant::Projection;
 
 pub struct Moe {
@@ -53,10 +54,6 @@ impl Moe {
     /// Forces other variants on the same weights, for the planner's sweep.
     pub fn force(&mut self, forced: &[String]) -> Result<()> {
         self.gemms.force(forced)
-    }
-
-    pub fn weight_bytes(&self) -> usize {
-        self.gemms.weight_bytes()
     }
 
     /// Enqueues the work, and neither allocates nor waits once it has run with as many tokens on this stream.
@@ -128,17 +125,33 @@ impl Moe {
 
     fn choice(&self, chunk: &Chunk) -> abi::Choice {
         let problem::Moe { float, experts, top_k, routing, .. } = self.problem;
-        let (mode, normalize) = abi::route_codes(routing);
+        let (mode, normalize) = match routing {
+            Routing::Softmax { normalize } => (abi::ROUTE_SOFTMAX, normalize),
+            Routing::Given { normalize } => (abi::ROUTE_GIVEN, normalize),
+            Routing::SparseMixer => (abi::ROUTE_SPARSE_MIXER, false),
+        };
         abi::Choice {
             logits: chunk.logits,
             given_weights: chunk.given_weights,
-            graph_type: abi::type_code(float),
+            type_: type_code(float),
             tokens: int(chunk.x.count),
             experts: int(experts),
             top_k: int(top_k),
             mode,
-            normalize,
+            normalize: normalize.into(),
         }
+    }
+}
+
+impl Layer for Moe {
+    fn weight_bytes(&self) -> usize {
+        self.gemms.weight_bytes()
+    }
+
+    unsafe fn launch(&self, context: &Context, rows: usize, inputs: LayerInputs, output: Pointer) -> Result<()> {
+        let [x, logits, given_weights] = inputs;
+        // SAFETY: the caller's promise.
+        unsafe { self.run(context, rows, x, logits, (given_weights != Pointer::NULL).then_some(given_weights), output) }
     }
 }
 

@@ -1,71 +1,134 @@
-//! Runs an operator on a device when its tensors are in the host's memory, or the other way round.
+//! Runs a layer on a device when its tensors are in the host's memory, or the other way round.
 
-use super::{Device, Pointer, Stream};
-use crate::error::Result;
-use crate::quant::zeroed;
+use std::sync::Arc;
 
-/// Pooled blocks, which go back when this is dropped.
-struct Blocks<'a> {
-    device: &'a Device,
-    taken: Vec<Pointer>,
-}
+use super::backend::Pooled;
+use super::{Device, Gpu};
+use crate::backend::{
+    Backend, Buffer, Compiling, Context, Executable, Launch, Layer, LayerInputs, LayerSpec, Limits, Packing, Pointer,
+    Transfer,
+};
+use crate::cpu::Cpu;
+use crate::error::{Error, Result};
 
-impl Blocks<'_> {
-    fn take(&mut self, bytes: usize) -> Result<Pointer> {
-        let block = self.device.allocate(bytes)?;
-        self.taken.push(block);
-        Ok(block)
+/// A GPU as the back end of tensors in the host's memory. Each of its layers copies them, and waits.
+pub struct Relayed(pub Gpu);
+
+impl Backend for Relayed {
+    fn limits(&self) -> Limits {
+        Limits { host_memory: true, ..self.0.limits() }
     }
-}
 
-impl Drop for Blocks<'_> {
-    fn drop(&mut self) {
-        self.taken.iter().for_each(|&block| self.device.free(block));
+    fn require_kernels(&self) -> Result<()> {
+        Err(Error::Unsupported("a GPU with tensors on the host runs only layers".into()))
     }
-}
 
-/// Gives `work` a stream, copies of `inputs` and room for `output` on the device, and waits for the result.
-pub fn relay(
-    device: &Device,
-    inputs: &[&[u8]],
-    output: &mut [u8],
-    work: impl FnOnce(Stream, &[Pointer], Pointer) -> Result<()>,
-) -> Result<()> {
-    let (stream, mut blocks) = (device.stream()?, Blocks { device, taken: Vec::new() });
-    let enqueue = || {
-        for input in inputs {
-            let (to, from) = (blocks.take(input.len())?, Pointer(input.as_ptr().expose_provenance()));
-            // SAFETY: the stream is ours, and the input outlives the wait below.
-            unsafe { device.copy(stream, to, from, input.len()) }?;
+    fn pack(&self, spec: &LayerSpec, packing: Packing) -> Result<Arc<dyn Layer>> {
+        if packing.exact_f32 {
+            return Cpu.pack(spec, packing);
         }
-        let result = blocks.take(output.len())?;
-        work(stream, &blocks.taken[..inputs.len()], result)?;
-        // SAFETY: likewise.
-        unsafe { device.copy(stream, Pointer(output.as_mut_ptr().expose_provenance()), result, output.len()) }
-    };
-    // After a failure too, since earlier copies may still be reading the inputs.
-    // SAFETY: the stream is ours.
-    enqueue().and(unsafe { device.synchronize(stream) })
+        Ok(Arc::new(OnDevice(Relay::new(self.0.device, self.0.pack(spec, packing)?, spec))))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
+        Cpu.allocate(bytes)
+    }
+
+    fn constant(&self, bytes: &[u8]) -> Result<Box<dyn Buffer>> {
+        Cpu.constant(bytes)
+    }
+
+    unsafe fn transfer(&self, context: &Context, transfers: &[Transfer]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { Cpu.transfer(context, transfers) }
+    }
+
+    fn compile(&self, launches: Vec<Launch>, compiling: Compiling) -> Result<Box<dyn Executable>> {
+        Cpu.compile(launches, compiling)
+    }
 }
 
-/// Gives `work` copies of `inputs` and room for `output` on the host. Each tensor is an address and a size in bytes.
-///
-/// # Safety
-/// The tensors and `stream` are valid on `device`.
-pub unsafe fn relay_to_host(
-    device: &Device,
-    stream: Stream,
-    inputs: impl Iterator<Item = (Pointer, usize)>,
-    (output, bytes): (Pointer, usize),
-    work: impl FnOnce(&[&[u8]], &mut [u8]) -> Result<()>,
-) -> Result<()> {
-    let on_host = |copy: &mut [u8]| Pointer(copy.as_mut_ptr().expose_provenance());
-    let mut copies: Vec<_> = inputs.map(|(from, bytes)| Ok((from, zeroed::<u8>(bytes)?))).collect::<Result<_>>()?;
-    let downloads = copies.iter_mut().map(|(from, copy)| (on_host(copy), *from, copy.len()));
-    // SAFETY: the caller's promise, and each copy has its tensor's size.
-    unsafe { device.copy_and_wait(stream, downloads) }?;
-    let mut result = zeroed(bytes)?;
-    work(&Vec::from_iter(copies.iter().map(|(_, copy)| &copy[..])), &mut result)?;
-    // SAFETY: likewise.
-    unsafe { device.copy_and_wait(stream, [(output, on_host(&mut result), bytes)].into_iter()) }
+struct Relay {
+    device: &'static Device,
+    layer: Arc<dyn Layer>,
+    /// Of each input, then of the output.
+    row_bytes: [usize; 4],
+}
+
+impl Relay {
+    fn new(device: &'static Device, layer: Arc<dyn Layer>, spec: &LayerSpec) -> Self {
+        let (float, widths) = match spec {
+            LayerSpec::Dense(dense, _) => (dense.float, [dense.k, 0, 0, dense.n]),
+            LayerSpec::Moe(moe, ..) => (moe.float, [moe.hidden, moe.experts, moe.experts, moe.hidden]),
+        };
+        Self { device, layer, row_bytes: widths.map(|width| width * float.bytes()) }
+    }
+
+    /// Runs the layer on copies of the tensors, in the buffers that `allocate` gives.
+    ///
+    /// # Safety
+    /// As [`Layer::launch`], for tensors on the other side.
+    unsafe fn launch(
+        &self,
+        context: &Context,
+        rows: usize,
+        inputs: LayerInputs,
+        output: Pointer,
+        allocate: impl Fn(usize) -> Result<Box<dyn Buffer>>,
+    ) -> Result<()> {
+        let mut buffers = Vec::new();
+        let mut transfers = Vec::new();
+        let mut copies = [Pointer::NULL; 3];
+        for (index, from) in inputs.into_iter().enumerate().filter(|&(_, from)| from != Pointer::NULL) {
+            let bytes = rows * self.row_bytes[index];
+            let buffer = allocate(bytes)?;
+            copies[index] = buffer.pointer();
+            transfers.push(Transfer { to: buffer.pointer(), from, bytes });
+            buffers.push(buffer);
+        }
+        let bytes = rows * self.row_bytes[3];
+        let result = allocate(bytes)?;
+        // SAFETY: the caller's promise, and each copy has its tensor's size.
+        unsafe {
+            self.device.copy_and_wait(context.stream, &transfers)?;
+            self.layer.launch(context, rows, copies, result.pointer())?;
+            self.device.copy_and_wait(context.stream, &[Transfer { to: output, from: result.pointer(), bytes }])
+        }
+    }
+}
+
+/// A GPU's layer, for tensors on the host.
+struct OnDevice(Relay);
+
+impl Layer for OnDevice {
+    fn weight_bytes(&self) -> usize {
+        self.0.layer.weight_bytes()
+    }
+
+    unsafe fn launch(&self, context: &Context, rows: usize, inputs: LayerInputs, output: Pointer) -> Result<()> {
+        let device = self.0.device;
+        let context = Context { stream: device.stream()?, ..*context };
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(&context, rows, inputs, output, |bytes| Ok(Box::new(Pooled::new(device, bytes)?))) }
+    }
+}
+
+/// A CPU's layer, for tensors on a GPU.
+pub struct OnHost(Relay);
+
+impl OnHost {
+    pub fn new(device: &'static Device, layer: Arc<dyn Layer>, spec: &LayerSpec) -> Self {
+        Self(Relay::new(device, layer, spec))
+    }
+}
+
+impl Layer for OnHost {
+    fn weight_bytes(&self) -> usize {
+        self.0.layer.weight_bytes()
+    }
+
+    unsafe fn launch(&self, context: &Context, rows: usize, inputs: LayerInputs, output: Pointer) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(context, rows, inputs, output, |bytes| Cpu.allocate(bytes)) }
+    }
 }

@@ -1,9 +1,10 @@
 //! Activations on the device, and their staging into the form that a GEMM reads.
 
 use super::{Device, Kind, Pointer, Stream, abi, int};
+use crate::backend::type_code;
 use crate::error::Result;
 use crate::float::Float;
-use crate::plan::scratch::{Staged, int8_stride};
+use crate::gpu::plan::scratch::{Staged, int8_stride};
 
 /// A row-major matrix.
 #[derive(Clone, Copy)]
@@ -90,7 +91,7 @@ impl Rows {
             input: self.pointer,
             output: copy.values,
             row_scales,
-            input_type: abi::type_code(self.float),
+            input_type: type_code(self.float),
             rows: int(count),
             width: int(self.width),
             input_stride: int(self.stride),

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use super::device::{Allocation, Device};
 use super::{Pointer, Stream, lock};
 use crate::error::Result;
-use crate::plan::scratch::block_bytes;
+use crate::gpu::plan::scratch::block_bytes;
 
 struct Block {
     memory: Allocation,

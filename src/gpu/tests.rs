@@ -1,9 +1,9 @@
 //! What the operator tests cannot see or reach through ORT, on the mock kernel library of `tests/mock`.
 
-use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::sync::Mutex;
 use std::{env, fs, thread};
 
 use half::f16;
@@ -13,11 +13,11 @@ use super::library::Library;
 use super::{Context, Dense, Device, Kind, Moe, Pointer, Stream};
 use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
-use crate::plan::routing::is_self_routed;
-use crate::plan::scratch::{MAX_ROUTES, MAX_ROWS};
-use crate::plan::variants::VARIANTS;
+use crate::gpu::plan::routing::is_self_routed;
+use crate::gpu::plan::scratch::{MAX_ROUTES, MAX_ROWS};
+use crate::gpu::plan::variants::VARIANTS;
 use crate::problem::{self, Activation, Function, Routing};
-use crate::quant::{Bits, IntValues, Matrix, Order, Projection, Values};
+use crate::quant::{Code, IntValues, Matrix, Order, Projection, Values};
 
 const MEMORY_BYTES: usize = 128 << 20;
 const WIDTH: usize = 8;
@@ -27,10 +27,8 @@ static MOCK: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = env::current_exe().unwrap().with_extension("mock");
     fs::create_dir_all(&folder).unwrap();
     let library = folder.join("compiled.so");
-    let mut compiler = Command::new("c++");
-    compiler.current_dir(Path::new(env!("CARGO_MANIFEST_DIR"))).args(["tests/mock/library.cc", "-Ikernels/include"]);
-    compiler.args(["-std=c++17", "-O2", "-shared", "-fPIC", &format!("-DNIBBLE_MOCK_MEMORY_BYTES={MEMORY_BYTES}")]);
-    assert!(compiler.arg("-o").arg(&library).status().unwrap().success());
+    let mut build = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/mock/build.sh"));
+    assert!(build.arg(&library).arg(format!("-DNIBBLE_MOCK_MEMORY_BYTES={MEMORY_BYTES}")).status().unwrap().success());
     library
 });
 
@@ -53,7 +51,7 @@ impl Gpu {
         let library = unsafe { libloading::Library::new(&path) }.unwrap();
         // SAFETY: this is the function's type.
         unsafe { library.get::<extern "C" fn(i32, bool)>("nibble_mock_pose") }.unwrap()(capability, built_for_sm90a);
-        let device = &enumerate(Kind::Cuda, Library::open(&path).unwrap()).unwrap().leak()[0];
+        let device = &enumerate(Kind::Cuda, Library::open(&path, Kind::Cuda).unwrap()).unwrap().leak()[0];
         Self { device, stream: device.stream().unwrap(), library }
     }
 
@@ -89,7 +87,7 @@ fn with_weights<T>(experts: usize, use_them: impl FnOnce(&Projection) -> T) -> T
     let scales = encode(Float::F32, (0..experts * WIDTH).map(|row| row / WIDTH + 1));
     let scales = Floats { kind: Float::F32, bytes: &scales };
     let values = IntValues {
-        bits: Bits::Four,
+        code: Code::Int4,
         order: Order::Raw,
         block: None,
         row_bytes: WIDTH / 2,
@@ -153,7 +151,7 @@ impl Run {
     }
 
     fn enqueue(&self, moe: &Moe, stream: Stream) -> Result<()> {
-        self.enqueue_in(moe, &Context { stream, log: None })
+        self.enqueue_in(moe, &Context::on(stream))
     }
 
     fn enqueue_in(&self, moe: &Moe, context: &Context) -> Result<()> {
@@ -203,13 +201,14 @@ fn moe_is_right_on_every_quantized_variant_and_logs_when_it_routes_itself() {
         for (float, runs) in &runs {
             let moe = forced_moe(&gpu, *float, int8, &[variant.name()]).unwrap();
             for run in runs {
-                let lines = RefCell::new(Vec::new());
-                let log = |line: &str| lines.borrow_mut().push(line.to_owned());
-                run.enqueue_in(&moe, &Context { stream: gpu.stream, log: Some(&log) }).unwrap();
+                let lines = Mutex::new(Vec::new());
+                let log = |line: &str| lines.lock().unwrap().push(line.to_owned());
+                run.enqueue_in(&moe, &Context { log: Some(&log), ..Context::on(gpu.stream) }).unwrap();
                 let self_routed = is_self_routed(run.tokens, EXPERTS, variant);
                 let is_right =
                     |line: &String| line.contains(&variant.name()) && line.contains("self-routed") == self_routed;
-                assert_eq!(lines.borrow().iter().filter(|line| is_right(line)).count(), 2, "{lines:?}");
+                let lines = lines.into_inner().unwrap();
+                assert_eq!(lines.iter().filter(|line| is_right(line)).count(), 2, "{lines:?}");
                 // Each of the two quantizations is off by up to half a step in 127.
                 run.check_within(&gpu, *float, if int8 { 0.01 } else { 0.0 });
             }
@@ -241,7 +240,7 @@ fn dense_is_right_in_chunks_and_on_skewed_tensors() {
         let values = encode(float, (0..rows * WIDTH).map(|index| index % 101));
         let (x, y) = (gpu.upload(&values, skew), gpu.upload(&vec![0xff; values.len()], skew));
         // SAFETY: the mock checks every address.
-        unsafe { dense.run(&Context { stream: gpu.stream, log: None }, rows, x, y) }.unwrap();
+        unsafe { dense.run(&Context::on(gpu.stream), rows, x, y) }.unwrap();
         assert!(gpu.download(gpu.stream, y, values.len()) == values, "{rows} rows of {float:?}");
     }
 }
@@ -286,7 +285,7 @@ fn a_run_that_starts_while_another_is_being_enqueued_gets_its_own_scratch() {
     let [outer, inner] = [40, 41].map(|tokens| Run::new(&gpu, Float::F16, tokens, 0));
     // The log is called between launches, so the other thread's run lands in the middle of this one every time.
     let log = |_: &str| thread::scope(|scope| scope.spawn(|| inner.enqueue(&moe, gpu.stream)).join().unwrap().unwrap());
-    outer.enqueue_in(&moe, &Context { stream: gpu.stream, log: Some(&log) }).unwrap();
+    outer.enqueue_in(&moe, &Context { log: Some(&log), ..Context::on(gpu.stream) }).unwrap();
     outer.check(&gpu, gpu.stream);
     inner.check(&gpu, gpu.stream);
 }
@@ -318,6 +317,6 @@ fn the_mock_reports_a_tensor_that_is_too_short() {
 
 #[test]
 fn a_missing_library_is_named() {
-    let error = Library::open(Path::new("/nowhere/libnibble_cuda.so")).err().unwrap().to_string();
+    let error = Library::open(Path::new("/nowhere/libnibble_cuda.so"), Kind::Cuda).err().unwrap().to_string();
     assert!(error.contains("/nowhere/libnibble_cuda.so") && error.contains("No such file"), "{error}");
 }

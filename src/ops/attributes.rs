@@ -1,33 +1,9 @@
-//! A node's attributes, and the names that each operator may have.
+//! A node's attributes.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::Op;
 use crate::error::{Error, Result};
-
-const DENSE: &[&str] = &["K", "N", "bits", "block_size", "accuracy_level", "weight_prepacked"];
-const MIXTURE: &[&str] = &[
-    "k",
-    "activation_type",
-    "activation_alpha",
-    "activation_beta",
-    "normalize_routing_weights",
-    "use_sparse_mixer",
-    "swiglu_fusion",
-    "swiglu_limit",
-    "swiglu_limit_after_activation",
-];
-const QUANTIZED_MIXTURE: &[&str] = &[
-    "quant_type",
-    "expert_weight_bits",
-    "fc1_expert_weight_bits",
-    "fc2_expert_weight_bits",
-    "fc3_expert_weight_bits",
-    "block_size",
-    "weights_prepacked",
-    "accuracy_level",
-];
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Attribute {
@@ -42,23 +18,6 @@ pub enum Attribute {
 pub struct Attributes(pub BTreeMap<String, Attribute>);
 
 impl Attributes {
-    /// The names of every operator's attributes, for a caller that can only ask for one by name.
-    pub fn all_names() -> impl Iterator<Item = &'static str> {
-        [DENSE, MIXTURE, QUANTIZED_MIXTURE].into_iter().flatten().copied()
-    }
-
-    pub(super) fn expect_known_names(&self, op: Op) -> Result<()> {
-        let known: &[&[&str]] = match op {
-            Op::MatMulNBits => &[DENSE],
-            Op::QMoE => &[MIXTURE, QUANTIZED_MIXTURE],
-            Op::MoE => &[MIXTURE],
-        };
-        match self.0.keys().find(|name| !known.iter().any(|names| names.contains(&name.as_str()))) {
-            Some(name) => Err(Error::Unsupported(format!("attribute {name} is unknown"))),
-            None => Ok(()),
-        }
-    }
-
     pub fn int(&self, name: &str) -> Result<Option<i64>> {
         match self.0.get(name) {
             None => Ok(None),

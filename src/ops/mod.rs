@@ -1,32 +1,51 @@
-//! Turns a node's attributes and shapes into a checked problem, a reason to decline, or an error; then runs it.
+//! The operators. Each checks its node when a model loads, and turns its inputs' shapes into launches.
 
+mod attention;
 mod attributes;
-mod backend;
-mod checked;
-mod dense;
-mod expert_format;
-mod experts;
-pub mod joined;
-mod misread;
-mod moe;
+mod broadcast;
+mod gather;
+mod integers;
+pub mod layer;
+mod map;
 mod node;
-mod omitted;
-mod operator;
+mod norm;
 mod options;
-mod prepared;
-mod self_check;
+pub mod planner;
+mod router;
+mod schema;
 mod shape;
-mod summary;
-#[cfg(test)]
-mod tests;
+mod shapes;
+mod split;
+mod tensor;
 
 pub use attributes::{Attribute, Attributes};
-pub use backend::{MISPLACED, ON_CPU, Target};
-pub use checked::{check, check_alone, has_unknown_value, needs_cpu};
-pub use misread::misread;
-pub use node::{Element, Input, Node, Op};
-pub use operator::Operator;
+pub use map::{Arithmetic, Map};
+pub use node::{Input, Node};
+pub use norm::Norm;
 pub use options::{Options, SESSION_PREFIX};
-pub use prepared::{Call, Prepared, Tensor};
-pub use self_check::{Verdicts, bound_of, compare_rows};
+pub use router::{LOGITS, Router};
+pub use schema::{Loader, Operator, Setup, check};
 pub use shape::{Dims, Shape, at_most, product, with_width};
+pub use tensor::{Element, Integers, Tensor};
+
+// Each is named as in ONNX files.
+schema::operators! {
+    MatMulNBits => layer::MATMUL_NBITS,
+    QMoE => layer::QMOE,
+    MoE => layer::MOE,
+    MatMul => layer::MATMUL,
+    GroupQueryAttention => attention::SCHEMA,
+    SimplifiedLayerNormalization => norm::NORM,
+    SkipSimplifiedLayerNormalization => norm::SKIP_NORM,
+    Gather => gather::GATHER,
+    GatherBlockQuantized => gather::QUANTIZED,
+    Add => map::ADD,
+    Sub => map::SUB,
+    Mul => map::MUL,
+    Sigmoid => map::SIGMOID,
+    Cast => map::CAST,
+    Reshape => shapes::RESHAPE,
+    Shape => shapes::SHAPE,
+    Split => split::SCHEMA,
+    ReduceSum => integers::REDUCE_SUM,
+}

@@ -2,134 +2,9 @@
 
 use std::fmt;
 
-use super::{Attributes, Shape};
+use super::{Attributes, Element, Op, Shape};
 use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Op {
-    MatMulNBits,
-    QMoE,
-    MoE,
-}
-
-impl Op {
-    pub const ALL: [Self; 3] = [Self::MatMulNBits, Self::QMoE, Self::MoE];
-    pub const DOMAIN: &str = "com.microsoft";
-    /// The domain's only one.
-    pub const OPSET: i32 = 1;
-
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::MatMulNBits => "MatMulNBits",
-            Self::QMoE => "QMoE",
-            Self::MoE => "MoE",
-        }
-    }
-
-    /// The inputs' names in the schema, in order.
-    pub const fn inputs(self) -> &'static [&'static str] {
-        match self {
-            Self::MatMulNBits => &["A", "B", "scales", "zero_points", "g_idx", "bias"],
-            Self::QMoE => &[
-                "input",
-                "router_probs",
-                "fc1_experts_weights",
-                "fc1_scales",
-                "fc1_experts_bias",
-                "fc2_experts_weights",
-                "fc2_scales",
-                "fc2_experts_bias",
-                "fc3_experts_weights",
-                "fc3_scales",
-                "fc3_experts_bias",
-                "fc1_zero_points",
-                "fc2_zero_points",
-                "fc3_zero_points",
-                "router_weights",
-                "fc1_global_scale",
-                "fc2_global_scale",
-                "fc1_act_scale",
-                "fc2_act_scale",
-                "fc1_act_block_scale",
-                "fc2_act_block_scale",
-            ],
-            Self::MoE => &[
-                "input",
-                "router_probs",
-                "fc1_experts_weights",
-                "fc1_experts_bias",
-                "fc2_experts_weights",
-                "fc2_experts_bias",
-                "fc3_experts_weights",
-                "fc3_experts_bias",
-            ],
-        }
-    }
-
-    /// The positions of the inputs that have a row per token: the activations, then any logits and router weights.
-    pub const fn activations(self) -> &'static [usize] {
-        match self {
-            Self::MatMulNBits => &[0],
-            Self::QMoE => &[0, 1, 14],
-            Self::MoE => &[0, 1],
-        }
-    }
-
-    /// Whether an input is read on the host and repacked, rather than read by a kernel.
-    pub fn is_weight(self, index: usize) -> bool {
-        !self.activations().contains(&index)
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Element {
-    Float(Float),
-    U8,
-    I32,
-    I64,
-    E8m0,
-    E4m3,
-    /// Any other type, by its number in ONNX.
-    Other(u32),
-}
-
-impl Element {
-    /// By its number in ONNX's files.
-    pub const fn of_onnx(number: u32) -> Self {
-        match number {
-            1 => Self::Float(Float::F32),
-            2 => Self::U8,
-            6 => Self::I32,
-            7 => Self::I64,
-            10 => Self::Float(Float::F16),
-            16 => Self::Float(Float::Bf16),
-            17 => Self::E4m3,
-            _ => Self::Other(number),
-        }
-    }
-
-    /// Whether it is a type of lengths and indices.
-    pub const fn is_integer(self) -> bool {
-        matches!(self, Self::I32 | Self::I64)
-    }
-}
-
-impl fmt::Display for Element {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Float(Float::F32) => f.write_str("float32"),
-            Self::Float(Float::F16) => f.write_str("float16"),
-            Self::Float(Float::Bf16) => f.write_str("bfloat16"),
-            Self::U8 => f.write_str("uint8"),
-            Self::I32 => f.write_str("int32"),
-            Self::I64 => f.write_str("int64"),
-            Self::E8m0 => f.write_str("float8e8m0"),
-            Self::E4m3 => f.write_str("float8e4m3fn"),
-            Self::Other(number) => write!(f, "ONNX type {number}"),
-        }
-    }
-}
 
 /// What is known about an input: at load, maybe not even its rank.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -148,6 +23,8 @@ pub struct Node<'a> {
     pub attributes: Attributes,
     /// `None` is an omitted input.
     pub inputs: Vec<Option<Input<'a>>>,
+    /// Whether each output is there.
+    pub outputs: Vec<bool>,
     /// The file has this node in f16, and the runtime has cast it to f32.
     pub widened: bool,
 }
@@ -164,9 +41,15 @@ impl fmt::Display for Node<'_> {
 impl Node<'_> {
     /// The same node with other inputs.
     pub fn with_inputs<'b>(&self, inputs: Vec<Option<Input<'b>>>) -> Node<'b> {
-        let Self { op, widened, .. } = *self;
-        let (name, output, attributes) = (self.name.clone(), self.output.clone(), self.attributes.clone());
-        Node { op, name, output, attributes, inputs, widened }
+        Node {
+            op: self.op,
+            name: self.name.clone(),
+            output: self.output.clone(),
+            attributes: self.attributes.clone(),
+            inputs,
+            outputs: self.outputs.clone(),
+            widened: self.widened,
+        }
     }
 
     /// The weight inputs that are present, with their positions.
@@ -177,12 +60,70 @@ impl Node<'_> {
 
     /// `None` if the input is omitted, or if this operator has none of that name.
     pub(super) fn optional(&self, name: &str) -> Option<Named<'_>> {
-        let index = self.op.inputs().iter().position(|&known| known == name)?;
-        Some(Named { name: self.op.inputs()[index], input: self.inputs.get(index)?.as_ref()? })
+        self.at(self.op.inputs().iter().position(|&known| known == name)?)
     }
 
     pub(super) fn required(&self, name: &str) -> Result<Named<'_>> {
         self.optional(name).ok_or_else(|| Error::Invalid(format!("input {name} is missing")))
+    }
+
+    /// `None` if the input is omitted.
+    pub(super) fn at(&self, place: usize) -> Option<Named<'_>> {
+        Some(Named { name: self.op.inputs().get(place)?, input: self.inputs.get(place)?.as_ref()? })
+    }
+
+    pub(super) fn input(&self, place: usize) -> Result<Named<'_>> {
+        self.required(self.op.inputs()[place])
+    }
+
+    /// The input's type. The node is declined unless `accept` takes it.
+    pub(super) fn element(&self, place: usize, accept: impl Fn(Element) -> bool) -> Result<Element> {
+        let Named { name, input } = self.input(place)?;
+        if !accept(input.element) {
+            return Err(Error::Unsupported(format!("input {name} is {}", input.element)));
+        }
+        Ok(input.element)
+    }
+
+    /// The one float type of those inputs at `places` that are present, of which the first must be.
+    pub(super) fn float(&self, places: &[usize]) -> Result<Float> {
+        let first = self.element(places[0], |element| matches!(element, Element::Float(_)))?;
+        for &place in places.iter().filter(|&&place| self.at(place).is_some()) {
+            self.element(place, |element| element == first)?;
+        }
+        Ok(self.input(places[0])?.floats()?.kind)
+    }
+
+    pub(super) fn integer(&self, place: usize) -> Result<Element> {
+        self.element(place, Element::is_integer)
+    }
+
+    /// Any type that a program can hold.
+    pub(super) fn any(&self, place: usize) -> Result<Element> {
+        self.element(place, |element| element.is_integer() || matches!(element, Element::Float(_) | Element::U8))
+    }
+
+    pub(super) fn int(&self, name: &str, default: i64) -> Result<i64> {
+        Ok(self.attributes.int(name)?.unwrap_or(default))
+    }
+
+    /// Declines a node with an input or an attribute that the schema lacks.
+    pub(super) fn expect_known_names(&self) -> Result<()> {
+        if let Some(place) = (self.op.inputs().len()..self.inputs.len()).find(|&place| self.inputs[place].is_some()) {
+            return Err(Error::Unsupported(format!("input {place} is unknown")));
+        }
+        match self.attributes.0.keys().find(|&name| !self.op.attributes().any(|known| known == name)) {
+            Some(name) => Err(Error::Unsupported(format!("attribute {name} is unknown"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Declines a node that has an output whose place is not in `supported`.
+    pub(super) fn expect_outputs(&self, supported: &[usize]) -> Result<()> {
+        match (0..self.outputs.len()).find(|place| self.outputs[*place] && !supported.contains(place)) {
+            Some(place) => Err(Error::Unsupported(format!("output {place} is not supported"))),
+            None => Ok(()),
+        }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use crate::error::{Error, Result};
 use crate::quant::Order;
-use crate::{cpu, gpu};
 
 /// What comes before an option's key in a session config entry.
 pub const SESSION_PREFIX: &str = "nibble.";
@@ -12,10 +11,11 @@ pub struct Options {
     /// The byte order of experts whose node does not state it.
     pub(super) weights_layout: Option<Order>,
     pub(super) accuracy_level: Option<i64>,
-    pub(super) variants: Vec<String>,
+    /// The names of the kernel variants to force. The adapters check them, since they know the devices.
+    pub variants: Vec<String>,
     /// Which one the custom ops run on, in place of the CPU.
     pub intel_gpu: Option<usize>,
-    /// Whether the CUDA provider takes the rest of a decoder too; and then whether it fuses nodes, and replays runs.
+    /// Whether a provider takes the rest of a decoder too; and then whether it fuses nodes, and replays runs.
     pub all_operators: bool,
     pub fusion: bool,
     pub replay: bool,
@@ -72,14 +72,7 @@ impl Options {
             ("fusion", "0" | "1") => self.fusion = value == "1",
             ("replay", "0" | "1") => self.replay = value == "1",
             ("fusion" | "replay", _) => return Err(unknown(value, "0, 1")),
-            ("variant", _) => {
-                self.variants = value.split(',').map(|name| name.trim().to_owned()).collect();
-                // The CPU's names come first, so that a session which names only those never starts a GPU driver.
-                let is_known = |name| cpu::variant_names().contains(name) || variant_names().contains(name);
-                if let Some(name) = self.variants.iter().find(|&name| !is_known(name)) {
-                    return Err(unknown(name, &variant_names().join(", ")));
-                }
-            }
+            ("variant", _) => self.variants = value.split(',').map(|name| name.trim().to_owned()).collect(),
             _ => {
                 let known = "weights_layout, accuracy_level, variant, device, operators, fusion, replay";
                 return Err(Error::Invalid(format!("Nibble option '{key}' is unknown; known options: {known}")));
@@ -87,16 +80,4 @@ impl Options {
         }
         Ok(())
     }
-}
-
-/// The variants and families of every device of this machine: one session may use several devices.
-fn variant_names() -> Vec<String> {
-    let mut names = cpu::variant_names();
-    let gpus = [gpu::Kind::Cuda, gpu::Kind::Xpu].into_iter().flat_map(|kind| gpu::devices(kind).unwrap_or_default());
-    for name in gpus.flat_map(|gpu| [gpu.family_names(), gpu.variant_names()].concat()) {
-        if !names.contains(&name) {
-            names.push(name);
-        }
-    }
-    names
 }

@@ -4,9 +4,10 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
+use super::Integers;
 use crate::error::{Error, Result};
 
-/// A run makes hundreds of these while the GPU waits, so the usual ranks stay off the heap.
+/// Planning makes hundreds of these, so the usual ranks stay off the heap.
 pub type Dims<T = usize> = SmallVec<[T; 4]>;
 
 /// A tensor's dimensions. At load, a symbolic one is `None`.
@@ -62,4 +63,21 @@ pub fn at_most(what: &str, found: usize, limit: usize) -> Result<()> {
         return Err(Error::Unsupported(format!("{what} is {found}, above the limit of {limit}")));
     }
     Ok(())
+}
+
+/// An axis, which counts from the end if it is negative.
+pub fn axis_of(axis: i64, rank: usize) -> Result<usize> {
+    Integers::position(axis, rank).ok_or_else(|| Error::Invalid(format!("axis {axis} is not within rank {rank}")))
+}
+
+pub fn expect_dims(name: &str, found: &[usize], expected: &[usize]) -> Result<()> {
+    if found == expected {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("input {name}: expected shape {}, found {}", Shape::of(expected), Shape::of(found))))
+}
+
+/// A size for a kernel that takes it in 32 bits.
+pub fn int32(what: &str, size: usize) -> Result<i32> {
+    at_most(what, size, i32::MAX as usize).map(|()| size as i32)
 }

@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 
 use super::value::weight;
 use super::{Api, Logger, call, contain, fetch, sys, tensor};
-use crate::cpu::Threads;
+use crate::backend::{Context, Stream, Threads};
 use crate::error::{Error, Result};
-use crate::gpu::Stream;
-use crate::ops::{Call, Dims, Input, Tensor};
+use crate::ops::{Dims, Input, Tensor};
+use crate::program::Call;
 
 pub struct KernelContext {
     api: Api,
@@ -18,7 +18,7 @@ pub struct KernelContext {
     default_stream: Stream,
 }
 
-// SAFETY: other threads reach it only as `Threads`, and the runtime's pool takes work from any thread.
+// SAFETY: other threads reach it only as `Threads` and to log, and the runtime takes both from any thread.
 unsafe impl Sync for KernelContext {}
 
 impl KernelContext {
@@ -28,6 +28,24 @@ impl KernelContext {
         // SAFETY: the caller's promise.
         let logger = unsafe { Logger::new(api, fetch!(api, KernelContext_GetLogger(context))?) };
         Ok(Self { api, context, logger, default_stream })
+    }
+
+    pub fn stream(&self) -> Result<Stream> {
+        // SAFETY: the context is live.
+        let handle = unsafe { fetch!(self.api, KernelContext_GetGPUComputeStream(self.context)) }?;
+        Ok(if handle.is_null() { self.default_stream } else { Stream(handle.expose_provenance()) })
+    }
+
+    /// Gives `run` the tensors, and all that a back end needs.
+    pub fn lend(&self, run: impl FnOnce(&dyn Call, &Context) -> Result<()>) -> Result<()> {
+        let log = |line: &str| self.logger().verbose(line);
+        let warn = |line: &str| self.logger().warning(line);
+        let log = self.logger.is_verbose().then_some(&log as _);
+        run(self, &Context { threads: self, stream: self.stream()?, log, warn: &warn })
+    }
+
+    fn logger(&self) -> Logger {
+        self.logger
     }
 
     /// `None` for an input that is omitted, or that the kernel took over at load.
@@ -66,20 +84,6 @@ unsafe impl Call for KernelContext {
             }
             tensor(self.api, value)
         }
-    }
-
-    fn stream(&self) -> Result<Stream> {
-        // SAFETY: the context is live.
-        let handle = unsafe { fetch!(self.api, KernelContext_GetGPUComputeStream(self.context)) }?;
-        Ok(if handle.is_null() { self.default_stream } else { Stream(handle.expose_provenance()) })
-    }
-
-    fn is_verbose(&self) -> bool {
-        self.logger.is_verbose()
-    }
-
-    fn log(&self, line: &str) {
-        self.logger.verbose(line);
     }
 }
 

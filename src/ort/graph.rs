@@ -5,9 +5,9 @@ use std::ptr;
 
 use super::value::{declared, weight};
 use super::{Api, call, fetch, sys, text};
-use crate::decoder::{Graph, Id, Node, Value};
 use crate::error::Result;
 use crate::ops::Attribute;
+use crate::program::{Graph, Id, Value, Vertex};
 
 /// Reads a list that the API gives through one function for its length and one for its elements.
 macro_rules! list {
@@ -39,11 +39,11 @@ impl GraphReader<'_> {
     ///
     /// # Safety
     /// `graph` outlives the reader.
-    pub unsafe fn read(&mut self, graph: *const sys::OrtGraph, is_wanted: fn(&Node) -> bool) -> Result<()> {
+    pub unsafe fn read(&mut self, graph: *const sys::OrtGraph, is_wanted: fn(&Vertex) -> bool) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             self.nodes = list!(self.api, Graph_GetNumNodes, Graph_GetNodes, graph);
-            self.graph.nodes =
+            self.graph.vertices =
                 self.nodes.clone().into_iter().map(|node| self.node(node, is_wanted)).collect::<Result<_>>()?;
         }
         Ok(())
@@ -55,21 +55,21 @@ impl GraphReader<'_> {
     /// `node` is live.
     pub unsafe fn ends_of(&mut self, node: *const sys::OrtNode) -> Result<[Vec<Id>; 2]> {
         // SAFETY: the caller's promise.
-        let Node { inputs, outputs, .. } = unsafe { self.node(node, |_| false) }?;
+        let Vertex { inputs, outputs, .. } = unsafe { self.node(node, |_| false) }?;
         Ok([inputs, outputs].map(|ids| ids.into_iter().flatten().collect()))
     }
 
-    unsafe fn node(&mut self, handle: *const sys::OrtNode, is_wanted: fn(&Node) -> bool) -> Result<Node> {
+    unsafe fn node(&mut self, handle: *const sys::OrtNode, is_wanted: fn(&Vertex) -> bool) -> Result<Vertex> {
         let api = self.api;
         // SAFETY: the node is live, and so is all that it leads to.
         unsafe {
-            let mut node = Node {
+            let mut node = Vertex {
                 domain: text(fetch!(api, Node_GetDomain(handle))?),
                 kind: text(fetch!(api, Node_GetOperatorType(handle))?),
                 version: fetch!(api, Node_GetSinceVersion(handle))?,
                 name: text(fetch!(api, Node_GetName(handle))?),
                 is_taken: !text(fetch!(api, Node_GetEpName(handle))?).is_empty(),
-                ..Node::default()
+                ..Vertex::default()
             };
             let in_full = !node.is_taken && is_wanted(&node);
             let mut inputs = list!(api, Node_GetNumInputs, Node_GetInputs, handle);

@@ -5,8 +5,8 @@
 use std::ptr;
 
 use super::{Api, Owned, c_string, call, fetch, function, sys};
-use crate::decoder::Graph;
 use crate::error::Result;
+use crate::program::Graph;
 
 pub struct ReplacedInitializers {
     api: Api,

@@ -39,7 +39,8 @@ impl KernelInfo {
     /// The kernel has not yet told the runtime that it may drop any of them.
     pub unsafe fn node(&self, op: Op) -> Result<Node<'_>> {
         let Self { api, info } = *self;
-        let attributes = Attributes::all_names().filter_map(|name| Some((name.to_owned(), self.attribute(name)?)));
+        let names = Op::QUANTIZED.into_iter().flat_map(Op::attributes);
+        let attributes = names.filter_map(|name| Some((name.to_owned(), self.attribute(name)?)));
         // SAFETY: `info` is live.
         unsafe {
             let count = fetch!(api, KernelInfo_GetInputCount(info))?;
@@ -50,6 +51,7 @@ impl KernelInfo {
                 output: string(|out, size| call!(api, KernelInfo_GetOutputName(info, 0, out, size)))?,
                 attributes: Attributes(attributes.collect()),
                 inputs: (0..count).map(|index| self.input(op, index)).collect::<Result<_>>()?,
+                outputs: vec![true],
                 widened: (0..count).any(|index| self.input_name(index).is_ok_and(is_widened)),
             })
         }

@@ -9,6 +9,7 @@ mod graph;
 mod initializers;
 mod kernel_info;
 mod logger;
+mod mapped;
 mod object;
 mod pairs;
 /// Written by `generate.sh` from the headers of ONNX Runtime 1.26 (conda-forge's `onnxruntime-cpp` has them).
@@ -23,6 +24,7 @@ pub use graph::GraphReader;
 pub use initializers::ReplacedInitializers;
 pub use kernel_info::KernelInfo;
 pub use logger::Logger;
+pub use mapped::MappedFiles;
 pub use object::{Exported, export, method, release, state, state_mut};
 pub use pairs::Pairs;
 pub use value::{FLOAT8E8M0, dimensions, onnx_type, tensor};

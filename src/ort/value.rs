@@ -3,9 +3,9 @@
 use std::ptr;
 
 use super::{Api, array, call, fetch, function, sys};
+use crate::backend::Pointer;
 use crate::error::{Error, Result};
 use crate::float::Float;
-use crate::gpu::Pointer;
 use crate::ops::{Element, Input, Shape, Tensor};
 
 /// Newer than the headers that the bindings come from, and not the number that ONNX gives it.
@@ -58,7 +58,8 @@ pub(super) unsafe fn weight<'a>(api: Api, value: *const sys::OrtValue) -> Result
         if !tensor.on_host && tensor.bytes > 0 {
             return Err(Error::Runtime("ONNX Runtime has placed a weight on the device instead of the host".into()));
         }
-        Ok(Input { element: tensor.element, shape: Some(Shape::of(&tensor.dims)), bytes: Some(tensor.host_bytes()) })
+        let bytes = array(tensor.address.0 as *const u8, tensor.bytes);
+        Ok(Input { element: tensor.element, shape: Some(Shape::of(&tensor.dims)), bytes: Some(bytes) })
     }
 }
 

@@ -207,7 +207,7 @@ fn storage(source: &Projection, native: Option<NativeFormat>) -> Storage {
         }
         (None, Format::Int(int)) => {
             let zeros = if int.has_zeros { ZeroStorage::Bytes } else { ZeroStorage::Midpoint };
-            Coding { code: int.bits.into(), block: int.block, scale_type: ScaleType::Float(int.scale_type), zeros }
+            Coding { code: int.code, block: int.block, scale_type: ScaleType::Float(int.scale_type), zeros }
         }
         (None, Format::Float(kind)) => return Storage::Float(kind),
     })
@@ -234,9 +234,9 @@ fn take<'a>(bytes: &mut &'a mut [u8], count: usize) -> &'a mut [u8] {
 }
 
 /// Zeroed, page-aligned memory.
-fn map(bytes: usize) -> Result<MmapMut> {
+pub fn map(bytes: usize) -> Result<MmapMut> {
     let memory = MmapMut::map_anon(bytes)
-        .map_err(|error| Error::OutOfMemory(format!("cannot allocate {bytes} bytes for weights: {error}")))?;
+        .map_err(|error| Error::OutOfMemory(format!("cannot allocate {bytes} bytes: {error}")))?;
     // Only a hint: decoding reads each page once per token, so small pages cost a TLB miss each.
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);

@@ -7,7 +7,7 @@ use std::thread;
 
 use super::gpu_prescale::can_prescale;
 use super::gpu_strip::Packer;
-use super::{Bits, Format, IntFormat, Projection};
+use super::{Code, Format, IntFormat, Projection};
 use crate::error::{Error, Result};
 use crate::float::Float;
 
@@ -96,7 +96,7 @@ impl Layout {
         let is_cuda = arrangement == Arrangement::Fragments;
         let is_fp4 = is_cuda && projection.is_fp4();
         let format = match projection.format() {
-            Format::Int(widened) if is_fp4 => Format::Int(IntFormat { bits: Bits::Four, ..widened }),
+            Format::Int(widened) if is_fp4 => Format::Int(IntFormat { code: Code::Int4, ..widened }),
             format => format,
         };
         let depth = projection.depth().next_multiple_of(ATOM);
@@ -107,7 +107,7 @@ impl Layout {
         let group_shift = block.map_or(PER_CHANNEL_SHIFT, |block| block.ilog2().min(PER_CHANNEL_SHIFT));
         let groups = ((depth - 1) >> group_shift) + 1;
         let [values, scales, zeros] = match format {
-            Format::Int(int) => [depth * int.bits.count() / 8, groups * 2, groups * usize::from(int.has_zeros)],
+            Format::Int(int) => [depth * int.code.bits() / 8, groups * 2, groups * usize::from(int.has_zeros)],
             Format::Float(_) => [depth * 2, 0, 0],
         };
         // Multipliers always get room: whether any is needed shows only once every scale has been read.

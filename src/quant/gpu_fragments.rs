@@ -1,6 +1,6 @@
 //! Shuffles the codes of two neighbouring channels into tensor-core A fragments.
 
-use super::Bits;
+use super::Code;
 
 /// Bytes of one channel that go into one part.
 pub const RUN_BYTES: usize = 32;
@@ -9,12 +9,12 @@ const PAIR_BYTES: usize = 2 * RUN_BYTES;
 const PART_BYTES: usize = 512;
 
 /// Writes channels `2 * pair` and `2 * pair + 1` of `strip` from their padded codes `c` and `d`.
-pub fn write_pair(bits: Bits, c: &[u8], d: &[u8], pair: usize, strip: &mut [u8]) {
+pub fn write_pair(code: Code, c: &[u8], d: &[u8], pair: usize, strip: &mut [u8]) {
     let runs = c.as_chunks().0.iter().zip(d.as_chunks().0);
     for ((c, d), part) in runs.zip(strip.as_chunks_mut::<PART_BYTES>().0) {
-        let words = match bits {
-            Bits::Four => four_bit_words(c, d),
-            Bits::Eight => eight_bit_words(c, d),
+        let words = match code {
+            Code::Int4 => four_bit_words(c, d),
+            _ => eight_bit_words(c, d),
         };
         let lanes = &mut part.as_chunks_mut::<PAIR_BYTES>().0[pair];
         for (bytes, word) in lanes.as_chunks_mut().0.iter_mut().zip(words.as_flattened()) {

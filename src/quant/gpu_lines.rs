@@ -1,16 +1,16 @@
 //! Lays channels out as the B operand of Intel's DPAS: lines that hold one 32-bit word of each channel of a strip.
 
-use super::Bits;
+use super::Code;
 use super::gpu::STRIP;
 
 /// Writes channel `slot` of `strip` from its padded row: codes of these `bits`, or else 16-bit floats.
-pub fn write_channel(bits: Option<Bits>, row: &[u8], slot: usize, strip: &mut [u8]) {
+pub fn write_channel(code: Option<Code>, row: &[u8], slot: usize, strip: &mut [u8]) {
     let lines = strip.as_chunks_mut().0.as_chunks_mut::<STRIP>().0;
     for (line, &word) in lines.iter_mut().zip(row.as_chunks::<4>().0) {
-        line[slot] = match bits {
+        line[slot] = match code {
             None => word,
-            Some(Bits::Eight) => [word[0], word[2], word[1], word[3]],
-            Some(Bits::Four) => (even_nibbles_first(u32::from_le_bytes(word)) ^ 0x8888_8888).to_le_bytes(),
+            Some(Code::Int8) => [word[0], word[2], word[1], word[3]],
+            Some(_) => (even_nibbles_first(u32::from_le_bytes(word)) ^ 0x8888_8888).to_le_bytes(),
         };
     }
 }
@@ -29,13 +29,13 @@ mod tests {
 
     #[test]
     fn a_word_holds_its_even_depths_and_then_its_odd_ones() {
-        let written = |bits, word: u32| {
+        let written = |code, word: u32| {
             let mut strip = [0; 128];
-            write_channel(bits, &(u64::from(word) << 32).to_le_bytes(), 3, &mut strip);
+            write_channel(code, &(u64::from(word) << 32).to_le_bytes(), 3, &mut strip);
             u32::from_le_bytes(strip.as_chunks().0[STRIP + 3])
         };
-        assert_eq!(written(Some(Bits::Four), 0x7654_3210), 0xfdb9_eca8);
-        assert_eq!(written(Some(Bits::Eight), 0x0302_0100), 0x0301_0200);
+        assert_eq!(written(Some(Code::Int4), 0x7654_3210), 0xfdb9_eca8);
+        assert_eq!(written(Some(Code::Int8), 0x0302_0100), 0x0301_0200);
         assert_eq!(written(None, 0x1111_0000), 0x1111_0000);
     }
 }

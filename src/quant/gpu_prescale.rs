@@ -1,6 +1,6 @@
 //! Prescaled scales, which let a kernel unpack two weights with one multiply-add; see `NibbleWeights::prescaled`.
 
-use super::{Bits, Format, Projection};
+use super::{Code, Format, Projection};
 use crate::float::Float;
 
 /// How far below its channel's largest a scale may lie. Beyond that, its weights would fall so deep among f16's
@@ -27,9 +27,9 @@ pub fn can_prescale(projection: &Projection) -> bool {
 }
 
 /// The exponent of what an integer code's lowest bit is worth where it lies, read as `element`.
-pub fn integer_unit(element: Float, bits: Bits, channel: usize) -> i32 {
+pub fn integer_unit(element: Float, code: Code, channel: usize) -> i32 {
     let smallest_subnormal = if element == Float::Bf16 { -133 } else { -24 };
-    smallest_subnormal + if bits == Bits::Four && channel % 2 == 1 { 4 } else { 0 }
+    smallest_subnormal + if code == Code::Int4 && channel % 2 == 1 { 4 } else { 0 }
 }
 
 /// Prescales one channel's `scales` for storing as `element`, and returns its multiplier. Codes are read `2^unit` too small.

@@ -9,7 +9,7 @@ use super::gpu::{Arrangement, Layout, Needs, SECTIONS, STRIP};
 use super::gpu_fragments::write_pair;
 use super::gpu_lines::write_channel;
 use super::gpu_prescale::{integer_unit, prescale};
-use super::{Bits, Channel, FloatBuffer, Format, IntFormat, Projection, gpu_fp4, zeroed};
+use super::{Channel, Code, FloatBuffer, Format, IntFormat, Projection, gpu_fp4, zeroed};
 use crate::error::Result;
 use crate::float::Float;
 
@@ -41,7 +41,7 @@ impl<'a> Packer<'a> {
             *section = zeroed(strip_bytes * max_strips)?;
         }
         let (floats, code_bytes) = match layout.format {
-            Format::Int(int) => (layout.groups, layout.depth * int.bits.count() / 8),
+            Format::Int(int) => (layout.groups, layout.depth * int.code.bits() / 8),
             Format::Float(_) => (layout.depth, layout.depth * 2),
         };
         let rows = Rows {
@@ -90,7 +90,7 @@ impl Rows<'_> {
                 Format::Int(_) if layout.is_fp4 => self.pack_fp4(channel, slot, scales),
                 Format::Int(int) => {
                     self.pack_zeros(int, channel, slot, zeros);
-                    self.pack_codes(int.bits, channel, slot);
+                    self.pack_codes(int.code, channel, slot);
                     self.pack_scales(int, channel, slot, scales)
                 }
             } * layout.factor;
@@ -111,12 +111,12 @@ impl Rows<'_> {
     /// Moves the values of channel `slot` from `codes` to their places in the strip.
     fn arrange(&self, slot: usize, strip: &mut [u8]) {
         let row = &self.codes[slot % 2];
-        let bits = if let Format::Int(int) = self.layout.format { Some(int.bits) } else { None };
-        match (self.layout.arrangement, bits) {
-            (Arrangement::Lines { .. }, _) => write_channel(bits, row, slot, strip),
+        let code = if let Format::Int(int) = self.layout.format { Some(int.code) } else { None };
+        match (self.layout.arrangement, code) {
+            (Arrangement::Lines { .. }, _) => write_channel(code, row, slot, strip),
             (Arrangement::Fragments, None) => strip[slot * row.len()..][..row.len()].copy_from_slice(row),
-            (Arrangement::Fragments, Some(bits)) if slot % 2 == 1 => {
-                write_pair(bits, &self.codes[0], row, slot / 2, strip)
+            (Arrangement::Fragments, Some(code)) if slot % 2 == 1 => {
+                write_pair(code, &self.codes[0], row, slot / 2, strip)
             }
             (Arrangement::Fragments, Some(_)) => {}
         }
@@ -161,7 +161,7 @@ impl Rows<'_> {
     }
 
     fn pack_zeros(&mut self, int: IntFormat, channel: Option<Channel>, slot: usize, out: &mut [u8]) {
-        self.zeros.fill(int.bits.midpoint());
+        self.zeros.fill(int.code.midpoint());
         if let Some(channel) = channel {
             channel.read_zeros(&mut self.zeros[..int.groups(self.projection.depth())]);
         }
@@ -171,20 +171,20 @@ impl Rows<'_> {
     }
 
     /// Follows `pack_zeros`, because padding holds its group's zero point.
-    fn pack_codes(&mut self, bits: Bits, channel: Option<Channel>, slot: usize) {
+    fn pack_codes(&mut self, code: Code, channel: Option<Channel>, slot: usize) {
         let codes = &mut self.codes[slot % 2];
         let mut depth = 0;
         if let Some(channel) = channel {
             depth = self.projection.depth();
-            let bytes = (depth * bits.count()).div_ceil(8);
+            let bytes = (depth * code.bits()).div_ceil(8);
             codes[..bytes].copy_from_slice(&channel.codes(&mut self.unshuffled)[..bytes]);
         }
         for k in depth..self.layout.depth {
             let zero = self.zeros[k >> self.layout.group_shift];
-            match bits {
-                Bits::Eight => codes[k] = zero,
-                Bits::Four if k % 2 == 0 => codes[k / 2] = zero,
-                Bits::Four => codes[k / 2] = codes[k / 2] & 15 | zero << 4,
+            match code {
+                Code::Int8 => codes[k] = zero,
+                _ if k % 2 == 0 => codes[k / 2] = zero,
+                _ => codes[k / 2] = codes[k / 2] & 15 | zero << 4,
             }
         }
     }
@@ -195,9 +195,9 @@ impl Rows<'_> {
             Some(channel) => channel.read_scales(&mut self.floats[..int.groups(self.projection.depth())]),
             None => self.floats.fill(0.0),
         }
-        let largest_code = if int.has_zeros { u8::MAX >> (8 - int.bits.count()) } else { int.bits.midpoint() };
+        let largest_code = if int.has_zeros { u8::MAX >> (8 - int.code.bits()) } else { int.code.midpoint() };
         let multiplier = if self.layout.prescaled {
-            prescale(&mut self.floats, self.layout.element, integer_unit(self.layout.element, int.bits, slot)) as f32
+            prescale(&mut self.floats, self.layout.element, integer_unit(self.layout.element, int.code, slot)) as f32
         } else {
             self.bring_into_range(int.scale_type, largest_code)
         };

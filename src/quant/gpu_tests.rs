@@ -8,7 +8,7 @@ use proptest::sample::select;
 use proptest::test_runner::{RngSeed, TestRng};
 
 use super::gpu::{Arrangement, Layout, Needs, Section};
-use super::{Bits, Format, IntValues, Matrix, Order, Projection, Values, Zeros};
+use super::{Code, Format, IntValues, Matrix, Order, Projection, Values, Zeros};
 use crate::error::Error;
 use crate::float::{Float, Floats};
 
@@ -18,7 +18,7 @@ struct Case {
     channels: usize,
     depth: usize,
     /// `None` for unquantized weights.
-    bits: Option<Bits>,
+    code: Option<Code>,
     block: Option<usize>,
     source: Float,
     element: Float,
@@ -33,7 +33,7 @@ const PLAIN: Case = Case {
     experts: 2,
     channels: 20,
     depth: 96,
-    bits: Some(Bits::Four),
+    code: Some(Code::Int4),
     block: Some(32),
     source: Float::F16,
     element: Float::F16,
@@ -45,15 +45,15 @@ const PLAIN: Case = Case {
 
 fn cases() -> impl Strategy<Value = Case> {
     let sizes = (1..4usize, 1..50usize, prop_oneof![1..300usize, select(&[64, 128, 256][..])]);
-    let bits = select(&[None, Some(Bits::Four), Some(Bits::Eight)][..]);
+    let code = select(&[None, Some(Code::Int4), Some(Code::Int8)][..]);
     let block = select(&[None, Some(16), Some(32), Some(128), Some(1 << 40)][..]);
     let types = (select(&[Float::F32, Float::F16, Float::Bf16][..]), select(&[Float::F16, Float::Bf16][..]));
     let magnitude = select(&[1e-30, 1e-3, 1.0, 6e4, 1e30, 3e38f32][..]);
-    (sizes, bits, block, types, any::<[bool; 3]>(), magnitude).prop_map(
-        |((experts, channels, depth), bits, block, (source, element), [zeros, bias, halves], magnitude)| {
+    (sizes, code, block, types, any::<[bool; 3]>(), magnitude).prop_map(
+        |((experts, channels, depth), code, block, (source, element), [zeros, bias, halves], magnitude)| {
             let magnitude = if source == Float::F16 { magnitude.clamp(1e-3, 6e4) } else { magnitude };
             let halves = halves && channels % 2 == 0;
-            Case { experts, channels, depth, bits, block, source, element, zeros, bias, halves, magnitude }
+            Case { experts, channels, depth, code, block, source, element, zeros, bias, halves, magnitude }
         },
     )
 }
@@ -81,10 +81,10 @@ impl Tensors {
         let Case { experts, channels, depth, block, source, .. } = self.case;
         let floats = Floats { kind: source, bytes: &self.floats };
         let zeros = if block.is_some() { Zeros::PerBlock(&self.zeros) } else { Zeros::PerChannel(&self.zeros) };
-        let values = self.case.bits.map_or(Values::Float(floats), |bits| {
-            let (row_bytes, zeros) = ((depth * bits.count()).div_ceil(8), self.case.zeros.then_some(zeros));
+        let values = self.case.code.map_or(Values::Float(floats), |code| {
+            let (row_bytes, zeros) = ((depth * code.bits()).div_ceil(8), self.case.zeros.then_some(zeros));
             Values::Int(IntValues {
-                bits,
+                code,
                 order: Order::Raw,
                 block,
                 row_bytes,
@@ -114,10 +114,10 @@ fn source_weights(projection: &Projection, expert: usize, channel: usize) -> (Ve
     let codes = channel.codes(&mut buffer);
     let weight = |k| {
         let group = int.block.map_or(0, |block| k / block);
-        (f64::from(int.bits.unpack(codes, k)) - f64::from(zeros[group])) * f64::from(scales[group])
+        (f64::from(int.code.unpack(codes, k)) - f64::from(zeros[group])) * f64::from(scales[group])
     };
     let largest_scale = scales.iter().fold(0.0, |largest, scale| scale.abs().max(largest));
-    ((0..depth).map(weight).collect(), f64::from(largest_scale) * f64::from(int.bits.midpoint()) * 2.0)
+    ((0..depth).map(weight).collect(), f64::from(largest_scale) * f64::from(int.code.midpoint()) * 2.0)
 }
 
 struct Packed {
@@ -149,15 +149,15 @@ impl Packed {
     }
 
     /// `row` counts padded channels through all experts.
-    fn code(&self, bits: Bits, row: usize, k: usize) -> u8 {
+    fn code(&self, code: Code, row: usize, k: usize) -> u8 {
         let (strip, g, is_d) = (row / 16, row % 16 / 2, row % 2);
         let (atom, step, t, plus_8, plus_1) = (k / 64, k % 64 / 16, k % 8 / 2, k % 16 / 8, k % 2);
-        let (parts, part, word, position) = match bits {
-            Bits::Four => (1, 0, step, 4 * plus_1 + 2 * plus_8 + is_d),
-            Bits::Eight => (2, step / 2, 2 * (step % 2) + plus_8, 2 * is_d + plus_1),
+        let (parts, part, word, position) = match code {
+            Code::Int4 => (1, 0, step, 4 * plus_1 + 2 * plus_8 + is_d),
+            _ => (2, step / 2, 2 * (step % 2) + plus_8, 2 * is_d + plus_1),
         };
         let part = (strip * self.layout.depth / 64 + atom) * parts + part;
-        bits.unpack(&self.section(Section::Values).unwrap()[part * 512 + (4 * g + t) * 16 + word * 4..], position)
+        code.unpack(&self.section(Section::Values).unwrap()[part * 512 + (4 * g + t) * 16 + word * 4..], position)
     }
 
     /// Before the multiplier.
@@ -167,11 +167,11 @@ impl Packed {
             return self.float(Section::Values, element, row * depth + k);
         };
         let index = (row / 16 * groups + (k >> group_shift)) * 16 + row % 16;
-        let zero = self.section(Section::Zeros).map_or(int.bits.midpoint(), |zeros| zeros[index]);
+        let zero = self.section(Section::Zeros).map_or(int.code.midpoint(), |zeros| zeros[index]);
         let subnormal = if element == Float::Bf16 { bf16::from_bits(1).to_f64() } else { f16::from_bits(1).to_f64() };
-        let odd_nibble = if int.bits == Bits::Four && row % 2 == 1 { 16.0 } else { 1.0 };
+        let odd_nibble = if int.code == Code::Int4 && row % 2 == 1 { 16.0 } else { 1.0 };
         let unit = if self.layout.prescaled { subnormal * odd_nibble } else { 1.0 };
-        (f64::from(self.code(int.bits, row, k)) - f64::from(zero)) * self.float(Section::Scales, element, index) * unit
+        (f64::from(self.code(int.code, row, k)) - f64::from(zero)) * self.float(Section::Scales, element, index) * unit
     }
 
     fn multiplier(&self, row: usize) -> f64 {

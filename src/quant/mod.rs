@@ -22,7 +22,8 @@ mod source_tests;
 mod widened;
 
 pub(crate) use cpu::zeroed;
+pub use native::Code;
 pub use order::Order;
 pub use reader::WeightReader;
-pub use source::{Bits, Channel, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};
+pub use source::{Channel, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};
 pub use widened::FloatBuffer;

@@ -5,7 +5,7 @@
 //!
 //! With `g = group(k)`, a weight is `(value(code[k]) - zero[g]) * scale[g] * global_scale`.
 
-use super::{Bits, Channel, Order, Projection, Values, Zeros};
+use super::{Channel, Order, Projection, Values, Zeros};
 use crate::float::{Float, Floats};
 
 /// Twice the value of each E2M1 code, which is a whole number.
@@ -52,22 +52,9 @@ impl Code {
         }
     }
 
-    /// The plain format with the same codes, if there is one. Only such codes have the CUDA orders.
-    pub const fn plain(self) -> Option<Bits> {
-        match self {
-            Self::Int4 => Some(Bits::Four),
-            Self::Int8 => Some(Bits::Eight),
-            Self::Int2 | Self::E2m1 => None,
-        }
-    }
-}
-
-impl From<Bits> for Code {
-    fn from(bits: Bits) -> Self {
-        match bits {
-            Bits::Four => Self::Int4,
-            Bits::Eight => Self::Int8,
-        }
+    /// Whether every back end reads it as it is. Only such codes have the CUDA orders.
+    pub const fn is_plain(self) -> bool {
+        matches!(self, Self::Int4 | Self::Int8)
     }
 }
 
@@ -260,12 +247,12 @@ impl<'a> NativeChannel<'a> {
         'a: 'b,
     {
         let (values, row) = (self.values, self.channel.row());
-        match (values.packing, values.code.plain()) {
-            (Packing::AlongDepth { order, row_bytes }, Some(bits)) => {
-                order.raw_row(bits, values.codes, row, row_bytes, buffer)
+        match values.packing {
+            Packing::AlongDepth { order, row_bytes } if values.code.is_plain() => {
+                order.raw_row(values.code, values.codes, row, row_bytes, buffer)
             }
-            (Packing::AlongDepth { row_bytes, .. }, None) => &values.codes[row * row_bytes..][..row_bytes],
-            (Packing::AlongChannels, _) => {
+            Packing::AlongDepth { row_bytes, .. } => &values.codes[row * row_bytes..][..row_bytes],
+            Packing::AlongChannels => {
                 let (run, depth) = (self.code_run(), self.depth());
                 let pair = |k: usize| run.get(k) | if k + 1 < depth { run.get(k + 1) << 4 } else { 0 };
                 buffer.clear();
@@ -335,6 +322,6 @@ pub struct Nibbles<'a> {
 impl Nibbles<'_> {
     #[inline]
     pub fn get(&self, k: usize) -> u8 {
-        Bits::Four.unpack(self.bytes, self.first + k * self.step)
+        Code::Int4.unpack(self.bytes, self.first + k * self.step)
     }
 }

@@ -5,7 +5,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::native::{Code, Groups, NativeValues, NativeZeros, Packing, ScaleType};
-use super::{Bits, Channel, Format, Matrix, Order, Projection, Values, WeightReader, Zeros};
+use super::{Channel, Format, Matrix, Order, Projection, Values, WeightReader, Zeros};
 use crate::float::{Float, Floats};
 
 const EXPERTS: usize = 2;
@@ -169,7 +169,7 @@ fn widened_weights(projection: &Projection, channel: Channel) -> Vec<f32> {
     if let Format::Int(int) = projection.format() {
         let mut zeros = vec![0; int.groups(projection.depth())];
         channel.read_zeros(&mut zeros);
-        assert!(int.has_zeros || zeros.iter().all(|&zero| zero == int.bits.midpoint()));
+        assert!(int.has_zeros || zeros.iter().all(|&zero| zero == int.code.midpoint()));
     }
     WeightReader::new(projection).unwrap().read(channel.expert, channel.index).to_vec()
 }
@@ -207,21 +207,21 @@ proptest! {
 #[test]
 fn each_format_is_widened_no_further_than_it_must_be() {
     let table = [
-        (PLAIN, false, Some(Bits::Four)),
-        (Case { code: Code::Int8, zero: Zero::Packed, ..PLAIN }, false, Some(Bits::Eight)),
-        (Case { code: Code::Int2, ..PLAIN }, true, Some(Bits::Four)),
-        (Case { code: Code::Int2, zero: Zero::Float(-3.0), ..PLAIN }, true, Some(Bits::Four)),
-        (Case { zero: Zero::Float(0.0), ..PLAIN }, true, Some(Bits::Four)),
+        (PLAIN, false, Some(Code::Int4)),
+        (Case { code: Code::Int8, zero: Zero::Packed, ..PLAIN }, false, Some(Code::Int8)),
+        (Case { code: Code::Int2, ..PLAIN }, true, Some(Code::Int4)),
+        (Case { code: Code::Int2, zero: Zero::Float(-3.0), ..PLAIN }, true, Some(Code::Int4)),
+        (Case { zero: Zero::Float(0.0), ..PLAIN }, true, Some(Code::Int4)),
         (Case { zero: Zero::Float(16.0), ..PLAIN }, true, None),
         (Case { zero: Zero::Float(0.25), ..PLAIN }, true, None),
         (Case { zero: Zero::Float(f32::NAN), ..PLAIN }, true, None),
         (Case { shuffled: true, ..PLAIN }, true, None),
-        (MXFP4, true, Some(Bits::Eight)),
-        (NVFP4, true, Some(Bits::Eight)),
+        (MXFP4, true, Some(Code::Int8)),
+        (NVFP4, true, Some(Code::Int8)),
     ];
     for (case, has_native, bits) in table {
         let found = case.with_projection(|projection| match projection.format() {
-            Format::Int(int) => (projection.native().is_some(), Some(int.bits)),
+            Format::Int(int) => (projection.native().is_some(), Some(int.code)),
             Format::Float(_) => (projection.native().is_some(), None),
         });
         assert_eq!(found, (has_native, bits), "{case:?}");

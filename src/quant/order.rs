@@ -1,6 +1,6 @@
 //! The byte orders in which ONNX files store integer codes.
 
-use super::Bits;
+use super::Code;
 
 /// Codes that the CUDA orders shuffle as one run along k.
 const RUN: usize = 64;
@@ -17,10 +17,10 @@ pub enum Order {
 
 impl Order {
     /// The multiples that a matrix's channel count and depth must be of.
-    pub const fn granule(self, bits: Bits) -> (usize, usize) {
+    pub const fn granule(self, code: Code) -> (usize, usize) {
         match self {
             Self::Raw => (1, 1),
-            Self::Sm80 => (16 / bits.count(), RUN),
+            Self::Sm80 => (16 / code.bits(), RUN),
             Self::Sm90 => (1, RUN),
         }
     }
@@ -28,7 +28,7 @@ impl Order {
     /// One channel of `codes` in raw order: borrowed if it is stored so, else rebuilt in `buffer`.
     pub(super) fn raw_row<'a>(
         self,
-        bits: Bits,
+        code: Code,
         codes: &'a [u8],
         row: usize,
         row_bytes: usize,
@@ -37,14 +37,14 @@ impl Order {
         if self == Self::Raw {
             return &codes[row * row_bytes..][..row_bytes];
         }
-        let (interleaved, _) = self.granule(bits);
-        let run_bytes = RUN * bits.count() / 8;
+        let (interleaved, _) = self.granule(code);
+        let run_bytes = RUN * code.bits() / 8;
         let rows = &codes[(row - row % interleaved) * row_bytes..][..interleaved * row_bytes];
         let runs = rows.chunks_exact(run_bytes).skip(row % interleaved).step_by(interleaved);
         buffer.resize(row_bytes, 0);
         for (stored, raw) in runs.zip(buffer.chunks_exact_mut(run_bytes)) {
             for (stored, raw) in stored.as_chunks().0.iter().zip(raw.as_chunks_mut().0) {
-                *raw = unshuffle(bits, stored);
+                *raw = unshuffle(code, stored);
             }
         }
         buffer
@@ -53,12 +53,12 @@ impl Order {
 
 /// Sixteen stored bytes are four words, and word `w` holds the pairs of codes `w`, `w + 4`, ...:
 /// the first code of each pair in its low half, the second in its high half.
-fn unshuffle(bits: Bits, stored: &[u8; 16]) -> [u8; 16] {
-    match bits {
-        Bits::Four => std::array::from_fn(|pair| {
+fn unshuffle(code: Code, stored: &[u8; 16]) -> [u8; 16] {
+    match code {
+        Code::Int4 => std::array::from_fn(|pair| {
             let (at, shift) = (pair % 4 * 4 + pair / 8, pair / 4 % 2 * 4);
             (stored[at] >> shift & 15) | (stored[at + 2] >> shift << 4)
         }),
-        Bits::Eight => std::array::from_fn(|k| stored[k / 2 % 4 * 4 + k % 2 * 2 + k / 8]),
+        _ => std::array::from_fn(|k| stored[k / 2 % 4 * 4 + k % 2 * 2 + k / 8]),
     }
 }

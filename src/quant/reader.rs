@@ -31,7 +31,7 @@ impl<'a> WeightReader<'a> {
         let codes = channel.codes(&mut self.codes);
         for (k, weight) in self.weights.iter_mut().enumerate() {
             let group = int.block.map_or(0, |block| k / block);
-            *weight = (f32::from(int.bits.unpack(codes, k)) - f32::from(self.zeros[group])) * self.scales[group];
+            *weight = (f32::from(int.code.unpack(codes, k)) - f32::from(self.zeros[group])) * self.scales[group];
         }
         &self.weights
     }

@@ -7,34 +7,6 @@ use super::native::{Code, Packing};
 use super::widened::{self, FloatBuffer, Widened};
 use crate::float::{Float, Floats};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Bits {
-    Four,
-    Eight,
-}
-
-impl Bits {
-    pub const fn count(self) -> usize {
-        match self {
-            Self::Four => 4,
-            Self::Eight => 8,
-        }
-    }
-
-    /// The zero point of weights that store none.
-    pub const fn midpoint(self) -> u8 {
-        1 << (self.count() - 1)
-    }
-
-    /// Element `index` of an array packed lowest index first.
-    pub fn unpack(self, packed: &[u8], index: usize) -> u8 {
-        match self {
-            Self::Four => packed[index / 2] >> (index % 2 * 4) & 15,
-            Self::Eight => packed[index],
-        }
-    }
-}
-
 /// Packed zero points; each row is padded to a whole byte.
 #[derive(Debug, Clone, Copy)]
 pub enum Zeros<'a> {
@@ -59,7 +31,8 @@ impl Zeros<'_> {
 /// `weight = (code - zero) * scale`.
 #[derive(Debug, Clone, Copy)]
 pub struct IntValues<'a> {
-    pub bits: Bits,
+    /// One that [is plain](Code::is_plain).
+    pub code: Code,
     pub order: Order,
     /// Codes per scale: a power of two from 16 up, or `None` for one scale per channel. The last block may be partial.
     pub block: Option<usize>,
@@ -82,8 +55,8 @@ impl Values<'_> {
     fn format(&self) -> Format {
         match *self {
             Self::Float(values) => Format::Float(values.kind),
-            Self::Int(IntValues { bits, block, scales, zeros, .. }) => {
-                Format::Int(IntFormat { bits, block, scale_type: scales.kind, has_zeros: zeros.is_some() })
+            Self::Int(IntValues { code, block, scales, zeros, .. }) => {
+                Format::Int(IntFormat { code, block, scale_type: scales.kind, has_zeros: zeros.is_some() })
             }
             Self::Widened(widened) => widened.format,
         }
@@ -120,7 +93,8 @@ pub enum Format {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct IntFormat {
-    pub bits: Bits,
+    /// One that [is plain](Code::is_plain).
+    pub code: Code,
     /// As [`IntValues::block`].
     pub block: Option<usize>,
     pub scale_type: Float,
@@ -232,7 +206,7 @@ impl<'a> Channel<'a> {
     {
         match self.matrix.values {
             Values::Int(values) => {
-                values.order.raw_row(values.bits, values.codes, self.row(), values.row_bytes, buffer)
+                values.order.raw_row(values.code, values.codes, self.row(), values.row_bytes, buffer)
             }
             _ => widened::codes(self.native(), buffer),
         }
@@ -250,11 +224,9 @@ impl<'a> Channel<'a> {
     pub fn read_zeros(&self, out: &mut [u8]) {
         let groups = out.len();
         match self.matrix.values {
-            Values::Int(IntValues { bits, zeros: None, .. }) => out.fill(bits.midpoint()),
-            Values::Int(IntValues { bits, zeros: Some(zeros), .. }) => {
-                out.iter_mut()
-                    .enumerate()
-                    .for_each(|(group, zero)| *zero = zeros.get(bits.into(), self, groups, group));
+            Values::Int(IntValues { code, zeros: None, .. }) => out.fill(code.midpoint()),
+            Values::Int(IntValues { code, zeros: Some(zeros), .. }) => {
+                out.iter_mut().enumerate().for_each(|(group, zero)| *zero = zeros.get(code, self, groups, group));
             }
             _ => widened::read_zeros(self.native(), out),
         }

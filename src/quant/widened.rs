@@ -9,7 +9,7 @@
 
 use super::cpu::zeroed;
 use super::native::{Code, DOUBLED_E2M1, NativeChannel, NativeValues, NativeZeros, Packing, ScaleType};
-use super::{Bits, Format, IntFormat, IntValues, Projection, Values};
+use super::{Format, IntFormat, IntValues, Projection, Values};
 use crate::error::Result;
 use crate::float::{Float, Floats};
 
@@ -47,12 +47,12 @@ fn plain<'a>(native: &NativeValues<'a>) -> Option<IntValues<'a>> {
         NativeZeros::Float(_) => return None,
     };
     let scales = Floats { kind, bytes: native.scales };
-    Some(IntValues { bits: native.code.plain()?, order, block, row_bytes, codes, scales, zeros })
+    native.code.is_plain().then_some(IntValues { code: native.code, order, block, row_bytes, codes, scales, zeros })
 }
 
 fn widened_format(native: &NativeValues) -> Format {
-    let (bits, offset) = (widened_bits(native.code), f32::from(offset(native.code)));
-    let fits = |zero: f32| zero.fract() == 0.0 && (0.0..f32::from(bits.midpoint()) * 2.0).contains(&(zero + offset));
+    let (code, offset) = (widened_code(native.code), f32::from(offset(native.code)));
+    let fits = |zero: f32| zero.fract() == 0.0 && (0.0..f32::from(code.midpoint()) * 2.0).contains(&(zero + offset));
     let has_integer_zeros = match native.zeros {
         NativeZeros::Float(zeros) => (0..zeros.bytes.len() / zeros.kind.bytes()).all(|index| fits(zeros.get(index))),
         NativeZeros::None | NativeZeros::Packed(_) => true,
@@ -65,19 +65,19 @@ fn widened_format(native: &NativeValues) -> Format {
         ScaleType::E8m0 | ScaleType::E4m3 => Float::F32,
     };
     let has_zeros = !matches!(native.zeros, NativeZeros::None);
-    Format::Int(IntFormat { bits, block: native.block, scale_type, has_zeros })
+    Format::Int(IntFormat { code, block: native.block, scale_type, has_zeros })
 }
 
-const fn widened_bits(code: Code) -> Bits {
+const fn widened_code(code: Code) -> Code {
     match code {
-        Code::Int2 | Code::Int4 => Bits::Four,
-        Code::Int8 | Code::E2m1 => Bits::Eight,
+        Code::Int2 | Code::Int4 => Code::Int4,
+        Code::Int8 | Code::E2m1 => Code::Int8,
     }
 }
 
 /// What is added to codes and zero points alike, so that weights which store no zero points still need none.
 const fn offset(code: Code) -> u8 {
-    widened_bits(code).midpoint() - code.midpoint()
+    widened_code(code).midpoint() - code.midpoint()
 }
 
 pub(super) fn codes<'a>(channel: NativeChannel<'a>, buffer: &'a mut Vec<u8>) -> &'a [u8] {

@@ -1,6 +1,6 @@
 //! The ways in which a file can get a node wrong.
 
-use onnxruntime_ep_nibble::ops::{Attribute, Attributes, Element, Input, Node, Shape};
+use onnxruntime_ep_nibble::ops::{Attribute, Attributes, Element, Input, Node, Op, Shape};
 
 use crate::nodes::FLOATS;
 use crate::seeds::Dice;
@@ -35,7 +35,7 @@ fn wild(dice: &mut Dice, usual: usize) -> usize {
 
 fn damage_attribute(dice: &mut Dice, attributes: &mut Attributes) {
     let names = match dice.one_in(3) {
-        true => Vec::from_iter(Attributes::all_names().map(String::from)),
+        true => Vec::from_iter(Op::QUANTIZED.into_iter().flat_map(Op::attributes).map(String::from)),
         false => Vec::from_iter(attributes.0.keys().cloned()),
     };
     let name = dice.pick(&names);

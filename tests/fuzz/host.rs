@@ -1,13 +1,14 @@
 //! A stand-in for the runtime: it gives a node values, loads it and runs it, all on this thread.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use half::{bf16, f16};
-use onnxruntime_ep_nibble::cpu::Threads;
+use onnxruntime_ep_nibble::backend::{Context, Pointer, Stream};
+use onnxruntime_ep_nibble::cpu::Cpu;
 use onnxruntime_ep_nibble::error::{Error, Result};
 use onnxruntime_ep_nibble::float::Float;
-use onnxruntime_ep_nibble::gpu::{Pointer, Stream};
-use onnxruntime_ep_nibble::ops::{Attribute, Call, Element, Input, Node, Operator, Options, Target, Tensor};
+use onnxruntime_ep_nibble::ops::{Attribute, Element, Input, Node, Options, Tensor};
+use onnxruntime_ep_nibble::program::{Call, Single};
 
 use crate::damage::dims;
 use crate::seeds::Dice;
@@ -53,10 +54,10 @@ impl Model {
         };
         let node = self.node.with_inputs((0..self.values.len()).map(declared).collect());
         let options = Options::parse(&[("variant".into(), variant.into())], &[""])?;
-        let mut operator = Operator::new(&node, options, Target::Cpu)?;
+        let mut operator = Single::new(&node, options, Arc::new(Cpu))?;
         operator.prepare(&node, |_| {})?;
         let run = Run { model: self, output: Mutex::default() };
-        operator.run(&run)?;
+        operator.run(&run, &Context::on(Stream(0)))?;
         Ok(run.output.into_inner().unwrap())
     }
 
@@ -123,13 +124,6 @@ struct Run<'a> {
     output: Mutex<Vec<u8>>,
 }
 
-impl Threads for Run<'_> {
-    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) -> Result<()> {
-        (0..tasks).for_each(task);
-        Ok(())
-    }
-}
-
 // SAFETY: the model's values and the output have the sizes of their shapes, and outlive the run.
 unsafe impl Call for Run<'_> {
     fn activation(&self, index: usize) -> Result<Option<Tensor>> {
@@ -151,14 +145,4 @@ unsafe impl Call for Run<'_> {
         output.resize(bytes, 0xff);
         Ok(Tensor { element, dims: dims.into(), address: Pointer(output.as_mut_ptr() as usize), bytes, on_host: true })
     }
-
-    fn stream(&self) -> Result<Stream> {
-        Ok(Stream(0))
-    }
-
-    fn is_verbose(&self) -> bool {
-        false
-    }
-
-    fn log(&self, _: &str) {}
 }

@@ -13,10 +13,11 @@ use std::process::Command;
 use heap::Mode;
 use host::Model;
 use nodes::Sizes;
-use onnxruntime_ep_nibble::cpu::variant_names;
+use onnxruntime_ep_nibble::backend::Backend;
+use onnxruntime_ep_nibble::cpu::{Cpu, variant_names};
 use onnxruntime_ep_nibble::error::Error;
 use onnxruntime_ep_nibble::float::Floats;
-use onnxruntime_ep_nibble::ops::{Element, Input, Op, Options, check};
+use onnxruntime_ep_nibble::ops::{Element, Input, Op, Options, Setup, check};
 use seeds::Dice;
 
 const GUARDS: [Mode; 2] = [Mode::GuardAfter, Mode::GuardBefore];
@@ -58,7 +59,9 @@ fn a_damaged_node_runs_or_is_refused_by_name() {
         let sizes = Sizes::up_to(dice, 4, 40);
         let mut node = nodes::any(dice, sizes);
         (0..dice.pick(&[0, 1, 1, 1, 1, 1, 2, 2, 3])).for_each(|_| damage::damage(dice, &mut node));
-        let verdict = check(&node, &Options::default()).inspect_err(assert_names_the_node);
+        let verdict = check(&node, Setup { options: &Options::default(), limits: Cpu.limits() })
+            .map(drop)
+            .inspect_err(assert_names_the_node);
         let Some(mut model) = Model::new(dice, &node) else { return };
         model.scramble(dice);
         // Guards are slow, and a refused node gets nowhere near a kernel.

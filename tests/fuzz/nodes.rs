@@ -32,7 +32,15 @@ struct Builder(Node<'static>);
 impl Builder {
     fn new(op: Op) -> Self {
         let (attributes, inputs) = (Attributes::default(), vec![None; op.inputs().len()]);
-        Self(Node { op, name: NAME.into(), output: "y".into(), attributes, inputs, widened: false })
+        Self(Node {
+            op,
+            name: NAME.into(),
+            output: "y".into(),
+            attributes,
+            inputs,
+            outputs: vec![true],
+            widened: false,
+        })
     }
 
     fn int(&mut self, name: &str, value: usize) {

@@ -71,7 +71,4 @@ inline void check(const NibbleAttention& a) {
     });                                                                       \
   }
 
-// Written by `install`. It must follow the stand-in for CUDA.
-#include "decoder_sources.h"
-
 #endif  // NIBBLE_MOCK_DECODER_H_

@@ -2,9 +2,9 @@
 
 use std::fmt::Write;
 
-use onnxruntime_ep_nibble::plan::cost::{Coefficients, Layer, Load, Work, fitted};
-use onnxruntime_ep_nibble::plan::tile::{Machine, Selector};
-use onnxruntime_ep_nibble::plan::variants::{VARIANTS, Variant};
+use onnxruntime_ep_nibble::gpu::plan::cost::{Coefficients, Layer, Load, Work, fitted};
+use onnxruntime_ep_nibble::gpu::plan::tile::{Machine, Selector};
+use onnxruntime_ep_nibble::gpu::plan::variants::{VARIANTS, Variant};
 
 use crate::Result;
 use crate::record::{Sample, Sweep};
@@ -97,7 +97,7 @@ fn fit(sweep: &Sweep, variant: &Variant, layer: Layer) -> Option<Coefficients> {
     Some(Coefficients::new(resident, times))
 }
 
-/// The text of `src/plan/fitted.rs`. A variant that the sweep lacks keeps the coefficients that it has.
+/// The text of `src/gpu/plan/fitted.rs`. A variant that the sweep lacks keeps the coefficients that it has.
 pub fn source(sweep: &Sweep) -> Result<String> {
     let mut text = format!(
         "//! Written by `nibble-planner fit`, from a sweep on an {}.\n\nuse super::cost::{{Coefficients, Layer}};\n\n\

@@ -14,7 +14,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const USAGE: &str = "usage:
   nibble-planner sweep > SWEEP             time every variant on the shapes that the model is fitted to
-  nibble-planner fit SWEEP > FITTED.rs     fit the model; the result replaces src/plan/fitted.rs
+  nibble-planner fit SWEEP > FITTED.rs     fit the model; the result replaces src/gpu/plan/fitted.rs
   nibble-planner check                     time the planner beside every variant, on other shapes";
 
 /// Prints each cell's choice over its best variant, and their geometric mean.

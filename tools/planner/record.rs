@@ -4,7 +4,7 @@ use std::error::Error;
 use std::fmt;
 use std::str::FromStr;
 
-use onnxruntime_ep_nibble::plan::tile::Machine;
+use onnxruntime_ep_nibble::gpu::plan::tile::Machine;
 
 use crate::Result;
 use crate::shapes::Shape;

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use onnxruntime_ep_nibble::plan::tile::Gemm;
-use onnxruntime_ep_nibble::plan::variants::Form;
+use onnxruntime_ep_nibble::gpu::plan::tile::Gemm;
+use onnxruntime_ep_nibble::gpu::plan::variants::Form;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Shape {

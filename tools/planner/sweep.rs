@@ -4,10 +4,11 @@
 use std::time::Instant;
 
 use half::f16;
+use onnxruntime_ep_nibble::backend::{Context, Pointer};
 use onnxruntime_ep_nibble::float::{Float, Floats};
-use onnxruntime_ep_nibble::gpu::{self, Context, Device, Pointer};
+use onnxruntime_ep_nibble::gpu::{self, Device};
 use onnxruntime_ep_nibble::problem::{self, Activation, Function, Gate, Routing};
-use onnxruntime_ep_nibble::quant::{Bits, IntValues, Matrix, Order, Projection, Values};
+use onnxruntime_ep_nibble::quant::{Code, IntValues, Matrix, Order, Projection, Values};
 
 use crate::Result;
 use crate::record::{PLANNER, Sample, Sweep};
@@ -66,14 +67,7 @@ impl Bench {
             device.synchronize(stream)?;
         }
         let (codes, small) = (random(most(false), None), random(most(true).max(most(false) / 8), Some((0.001, 0.005))));
-        Ok(Self {
-            device,
-            context: Context { stream, log: None },
-            codes,
-            small,
-            input,
-            output: device.allocate(TENSOR_BYTES)?,
-        })
+        Ok(Self { device, context: Context::on(stream), codes, small, input, output: device.allocate(TENSOR_BYTES)? })
     }
 
     fn layer(&self, shape: &Shape) -> Result<Layer> {
@@ -81,7 +75,7 @@ impl Bench {
         let (float, small) = (Float::F16, Floats { kind: Float::F16, bytes: &self.small });
         let projection = |(channels, depth): (usize, usize)| {
             let ints = IntValues {
-                bits: Bits::Four,
+                code: Code::Int4,
                 order: Order::Raw,
                 block: Some(block),
                 row_bytes: depth / 2,

@@ -8,6 +8,7 @@ mod weights;
 use proptest::test_runner::{Config, RngAlgorithm, RngSeed, TestRng};
 
 use super::{Context, Threads};
+use crate::backend::Stream;
 use crate::error::Result;
 use crate::float::Float;
 
@@ -29,7 +30,7 @@ impl Threads for Pool {
 fn output(bytes: usize, run: impl Fn(&Context, &mut [u8]) -> Result<()>) -> Vec<u8> {
     let [one, many] = [1, 5].map(|threads| {
         let mut y = vec![0xff; bytes];
-        run(&Context { threads: &Pool(threads), log: None }, &mut y).unwrap();
+        run(&Context { threads: &Pool(threads), ..Context::on(Stream(0)) }, &mut y).unwrap();
         y
     });
     assert!(one == many, "the result depends on the number of threads");

@@ -5,7 +5,7 @@ use super::{assert_close, output, rng, seeded, tolerance};
 use crate::cpu::{Moe, activation, variant_names};
 use crate::float::Float;
 use crate::problem::{self, Activation, Function, Gate, Routing};
-use crate::quant::{Bits, Format, IntFormat, Projection};
+use crate::quant::{Code, Format, IntFormat, Projection};
 
 const FUNCTIONS: &[Function] =
     &[Function::Identity, Function::Relu, Function::Relu2, Function::Silu { alpha: 1.702 }, Function::Gelu];
@@ -18,7 +18,7 @@ const ROUTINGS: &[Routing] = &[
 ];
 const GATE: Gate = Gate { gate_limit: 1.0, activated_limit: 0.75, up_limit: 0.5, beta: 1.0 };
 const INT4: Format =
-    Format::Int(IntFormat { bits: Bits::Four, block: Some(32), scale_type: Float::F32, has_zeros: false });
+    Format::Int(IntFormat { code: Code::Int4, block: Some(32), scale_type: Float::F32, has_zeros: false });
 
 fn function(function: Function, x: f64) -> f64 {
     match function {

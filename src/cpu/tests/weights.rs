@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::TestRng;
 
 use crate::float::{Float, Floats};
-use crate::quant::{Bits, Format, IntFormat, IntValues, Matrix, Order, Values, Zeros};
+use crate::quant::{Code, Format, IntFormat, IntValues, Matrix, Order, Values, Zeros};
 
 pub fn any_float() -> impl Strategy<Value = Float> {
     prop::sample::select(&[Float::F32, Float::F16, Float::Bf16])
@@ -12,8 +12,8 @@ pub fn any_float() -> impl Strategy<Value = Float> {
 
 pub fn any_format() -> impl Strategy<Value = Format> {
     let block = prop::sample::select(&[None, Some(16), Some(32), Some(64), Some(128), Some(512)]);
-    let int = (prop::sample::select(&[Bits::Four, Bits::Eight]), block, any_float(), any::<bool>())
-        .prop_map(|(bits, block, scale_type, has_zeros)| IntFormat { bits, block, scale_type, has_zeros });
+    let int = (prop::sample::select(&[Code::Int4, Code::Int8]), block, any_float(), any::<bool>())
+        .prop_map(|(code, block, scale_type, has_zeros)| IntFormat { code, block, scale_type, has_zeros });
     prop_oneof![5 => int.prop_map(Format::Int), 1 => any_float().prop_map(Format::Float)]
 }
 
@@ -63,10 +63,10 @@ impl Weights {
             Format::Int(int) => {
                 let groups = int.groups(depth);
                 let mut packed = |count: usize| {
-                    Vec::from_iter((0..rows * (count * int.bits.count()).div_ceil(8)).map(|_| rng.random()))
+                    Vec::from_iter((0..rows * (count * int.code.bits()).div_ceil(8)).map(|_| rng.random()))
                 };
                 let (codes, zeros) = (packed(groups * int.block.unwrap_or(depth)), packed(groups));
-                let reach = reach / f32::from(int.bits.midpoint());
+                let reach = reach / f32::from(int.code.midpoint());
                 (codes, zeros, Array::random(rng, int.scale_type, rows * groups, 0.0, reach))
             }
         };
@@ -78,7 +78,7 @@ impl Weights {
         let values = match self.format {
             Format::Float(_) => Values::Float(self.floats.view()),
             Format::Int(int) => Values::Int(IntValues {
-                bits: int.bits,
+                code: int.code,
                 order: Order::Raw,
                 block: int.block,
                 row_bytes: self.codes.len() / (experts * channels),
@@ -95,8 +95,8 @@ impl Weights {
         let (rows, depth) = (self.sizes[0] * self.sizes[1], self.sizes[2]);
         let Format::Int(int) = self.format else { return self.floats.view().get(row * depth + k).into() };
         let group = k / int.block.unwrap_or(depth);
-        let element = |packed: &[u8], index| int.bits.unpack(&packed[packed.len() / rows * row..], index);
-        let zero = if int.has_zeros { element(&self.zeros, group) } else { int.bits.midpoint() };
+        let element = |packed: &[u8], index| int.code.unpack(&packed[packed.len() / rows * row..], index);
+        let zero = if int.has_zeros { element(&self.zeros, group) } else { int.code.midpoint() };
         let scale = self.floats.view().get(row * int.groups(depth) + group);
         (f64::from(element(&self.codes, k)) - f64::from(zero)) * f64::from(scale)
     }

@@ -1,0 +1,584 @@
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 066e11e29e282993.
+#![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
+use super::{Pointer, Stream};
+use core::ffi;
+pub const ABI_VERSION: i32 = 5;
+pub const INT8_GROUP: i32 = 128;
+pub const SELF_ROUTED_TOKENS: i32 = 16;
+pub const SELF_ROUTED_EXPERTS: i32 = 256;
+pub const MAX_HEAD_DIM: i32 = 128;
+pub const MAX_POSITIONS: i32 = 536870912;
+pub const PARTIAL_EXTRA: i32 = 4;
+pub const MAP_RANK: i32 = 6;
+pub type Status = i32;
+pub const OK: i32 = 0;
+pub const OUT_OF_MEMORY: i32 = 1;
+pub const FAILED: i32 = 2;
+pub const F32: i32 = 0;
+pub const F16: i32 = 1;
+pub const BF16: i32 = 2;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct DeviceInfo {
+    pub name: [ffi::c_char; 256usize],
+    pub memory_bytes: u64,
+    pub capability: i32,
+    pub multiprocessors: i32,
+    pub shared_bytes_per_block: i32,
+    pub shared_bytes_per_multiprocessor: i32,
+    pub has_kernels: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of DeviceInfo"][::core::mem::size_of::<DeviceInfo>() - 288usize];
+    ["Alignment of DeviceInfo"][::core::mem::align_of::<DeviceInfo>() - 8usize];
+    ["Offset of field: DeviceInfo::name"][::core::mem::offset_of!(DeviceInfo, name) - 0usize];
+    ["Offset of field: DeviceInfo::memory_bytes"][::core::mem::offset_of!(DeviceInfo, memory_bytes) - 256usize];
+    ["Offset of field: DeviceInfo::capability"][::core::mem::offset_of!(DeviceInfo, capability) - 264usize];
+    ["Offset of field: DeviceInfo::multiprocessors"][::core::mem::offset_of!(DeviceInfo, multiprocessors) - 268usize];
+    ["Offset of field: DeviceInfo::shared_bytes_per_block"]
+        [::core::mem::offset_of!(DeviceInfo, shared_bytes_per_block) - 272usize];
+    ["Offset of field: DeviceInfo::shared_bytes_per_multiprocessor"]
+        [::core::mem::offset_of!(DeviceInfo, shared_bytes_per_multiprocessor) - 276usize];
+    ["Offset of field: DeviceInfo::has_kernels"][::core::mem::offset_of!(DeviceInfo, has_kernels) - 280usize];
+};
+impl Default for DeviceInfo {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Queue {
+    pub device: i32,
+    pub stream: Stream,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Queue"][::core::mem::size_of::<Queue>() - 16usize];
+    ["Alignment of Queue"][::core::mem::align_of::<Queue>() - 8usize];
+    ["Offset of field: Queue::device"][::core::mem::offset_of!(Queue, device) - 0usize];
+    ["Offset of field: Queue::stream"][::core::mem::offset_of!(Queue, stream) - 8usize];
+};
+impl Default for Queue {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Weights {
+    pub values: Pointer,
+    pub scales: Pointer,
+    pub zeros: Pointer,
+    pub multipliers: Pointer,
+    pub biases: Pointer,
+    pub experts: i32,
+    pub channels: i32,
+    pub depth: i32,
+    pub group_shift: i32,
+    pub groups: i32,
+    pub prescaled: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Weights"][::core::mem::size_of::<Weights>() - 64usize];
+    ["Alignment of Weights"][::core::mem::align_of::<Weights>() - 8usize];
+    ["Offset of field: Weights::values"][::core::mem::offset_of!(Weights, values) - 0usize];
+    ["Offset of field: Weights::scales"][::core::mem::offset_of!(Weights, scales) - 8usize];
+    ["Offset of field: Weights::zeros"][::core::mem::offset_of!(Weights, zeros) - 16usize];
+    ["Offset of field: Weights::multipliers"][::core::mem::offset_of!(Weights, multipliers) - 24usize];
+    ["Offset of field: Weights::biases"][::core::mem::offset_of!(Weights, biases) - 32usize];
+    ["Offset of field: Weights::experts"][::core::mem::offset_of!(Weights, experts) - 40usize];
+    ["Offset of field: Weights::channels"][::core::mem::offset_of!(Weights, channels) - 44usize];
+    ["Offset of field: Weights::depth"][::core::mem::offset_of!(Weights, depth) - 48usize];
+    ["Offset of field: Weights::group_shift"][::core::mem::offset_of!(Weights, group_shift) - 52usize];
+    ["Offset of field: Weights::groups"][::core::mem::offset_of!(Weights, groups) - 56usize];
+    ["Offset of field: Weights::prescaled"][::core::mem::offset_of!(Weights, prescaled) - 60usize];
+};
+impl Default for Weights {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Stage {
+    pub input: Pointer,
+    pub output: Pointer,
+    pub row_scales: Pointer,
+    pub input_type: i32,
+    pub rows: i32,
+    pub width: i32,
+    pub input_stride: i32,
+    pub output_stride: i32,
+    pub quantize: i32,
+    pub gather: Pointer,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Stage"][::core::mem::size_of::<Stage>() - 56usize];
+    ["Alignment of Stage"][::core::mem::align_of::<Stage>() - 8usize];
+    ["Offset of field: Stage::input"][::core::mem::offset_of!(Stage, input) - 0usize];
+    ["Offset of field: Stage::output"][::core::mem::offset_of!(Stage, output) - 8usize];
+    ["Offset of field: Stage::row_scales"][::core::mem::offset_of!(Stage, row_scales) - 16usize];
+    ["Offset of field: Stage::input_type"][::core::mem::offset_of!(Stage, input_type) - 24usize];
+    ["Offset of field: Stage::rows"][::core::mem::offset_of!(Stage, rows) - 28usize];
+    ["Offset of field: Stage::width"][::core::mem::offset_of!(Stage, width) - 32usize];
+    ["Offset of field: Stage::input_stride"][::core::mem::offset_of!(Stage, input_stride) - 36usize];
+    ["Offset of field: Stage::output_stride"][::core::mem::offset_of!(Stage, output_stride) - 40usize];
+    ["Offset of field: Stage::quantize"][::core::mem::offset_of!(Stage, quantize) - 44usize];
+    ["Offset of field: Stage::gather"][::core::mem::offset_of!(Stage, gather) - 48usize];
+};
+impl Default for Stage {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Tile {
+    pub expert: i32,
+    pub first_row: i32,
+    pub rows: i32,
+    pub reserved: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Tile"][::core::mem::size_of::<Tile>() - 16usize];
+    ["Alignment of Tile"][::core::mem::align_of::<Tile>() - 4usize];
+    ["Offset of field: Tile::expert"][::core::mem::offset_of!(Tile, expert) - 0usize];
+    ["Offset of field: Tile::first_row"][::core::mem::offset_of!(Tile, first_row) - 4usize];
+    ["Offset of field: Tile::rows"][::core::mem::offset_of!(Tile, rows) - 8usize];
+    ["Offset of field: Tile::reserved"][::core::mem::offset_of!(Tile, reserved) - 12usize];
+};
+pub const ROUTE_SOFTMAX: i32 = 0;
+pub const ROUTE_GIVEN: i32 = 1;
+pub const ROUTE_SPARSE_MIXER: i32 = 2;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Choice {
+    pub logits: Pointer,
+    pub given_weights: Pointer,
+    pub type_: i32,
+    pub tokens: i32,
+    pub experts: i32,
+    pub top_k: i32,
+    pub mode: i32,
+    pub normalize: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Choice"][::core::mem::size_of::<Choice>() - 40usize];
+    ["Alignment of Choice"][::core::mem::align_of::<Choice>() - 8usize];
+    ["Offset of field: Choice::logits"][::core::mem::offset_of!(Choice, logits) - 0usize];
+    ["Offset of field: Choice::given_weights"][::core::mem::offset_of!(Choice, given_weights) - 8usize];
+    ["Offset of field: Choice::type_"][::core::mem::offset_of!(Choice, type_) - 16usize];
+    ["Offset of field: Choice::tokens"][::core::mem::offset_of!(Choice, tokens) - 20usize];
+    ["Offset of field: Choice::experts"][::core::mem::offset_of!(Choice, experts) - 24usize];
+    ["Offset of field: Choice::top_k"][::core::mem::offset_of!(Choice, top_k) - 28usize];
+    ["Offset of field: Choice::mode"][::core::mem::offset_of!(Choice, mode) - 32usize];
+    ["Offset of field: Choice::normalize"][::core::mem::offset_of!(Choice, normalize) - 36usize];
+};
+impl Default for Choice {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Route {
+    pub choice: Choice,
+    pub weights: Pointer,
+    pub experts_of_routes: Pointer,
+    pub rows_of_routes: Pointer,
+    pub tokens_of_rows: Pointer,
+    pub tiles: Pointer,
+    pub tile_rows: i32,
+    pub tile_slots: i32,
+    pub even_tiles: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Route"][::core::mem::size_of::<Route>() - 96usize];
+    ["Alignment of Route"][::core::mem::align_of::<Route>() - 8usize];
+    ["Offset of field: Route::choice"][::core::mem::offset_of!(Route, choice) - 0usize];
+    ["Offset of field: Route::weights"][::core::mem::offset_of!(Route, weights) - 40usize];
+    ["Offset of field: Route::experts_of_routes"][::core::mem::offset_of!(Route, experts_of_routes) - 48usize];
+    ["Offset of field: Route::rows_of_routes"][::core::mem::offset_of!(Route, rows_of_routes) - 56usize];
+    ["Offset of field: Route::tokens_of_rows"][::core::mem::offset_of!(Route, tokens_of_rows) - 64usize];
+    ["Offset of field: Route::tiles"][::core::mem::offset_of!(Route, tiles) - 72usize];
+    ["Offset of field: Route::tile_rows"][::core::mem::offset_of!(Route, tile_rows) - 80usize];
+    ["Offset of field: Route::tile_slots"][::core::mem::offset_of!(Route, tile_slots) - 84usize];
+    ["Offset of field: Route::even_tiles"][::core::mem::offset_of!(Route, even_tiles) - 88usize];
+};
+impl Default for Route {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const IDENTITY: i32 = 0;
+pub const RELU: i32 = 1;
+pub const RELU2: i32 = 2;
+pub const SILU: i32 = 3;
+pub const GELU: i32 = 4;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Activation {
+    pub function: i32,
+    pub gated: i32,
+    pub alpha: f32,
+    pub gate_limit: f32,
+    pub activated_limit: f32,
+    pub up_limit: f32,
+    pub beta: f32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Activation"][::core::mem::size_of::<Activation>() - 28usize];
+    ["Alignment of Activation"][::core::mem::align_of::<Activation>() - 4usize];
+    ["Offset of field: Activation::function"][::core::mem::offset_of!(Activation, function) - 0usize];
+    ["Offset of field: Activation::gated"][::core::mem::offset_of!(Activation, gated) - 4usize];
+    ["Offset of field: Activation::alpha"][::core::mem::offset_of!(Activation, alpha) - 8usize];
+    ["Offset of field: Activation::gate_limit"][::core::mem::offset_of!(Activation, gate_limit) - 12usize];
+    ["Offset of field: Activation::activated_limit"][::core::mem::offset_of!(Activation, activated_limit) - 16usize];
+    ["Offset of field: Activation::up_limit"][::core::mem::offset_of!(Activation, up_limit) - 20usize];
+    ["Offset of field: Activation::beta"][::core::mem::offset_of!(Activation, beta) - 24usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Gemm {
+    pub weights: Weights,
+    pub choice: Choice,
+    pub input: Pointer,
+    pub gather: Pointer,
+    pub row_scales: Pointer,
+    pub tiles: Pointer,
+    pub output: Pointer,
+    pub activation: Activation,
+    pub rows: i32,
+    pub tile_slots: i32,
+    pub max_tile_rows: i32,
+    pub input_per_token: i32,
+    pub tiles_ready: i32,
+    pub input_stride: i32,
+    pub output_type: i32,
+    pub output_stride: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Gemm"][::core::mem::size_of::<Gemm>() - 208usize];
+    ["Alignment of Gemm"][::core::mem::align_of::<Gemm>() - 8usize];
+    ["Offset of field: Gemm::weights"][::core::mem::offset_of!(Gemm, weights) - 0usize];
+    ["Offset of field: Gemm::choice"][::core::mem::offset_of!(Gemm, choice) - 64usize];
+    ["Offset of field: Gemm::input"][::core::mem::offset_of!(Gemm, input) - 104usize];
+    ["Offset of field: Gemm::gather"][::core::mem::offset_of!(Gemm, gather) - 112usize];
+    ["Offset of field: Gemm::row_scales"][::core::mem::offset_of!(Gemm, row_scales) - 120usize];
+    ["Offset of field: Gemm::tiles"][::core::mem::offset_of!(Gemm, tiles) - 128usize];
+    ["Offset of field: Gemm::output"][::core::mem::offset_of!(Gemm, output) - 136usize];
+    ["Offset of field: Gemm::activation"][::core::mem::offset_of!(Gemm, activation) - 144usize];
+    ["Offset of field: Gemm::rows"][::core::mem::offset_of!(Gemm, rows) - 172usize];
+    ["Offset of field: Gemm::tile_slots"][::core::mem::offset_of!(Gemm, tile_slots) - 176usize];
+    ["Offset of field: Gemm::max_tile_rows"][::core::mem::offset_of!(Gemm, max_tile_rows) - 180usize];
+    ["Offset of field: Gemm::input_per_token"][::core::mem::offset_of!(Gemm, input_per_token) - 184usize];
+    ["Offset of field: Gemm::tiles_ready"][::core::mem::offset_of!(Gemm, tiles_ready) - 188usize];
+    ["Offset of field: Gemm::input_stride"][::core::mem::offset_of!(Gemm, input_stride) - 192usize];
+    ["Offset of field: Gemm::output_type"][::core::mem::offset_of!(Gemm, output_type) - 196usize];
+    ["Offset of field: Gemm::output_stride"][::core::mem::offset_of!(Gemm, output_stride) - 200usize];
+};
+impl Default for Gemm {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Combine {
+    pub choice: Choice,
+    pub input: Pointer,
+    pub weights: Pointer,
+    pub rows_of_routes: Pointer,
+    pub output: Pointer,
+    pub width: i32,
+    pub input_stride: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Combine"][::core::mem::size_of::<Combine>() - 80usize];
+    ["Alignment of Combine"][::core::mem::align_of::<Combine>() - 8usize];
+    ["Offset of field: Combine::choice"][::core::mem::offset_of!(Combine, choice) - 0usize];
+    ["Offset of field: Combine::input"][::core::mem::offset_of!(Combine, input) - 40usize];
+    ["Offset of field: Combine::weights"][::core::mem::offset_of!(Combine, weights) - 48usize];
+    ["Offset of field: Combine::rows_of_routes"][::core::mem::offset_of!(Combine, rows_of_routes) - 56usize];
+    ["Offset of field: Combine::output"][::core::mem::offset_of!(Combine, output) - 64usize];
+    ["Offset of field: Combine::width"][::core::mem::offset_of!(Combine, width) - 72usize];
+    ["Offset of field: Combine::input_stride"][::core::mem::offset_of!(Combine, input_stride) - 76usize];
+};
+impl Default for Combine {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Attention {
+    pub query: Pointer,
+    pub key: Pointer,
+    pub value: Pointer,
+    pub past_key: Pointer,
+    pub past_value: Pointer,
+    pub present_key: Pointer,
+    pub present_value: Pointer,
+    pub last_positions: Pointer,
+    pub cosines: Pointer,
+    pub sines: Pointer,
+    pub query_gain: Pointer,
+    pub key_gain: Pointer,
+    pub sinks: Pointer,
+    pub output: Pointer,
+    pub staged: Pointer,
+    pub partials: Pointer,
+    pub query_stride: i64,
+    pub key_stride: i64,
+    pub type_: i32,
+    pub batch: i32,
+    pub tokens: i32,
+    pub heads: i32,
+    pub kv_heads: i32,
+    pub head_dim: i32,
+    pub past_capacity: i32,
+    pub capacity: i32,
+    pub window: i32,
+    pub window_cache: i32,
+    pub rotary_size: i32,
+    pub interleaved: i32,
+    pub smooth: i32,
+    pub tile_rows: i32,
+    pub splits: i32,
+    pub scale: f32,
+    pub softcap: f32,
+    pub query_epsilon: f32,
+    pub key_epsilon: f32,
+    pub reserved: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Attention"][::core::mem::size_of::<Attention>() - 224usize];
+    ["Alignment of Attention"][::core::mem::align_of::<Attention>() - 8usize];
+    ["Offset of field: Attention::query"][::core::mem::offset_of!(Attention, query) - 0usize];
+    ["Offset of field: Attention::key"][::core::mem::offset_of!(Attention, key) - 8usize];
+    ["Offset of field: Attention::value"][::core::mem::offset_of!(Attention, value) - 16usize];
+    ["Offset of field: Attention::past_key"][::core::mem::offset_of!(Attention, past_key) - 24usize];
+    ["Offset of field: Attention::past_value"][::core::mem::offset_of!(Attention, past_value) - 32usize];
+    ["Offset of field: Attention::present_key"][::core::mem::offset_of!(Attention, present_key) - 40usize];
+    ["Offset of field: Attention::present_value"][::core::mem::offset_of!(Attention, present_value) - 48usize];
+    ["Offset of field: Attention::last_positions"][::core::mem::offset_of!(Attention, last_positions) - 56usize];
+    ["Offset of field: Attention::cosines"][::core::mem::offset_of!(Attention, cosines) - 64usize];
+    ["Offset of field: Attention::sines"][::core::mem::offset_of!(Attention, sines) - 72usize];
+    ["Offset of field: Attention::query_gain"][::core::mem::offset_of!(Attention, query_gain) - 80usize];
+    ["Offset of field: Attention::key_gain"][::core::mem::offset_of!(Attention, key_gain) - 88usize];
+    ["Offset of field: Attention::sinks"][::core::mem::offset_of!(Attention, sinks) - 96usize];
+    ["Offset of field: Attention::output"][::core::mem::offset_of!(Attention, output) - 104usize];
+    ["Offset of field: Attention::staged"][::core::mem::offset_of!(Attention, staged) - 112usize];
+    ["Offset of field: Attention::partials"][::core::mem::offset_of!(Attention, partials) - 120usize];
+    ["Offset of field: Attention::query_stride"][::core::mem::offset_of!(Attention, query_stride) - 128usize];
+    ["Offset of field: Attention::key_stride"][::core::mem::offset_of!(Attention, key_stride) - 136usize];
+    ["Offset of field: Attention::type_"][::core::mem::offset_of!(Attention, type_) - 144usize];
+    ["Offset of field: Attention::batch"][::core::mem::offset_of!(Attention, batch) - 148usize];
+    ["Offset of field: Attention::tokens"][::core::mem::offset_of!(Attention, tokens) - 152usize];
+    ["Offset of field: Attention::heads"][::core::mem::offset_of!(Attention, heads) - 156usize];
+    ["Offset of field: Attention::kv_heads"][::core::mem::offset_of!(Attention, kv_heads) - 160usize];
+    ["Offset of field: Attention::head_dim"][::core::mem::offset_of!(Attention, head_dim) - 164usize];
+    ["Offset of field: Attention::past_capacity"][::core::mem::offset_of!(Attention, past_capacity) - 168usize];
+    ["Offset of field: Attention::capacity"][::core::mem::offset_of!(Attention, capacity) - 172usize];
+    ["Offset of field: Attention::window"][::core::mem::offset_of!(Attention, window) - 176usize];
+    ["Offset of field: Attention::window_cache"][::core::mem::offset_of!(Attention, window_cache) - 180usize];
+    ["Offset of field: Attention::rotary_size"][::core::mem::offset_of!(Attention, rotary_size) - 184usize];
+    ["Offset of field: Attention::interleaved"][::core::mem::offset_of!(Attention, interleaved) - 188usize];
+    ["Offset of field: Attention::smooth"][::core::mem::offset_of!(Attention, smooth) - 192usize];
+    ["Offset of field: Attention::tile_rows"][::core::mem::offset_of!(Attention, tile_rows) - 196usize];
+    ["Offset of field: Attention::splits"][::core::mem::offset_of!(Attention, splits) - 200usize];
+    ["Offset of field: Attention::scale"][::core::mem::offset_of!(Attention, scale) - 204usize];
+    ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 208usize];
+    ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 212usize];
+    ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 216usize];
+    ["Offset of field: Attention::reserved"][::core::mem::offset_of!(Attention, reserved) - 220usize];
+};
+impl Default for Attention {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const CAST: i32 = 0;
+pub const SIGMOID: i32 = 1;
+pub const ADD: i32 = 2;
+pub const SUB: i32 = 3;
+pub const MUL: i32 = 4;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Map {
+    pub left: Pointer,
+    pub right: Pointer,
+    pub output: Pointer,
+    pub sizes: [i64; 6usize],
+    pub left_strides: [i64; 6usize],
+    pub right_strides: [i64; 6usize],
+    pub rank: i32,
+    pub function: i32,
+    pub input_type: i32,
+    pub output_type: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Map"][::core::mem::size_of::<Map>() - 184usize];
+    ["Alignment of Map"][::core::mem::align_of::<Map>() - 8usize];
+    ["Offset of field: Map::left"][::core::mem::offset_of!(Map, left) - 0usize];
+    ["Offset of field: Map::right"][::core::mem::offset_of!(Map, right) - 8usize];
+    ["Offset of field: Map::output"][::core::mem::offset_of!(Map, output) - 16usize];
+    ["Offset of field: Map::sizes"][::core::mem::offset_of!(Map, sizes) - 24usize];
+    ["Offset of field: Map::left_strides"][::core::mem::offset_of!(Map, left_strides) - 72usize];
+    ["Offset of field: Map::right_strides"][::core::mem::offset_of!(Map, right_strides) - 120usize];
+    ["Offset of field: Map::rank"][::core::mem::offset_of!(Map, rank) - 168usize];
+    ["Offset of field: Map::function"][::core::mem::offset_of!(Map, function) - 172usize];
+    ["Offset of field: Map::input_type"][::core::mem::offset_of!(Map, input_type) - 176usize];
+    ["Offset of field: Map::output_type"][::core::mem::offset_of!(Map, output_type) - 180usize];
+};
+impl Default for Map {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Norm {
+    pub input: Pointer,
+    pub skip: Pointer,
+    pub bias: Pointer,
+    pub gain: Pointer,
+    pub output: Pointer,
+    pub sum: Pointer,
+    pub router: Pointer,
+    pub logits: Pointer,
+    pub rows: i64,
+    pub skip_rows: i64,
+    pub width: i32,
+    pub type_: i32,
+    pub input_scale: f32,
+    pub skip_scale: f32,
+    pub epsilon: f32,
+    pub experts: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Norm"][::core::mem::size_of::<Norm>() - 104usize];
+    ["Alignment of Norm"][::core::mem::align_of::<Norm>() - 8usize];
+    ["Offset of field: Norm::input"][::core::mem::offset_of!(Norm, input) - 0usize];
+    ["Offset of field: Norm::skip"][::core::mem::offset_of!(Norm, skip) - 8usize];
+    ["Offset of field: Norm::bias"][::core::mem::offset_of!(Norm, bias) - 16usize];
+    ["Offset of field: Norm::gain"][::core::mem::offset_of!(Norm, gain) - 24usize];
+    ["Offset of field: Norm::output"][::core::mem::offset_of!(Norm, output) - 32usize];
+    ["Offset of field: Norm::sum"][::core::mem::offset_of!(Norm, sum) - 40usize];
+    ["Offset of field: Norm::router"][::core::mem::offset_of!(Norm, router) - 48usize];
+    ["Offset of field: Norm::logits"][::core::mem::offset_of!(Norm, logits) - 56usize];
+    ["Offset of field: Norm::rows"][::core::mem::offset_of!(Norm, rows) - 64usize];
+    ["Offset of field: Norm::skip_rows"][::core::mem::offset_of!(Norm, skip_rows) - 72usize];
+    ["Offset of field: Norm::width"][::core::mem::offset_of!(Norm, width) - 80usize];
+    ["Offset of field: Norm::type_"][::core::mem::offset_of!(Norm, type_) - 84usize];
+    ["Offset of field: Norm::input_scale"][::core::mem::offset_of!(Norm, input_scale) - 88usize];
+    ["Offset of field: Norm::skip_scale"][::core::mem::offset_of!(Norm, skip_scale) - 92usize];
+    ["Offset of field: Norm::epsilon"][::core::mem::offset_of!(Norm, epsilon) - 96usize];
+    ["Offset of field: Norm::experts"][::core::mem::offset_of!(Norm, experts) - 100usize];
+};
+impl Default for Norm {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Gather {
+    pub table: Pointer,
+    pub scales: Pointer,
+    pub zeros: Pointer,
+    pub indices: Pointer,
+    pub output: Pointer,
+    pub outer: i64,
+    pub entries: i64,
+    pub count: i64,
+    pub width: i64,
+    pub type_: i32,
+    pub bits: i32,
+    pub line: i32,
+    pub block: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Gather"][::core::mem::size_of::<Gather>() - 88usize];
+    ["Alignment of Gather"][::core::mem::align_of::<Gather>() - 8usize];
+    ["Offset of field: Gather::table"][::core::mem::offset_of!(Gather, table) - 0usize];
+    ["Offset of field: Gather::scales"][::core::mem::offset_of!(Gather, scales) - 8usize];
+    ["Offset of field: Gather::zeros"][::core::mem::offset_of!(Gather, zeros) - 16usize];
+    ["Offset of field: Gather::indices"][::core::mem::offset_of!(Gather, indices) - 24usize];
+    ["Offset of field: Gather::output"][::core::mem::offset_of!(Gather, output) - 32usize];
+    ["Offset of field: Gather::outer"][::core::mem::offset_of!(Gather, outer) - 40usize];
+    ["Offset of field: Gather::entries"][::core::mem::offset_of!(Gather, entries) - 48usize];
+    ["Offset of field: Gather::count"][::core::mem::offset_of!(Gather, count) - 56usize];
+    ["Offset of field: Gather::width"][::core::mem::offset_of!(Gather, width) - 64usize];
+    ["Offset of field: Gather::type_"][::core::mem::offset_of!(Gather, type_) - 72usize];
+    ["Offset of field: Gather::bits"][::core::mem::offset_of!(Gather, bits) - 76usize];
+    ["Offset of field: Gather::line"][::core::mem::offset_of!(Gather, line) - 80usize];
+    ["Offset of field: Gather::block"][::core::mem::offset_of!(Gather, block) - 84usize];
+};
+impl Default for Gather {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Brings the caches up to date.
+
+use std::ops::Range;
+use std::ptr;
+
+use super::MAX_HEAD_DIM;
+use super::heads::Heads;
+use crate::backend::{Pointer, Threads, abi, float_of_code};
+use crate::cpu::convert::narrow;
+use crate::cpu::isa::Lanes;
+use crate::cpu::memory::{bytes, bytes_mut};
+use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
+use crate::cpu::variant::{Variant, with_lanes};
+use crate::error::Result;
+use crate::quant::zeroed;
+
+pub struct Sequence {
+    /// With this step's tokens.
+    pub length: usize,
+    /// This step's tokens that are not padding.
+    pub fresh: usize,
+    /// The earliest position that one of them sees.
+    pub first_seen: usize,
+    window: usize,
+}
+
+impl Sequence {
+    pub unsafe fn all(a: &abi::Attention) -> Vec<Self> {
+        // SAFETY: the caller's promise.
+        let last_positions = unsafe { bytes(a.last_positions, a.batch as usize * size_of::<i32>()) };
+        let sequence = |&last: &i32| {
+            let (length, window) = (last as usize + 1, a.window as usize);
+            let fresh = length.min(a.tokens as usize);
+            Self { length, fresh, first_seen: (length - fresh + 1).saturating_sub(window), window }
+        };
+        bytemuck::cast_slice(last_positions).iter().map(sequence).collect()
+    }
+
+    /// The positions that one of this step's tokens sees. The last is its own.
+    #[inline(always)]
+    pub fn seen_by(&self, token: usize) -> Range<usize> {
+        let end = self.length - self.fresh + token + 1;
+        end.saturating_sub(self.window)..end
+    }
+}
+
+/// Keys and values, each `[batch][kv_heads][capacity][head_dim]`.
+pub struct Cache {
+    arrays: [Pointer; 2],
+    capacity: usize,
+    /// For each sequence, the position of its first row.
+    first_positions: Vec<usize>,
+    _memory: Vec<u8>,
+}
+
+impl Cache {
+    /// One of the launch's, for sequences of these `lengths`.
+    fn given(a: &abi::Attention, arrays: [Pointer; 2], capacity: i32, lengths: impl Iterator<Item = usize>) -> Self {
+        let capacity = capacity as usize;
+        // A window cache slides by as much as it can at a time.
+        let first_position = |length: usize| match a.window_cache {
+            0 => 0,
+            _ => length.saturating_sub(capacity).next_multiple_of(capacity - a.window as usize + 1),
+        };
+        Self { arrays, capacity, first_positions: lengths.map(first_position).collect(), _memory: Vec::new() }
+    }
+
+    /// The keys and the values at `positions`, which the cache must hold.
+    #[inline(always)]
+    pub unsafe fn rows<'a>(
+        &self,
+        a: &abi::Attention,
+        batch: usize,
+        kv_head: usize,
+        positions: Range<usize>,
+    ) -> [&'a [u8]; 2] {
+        let offset = self.offset(a, batch, kv_head, positions.start);
+        // SAFETY: the caller's promise.
+        self.arrays.map(|array| unsafe { bytes(array.at(offset), positions.len() * row_bytes(a)) })
+    }
+
+    #[inline(always)]
+    fn offset(&self, a: &abi::Attention, batch: usize, kv_head: usize, position: usize) -> usize {
+        ((batch * a.kv_heads as usize + kv_head) * self.capacity + position - self.first_positions[batch])
+            * row_bytes(a)
+    }
+}
+
+#[inline(always)]
+fn row_bytes(a: &abi::Attention) -> usize {
+    a.head_dim as usize * float_of_code(a.type_).bytes()
+}
+
+/// Writes the present caches, and gives ones that hold every position that a query sees.
+pub unsafe fn update(
+    a: &abi::Attention,
+    heads: &Heads,
+    sequences: &[Sequence],
+    threads: &dyn Threads,
+    variant: &Variant,
+) -> Result<Cache> {
+    let past_lengths = sequences.iter().map(|sequence| sequence.length - sequence.fresh);
+    let past = Cache::given(a, [a.past_key, a.past_value], a.past_capacity, past_lengths);
+    let lengths = sequences.iter().map(|sequence| sequence.length);
+    let present = Cache::given(a, [a.present_key, a.present_value], a.capacity, lengths);
+    let fill = |to: &Cache| {
+        let copied_rows = if to.arrays == past.arrays { a.tokens as usize } else { to.capacity };
+        let units = sequences.len() * a.kv_heads as usize;
+        let grid = Grid::of_units(units, units * copied_rows * 2 * a.head_dim as usize * ELEMENT_COST);
+        schedule::run(
+            threads,
+            grid,
+            || Ok(()),
+            |(), _, units| {
+                with_lanes!(variant, v => for unit in units {
+                    let (batch, kv_head) = (unit / a.kv_heads as usize, unit % a.kv_heads as usize);
+                    // SAFETY: the caller's promise, and each head is one thread's.
+                    unsafe { fill_head(v, a, heads, (batch, &sequences[batch], kv_head), &past, to) };
+                });
+            },
+        )
+    };
+    if sequences.iter().zip(&present.first_positions).all(|(sequence, &first)| first <= sequence.first_seen) {
+        return fill(&present).map(|()| present);
+    }
+    // The step reads rows that it evicts.
+    let capacity = (a.window + a.tokens) as usize;
+    let array_bytes = (sequences.len() * a.kv_heads as usize * capacity).saturating_mul(row_bytes(a));
+    let mut memory = zeroed::<u8>(array_bytes.saturating_mul(2))?;
+    let start = Pointer::of(&raw mut memory[..]);
+    let first_positions = sequences.iter().map(|sequence| sequence.first_seen).collect();
+    let staged = Cache { arrays: [start, start.at(array_bytes)], capacity, first_positions, _memory: memory };
+    fill(&staged)?;
+    fill(&present)?;
+    Ok(staged)
+}
+
+#[inline(always)]
+unsafe fn fill_head<V: Lanes>(
+    v: V,
+    a: &abi::Attention,
+    heads: &Heads,
+    (batch, sequence, kv_head): (usize, &Sequence, usize),
+    past: &Cache,
+    to: &Cache,
+) {
+    let (first, past_length) = (to.first_positions[batch], sequence.length - sequence.fresh);
+    let row = |array: Pointer, position: usize| array.at(to.offset(a, batch, kv_head, position));
+    // SAFETY: the caller's promise. A cache never starts before the past does, nor after the sequence's end.
+    unsafe {
+        for (from, array) in past.arrays.into_iter().zip(to.arrays) {
+            let kept_bytes = past_length.saturating_sub(first) * row_bytes(a);
+            let source = from.at(past.offset(a, batch, kv_head, first));
+            if kept_bytes > 0 && source != row(array, first) {
+                let destination = ptr::with_exposed_provenance_mut(row(array, first).0);
+                ptr::copy(ptr::with_exposed_provenance::<u8>(source.0), destination, kept_bytes);
+            }
+            if from != array {
+                bytes_mut(row(array, sequence.length), (first + to.capacity - sequence.length) * row_bytes(a)).fill(0);
+            }
+        }
+        let mut key = [0.0; MAX_HEAD_DIM];
+        let key = &mut key[..a.head_dim as usize];
+        for position in first.max(past_length)..sequence.length {
+            let place = [batch, position - past_length, kv_head];
+            heads.key(v, place, position, key);
+            narrow(v, float_of_code(a.type_), key, bytes_mut(row(to.arrays[0], position), row_bytes(a)));
+            bytes_mut(row(to.arrays[1], position), row_bytes(a)).copy_from_slice(heads.value(place));
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Attention for fewer rows than a vector has lanes, as in a decode step. A vector is part of one head, and keys and
+//! values go from the cache straight into registers.
+
+use bytemuck::{cast, cast_slice, cast_slice_mut};
+
+use super::Piece;
+use super::softmax::{Partials, cap, exp2};
+use crate::cpu::convert::load;
+use crate::cpu::isa::{LANES, Lanes, Level, Line, prefetch, with_constant};
+use crate::float::Float;
+use crate::quant::cpu::LINE;
+
+/// The keys that all rows go over before the next ones.
+const TILE: usize = 64;
+const MAX_ROWS: usize = 4;
+/// Of scratch: each row's product with each key, before its lanes are added up.
+pub const LINES: usize = MAX_ROWS * TILE;
+
+/// Some rows over a tile.
+struct Tile<'a> {
+    head_dim: usize,
+    keys: &'a [u8],
+    values: &'a [u8],
+    /// Whether these rows are the first to read it.
+    prefetches: bool,
+}
+
+pub fn attend<V: Lanes>(v: V, piece: &Piece, scratch: &mut [Line], partials: &mut Partials) {
+    let attend = match (piece.float, piece.head_dim.is_multiple_of(4 * LANES) && V::WIDE_TILE == 4) {
+        (Float::F32, true) => attend_as::<V, 0, 4>,
+        (Float::F16, true) => attend_as::<V, 1, 4>,
+        (Float::Bf16, true) => attend_as::<V, 2, 4>,
+        (Float::F32, false) => attend_as::<V, 0, 1>,
+        (Float::F16, false) => attend_as::<V, 1, 1>,
+        (Float::Bf16, false) => attend_as::<V, 2, 1>,
+    };
+    attend(v, piece, cast_slice_mut(scratch), partials);
+}
+
+/// The cache's types, by a const parameter.
+const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
+
+/// Takes `VECTORS` of a head at a time.
+fn attend_as<V: Lanes, const FLOAT: usize, const VECTORS: usize>(
+    v: V,
+    piece: &Piece,
+    products: &mut [V::Floats],
+    partials: &mut Partials,
+) {
+    let head_dim = piece.head_dim;
+    let tile_bytes = TILE * head_dim * FLOATS[FLOAT].bytes();
+    for (index, (keys, values)) in piece.keys.chunks(tile_bytes).zip(piece.values.chunks(tile_bytes)).enumerate() {
+        for first in (0..piece.visible.len()).step_by(MAX_ROWS) {
+            let tile = Tile { head_dim, keys, values, prefetches: first == 0 };
+            with_constant!(ROWS = MAX_ROWS.min(piece.visible.len() - first), MAX_ROWS => v.enter(#[inline(always)] || {
+                let count = keys.len() / (head_dim * FLOATS[FLOAT].bytes());
+                multiply_keys::<V, FLOAT, VECTORS, ROWS>(v, &tile, &piece.queries[first * head_dim..], products);
+                let mut weights = [[0.0; TILE]; ROWS];
+                let mut corrections = [0.0; ROWS];
+                for row in 0..ROWS {
+                    let products = products[row * TILE..][..TILE].as_chunks().0;
+                    for (scores, products) in weights[row].as_chunks_mut::<LANES>().0.iter_mut().zip(products) {
+                        *scores = cast(v.sum_each(products));
+                    }
+                    corrections[row] = weigh(v, piece, first + row, (index * TILE, count), &mut weights[row], partials);
+                }
+                add_values::<V, FLOAT, VECTORS, ROWS>(v, &tile, &weights, corrections, &mut partials.sums[first * head_dim..]);
+            }));
+        }
+    }
+}
+
+impl Tile<'_> {
+    /// The vectors from `first` on of one of the tile's rows. It prefetches the same of the next tile.
+    #[inline(always)]
+    fn load<V: Lanes, const FLOAT: usize, const VECTORS: usize>(
+        &self,
+        v: V,
+        row: &[u8],
+        first: usize,
+    ) -> [V::Floats; VECTORS] {
+        let vector_bytes = LANES * FLOATS[FLOAT].bytes();
+        let part = &row[first * vector_bytes..][..VECTORS * vector_bytes];
+        if self.prefetches {
+            for line in (0..part.len()).step_by(LINE) {
+                prefetch(part.as_ptr().wrapping_add(TILE * row.len() + line), Level::First);
+            }
+        }
+        let mut vectors = [v.splat(0.0); VECTORS];
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            *vector = load(v, FLOATS[FLOAT], part, index);
+        }
+        vectors
+    }
+}
+
+#[inline(always)]
+fn multiply_keys<V: Lanes, const FLOAT: usize, const VECTORS: usize, const ROWS: usize>(
+    v: V,
+    tile: &Tile,
+    queries: &[f32],
+    products: &mut [V::Floats],
+) {
+    let products = &mut products[..ROWS * TILE];
+    for first in (0..tile.head_dim / LANES).step_by(VECTORS) {
+        let mut parts = [[v.splat(0.0); VECTORS]; ROWS];
+        for (row, part) in parts.iter_mut().enumerate() {
+            *part = bytemuck::pod_read_unaligned(cast_slice(
+                &queries[row * tile.head_dim + first * LANES..][..VECTORS * LANES],
+            ));
+        }
+        for (index, key) in (0..TILE).zip(tile.keys.chunks_exact(tile.head_dim * FLOATS[FLOAT].bytes())) {
+            let key = tile.load::<V, FLOAT, VECTORS>(v, key, first);
+            for (row, part) in parts.iter().enumerate() {
+                let mut product = if first == 0 { v.splat(0.0) } else { products[row * TILE + index] };
+                for (&query, &key) in part.iter().zip(&key) {
+                    product = v.mul_add(query, key, product);
+                }
+                products[row * TILE + index] = product;
+            }
+        }
+    }
+}
+
+/// Turns a row's scores for `count` keys from `first_key` on into weights. Gives the factor for its earlier sums.
+#[inline(always)]
+fn weigh<V: Lanes>(
+    v: V,
+    piece: &Piece,
+    row: usize,
+    (first_key, count): (usize, usize),
+    scores: &mut [f32; TILE],
+    partials: &mut Partials,
+) -> f32 {
+    cap(scores, piece.softcap);
+    let visible = &piece.visible[row];
+    let [start, end] =
+        [visible.start, visible.end].map(|key| (key - first_key as isize).clamp(0, count as isize) as usize);
+    if start > 0 || end < TILE {
+        scores[..start].fill(f32::NEG_INFINITY);
+        scores[end..].fill(f32::NEG_INFINITY);
+    }
+    let scores = scores.as_chunks_mut::<LANES>().0;
+    let mut largest = v.splat(partials.largest[row]);
+    for &scores in &*scores {
+        largest = v.larger(cast(scores), largest);
+    }
+    let largest = v.largest(largest);
+    let correction = cast::<_, [f32; LANES]>(exp2(v, v.splat(partials.largest[row] - largest)))[0];
+    let mut total = v.splat(0.0);
+    for scores in scores {
+        let weights = exp2(v, v.sub(cast(*scores), v.splat(largest)));
+        total = v.add(total, weights);
+        *scores = cast(weights);
+    }
+    partials.largest[row] = largest;
+    partials.totals[row] = partials.totals[row] * correction + v.total(total);
+    correction
+}
+
+#[inline(always)]
+fn add_values<V: Lanes, const FLOAT: usize, const VECTORS: usize, const ROWS: usize>(
+    v: V,
+    tile: &Tile,
+    weights: &[[f32; TILE]; ROWS],
+    corrections: [f32; ROWS],
+    sums: &mut [f32],
+) {
+    let (sums, vectors) = (sums.as_chunks_mut::<LANES>().0, tile.head_dim / LANES);
+    for first in (0..vectors).step_by(VECTORS) {
+        let mut added = [[v.splat(0.0); VECTORS]; ROWS];
+        for (index, value) in (0..TILE).zip(tile.values.chunks_exact(tile.head_dim * FLOATS[FLOAT].bytes())) {
+            let value = tile.load::<V, FLOAT, VECTORS>(v, value, first);
+            for (added, weights) in added.iter_mut().zip(weights) {
+                for (added, &value) in added.iter_mut().zip(&value) {
+                    *added = v.mul_add(v.splat(weights[index]), value, *added);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            for (sum, added) in sums[row * vectors + first..][..VECTORS].iter_mut().zip(added[row]) {
+                *sum = cast(v.mul_add(cast(*sum), v.splat(corrections[row]), added));
+            }
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! The kernels of a decoder's other operators. The headers in `kernels/include` say what each computes.
+//!
+//! Each `run` here is unsafe in the same way: its arrays must have the sizes that its launch states.
+#![allow(unsafe_code, reason = "a launch gives its arrays by their addresses")]
+
+mod attention;
+mod gather;
+mod map;
+mod norm;
+
+use std::any::Any;
+
+pub use attention::MAX_HEAD_DIM;
+
+use super::variant::Variant;
+use crate::backend::{Kernel, Threads};
+use crate::error::Result;
+
+/// # Safety
+/// See above.
+pub unsafe fn run(kernel: &dyn Kernel, threads: &dyn Threads, variant: &Variant) -> Result<()> {
+    fn launch<T: Kernel>(kernel: &dyn Kernel) -> &T {
+        (kernel as &dyn Any).downcast_ref().expect("a kernel's name goes with its type")
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match kernel.name() {
+            "attention" => attention::run(launch(kernel), threads, variant),
+            "gather" => gather::run(launch(kernel), threads, variant),
+            "map" => map::run(launch(kernel), threads, variant),
+            "norm" => norm::run(launch(kernel), threads, variant),
+            name => unreachable!("the CPU has no kernel {name}"),
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! A GPU as a program's back end.
+
+use std::sync::Arc;
+
+use super::executable::GpuExecutable;
+use super::pool_guard::PoolGuard;
+use super::relay::OnHost;
+use super::{Allocation, Dense, Device, Moe, self_check};
+use crate::backend::{
+    Backend, Buffer, Compiling, Context, Executable, Launch, Layer, LayerSpec, Limits, Packing, Pointer, Transfer, abi,
+};
+use crate::cpu::Cpu;
+use crate::error::Result;
+
+pub struct Gpu {
+    pub(super) device: &'static Device,
+    _pool_guard: Arc<PoolGuard>,
+}
+
+impl Gpu {
+    pub fn new(device: &'static Device) -> Self {
+        Self { device, _pool_guard: PoolGuard::of(device) }
+    }
+
+    /// For the self-check itself.
+    pub(super) fn pack_unchecked(&self, spec: &LayerSpec, packing: Packing) -> Result<Arc<dyn Layer>> {
+        let Packing { finish, forced, .. } = packing;
+        Ok(match spec {
+            LayerSpec::Dense(problem, weights) => {
+                Arc::new(Dense::finished(self.device, *problem, weights, finish, forced)?)
+            }
+            LayerSpec::Moe(problem, fc1, fc2) => Arc::new(Moe::new(self.device, *problem, fc1, fc2, forced)?),
+        })
+    }
+}
+
+impl Backend for Gpu {
+    fn limits(&self) -> Limits {
+        Limits {
+            host_memory: false,
+            exact_f32: false,
+            max_head_dim: abi::MAX_HEAD_DIM as usize,
+            // The norm's launch gives each logit a block. That pays while each block has a multiprocessor.
+            max_fused_logits: self.device.machine().multiprocessors,
+        }
+    }
+
+    fn require_kernels(&self) -> Result<()> {
+        self_check::require_kernels(self)
+    }
+
+    fn pack(&self, spec: &LayerSpec, packing: Packing) -> Result<Arc<dyn Layer>> {
+        if packing.exact_f32 {
+            return Ok(Arc::new(OnHost::new(self.device, Cpu.pack(spec, packing)?, spec)));
+        }
+        self_check::require_layer(self, spec)?;
+        self.pack_unchecked(spec, packing)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(Pooled::new(self.device, bytes)?))
+    }
+
+    fn constant(&self, bytes: &[u8]) -> Result<Box<dyn Buffer>> {
+        let memory = Allocation::new(self.device, bytes.len().max(1))?;
+        memory.upload(0, bytes)?;
+        Ok(Box::new(memory))
+    }
+
+    unsafe fn transfer(&self, context: &Context, transfers: &[Transfer]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.device.copy_and_wait(context.stream, transfers) }
+    }
+
+    fn compile(&self, launches: Vec<Launch>, compiling: Compiling) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(GpuExecutable::new(self.device, launches, compiling.replay)?))
+    }
+
+    /// Only the order of the device's own stream makes it safe to use the pool's blocks again.
+    fn fence(&self, context: &Context) -> Result<()> {
+        if context.stream == self.device.stream()? {
+            return Ok(());
+        }
+        // SAFETY: a context's stream is the device's.
+        unsafe { self.device.synchronize(context.stream) }
+    }
+}
+
+impl Buffer for Allocation {
+    fn pointer(&self) -> Pointer {
+        self.pointer()
+    }
+}
+
+/// A block of the device's pool, which gets it back when this is dropped.
+pub(super) struct Pooled {
+    device: &'static Device,
+    pointer: Pointer,
+}
+
+impl Pooled {
+    pub fn new(device: &'static Device, bytes: usize) -> Result<Self> {
+        Ok(Self { device, pointer: device.allocate(bytes)? })
+    }
+}
+
+impl Buffer for Pooled {
+    fn pointer(&self) -> Pointer {
+        self.pointer
+    }
+}
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        self.device.free(self.pointer);
+    }
+}

@@ -1,0 +1,96 @@
+//! Enqueues a plan's launches. From its second run on, the device gets them in one call, as a recording.
+
+use std::any::Any;
+use std::ptr;
+
+use super::backend::Pooled;
+use super::library::KernelFunction;
+use super::recording::Recording;
+use super::{Device, attention};
+use crate::backend::{Context, Executable, Launch, Transfer, Work};
+use crate::error::Result;
+
+/// With more, launching takes little of the time, and a recording would keep its own large scratch.
+const MAX_RECORDED_ROWS: usize = 256;
+
+enum Replay {
+    Never,
+    NotYetRun,
+    RunOnce,
+    Recorded(Recording),
+}
+
+pub struct GpuExecutable {
+    device: &'static Device,
+    replay: Replay,
+    /// Each with its function, if it is a kernel.
+    launches: Vec<(Launch, Option<KernelFunction>)>,
+    _scratch: Option<Pooled>,
+}
+
+impl GpuExecutable {
+    pub fn new(device: &'static Device, mut launches: Vec<Launch>, replay: bool) -> Result<Self> {
+        let attentions = launches.iter_mut().filter_map(|launch| match &mut launch.work {
+            Work::Kernel(kernel) => (&mut **kernel as &mut dyn Any).downcast_mut(),
+            _ => None,
+        });
+        let _scratch = attention::complete(device, attentions.collect())?;
+        let is_large = |launch: &Launch| matches!(launch.work, Work::Layer { rows, .. } if rows > MAX_RECORDED_ROWS);
+        let replay = replay && !launches.is_empty() && !launches.iter().any(is_large);
+        let with_function = |launch: Launch| match &launch.work {
+            Work::Kernel(kernel) => device.library.kernel_function(kernel.name()).map(|found| (launch, Some(found))),
+            _ => Ok((launch, None)),
+        };
+        let launches = launches.into_iter().map(with_function).collect::<Result<_>>()?;
+        Ok(Self { device, replay: if replay { Replay::NotYetRun } else { Replay::Never }, launches, _scratch })
+    }
+
+    /// # Safety
+    /// As [`Executable::submit`].
+    unsafe fn enqueue(&self, context: &Context) -> Result<()> {
+        let device = self.device;
+        self.launches.iter().try_for_each(|(launch, function)| {
+            // SAFETY: the caller's promise, and that of `Kernel`.
+            launch.labelled(context, |context| unsafe {
+                match &launch.work {
+                    Work::Layer { layer, rows, inputs, output } => layer.launch(context, *rows, *inputs, *output),
+                    Work::Kernel(kernel) => {
+                        let function = function.expect("every kernel was looked up");
+                        device.library.check(function(device.queue(context.stream), ptr::from_ref(&**kernel).cast()))
+                    }
+                    &Work::Copy(Transfer { to, from, bytes }) => device.copy(context.stream, to, from, bytes),
+                }
+            })
+        })
+    }
+}
+
+impl Executable for GpuExecutable {
+    unsafe fn submit(&mut self, context: &Context) -> Result<&'static str> {
+        // SAFETY: the caller's promise. A recording has the same addresses, and its layers live as long as it does.
+        unsafe {
+            match &self.replay {
+                Replay::Never => {}
+                _ if context.stream != self.device.stream()? => {}
+                Replay::NotYetRun => self.replay = Replay::RunOnce,
+                Replay::RunOnce => {
+                    match Recording::of(self.device, |stream| self.enqueue(&Context { stream, ..*context })) {
+                        Ok(recording) => {
+                            recording.replay()?;
+                            self.replay = Replay::Recorded(recording);
+                            return Ok("recorded");
+                        }
+                        Err(error) => {
+                            (context.warn)(&format!(
+                                "Nibble cannot record a CUDA graph, so runs of this shape are slower: {error}"
+                            ));
+                            self.replay = Replay::Never;
+                        }
+                    }
+                }
+                Replay::Recorded(recording) => return recording.replay().map(|()| "replayed"),
+            }
+            self.enqueue(context).map(|()| "direct")
+        }
+    }
+}

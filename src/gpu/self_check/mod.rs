@@ -1,0 +1,48 @@
+//! Compares a GPU's kernels with the CPU's before it first uses them: all of an Intel GPU's, and on CUDA those for FP4
+//! and for the rest of a decoder.
+//!
+//! Those kernels are tested on little or none of their hardware, so a fault of a chip or its compiler must show here.
+
+mod fp4;
+mod kernels;
+mod layers;
+mod trial;
+mod verdicts;
+mod weights;
+mod xpu;
+
+use verdicts::Verdicts;
+
+use super::plan::variants::Element;
+use super::{Gpu, Kind, is_emulated};
+use crate::backend::LayerSpec;
+use crate::error::{Error, Result};
+
+/// Fails unless the kernels that a layer may run on have passed.
+pub fn require_layer(gpu: &Gpu, spec: &LayerSpec) -> Result<()> {
+    static XPU: Verdicts = Verdicts::new();
+    static FP4: [Verdicts; Element::ALL.len()] = [const { Verdicts::new() }; _];
+    let device = gpu.device;
+    let explain = |barred: &str, error| match error {
+        Error::OutOfMemory(_) => error,
+        _ => Error::Runtime(format!("{} has failed Nibble's self-check and will not {barred}: {error}", device.name())),
+    };
+    match (device.kind(), spec) {
+        (Kind::Xpu, _) if !is_emulated(Kind::Xpu) => {
+            XPU.of(device, || xpu::check(gpu).map_err(|error| explain("be used", error)))
+        }
+        (Kind::Cuda, LayerSpec::Moe(moe, fc1, _)) if fc1.is_fp4() => {
+            let element = Element::from(moe.float);
+            FP4[element as usize]
+                .of(device, || fp4::check(gpu, element).map_err(|error| explain("run FP4 weights", error)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Likewise for the kernels of the other operators.
+pub fn require_kernels(gpu: &Gpu) -> Result<()> {
+    static VERDICTS: Verdicts = Verdicts::new();
+    let explain = |error: Error| error.within(format!("the self-check failed on {}", gpu.device.name()));
+    VERDICTS.of(gpu.device, || kernels::check(gpu).map_err(explain))
+}

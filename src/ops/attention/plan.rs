@@ -1,0 +1,97 @@
+//! The launch. With a shared cache it does not depend on the lengths, so one plan serves every step.
+
+use super::sizes::Sizes;
+use super::{
+    Attention, COSINES, KEY, KEY_GAIN, LAST_POSITIONS, PAST_KEY, PAST_VALUE, QUERY, QUERY_GAIN, SINES, SINKS, VALUE,
+};
+use crate::backend::{Kernel, Pointer, abi, type_code};
+use crate::error::{Error, Result};
+use crate::ops::planner::Planner;
+use crate::ops::{Operator, product};
+
+// SAFETY: the header declares it so.
+#[allow(unsafe_code)]
+unsafe impl Kernel for abi::Attention {
+    fn name(&self) -> &'static str {
+        "attention"
+    }
+}
+
+impl Operator for Attention {
+    fn plan(&self, planner: &mut Planner) -> Result<()> {
+        let sizes = self.sizes(planner)?;
+        let Sizes { batch, tokens, past_capacity, capacity, rotary_size } = sizes;
+        let output = planner.output(0, self.float, &[batch, tokens, self.heads * self.head_dim])?;
+        let present_key = self.present(planner, 1, &sizes)?;
+        let present_value = self.present(planner, 2, &sizes)?;
+        if batch == 0 {
+            return Ok(());
+        }
+        if present_key == present_value {
+            return Err(Error::Invalid("outputs present_key and present_value share memory".into()));
+        }
+        let (query, key_width) = (planner.address(QUERY), self.kv_heads * self.head_dim);
+        let after_heads = |heads: usize| query.at(heads * self.head_dim * self.float.bytes());
+        let (key, value, key_stride) = match self.is_packed {
+            true => (after_heads(self.heads), after_heads(self.heads + self.kv_heads), self.query_width()),
+            false => (planner.address(KEY), planner.address(VALUE), key_width),
+        };
+        let attention = abi::Attention {
+            query,
+            key,
+            value,
+            past_key: planner.address(PAST_KEY),
+            past_value: planner.address(PAST_VALUE),
+            present_key,
+            present_value,
+            last_positions: planner.upload(LAST_POSITIONS)?,
+            cosines: if self.rotates { planner.address(COSINES) } else { Pointer::NULL },
+            sines: if self.rotates { planner.address(SINES) } else { Pointer::NULL },
+            query_gain: planner.address(QUERY_GAIN),
+            key_gain: planner.address(KEY_GAIN),
+            sinks: planner.address(SINKS),
+            output,
+            query_stride: self.query_width() as i64,
+            key_stride: key_stride as i64,
+            type_: type_code(self.float),
+            batch: batch as i32,
+            tokens: tokens as i32,
+            heads: self.heads as i32,
+            kv_heads: self.kv_heads as i32,
+            head_dim: self.head_dim as i32,
+            past_capacity: past_capacity as i32,
+            capacity: capacity as i32,
+            window: self.window as i32,
+            window_cache: self.window_cache.into(),
+            rotary_size: rotary_size as i32,
+            interleaved: self.interleaved.into(),
+            smooth: self.smooth.into(),
+            scale: self.scale,
+            softcap: self.softcap,
+            query_epsilon: self.query_epsilon,
+            key_epsilon: self.key_epsilon,
+            // The back end chooses its tiles and its scratch.
+            ..abi::Attention::default()
+        };
+        planner.launch(attention);
+        Ok(())
+    }
+}
+
+impl Attention {
+    /// The cache at output `place`. It may be its past's own buffer, and is scratch if the node omits it.
+    fn present(&self, planner: &mut Planner, place: usize, sizes: &Sizes) -> Result<Pointer> {
+        let Sizes { batch, past_capacity, capacity, .. } = *sizes;
+        let (dims, past) = ([batch, self.kv_heads, capacity, self.head_dim], [PAST_KEY, PAST_VALUE][place - 1]);
+        let grows = capacity > past_capacity;
+        match planner.output_over(place, self.float, &dims, (!grows).then_some(past)) {
+            Ok(Pointer::NULL) if batch > 0 => {
+                planner.scratch(product("the cache", &[product("the cache", &dims)?, self.float.bytes()])?)
+            }
+            Err(error) if grows && !matches!(error, Error::OutOfMemory(_)) => Err(error.within(format!(
+                "a context of {capacity} positions is past the cache's {past_capacity}, and needs a larger one"
+            ))),
+            present => present,
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Finds the regions of a graph that a back end can run whole, fuses their nodes, and runs them. A quantized node
+//! outside any region is a program of one task. See `docs/decoder.md`.
+
+mod draft;
+mod fuse;
+mod graph;
+mod omitted;
+mod partition;
+mod plans;
+mod region;
+mod single;
+#[cfg(test)]
+mod tests;
+
+pub use graph::{Graph, Value, Vertex};
+pub use partition::{Claims, partition};
+pub use region::Program;
+pub use single::Single;
+
+pub use crate::ops::planner::{Call, Id};

@@ -1,0 +1,220 @@
+//! A region from load to run.
+#![allow(unsafe_code, reason = "tensors are addresses")]
+
+use std::cmp::Reverse;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::draft::Draft;
+use super::fuse::fuse;
+use super::plans::{Compiled, Plans};
+use super::{Call, Graph, Id};
+use crate::backend::{Backend, Buffer, Compiling, Context, Pointer, Transfer};
+use crate::error::{Error, Result};
+use crate::ops::planner::{Ends, Plan, Planner, Task, Values};
+use crate::ops::{Element, Integers, Loader, Options, Setup, Tensor};
+use crate::quant::zeroed;
+
+pub struct Program {
+    /// One for each run that has been under way at the same time.
+    idle: Mutex<Vec<State>>,
+    tasks: Vec<Task>,
+    /// For each task, the variables that no later one needs.
+    spent: Vec<Vec<Id>>,
+    arguments: Vec<Argument>,
+    results: Vec<Id>,
+    constants: Constants,
+    options: Options,
+    backend: Arc<dyn Backend>,
+}
+
+struct Argument {
+    id: Id,
+    name: String,
+    element: Element,
+}
+
+/// Those that tasks read in a run, by their ids. Weights are their layers'.
+struct Constants {
+    tensors: Vec<Option<Tensor>>,
+    integers: Vec<Option<Integers>>,
+    buffers: Vec<Box<dyn Buffer>>,
+}
+
+struct State {
+    plans: Plans,
+    /// By id. What an earlier run has left is overwritten before it is read.
+    integers: Vec<Option<Integers>>,
+}
+
+impl Program {
+    /// `graph` is the region, with the bytes of all its constants. Runs get `arguments` and `results` in this order.
+    /// `copied` is told of each constant's bytes once the back end has its own copy.
+    pub fn new(
+        graph: &Graph,
+        [arguments, results]: [Vec<Id>; 2],
+        options: &Options,
+        backend: Arc<dyn Backend>,
+        log: &dyn Fn(&str),
+        copied: &dyn Fn(&[u8]),
+    ) -> Result<Self> {
+        let setup = Setup { options, limits: backend.limits() };
+        let mut drafts: Vec<_> =
+            (0..graph.vertices.len()).map(|index| Draft::new(graph, index, setup)).collect::<Result<_>>()?;
+        if options.fusion {
+            drafts = fuse(graph, drafts, &results, options, log);
+        }
+        let mut constants = Constants::new(graph.values.len());
+        for Draft { task, .. } in &drafts {
+            for id in task.values().filter(|&id| graph.values[id].is_constant) {
+                constants.load(graph, id, &*backend).map_err(|error| error.within(&task.label))?;
+                copied(graph.values[id].bytes());
+            }
+        }
+        load_weights(&mut drafts, &Loader { options, backend: &*backend, log }, copied)?;
+        let tasks = Vec::from_iter(drafts.into_iter().map(|draft| draft.task));
+        let argument =
+            |id: Id| Argument { id, name: graph.values[id].name.clone(), element: graph.values[id].known.element };
+        Ok(Self {
+            idle: Mutex::default(),
+            spent: last_uses(&tasks, graph),
+            tasks,
+            arguments: arguments.into_iter().map(argument).collect(),
+            results,
+            constants,
+            options: options.clone(),
+            backend,
+        })
+    }
+
+    pub fn run(&self, call: &dyn Call, context: &Context) -> Result<()> {
+        let state = self.idle().pop();
+        let mut state =
+            state.unwrap_or_else(|| State { plans: Plans::default(), integers: self.constants.integers.clone() });
+        let done = self.run_in(&mut state, call, context).and(self.backend.fence(context));
+        if matches!(done, Err(Error::OutOfMemory(_))) {
+            state.plans = Plans::default();
+        }
+        self.idle().push(state);
+        done
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<State>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run_in(&self, State { plans, integers }: &mut State, call: &dyn Call, context: &Context) -> Result<()> {
+        let ends = self.read_arguments(call, context, integers)?;
+        let is_planned = plans.select(&ends, integers)?;
+        if !is_planned {
+            let compiling = Compiling { replay: self.options.replay, forced: &self.options.variants };
+            plans.add(&ends, &*self.backend, compiling, |base| self.plan(&ends, integers, base))?;
+        }
+        let Compiled { integer_steps, executable, launches, .. } = plans.selected();
+        let uploads = integer_steps.uploads(integers, &ends)?;
+        let transfers = Vec::from_iter(uploads.iter().map(|(to, from)| Transfer {
+            to: *to,
+            from: Pointer::of(&from[..]),
+            bytes: from.len(),
+        }));
+        // SAFETY: the operators have checked the sizes of their tensors, which the runtime, the constants or the plan's
+        // working memory hold. The plan was made for these very tensors.
+        let how = unsafe {
+            self.backend.transfer(context, &transfers)?;
+            executable.submit(context)?
+        };
+        if let Some(log) = context.log {
+            let plan = if is_planned { "kept" } else { "new" };
+            log(&format!("region of {} tasks: plan={plan} launches={launches} {how}", self.tasks.len()));
+        }
+        Ok(())
+    }
+
+    /// Brings the integer arguments to the host, which is the one wait for earlier work.
+    fn read_arguments<'a>(
+        &'a self,
+        call: &'a dyn Call,
+        context: &Context,
+        integers: &mut [Option<Integers>],
+    ) -> Result<Ends<'a>> {
+        let mut ends = Ends { call, limits: self.backend.limits(), arguments: Vec::new(), results: &self.results };
+        let mut downloads = Vec::new();
+        for (place, Argument { id, name, element }) in self.arguments.iter().enumerate() {
+            let tensor = call.activation(place)?.filter(|tensor| tensor.element == *element);
+            let tensor =
+                tensor.ok_or_else(|| Error::Invalid(format!("input {name}: expected a tensor of {element}")))?;
+            ends.expect_placed(&tensor)?;
+            if element.is_integer() {
+                downloads.push((*id, zeroed::<u8>(tensor.bytes)?, tensor));
+            } else {
+                ends.arguments.push((*id, tensor));
+            }
+        }
+        let transfers = downloads.iter_mut().map(|(_, copy, from)| Transfer {
+            to: Pointer::of(&raw mut copy[..]),
+            from: from.address,
+            bytes: from.bytes,
+        });
+        // SAFETY: the promise of `Call`, and each copy has its tensor's size.
+        unsafe { self.backend.transfer(context, &Vec::from_iter(transfers)) }?;
+        for (id, copy, tensor) in downloads {
+            integers[id] = Some(Integers::decode(tensor.element, tensor.dims.to_vec(), &copy)?);
+        }
+        Ok(ends)
+    }
+
+    fn plan(&self, ends: &Ends, integers: &mut [Option<Integers>], base: Pointer) -> Result<Plan> {
+        let mut tensors = self.constants.tensors.clone();
+        ends.arguments.iter().for_each(|(id, tensor)| tensors[*id] = Some(tensor.clone()));
+        let mut planner = Planner::new(ends, Values { tensors, integers }, base);
+        for (task, spent) in self.tasks.iter().zip(&self.spent) {
+            planner.add_task(task, spent)?;
+        }
+        Ok(planner.finish())
+    }
+}
+
+impl Constants {
+    fn new(values: usize) -> Self {
+        Self { tensors: vec![None; values], integers: vec![None; values], buffers: Vec::new() }
+    }
+
+    /// Does nothing the second time.
+    fn load(&mut self, graph: &Graph, id: Id, backend: &dyn Backend) -> Result<()> {
+        if self.tensors[id].is_some() || self.integers[id].is_some() {
+            return Ok(());
+        }
+        let value = &graph.values[id];
+        let (element, bytes) = (value.known.element, value.bytes());
+        let dims = value.fixed_dims().expect("a constant has sizes");
+        if element.is_integer() {
+            self.integers[id] = Some(Integers::decode(element, dims, bytes)?);
+            return Ok(());
+        }
+        let buffer = backend.constant(bytes)?;
+        let on_host = backend.limits().host_memory;
+        self.tensors[id] =
+            Some(Tensor { element, dims: dims.into(), address: buffer.pointer(), bytes: bytes.len(), on_host });
+        self.buffers.push(buffer);
+        Ok(())
+    }
+}
+
+/// A layer's weights are in memory twice while they are packed, so the largest go first.
+fn load_weights(drafts: &mut [Draft], loader: &Loader, copied: &dyn Fn(&[u8])) -> Result<()> {
+    let mut order = Vec::from_iter(drafts);
+    order.sort_by_cached_key(|draft| Reverse(draft.weights().map(<[u8]>::len).sum::<usize>()));
+    for draft in order {
+        let Draft { task, nodes } = draft;
+        task.operator.load(nodes, loader).map_err(|error| error.within(&task.label))?;
+        draft.weights().for_each(copied);
+    }
+    Ok(())
+}
+
+fn last_uses(tasks: &[Task], graph: &Graph) -> Vec<Vec<Id>> {
+    let mut is_needed = Vec::from_iter(graph.values.iter().map(|value| value.is_constant));
+    let last_uses = |task: &Task| task.values().filter(|&id| !std::mem::replace(&mut is_needed[id], true)).collect();
+    let mut spent = Vec::from_iter(tasks.iter().rev().map(last_uses));
+    spent.reverse();
+    spent
+}
