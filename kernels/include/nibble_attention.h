@@ -63,7 +63,7 @@ typedef struct NibbleAttention {
   float softcap;  // a score s becomes softcap * tanh(s / softcap); or 0
   float query_epsilon;
   float key_epsilon;
-  int32_t reserved;
+  int32_t rounds_products;  // whether f32 operands may be rounded to 12 bits. A GPU always rounds them
 } NibbleAttention;
 
 NIBBLE_EXPORT NibbleStatus nibble_attention(NibbleQueue queue, const NibbleAttention* attention);

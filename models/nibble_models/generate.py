@@ -13,7 +13,8 @@ from .state import CarriedState, SharedCache
 
 Logits = NDArray[np.float32]
 
-_FIRST_CAPACITY = 256
+# Room for an answer, so that the caches are not copied right after its prompt.
+_SPARE_POSITIONS = 256
 # Attention's scratch memory is the tokens in a run times the context, so a long prompt is fed in pieces.
 TOKENS_PER_RUN = 512
 _INTEGERS = {"tensor(int32)": np.int32, "tensor(int64)": np.int64}
@@ -120,7 +121,7 @@ class Decoder:
         self.require_room(tokens)
         needed = self.length + len(tokens)
         if needed > self.capacity:
-            capacity = min(max(needed, 2 * self.capacity, _FIRST_CAPACITY), self.folder.context_length)
+            capacity = min(max(needed + _SPARE_POSITIONS, 2 * self.capacity), self.folder.context_length)
             for cache in self._caches:
                 cache.reserve(capacity)
             self.capacity = capacity

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 066e11e29e282993.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers b87d2fc08495ac3b.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -391,7 +391,7 @@ pub struct Attention {
     pub softcap: f32,
     pub query_epsilon: f32,
     pub key_epsilon: f32,
-    pub reserved: i32,
+    pub rounds_products: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -434,7 +434,7 @@ const _: () = {
     ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 208usize];
     ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 212usize];
     ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 216usize];
-    ["Offset of field: Attention::reserved"][::core::mem::offset_of!(Attention, reserved) - 220usize];
+    ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 220usize];
 };
 impl Default for Attention {
     fn default() -> Self {

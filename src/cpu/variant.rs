@@ -8,6 +8,7 @@ use super::isa::{Avx2, Avx512, Avx512Vnni, AvxVnni};
 use super::isa::{Isa, Portable};
 #[cfg(target_arch = "aarch64")]
 use super::isa::{Neon, NeonI8mm};
+use super::kernels::int16;
 use super::rows::{F32Run, Int8Run};
 use super::tile::Product;
 use super::{activation, convert};
@@ -22,6 +23,7 @@ pub struct Variant {
     /// The same, for quantized weights only.
     pub multiply_int8: fn(&Product<Int8Run>, &mut [f32]),
     pub quantize: fn(&[F32Run], &mut [Int8Run]),
+    pub attend_int16: Option<int16::Attend>,
     /// For the other kernels; see [`with_lanes`].
     pub lanes: fn() -> AnyLanes,
 }
@@ -94,12 +96,13 @@ static PORTABLE: Variant = Variant {
     multiply_f32: portable::multiply_f32,
     multiply_int8: portable::multiply_int8,
     quantize: portable::quantize,
+    attend_int16: None,
     lanes: || AnyLanes::Portable(Portable),
 };
 
-/// The variant of `$isa` if this CPU runs it. Its vectors are the `$lanes` of [`AnyLanes`].
+/// The variant of `$isa` if this CPU runs it. Its vectors are the `$lanes` of [`AnyLanes`]. `int16` adds that attention.
 macro_rules! detected {
-    ($isa:ty, $lanes:ident) => {{
+    ($isa:ty, $lanes:ident $(, $int16:ident)?) => {{
         fn isa() -> $isa {
             *ISA.as_ref().expect("a variant is offered only where it runs")
         }
@@ -109,6 +112,7 @@ macro_rules! detected {
             multiply_f32: |product, sums| gemm::float::multiply(isa().vectors(), product, sums),
             multiply_int8: |product, sums| gemm::int8::multiply(isa(), product, sums),
             quantize: |values, out| gemm::int8::quantize(isa(), values, out),
+            attend_int16: [$(Some::<int16::Attend>(|piece, codes, scratch, partials| $int16::attend(isa(), piece, codes, scratch, partials)),)? None][0],
             lanes: || AnyLanes::$lanes(isa().vectors()),
         };
         ISA.map(|_| &VARIANT)
@@ -122,11 +126,11 @@ fn available() -> impl Iterator<Item = &'static Variant> {
         #[cfg(target_arch = "x86_64")]
         detected!(Avx2, Avx2),
         #[cfg(target_arch = "x86_64")]
-        detected!(AvxVnni, Avx2),
+        detected!(AvxVnni, Avx2, int16),
         #[cfg(target_arch = "x86_64")]
         detected!(Avx512, Avx512),
         #[cfg(target_arch = "x86_64")]
-        detected!(Avx512Vnni, Avx512),
+        detected!(Avx512Vnni, Avx512, int16),
         #[cfg(target_arch = "aarch64")]
         detected!(Neon, Neon),
         #[cfg(target_arch = "aarch64")]

@@ -1,4 +1,4 @@
-//! The functions of a kernel library. Made by `src/backend/generate.sh` from headers 066e11e29e282993.
+//! The functions of a kernel library. Made by `src/backend/generate.sh` from headers b87d2fc08495ac3b.
 #![allow(dead_code, clippy::undocumented_unsafe_blocks)]
 use crate::backend::abi::*;
 use crate::backend::{Pointer, Stream};

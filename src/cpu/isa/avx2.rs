@@ -1,10 +1,11 @@
 //! AVX2 with BMI2, FMA and F16C, without and with AVX-VNNI. A panel is two vectors wide, and there are 16 registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Halves, Isa, LANES, Lanes, Tiling, Vectors, enter, operations, pinned};
+use super::{Halves, Int16Products, Isa, LANES, Lanes, Tiling, Vectors, enter, operations, pinned};
 use crate::quant::native::DOUBLED_E2M1;
 
 type Floats = [__m256; 2];
@@ -196,4 +197,21 @@ impl Isa for AvxVnni {
         // SAFETY: `self` proves that the CPU has the instruction.
         unsafe { halves!(sums, codes, x => _mm256_dpbusd_avx_epi32(sums, codes, x)) }
     }
+}
+
+impl Int16Products for AvxVnni {
+    operations! {
+        fn accumulate_int16(sums: Words, a: Words, b: Words) -> Words { halves!(sums, a, b => vpdpwssd(sums, a, b)) }
+    }
+}
+
+/// The compiler would split the intrinsic into two instructions.
+#[inline]
+#[target_feature(enable = "avxvnni")]
+fn vpdpwssd(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: it touches no memory.
+    unsafe {
+        asm!("{{vex}} vpdpwssd {0}, {1}, {2}", inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack, preserves_flags))
+    };
+    sums
 }

@@ -1,11 +1,12 @@
 //! AVX-512, without and with VNNI. A panel is one vector wide, and there are 32 registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
 use super::avx2::Avx2;
-use super::{Halves, Isa, LANES, Lanes, Tiling, Vectors, enter, operations, pinned};
+use super::{Halves, Int16Products, Isa, LANES, Lanes, Tiling, Vectors, enter, operations, pinned};
 use crate::quant::native::DOUBLED_E2M1;
 
 #[derive(Clone, Copy)]
@@ -163,4 +164,21 @@ impl Isa for Avx512Vnni {
         // SAFETY: `self` proves that the CPU has the instruction.
         unsafe { _mm512_dpbusd_epi32(sums, codes, x) }
     }
+}
+
+impl Int16Products for Avx512Vnni {
+    operations! {
+        fn accumulate_int16(sums: __m512i, a: __m512i, b: __m512i) -> __m512i { vpdpwssd(sums, a, b) }
+    }
+}
+
+/// The compiler would split the intrinsic into two instructions.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn vpdpwssd(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: it touches no memory.
+    unsafe {
+        asm!("vpdpwssd {0}, {1}, {2}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags))
+    };
+    sums
 }

@@ -194,5 +194,12 @@ pub trait Isa: Copy + 'static {
     }
 }
 
+/// An [`Isa`] that multiplies int16 faster than f32.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub trait Int16Products: Isa {
+    /// Adds to each sum two of `a` times two of `b`.
+    fn accumulate_int16(self, sums: Words<Self>, a: Words<Self>, b: Words<Self>) -> Words<Self>;
+}
+
 pub type Words<S> = <<S as Isa>::Vectors as Vectors>::Words;
 pub type Floats<S> = <<S as Isa>::Vectors as Lanes>::Floats;

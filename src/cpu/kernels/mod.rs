@@ -10,7 +10,7 @@ mod norm;
 
 use std::any::Any;
 
-pub use attention::MAX_HEAD_DIM;
+pub use attention::{MAX_HEAD_DIM, int16};
 
 use super::variant::Variant;
 use crate::backend::{Kernel, Threads};

@@ -54,6 +54,7 @@ struct Attention {
     rotates: bool,
     interleaved: bool,
     smooth: bool,
+    rounds_products: bool,
     scale: f32,
     softcap: f32,
     query_epsilon: f32,
@@ -104,6 +105,7 @@ fn check(node: &Node, setup: Setup) -> Checked {
         interleaved: attributes.flag("rotary_interleaved")?,
         // The schema's default is -1.
         smooth: attributes.int_among("smooth_softmax", -1, &[-1, 0, 1])? == 1,
+        rounds_products: setup.options.accuracy_level == Some(4),
         scale: if scale == 0.0 { (head_dim as f32).sqrt().recip() } else { scale },
         softcap: number(node, "softcap", 0.0, |softcap| softcap >= 0.0)?,
         query_epsilon: epsilon("q_norm_epsilon", both_epsilons)?,

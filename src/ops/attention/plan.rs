@@ -66,6 +66,7 @@ impl Operator for Attention {
             rotary_size: rotary_size as i32,
             interleaved: self.interleaved.into(),
             smooth: self.smooth.into(),
+            rounds_products: self.rounds_products.into(),
             scale: self.scale,
             softcap: self.softcap,
             query_epsilon: self.query_epsilon,

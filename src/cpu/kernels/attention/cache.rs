@@ -36,6 +36,11 @@ impl Sequence {
         bytemuck::cast_slice(last_positions).iter().map(sequence).collect()
     }
 
+    /// How many positions this step's tokens see between them.
+    pub fn seen(&self) -> usize {
+        self.length - self.first_seen
+    }
+
     /// The positions that one of this step's tokens sees. The last is its own.
     #[inline(always)]
     pub fn seen_by(&self, token: usize) -> Range<usize> {

@@ -1,7 +1,9 @@
 //! Attention for a block of rows, as in a prefill. A lane is a row, so nothing is summed across lanes, and both products
 //! multiply vectors of rows by single elements of a key or a value.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use std::ops::Range;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::softmax::{NO_SCORE, Partials, cap, exp2};
 use super::{BLOCK_ROWS, Piece};
@@ -9,66 +11,75 @@ use crate::cpu::convert::widen;
 use crate::cpu::isa::{LANES, Lanes, Level, Line, prefetch, unrolled, with_constant};
 use crate::quant::cpu::LINE;
 
-/// The keys that are widened at a time.
-const TILE: usize = 48;
+/// The keys that are taken at a time.
+pub const TILE: usize = 48;
 /// Vectors of rows in a block.
-const VECTORS: usize = BLOCK_ROWS / LANES;
+pub const VECTORS: usize = BLOCK_ROWS / LANES;
 /// The keys, or the elements of a value, that are multiplied at a time. It divides the tile and every head.
-const STRIP: usize = 4;
+pub const STRIP: usize = 4;
 
 /// A float for each row of a block.
-type Rows<V> = [<V as Lanes>::Floats; VECTORS];
+pub type Rows<V> = [<V as Lanes>::Floats; VECTORS];
+
+/// A piece's two products, for rows that fill `USED` vectors.
+pub trait Products<V: Lanes> {
+    /// Fills `scores` for the `keys` of a tile, and on to a whole strip with anything.
+    fn scores<const USED: usize>(&mut self, keys: Range<usize>, scores: &mut [Rows<V>]);
+    /// Multiplies `sums` by `corrections`, and adds the values of `keys` times their `weights`, which it may overwrite.
+    fn add_values<const USED: usize>(
+        &mut self,
+        keys: Range<usize>,
+        weights: &mut [Rows<V>],
+        corrections: &Rows<V>,
+        sums: &mut [Rows<V>],
+    );
+}
 
 /// Of scratch: the queries, the sums, a tile's scores, and its keys or values.
 pub fn lines(head_dim: usize) -> usize {
     (2 * head_dim + TILE) * VECTORS + TILE * head_dim / LANES
 }
 
+/// With products in f32.
 pub fn attend<V: Lanes>(v: V, piece: &Piece, scratch: &mut [Line], partials: &mut Partials) {
-    with_constant!(USED = piece.visible.len().div_ceil(LANES), VECTORS => {
-        v.enter(#[inline(always)] || attend_with::<V, USED>(v, piece, scratch, partials));
-    });
+    with_constant!(USED = piece.visible.len().div_ceil(LANES), VECTORS => v.enter(#[inline(always)] || {
+        let (queries, scratch) = scratch.split_at_mut(piece.head_dim * VECTORS);
+        let (widened, scratch) = scratch.split_at_mut(TILE * piece.head_dim / LANES);
+        let queries: &mut [[f32; BLOCK_ROWS]] = cast_slice_mut(queries);
+        queries.fill([0.0; BLOCK_ROWS]);
+        for (row, query) in piece.queries.chunks(piece.head_dim).enumerate() {
+            for (by_rows, &element) in queries.iter_mut().zip(query) {
+                by_rows[row] = element;
+            }
+        }
+        let products = FloatProducts { v, piece, queries: cast_slice(queries), widened: cast_slice_mut(widened) };
+        attend_with::<V, USED>(v, piece, products, scratch, partials);
+    }));
 }
 
-/// For rows that fill `USED` vectors.
 #[inline(always)]
-fn attend_with<V: Lanes, const USED: usize>(v: V, piece: &Piece, scratch: &mut [Line], partials: &mut Partials) {
+pub fn attend_with<V: Lanes, const USED: usize>(
+    v: V,
+    piece: &Piece,
+    mut products: impl Products<V>,
+    scratch: &mut [Line],
+    partials: &mut Partials,
+) {
     let head_dim = piece.head_dim;
-    let (by_rows, widened) = scratch.split_at_mut((2 * head_dim + TILE) * VECTORS);
-    let by_rows: &mut [Rows<V>] = cast_slice_mut(by_rows);
-    let widened: &mut [f32] = cast_slice_mut(widened);
-    by_rows[..2 * head_dim].fill([v.splat(0.0); VECTORS]);
-    let (queries, rest) = by_rows.split_at_mut(head_dim);
-    let (sums, scores) = rest.split_at_mut(head_dim);
-    for (row, query) in piece.queries.chunks(head_dim).enumerate() {
-        for (by_rows, &element) in cast_slice_mut::<_, [f32; BLOCK_ROWS]>(queries).iter_mut().zip(query) {
-            by_rows[row] = element;
-        }
-    }
-
+    let (sums, scores) =
+        cast_slice_mut::<_, Rows<V>>(&mut scratch[..(head_dim + TILE) * VECTORS]).split_at_mut(head_dim);
+    sums.fill([v.splat(0.0); VECTORS]);
     let mut largest = [v.splat(NO_SCORE); VECTORS];
     let mut totals = [v.splat(0.0); VECTORS];
-    let row_bytes = head_dim * piece.float.bytes();
-    let tiles = piece.keys.chunks(TILE * row_bytes).zip(piece.values.chunks(TILE * row_bytes));
-    for (index, (keys, values)) in tiles.enumerate() {
-        let count = keys.len() / row_bytes;
-        widen(v, piece.float, keys, widened);
-        for (strip, scores) in scores[..count.next_multiple_of(STRIP)].as_chunks_mut().0.iter_mut().enumerate() {
-            for line in (0..STRIP * row_bytes).step_by(LINE) {
-                let offset = strip * STRIP * row_bytes + line;
-                prefetch(values.as_ptr().wrapping_add(offset), Level::Second);
-                prefetch(keys.as_ptr().wrapping_add(keys.len() + offset), Level::Second);
-            }
-            multiply::<V, USED>(v, queries, &widened[strip * STRIP * head_dim..], [1, head_dim], None, scores);
-        }
-        let scores = &mut scores[..count];
-        cap(cast_slice_mut(scores), piece.softcap);
-        mask(piece, index * TILE, cast_slice_mut(scores));
-        let corrections = weigh::<V, USED>(v, scores, &mut largest, &mut totals);
-        widen(v, piece.float, values, widened);
-        for (strip, sums) in sums.as_chunks_mut().0.iter_mut().enumerate() {
-            multiply::<V, USED>(v, scores, &widened[strip * STRIP..], [head_dim, 1], Some(&corrections), sums);
-        }
+    let count = piece.keys.len() / (head_dim * piece.float.bytes());
+    for first in (0..count).step_by(TILE) {
+        let keys = first..count.min(first + TILE);
+        products.scores::<USED>(keys.clone(), scores);
+        let used = &mut scores[..keys.len()];
+        cap(cast_slice_mut(used), piece.softcap);
+        mask(piece, first, cast_slice_mut(used));
+        let corrections = weigh::<V, USED>(v, used, &mut largest, &mut totals);
+        products.add_values::<USED>(keys, scores, &corrections, sums);
     }
 
     let rows = piece.visible.len();
@@ -81,38 +92,90 @@ fn attend_with<V: Lanes, const USED: usize>(v: V, piece: &Piece, scratch: &mut [
     }
 }
 
-/// `out[i] = out[i] * factors + sum over j of vectors[j] * elements[j * strides[0] + i * strides[1]]`. Without `factors`,
-/// what `out` held is dropped.
-#[inline(always)]
-fn multiply<V: Lanes, const USED: usize>(
+struct FloatProducts<'a, V: Lanes> {
     v: V,
-    vectors: &[Rows<V>],
-    elements: &[f32],
-    strides: [usize; 2],
-    factors: Option<&Rows<V>>,
-    out: &mut [Rows<V>; STRIP],
+    piece: &'a Piece<'a>,
+    /// By element.
+    queries: &'a [Rows<V>],
+    widened: &'a mut [f32],
+}
+
+impl<V: Lanes> Products<V> for FloatProducts<'_, V> {
+    #[inline(always)]
+    fn scores<const USED: usize>(&mut self, keys: Range<usize>, scores: &mut [Rows<V>]) {
+        let (v, piece) = (self.v, self.piece);
+        let row_bytes = piece.head_dim * piece.float.bytes();
+        widen(v, piece.float, &piece.keys[keys.start * row_bytes..keys.end * row_bytes], self.widened);
+        for first in (0..keys.len()).step_by(STRIP) {
+            prefetch_strip(piece.values, keys.start + first, row_bytes);
+            prefetch_strip(piece.keys, keys.end + first, row_bytes);
+            multiply::<V, _, _, USED>(
+                (self.queries, &self.widened[first * piece.head_dim..], [1, piece.head_dim]),
+                #[inline(always)]
+                |query, key, sum| v.mul_add(query, v.splat(key), sum),
+                #[inline(always)]
+                |index, at, sum| scores[first + index][at] = sum,
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn add_values<const USED: usize>(
+        &mut self,
+        keys: Range<usize>,
+        weights: &mut [Rows<V>],
+        corrections: &Rows<V>,
+        sums: &mut [Rows<V>],
+    ) {
+        let (v, piece) = (self.v, self.piece);
+        let row_bytes = piece.head_dim * piece.float.bytes();
+        widen(v, piece.float, &piece.values[keys.start * row_bytes..keys.end * row_bytes], self.widened);
+        for (strip, sums) in sums.as_chunks_mut::<STRIP>().0.iter_mut().enumerate() {
+            multiply::<V, _, _, USED>(
+                (&weights[..keys.len()], &self.widened[strip * STRIP..], [piece.head_dim, 1]),
+                #[inline(always)]
+                |weight, value, sum| v.mul_add(weight, v.splat(value), sum),
+                #[inline(always)]
+                |index, at, sum| sums[index][at] = v.mul_add(sums[index][at], corrections[at], sum),
+            );
+        }
+    }
+}
+
+/// The rows of `array` from `first` on, which need not exist.
+#[inline(always)]
+pub fn prefetch_strip(array: &[u8], first: usize, row_bytes: usize) {
+    for line in (0..STRIP * row_bytes).step_by(LINE) {
+        prefetch(array.as_ptr().wrapping_add(first * row_bytes + line), Level::Second);
+    }
+}
+
+/// For each `i` of a strip, and each `at` of the vectors that are used, calls `finish(i, at, sum)` with the sum over `j`
+/// of `vectors[j][at] * elements[j * strides[0] + i * strides[1]]`.
+#[inline(always)]
+pub fn multiply<V: Lanes, Vector: Pod, Element: Copy, const USED: usize>(
+    (vectors, elements, strides): (&[[Vector; VECTORS]], &[Element], [usize; 2]),
+    mul_add: impl Fn(Vector, Element, Vector) -> Vector,
+    mut finish: impl FnMut(usize, usize, Vector),
 ) {
     assert!((vectors.len() - 1) * strides[0] + (STRIP - 1) * strides[1] < elements.len());
     for first in (0..USED).step_by(V::WIDE_TILE) {
         let used = first..USED.min(first + V::WIDE_TILE);
-        let mut sums = [[v.splat(0.0); VECTORS]; STRIP];
+        let mut sums = [[Vector::zeroed(); VECTORS]; STRIP];
         for (step, vectors) in vectors.iter().enumerate() {
             unrolled!(index < STRIP, 0 1 2 3 => {
                 // SAFETY: the assertion above.
-                let element = v.splat(unsafe { *elements.get_unchecked(step * strides[0] + index * strides[1]) });
+                let element = unsafe { *elements.get_unchecked(step * strides[0] + index * strides[1]) };
                 for at in used.clone() {
-                    sums[index][at - first] = v.mul_add(vectors[at], element, sums[index][at - first]);
+                    sums[index][at - first] = mul_add(vectors[at], element, sums[index][at - first]);
                 }
             });
         }
-        for (out, sums) in out.iter_mut().zip(sums) {
+        unrolled!(index < STRIP, 0 1 2 3 => {
             for at in used.clone() {
-                out[at] = match factors {
-                    Some(factors) => v.mul_add(out[at], factors[at], sums[at - first]),
-                    None => sums[at - first],
-                };
+                finish(index, at, sums[index][at - first]);
             }
-        }
+        });
     }
 }
 

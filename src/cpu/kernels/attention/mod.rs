@@ -6,6 +6,7 @@
 mod cache;
 mod few_rows;
 mod heads;
+pub mod int16;
 mod many_rows;
 mod softmax;
 
@@ -34,7 +35,7 @@ const ENOUGH_PIECES: usize = 64;
 const MIN_KEYS_PER_PIECE: usize = 128;
 
 /// A block of rows over a range of keys.
-struct Piece<'a> {
+pub struct Piece<'a> {
     float: Float,
     head_dim: usize,
     /// In units of log2, as the scores are; 0 for none.
@@ -56,11 +57,19 @@ struct Buffers {
     kernel: Vec<Line>,
 }
 
+/// Which kernel takes the pieces.
+enum Method {
+    FewRows,
+    ManyRows,
+    Int16(int16::Attend, int16::Quantized),
+}
+
 struct Work<'a> {
     a: &'a abi::Attention,
     heads: &'a Heads<'a>,
     sequences: &'a [Sequence],
     cache: &'a Cache,
+    method: Method,
     block_rows: usize,
     /// Per sequence and key head.
     blocks: usize,
@@ -79,18 +88,35 @@ pub unsafe fn run(a: &abi::Attention, threads: &dyn Threads, variant: &Variant) 
     let (head_dim, kv_heads) = (a.head_dim as usize, a.kv_heads as usize);
     let rows = a.tokens as usize * (a.heads / a.kv_heads) as usize;
     let (block_rows, blocks) = (rows.min(BLOCK_ROWS), rows.div_ceil(BLOCK_ROWS));
-    let longest = sequences.iter().map(|sequence| sequence.length - sequence.first_seen).max().unwrap_or(0);
+    let longest = sequences.iter().map(Sequence::seen).max().unwrap_or(0);
     let splits = 1 << (ENOUGH_PIECES / (kv_heads * blocks)).min(longest / MIN_KEYS_PER_PIECE).max(1).ilog2();
     let all_blocks = sequences.len() * kv_heads * blocks;
     let partial_floats = Partials::floats(block_rows, head_dim);
     let mut partials = zeroed::<f32>(if splits > 1 { all_blocks * splits * partial_floats } else { 0 })?;
     let finished = zeroed(if splits > 1 { all_blocks } else { 0 })?;
     let partials = Pointer::of(&raw mut partials[..]);
-    let work =
-        Work { a, heads: &heads, sequences: &sequences, cache: &cache, block_rows, blocks, splits, partials, finished };
+    let method = match variant.attend_int16 {
+        // SAFETY: the caller's promise.
+        Some(attend) if a.rounds_products != 0 && blocks > 1 => {
+            Method::Int16(attend, unsafe { int16::Quantized::new(a, &cache, &sequences, threads, variant) }?)
+        }
+        _ if block_rows < LANES && head_dim.is_multiple_of(LANES) => Method::FewRows,
+        _ => Method::ManyRows,
+    };
+    let kernel_lines = if matches!(method, Method::FewRows) { few_rows::LINES } else { many_rows::lines(head_dim) };
+    let work = Work {
+        a,
+        heads: &heads,
+        sequences: &sequences,
+        cache: &cache,
+        method,
+        block_rows,
+        blocks,
+        splits,
+        partials,
+        finished,
+    };
 
-    let has_few_rows = block_rows < LANES && head_dim.is_multiple_of(LANES);
-    let kernel_lines = if has_few_rows { few_rows::LINES } else { many_rows::lines(head_dim) };
     let buffers = || {
         Ok(Buffers {
             queries: zeroed(block_rows * head_dim)?,
@@ -104,14 +130,14 @@ pub unsafe fn run(a: &abi::Attention, threads: &dyn Threads, variant: &Variant) 
     schedule::run(threads, Grid::of_units(all_blocks * splits, cost), buffers, |buffers, _, pieces| {
         with_lanes!(variant, v => for piece in pieces {
             // SAFETY: the caller's promise, and each piece is one thread's.
-            unsafe { work.run_piece(v, piece, has_few_rows, buffers) };
+            unsafe { work.run_piece(v, piece, buffers) };
         });
     })
 }
 
 impl Work<'_> {
     #[inline(always)]
-    unsafe fn run_piece<V: Lanes>(&self, v: V, index: usize, has_few_rows: bool, buffers: &mut Buffers) {
+    unsafe fn run_piece<V: Lanes>(&self, v: V, index: usize, buffers: &mut Buffers) {
         let a = self.a;
         let (head_dim, group) = (a.head_dim as usize, (a.heads / a.kv_heads) as usize);
         let (block, split) = (index / self.splits, index % self.splits);
@@ -126,8 +152,13 @@ impl Work<'_> {
         let mut partials = Partials::new(&mut buffers.partials, self.block_rows, head_dim);
         if !rows.is_empty() {
             let seen = sequence.seen_by(rows.start / group).start..sequence.seen_by((rows.end - 1) / group).end;
-            let bound = |split: usize| seen.start + seen.len() * split / self.splits;
+            let bound = |split: usize| match seen.start + seen.len() * split / self.splits {
+                end if end == seen.end => end,
+                // Quantized keys are read in whole strips.
+                inner => inner - (inner - sequence.first_seen) % many_rows::STRIP,
+            };
             let keys = bound(split)..bound(split + 1);
+            let skipped = keys.start - sequence.first_seen;
             buffers.visible.clear();
             for (row, query) in rows.clone().zip(buffers.queries.chunks_mut(head_dim)) {
                 let (token, head) = place(row);
@@ -147,9 +178,13 @@ impl Work<'_> {
                 keys,
                 values,
             };
-            match has_few_rows {
-                true => few_rows::attend(v, &piece, &mut buffers.kernel, &mut partials),
-                false => many_rows::attend(v, &piece, &mut buffers.kernel, &mut partials),
+            let scratch = &mut buffers.kernel;
+            match &self.method {
+                Method::FewRows => few_rows::attend(v, &piece, scratch, &mut partials),
+                Method::ManyRows => many_rows::attend(v, &piece, scratch, &mut partials),
+                Method::Int16(attend, quantized) => {
+                    attend(&piece, &quantized.codes(block / self.blocks, skipped), scratch, &mut partials)
+                }
             }
         }
         // SAFETY: the caller's promise.

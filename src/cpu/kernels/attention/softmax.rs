@@ -57,9 +57,10 @@ impl<'a> Partials<'a> {
     #[inline(always)]
     pub fn finish(&mut self, row: usize, sink: Option<f32>) -> &[f32] {
         let total = self.totals[row] + sink.map_or(0.0, |sink| (sink - self.largest[row]).exp2());
+        let factor = total.recip();
         let sums = &mut self.sums[row * self.head_dim..][..self.head_dim];
         for sum in sums.iter_mut() {
-            *sum /= total;
+            *sum *= factor;
         }
         sums
     }
