@@ -12,8 +12,9 @@ import os
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.harness.runtime import STAND_INS, Target, UnavailableError
+from onnxruntime_ep_nibble._runtime import UnavailableError
 
+from .targets import STAND_INS, Target
 from .worker import Worker
 from .xpu import emulator_environment
 

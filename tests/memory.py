@@ -11,9 +11,9 @@ from unittest import mock
 import numpy as np
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.harness import driver
-from onnxruntime_ep_nibble.harness.graph import Graph
-from onnxruntime_ep_nibble.harness.layers import F16, Dense, Experts
+from onnxruntime_ep_nibble.bench import driver
+from onnxruntime_ep_nibble.nodes.graph import Graph
+from onnxruntime_ep_nibble.nodes.layers import F16, Dense, Experts
 
 from .ops.checks import assert_matches, model_of
 

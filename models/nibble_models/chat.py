@@ -64,10 +64,6 @@ class Chat:
         """Without the template."""
         return self._encoder.encode(self._encoder.mask(text), add_special_tokens=True)
 
-    def decode(self, tokens: Iterable[int]) -> Iterator[str]:
-        """The answer's text, as the tokens arrive."""
-        return (piece.text for piece in self.read_reply(tokens) if not piece.is_reasoning)
-
     def read_reply(self, tokens: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[Piece]:
         """The answer and the reasoning, as the tokens that follow `prompt` arrive."""
         stream, channels, is_reasoning = (

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 from onnxruntime import InferenceSession
 
-from onnxruntime_ep_nibble import get_ep_names
-
 _OPERATORS = ("QMoE", "MoE", "MatMulNBits")
+
+
+def _is_ours(provider: str) -> bool:
+    return provider.startswith("Nibble")
 
 
 def describe_nodes(session: InferenceSession) -> str:
@@ -17,14 +19,14 @@ def describe_nodes(session: InferenceSession) -> str:
     for subgraph in session.get_provider_graph_assignment_info():
         operators = [node.op_type for node in subgraph.get_nodes()]
         everywhere.update(operators)
-        if subgraph.ep_name in get_ep_names():
+        if _is_ours(subgraph.ep_name):
             ours.update(operators)
     return ", ".join(f"{ours[op]} of {everywhere[op]} {op}" for op in _OPERATORS if everywhere[op])
 
 
 def nodes_elsewhere(session: InferenceSession) -> Counter[str]:
     """How many nodes of each type run on providers other than Nibble's."""
-    others = [part for part in session.get_provider_graph_assignment_info() if part.ep_name not in get_ep_names()]
+    others = [part for part in session.get_provider_graph_assignment_info() if not _is_ours(part.ep_name)]
     return Counter(node.op_type for part in others for node in part.get_nodes())
 
 

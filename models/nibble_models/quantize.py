@@ -32,9 +32,7 @@ def quantize(weights: NDArray[Any], bits: int = BITS, input_sizes: Floats | None
         # A block to a column: NumPy is several times faster across long rows than along short ones.
         columns = np.ascontiguousarray(blocks[part].astype(np.float32).T)
         places = np.arange(start, start + columns.shape[1]) % (weights.shape[1] // BLOCK_SIZE)
-        best = _best_scales(columns, zero, None if importance is None else importance.take(places, axis=1))
-        # The CPU keeps such scales in 16 bits, which is a tenth less to read for each token.
-        scales[part] = best.astype(ml_dtypes.bfloat16)
+        scales[part] = _best_scales(columns, zero, None if importance is None else importance.take(places, axis=1))
         steps = np.rint(columns / _nonzero(scales[part])).clip(-zero, zero - 1)
         codes[part] = pack((steps + zero).astype(np.uint8).T, bits)
     return Quantized(bits, codes.reshape(len(weights), -1), scales.reshape(len(weights), -1))
@@ -60,11 +58,15 @@ def _best_scales(columns: Floats, zero: int, importance: Floats | None) -> Float
         np.multiply(scaled, zero + overshoot, out=steps)
         np.rint(steps, out=steps).clip(-zero, zero - 1, out=steps)
         weighted = steps if importance is None else steps * importance
-        product = np.einsum("ij,ij->j", weighted, scaled)
-        scale = product / _nonzero(np.einsum("ij,ij->j", weighted, steps))
-        fit = scale * product  # The squared error is the column's squared length less this.
+        product, length = np.einsum("ij,ij->j", weighted, scaled), np.einsum("ij,ij->j", weighted, steps)
+        scale = product / _nonzero(length) * unit
+        if zero == 8:  # The CPU keeps such scales in 16 bits, which is a tenth less to read for each token.
+            scale = scale.astype(ml_dtypes.bfloat16).astype(np.float32)
+        relative = scale / _nonzero(unit)
+        # The squared error is the column's squared length less this.
+        fit = relative * (2 * product - relative * length)
         best_scale, best_fit = np.where(fit > best_fit, scale, best_scale), np.maximum(fit, best_fit)
-    return np.asarray(best_scale * unit, np.float32)
+    return best_scale
 
 
 def _nonzero(divisors: Floats) -> Floats:

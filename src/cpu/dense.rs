@@ -4,7 +4,7 @@
 use super::disjoint::Bands;
 use super::memory::{bytes, bytes_mut};
 use super::rows::{F32Run, Int8Run, Rows, Run};
-use super::schedule::{Grid, enough_jobs, even_bands};
+use super::schedule::{CORES, Grid, enough_jobs, even_bands};
 use super::tile::{MAX_PANELS, MAX_ROWS, Product, Tile, max_panels, panel_grain};
 use super::variant::{self, Variant};
 use super::{Context, Threads, check_size};
@@ -14,6 +14,9 @@ use crate::float::Floats;
 use crate::problem::{self, Finish};
 use crate::quant::Projection;
 use crate::quant::cpu::{PANEL, Packed};
+
+/// Each band unpacks the weights anew.
+const MIN_BAND_ROWS: usize = 24;
 
 #[derive(Debug)]
 pub struct Dense {
@@ -78,7 +81,7 @@ impl Dense {
     fn multiply<R: Run>(&self, threads: &dyn Threads, x: &Rows<R>, y: &mut [u8]) -> Result<()> {
         let problem::Dense { float, n, k, .. } = self.problem;
         let count = y.len() / (n * float.bytes());
-        let (indices, starts) = (Vec::from_iter(0..count as u32), even_bands(count, MAX_ROWS));
+        let (indices, starts) = (Vec::from_iter(0..count as u32), even_bands(count, self.band_rows(count)));
         let grid = Grid {
             jobs: starts.len() - 1,
             units: self.weights.shape.panels,
@@ -104,6 +107,16 @@ impl Dense {
                 tile.each_row(self.variant, &product, |row, sums| self.store(sums, window.row(row)));
             },
         )
+    }
+
+    /// A layer with few channels, such as a router, takes more bands to keep the cores busy.
+    fn band_rows(&self, rows: usize) -> usize {
+        let pieces = self.weights.shape.panels.div_ceil(panel_grain(rows));
+        if pieces >= *CORES {
+            MAX_ROWS
+        } else {
+            rows.div_ceil(2 * CORES.div_ceil(pieces)).clamp(MIN_BAND_ROWS, MAX_ROWS)
+        }
     }
 
     fn store(&self, sums: &mut [f32], out: &mut [u8]) {

@@ -17,10 +17,9 @@ pub unsafe fn bytes<'a>(address: Pointer, count: usize) -> &'a [u8] {
 /// As [`bytes`], and nothing else reads them for `'a`.
 #[inline(always)]
 pub unsafe fn bytes_mut<'a>(address: Pointer, count: usize) -> &'a mut [u8] {
-    // SAFETY: likewise.
     if count == 0 {
-        &mut []
-    } else {
-        unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address.0), count) }
+        return &mut [];
     }
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address.0), count) }
 }

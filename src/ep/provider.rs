@@ -138,7 +138,8 @@ impl Provider {
             }
             let GraphReader { graph, nodes, .. } = &reader;
             let mut is_left = Vec::from_iter(graph.vertices.iter().map(|node| !node.is_taken));
-            for region in forms_regions.then(|| self.regions(graph)).unwrap_or_default() {
+            let regions = if forms_regions { self.regions(graph) } else { Vec::new() };
+            for region in regions {
                 let handles = Vec::from_iter(region.iter().map(|&index| nodes[index]));
                 call!(api, ep.EpGraphSupportInfo_AddNodesToFuse(claims, handles.as_ptr(), handles.len(), &fusion))?;
                 region.into_iter().for_each(|index| is_left[index] = false);

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import helper
 
-from onnxruntime_ep_nibble.harness.graph import Graph
-from onnxruntime_ep_nibble.harness.layers import F16
-from onnxruntime_ep_nibble.harness.reference import tolerance
-from onnxruntime_ep_nibble.harness.runtime import Buffer, bind
+from onnxruntime_ep_nibble._runtime import Buffer, bind
+from onnxruntime_ep_nibble.nodes.graph import Graph
+from onnxruntime_ep_nibble.nodes.layers import F16
+from onnxruntime_ep_nibble.nodes.reference import tolerance
 
 from ..ops.checks import NODE_NAME, assert_close
 from .attention_reference import attention, rows_held

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from onnxruntime_ep_nibble.harness.layers import random_bytes
+from onnxruntime_ep_nibble.nodes.layers import random_bytes
 
 BROADCASTS = [
     ((3, 37), (3, 37)),

@@ -9,15 +9,16 @@ import pytest
 from onnx import helper, numpy_helper
 
 from nibble_models.placement import nodes_elsewhere
-from onnxruntime_ep_nibble.harness.graph import Graph
-from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, Dense
-from onnxruntime_ep_nibble.harness.reference import tolerance
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, bind, captured_log
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
+from onnxruntime_ep_nibble._runtime import Buffer, bind
+from onnxruntime_ep_nibble.nodes.graph import Graph
+from onnxruntime_ep_nibble.nodes.layers import BF16, F16, F32, Dense
+from onnxruntime_ep_nibble.nodes.reference import tolerance
 
 from ..ops.checks import assert_close
 from .reference import answers, is_float
 
-on_cuda = pytest.mark.targets("cuda-ep", "mock-ep")
+on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
 each_float = pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
 _MICROSOFT = ("SkipSimplifiedLayerNormalization", "GatherBlockQuantized")
 _SUMS = ("MatMul", "MatMulNBits", "QMoE", "MoE", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")

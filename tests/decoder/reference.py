@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import helper
 
-from onnxruntime_ep_nibble.harness.matrix import unpack
-from onnxruntime_ep_nibble.harness.reference import INPUT_NAMES, Node, evaluate
+from onnxruntime_ep_nibble.nodes.matrix import unpack
+from onnxruntime_ep_nibble.nodes.reference import INPUT_NAMES, Node, evaluate
 
 
 def is_float(dtype):

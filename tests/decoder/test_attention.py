@@ -7,15 +7,16 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32
-from onnxruntime_ep_nibble.harness.reference import tolerance
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Target, captured_log
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
+from onnxruntime_ep_nibble.nodes.layers import BF16, F16, F32
+from onnxruntime_ep_nibble.nodes.reference import tolerance
 
 from ..ops.checks import assert_close
+from ..targets import Target
 from .attention_node import CACHES, Case, Step, check, judge, lengths_of, model_of
 from .attention_reference import attention
 
-on_cuda = pytest.mark.targets("cuda-ep", "mock-ep")
+on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
 each_float = pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
 
 
@@ -63,7 +64,7 @@ def test_the_reference_agrees_with_onnx_runtime(feature):
             check(Target("cpu", "ort"), case, case.inputs(F32, unread=0))
 
 
-@on_cuda
+@on_providers
 @each_float
 @pytest.mark.parametrize("feature", FEATURES)
 def test_feature(target, feature, dtype):
@@ -72,7 +73,7 @@ def test_feature(target, feature, dtype):
         check(target, case, case.inputs(dtype))
 
 
-@on_cuda
+@on_providers
 @each_float
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_edges_of_tiles_and_splits(target, head_size, dtype):
@@ -91,7 +92,7 @@ def test_edges_of_tiles_and_splits(target, head_size, dtype):
         check(target, case, case.inputs(dtype))
 
 
-@on_cuda
+@on_providers
 @each_float
 def test_tensors_aligned_only_to_their_element(target, dtype):
     for step in STEPS.values():
@@ -99,7 +100,7 @@ def test_tensors_aligned_only_to_their_element(target, dtype):
         check(target, case, case.inputs(dtype), skew=1)
 
 
-@on_cuda
+@on_providers
 def test_rows_before_the_window_may_hold_anything(target):
     case = Case(tokens=2, lengths=(100,), capacity=128, shared=True, more=window(30))
     inputs = case.inputs()
@@ -109,7 +110,7 @@ def test_rows_before_the_window_may_hold_anything(target):
     check(target, case, inputs)
 
 
-@on_cuda
+@on_providers
 def test_scores_and_sinks_past_the_range_of_the_exponential(target):
     case = Case(lengths=(200, 3), spread=200, sinks=True)
     inputs = case.inputs()
@@ -118,7 +119,7 @@ def test_scores_and_sinks_past_the_range_of_the_exponential(target):
     check(target, case, inputs)
 
 
-@on_cuda
+@on_providers
 def test_a_nan_query_spoils_only_its_own_head(target):
     for case in (Case(tokens=20, lengths=(20,)), Case(lengths=(200,))):
         inputs = case.inputs()
@@ -126,7 +127,7 @@ def test_a_nan_query_spoils_only_its_own_head(target):
         check(target, case, inputs)
 
 
-@on_cuda
+@on_providers
 def test_two_buffers_are_written_whole_and_repeat_their_bits(target):
     case = Case(lengths=(300, 5))
     inputs = case.inputs()
@@ -137,7 +138,7 @@ def test_two_buffers_are_written_whole_and_repeat_their_bits(target):
         np.testing.assert_equal(step.run(), first)
 
 
-@on_cuda
+@on_providers
 def test_without_a_past_or_a_present(target):
     case = Case(tokens=5, lengths=(5,), has_past=False, packed=False)
     inputs = case.inputs()
@@ -146,7 +147,7 @@ def test_without_a_past_or_a_present(target):
     assert_close(output[0], attention(case.attributes, inputs)[0][0], tolerance(F16, on_gpu=True))
 
 
-@on_cuda
+@on_providers
 def test_the_head_size_may_come_from_the_past_and_tensors_from_the_host(target):
     case = Case(lengths=(9, 4))
     inputs = case.inputs()
@@ -158,13 +159,13 @@ def test_the_head_size_may_come_from_the_past_and_tensors_from_the_host(target):
     assert shapes == [(0, 1, 256), (0, 2, 9, 64), (0, 2, 9, 64)], shapes
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("replay", [0, 1])
 @pytest.mark.parametrize(
     ("capacity", "more"), [(200, {}), (200, window(6)), (6, window(6, cache=1)), (9, window(6, cache=1))], ids=str
 )
 def test_a_prompt_and_decode_steps_equal_one_long_prompt(target, capacity, more, replay):
-    """Every decode step has the same launches, so all but the first few are one recording."""
+    """Every decode step has the same launches, so they share a plan, and on a GPU a recording."""
     prompt, length = 4, 24
     case = Case(length, (length,), capacity=capacity, shared=True, rotary=64, sinks=True, more=more)
     whole = case.inputs()
@@ -187,5 +188,72 @@ def test_a_prompt_and_decode_steps_equal_one_long_prompt(target, capacity, more,
             output = np.concatenate([output, row], axis=1)
     judge(target, case.attributes, whole, [output, keys, values])
     assert_close(output[0], at_once[0][0].astype(np.float64), tolerance(F16, on_gpu=True))
+    assert re.findall(r"plan=(\w+)", log.text) == ["new"] + ["kept"] * (length - prompt - 1), log.text
     ways = re.findall(r"launches=\d+ (\w+)", log.text)
-    assert ways[4:] == ["replayed" if replay else "direct"] * (length - prompt - 4), ways
+    assert ways[4:] == ["replayed" if replay and target.on_gpu else "direct"] * (length - prompt - 4), ways
+
+
+CPU_SHAPES = [
+    Case(lengths=(1100, 3, 260), heads=8, kv_heads=1, rotary=64, sinks=True),
+    Case(tokens=5, lengths=(700,), heads=6, head_size=96, more=window(300)),
+    Case(tokens=17, lengths=(600, 9), heads=1, kv_heads=1, head_size=24, more={"softcap": 30.0}),
+    Case(tokens=75, lengths=(75, 501, 40), head_size=128, norm=True, rotary=128, sinks=True),
+    Case(tokens=131, lengths=(400,), heads=3, kv_heads=3, head_size=40, capacity=99, more=window(97, cache=1)),
+    Case(tokens=35, lengths=(90,), heads=2, kv_heads=1, head_size=256, norm=True, rotary=128),
+    Case(lengths=(90,), heads=2, kv_heads=1, head_size=512),
+]
+
+
+@pytest.mark.targets("cpu-ep")
+@each_float
+@pytest.mark.parametrize("case", CPU_SHAPES)
+def test_every_cpu_variant_is_right_with_the_same_bits_on_any_threads(target, case, dtype):
+    inputs = case.inputs(dtype)
+    model = model_of(case.attributes, inputs)
+    for variant in target.variants():
+        sessions = (target.session(model, {"variant": variant}, threads=threads) for threads in (1, 5))
+        alone, shared = (Step(target, session, case, inputs).run() for session in sessions)
+        judge(target, case.attributes, inputs, alone)
+        np.testing.assert_equal(shared[0], alone[0])
+
+
+def level_4_output(target, case, inputs, variant):
+    session = target.session(model_of(case.attributes, inputs), {"variant": variant, "accuracy_level": "4"})
+    return Step(target, session, case, inputs).run()[0]
+
+
+@pytest.mark.targets("cpu-ep")
+@pytest.mark.parametrize("case", [case for case in CPU_SHAPES if case.tokens > 32])
+def test_level_4_is_as_close_as_f16(target, case):
+    inputs = case.inputs(F32)
+    for variant in target.variants():
+        for found, (expected, *_) in zip(
+            level_4_output(target, case, inputs, variant), attention(case.attributes, inputs), strict=True
+        ):
+            rows = (-1, case.head_size)
+            assert_close(found[: len(expected)].reshape(rows), expected.reshape(rows), 2e-3, variant)
+
+
+@pytest.mark.targets("cpu-ep")
+@pytest.mark.parametrize("outlier", ["key", "value"])
+def test_at_level_4_a_huge_element_spoils_only_the_queries_that_see_it(target, outlier):
+    case = Case(tokens=80, lengths=(80,), packed=False, more=window(4))
+    inputs = case.inputs(F32)
+    inputs[outlier][0, 20, 3] = 1e6
+    unseeing = np.r_[:20, 24:80]
+    ((expected, *_),) = attention(case.attributes, inputs)
+    for variant in target.variants():
+        assert_close(level_4_output(target, case, inputs, variant)[0, unseeing], expected[unseeing], 2e-3, variant)
+
+
+@pytest.mark.targets("cpu-ep")
+def test_at_level_4_codes_at_their_limit_do_not_overflow_and_a_nan_shows(target):
+    case = Case(tokens=100, lengths=(100,), packed=False, head_size=128)
+    inputs = case.inputs(F32)
+    for name in ("query", "key", "value"):
+        inputs[name][:] = -1
+    inputs["value"][0, 99, 0] = np.nan
+    for variant in target.variants():
+        (output,) = level_4_output(target, case, inputs, variant)
+        np.testing.assert_allclose(output[:, 256:], -1, 1e-5)
+        assert np.isnan(output[99, 0]), variant

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F32
-from onnxruntime_ep_nibble.harness.runtime import INFO, Buffer, captured_log
+from onnxruntime_ep_nibble._log import INFO, captured_log
+from onnxruntime_ep_nibble._runtime import Buffer
+from onnxruntime_ep_nibble.nodes.layers import F32
 
 from ..ops.checks import NODE_NAME, ORT_ERRORS, assert_names
 from .attention_node import CACHES, OUTPUTS, Case, Step, judge, lengths_of, model_of
 
-on_cuda = pytest.mark.targets("cuda-ep", "mock-ep")
+on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
 CASE = Case(tokens=2, lengths=(9,), head_size=16, packed=False, rotary=16, sinks=True)
 WINDOW_CACHE = {"local_window_size": 4, "sliding_window_cache": 1}
 
@@ -42,14 +43,21 @@ DECLINED = {
     "v_scale": {"inputs": {"v_scale": zeros(1)}},
     "query_seqlens": {"inputs": {"query_seqlens": np.ones(1, np.int32)}},
     "input past_key is": {"inputs": dict.fromkeys(CACHES, np.zeros((1, 2, 7, 16), np.int8))},
-    "head size is 256": {"case": replace(CASE, head_size=256)},
+    "head size is 520": {"case": replace(CASE, head_size=520)},
     "head size 20": {"case": replace(CASE, head_size=20)},
     "key without tokens": {"inputs": dict.fromkeys(["key", "value"], zeros(1, 0, 32)), "stated": ["query", "key"]},
     "states the head size": {"stated": ()},
 }
 
 
-@on_cuda
+@pytest.mark.targets("cuda-ep", "mock-ep")
+def test_a_gpu_declines_heads_over_128(target):
+    with captured_log() as log, pytest.raises(ORT_ERRORS):
+        target.session(model(case=replace(CASE, head_size=136)), log_level=INFO)
+    assert_names(log.text, f"declines .*{NODE_NAME}.*head size is 136, above the limit of 128")
+
+
+@on_providers
 @pytest.mark.parametrize("cause", DECLINED)
 def test_declined_with_its_reason(target, cause):
     with captured_log() as log, pytest.raises(ORT_ERRORS):
@@ -57,7 +65,7 @@ def test_declined_with_its_reason(target, cause):
     assert_names(log.text, f"declines .*{NODE_NAME}.*{cause}")
 
 
-@on_cuda
+@on_providers
 def test_a_declined_node_stays_right_on_the_cpu_provider(target):
     case = replace(CASE, head_size=256)
     inputs = case.inputs(F32)
@@ -77,7 +85,7 @@ MALFORMED = {
 }
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("cause", MALFORMED)
 def test_a_malformed_node_fails_to_load(target, cause):
     with pytest.raises(ORT_ERRORS) as error:
@@ -106,7 +114,7 @@ WRONG_INPUTS = {
 }
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("cause", WRONG_INPUTS)
 def test_a_wrong_input_fails_the_run_and_not_the_session(target, cause):
     inputs = replace(CASE, norm=True).inputs(F32)
@@ -117,7 +125,7 @@ def test_a_wrong_input_fails_the_run_and_not_the_session(target, cause):
     judge(target, CASE.attributes, inputs, session.run(None, inputs))
 
 
-@on_cuda
+@on_providers
 def test_a_window_cache_smaller_than_its_window(target):
     inputs = replace(CASE, capacity=3).inputs(F32)
     with pytest.raises(ORT_ERRORS) as error:
@@ -125,7 +133,7 @@ def test_a_window_cache_smaller_than_its_window(target):
     assert_names(error.value, NODE_NAME, "sliding window has 4 positions, which is past the cache's 3")
 
 
-@on_cuda
+@on_providers
 def test_a_context_past_a_shared_cache(target):
     case = replace(CASE, capacity=8, shared=True)
     inputs = case.inputs(F32)
@@ -136,7 +144,7 @@ def test_a_context_past_a_shared_cache(target):
     np.testing.assert_array_equal(step.inputs["past_key"].read(), inputs["past_key"])
 
 
-@on_cuda
+@on_providers
 def test_caches_that_share_the_wrong_memory(target):
     case = replace(CASE, capacity=9)
     inputs = case.inputs(F32)

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import Experts
+from onnxruntime_ep_nibble.nodes.layers import Experts
 
-from .net import Bound, Net, check, check_logged, each_float, launches, on_cuda, open_net
+from .net import Bound, Net, check, check_logged, each_float, launches, on_providers, open_net
 
 ROWS, K, N = 5, 64, 40
 
@@ -72,7 +72,7 @@ def fusions_and_launches(target, net, **options):
     return len(re.findall(r"fused \w+ node", log)), sum(n for n, _ in launches(log))
 
 
-@on_cuda
+@on_providers
 @each_float
 @pytest.mark.parametrize(
     ("fill", "settings"),
@@ -100,7 +100,7 @@ def test_a_fusion_saves_launches_and_keeps_the_answer(target, fill, settings, dt
     assert fused > 0 == unfused and 0 < few < many, f"{fused} fusions, {few} launches; off: {unfused}, {many}"
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize(
     ("fill", "settings"),
     [
@@ -133,7 +133,7 @@ def test_a_look_alike_is_not_fused(target, fill, settings):
     assert fused == 0 < count, f"{fused} fusions, {count} launches"
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize(
     ("fill", "settings"),
     [
@@ -157,18 +157,18 @@ def test_a_borderline_case_is_right_whether_fused_or_not(target, fill, settings)
     check(target, net.returning(*fill(net, **settings)))
 
 
-@on_cuda
+@on_providers
 def test_a_router_leaves_the_norms_launch_for_many_rows(target):
     net = Net()
     session = open_net(target, net.returning(*routed(net, bias=True)))
-    for rows in (1, 70, 2):
+    for rows in (1, 200, 2):
         Bound(target, session, net, {name: net.normal(1, rows, K) for name in net.feeds}).check()
     many = Net()
-    many.returning(*routed(many, rows=70))
+    many.returning(*routed(many, rows=200))
     assert len({fusions_and_launches(target, many, fusion=on)[1] for on in (1, 0)}) == 1
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("first", [0, 2], ids=["scaled first", "biased first"])
 def test_fusions_in_a_row_keep_every_term(target, has_bias, first):

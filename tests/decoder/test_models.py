@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 from dataclasses import replace
 from unittest import mock
@@ -18,17 +19,17 @@ from nibble_models.folder import GENAI_FILE, GRAPH_FILE, LAST_LOGITS_GRAPH_FILE,
 from nibble_models.generate import Decoder
 from nibble_models.memory import Place
 from nibble_models.placement import nodes_elsewhere
+from onnxruntime_ep_nibble._log import FATAL, VERBOSE, captured_log
 from onnxruntime_ep_nibble.bench import decoder as benchmark
 from onnxruntime_ep_nibble.bench import decoder_steps
-from onnxruntime_ep_nibble.harness.graph import onnx_type
-from onnxruntime_ep_nibble.harness.layers import F16, F32
-from onnxruntime_ep_nibble.harness.runtime import FATAL, VERBOSE, captured_log
+from onnxruntime_ep_nibble.nodes.graph import onnx_type
+from onnxruntime_ep_nibble.nodes.layers import F16, F32
 
 from ..memory import held_bytes
 from ..models import families, tiny
 from ..models.running import all_logits
 from ..ops.checks import ORT_ERRORS, assert_close
-from .net import each_float, launches, on_cuda
+from .net import each_float, launches, on_providers
 
 CONTEXT = 40
 # Heads of 64. Every expert is chosen, so that rounding cannot change the choice.
@@ -89,13 +90,13 @@ def open_decoder(target, folder, log_level=FATAL, **options):
 def assert_steps_match(decoder, expected, dtype):
     """Runs of many tokens and of one, past every window, while the caches grow three times."""
     pieces = [6, *[1] * 12, 7, *[1] * 9]
-    with mock.patch.object(generate, "_FIRST_CAPACITY", 8):
+    with mock.patch.object(generate, "_SPARE_POSITIONS", 2):
         found = [decoder.feed(TOKENS[decoder.length : decoder.length + piece]) for piece in pieces]
     assert decoder.capacity == CONTEXT, decoder.capacity
     assert_close(np.array(found), expected[np.cumsum(pieces) - 1], LIMITS[dtype.name], "step by step")
 
 
-@on_cuda
+@on_providers
 @each_float
 @pytest.mark.parametrize("family", CONFIGS)
 def test_steps_give_the_logits_of_one_prefill_and_of_the_cpu(target, exports, tmp_path, family, dtype):
@@ -106,11 +107,11 @@ def test_steps_give_the_logits_of_one_prefill_and_of_the_cpu(target, exports, tm
     decoder, elsewhere = open_decoder(target, folder)
     assert not elsewhere, elsewhere
     held = {name: place for name, place in decoder.places.items() if name not in folder.token_inputs.values()}
-    assert set(held.values()) == {Place("cuda", 0)}, held
+    assert set(held.values()) == {Place("cuda", 0) if target.on_gpu else Place()}, held
     assert_steps_match(decoder, prefill, dtype)
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
 @pytest.mark.parametrize(
     "options", [{"replay": 0}, {"fusion": 0}, {"replay": 0, "fusion": 0}, {"operators": "quantized"}], ids=str
@@ -118,11 +119,12 @@ def test_steps_give_the_logits_of_one_prefill_and_of_the_cpu(target, exports, tm
 def test_the_options_keep_the_logits(target, exports, family, options):
     decoder, elsewhere = open_decoder(target, Folder.open(exports / family), **options)
     on_host = decoder.places["past_key_values.0.key"] == Place()
-    assert on_host == bool(elsewhere) == ("operators" in options), (decoder.places, elsewhere)
+    assert bool(elsewhere) == ("operators" in options), elsewhere
+    assert on_host == (bool(elsewhere) or not target.on_gpu), decoder.places
     assert_steps_match(decoder, all_logits(exports / family, TOKENS), F32)
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("form", ["shared", "separate", "sliding"])
 def test_the_forms_of_a_genai_folder(target, exports, tmp_path, form):
     """Its graph gives every position's logits. Its caches may be made anew each step, or hold only a window."""
@@ -143,20 +145,22 @@ def test_the_forms_of_a_genai_folder(target, exports, tmp_path, form):
     assert_close(decoder.feed(decoder.resume(TOKENS[:9]))[None], expected[8:9], LIMITS["float16"], "after going back")
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
-def test_decode_steps_replay_before_and_after_the_cache_grows(target, exports, family):
-    with captured_log() as log, mock.patch.object(generate, "_FIRST_CAPACITY", CONTEXT // 2):
+def test_decode_steps_keep_their_plan_before_and_after_the_cache_grows(target, exports, family):
+    with captured_log() as log, mock.patch.object(generate, "_SPARE_POSITIONS", CONTEXT // 2 - 4):
         decoder, _ = open_decoder(target, Folder.open(exports / family), VERBOSE)
         for tokens in [TOKENS[:4], *([token] for token in TOKENS[4:])]:
             decoder.feed(tokens)
         del decoder
     ways = [how for _, how in launches(log.text)]
     assert len(ways) == CONTEXT - 3, f"a step must be one region: {ways}"
-    assert set(ways[7:17] + ways[-10:]) == {"replayed"}, ways
+    assert set(ways[7:17] + ways[-10:]) == {"replayed" if target.on_gpu else "direct"}, ways
+    plans = re.findall(r"plan=(\w+)", log.text)
+    assert set(plans[7:17] + plans[-10:]) == {"kept"}, plans
 
 
-@on_cuda
+@on_providers
 def test_a_context_past_the_limit_is_an_error(target, exports):
     folder = Folder.open(exports / "granitemoe")
     decoder, _ = open_decoder(target, folder)
@@ -170,7 +174,7 @@ def test_a_context_past_the_limit_is_an_error(target, exports):
         decoder.feed([1])
 
 
-@on_cuda
+@on_providers
 def test_a_token_outside_the_vocabulary_is_an_error_and_the_sequence_goes_on(target, exports):
     decoder, _ = open_decoder(target, Folder.open(exports / "granitemoe"))
     for token in TOKENS[:6]:
@@ -181,7 +185,7 @@ def test_a_token_outside_the_vocabulary_is_an_error_and_the_sequence_goes_on(tar
     assert_close(decoder.feed(TOKENS[6:7])[None], expected, LIMITS["float32"])
 
 
-@on_cuda
+@pytest.mark.targets("cuda-ep", "mock-ep")
 @pytest.mark.alone
 def test_device_memory_is_flat(target, exports, tmp_path):
     """In the generation loop, and as the benchmark reports it."""

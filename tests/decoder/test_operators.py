@@ -4,21 +4,21 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from onnxruntime_ep_nibble.harness.layers import F32
+from onnxruntime_ep_nibble.nodes.layers import F32
 
 from ..ops.checks import ORT_ERRORS, assert_names
 from . import cases
-from .net import Bound, Net, check, check_logged, each_float, on_cuda, open_net
+from .net import Bound, Net, check, check_logged, each_float, on_providers, open_net
 
 
-@on_cuda
+@on_providers
 @each_float
 @pytest.mark.parametrize("case", cases.FLOATS)
 def test_floats(target, case, dtype):
     check(target, cases.FLOATS[case](Net(dtype)))
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("dtype", [np.dtype(np.int32), np.dtype(np.int64)], ids=str)
 @pytest.mark.parametrize("case", cases.INTEGERS)
 def test_integers(target, case, dtype):
@@ -32,7 +32,7 @@ def test_the_reference_agrees_with_onnx_runtime(target, case):
     check(target, net, skews=[0])
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("fill", [cases.norm, cases.skip_norm])
 def test_a_nan_stays_in_its_row(target, fill):
     net = Net()
@@ -62,7 +62,7 @@ BAD_INPUTS = {
 }
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("case", BAD_INPUTS)
 def test_bad_input_is_named_and_the_session_goes_on(target, case):
     fill, arguments, spoiled, cause = BAD_INPUTS[case]
@@ -88,7 +88,7 @@ DECLINED = {
 }
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("case", DECLINED)
 def test_other_forms_fall_back_and_the_log_says_why(target, case):
     net = Net()
@@ -97,7 +97,7 @@ def test_other_forms_fall_back_and_the_log_says_why(target, case):
     assert_names(log, rf"declines .*{name}.*: \w+")
 
 
-@on_cuda
+@on_providers
 def test_the_option_leaves_all_but_the_quantized_operators(target):
     net = Net()
     net.returning(net.op("Sigmoid", net.dense(net.input(3, 64), 24, 64)))
@@ -105,7 +105,7 @@ def test_the_option_leaves_all_but_the_quantized_operators(target):
     check(target, net, operators="all")
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("option", ["operators", "fusion", "replay"])
 def test_a_bad_option_is_named(target, option):
     with pytest.raises(ORT_ERRORS, match=f"{option}.*maybe"):

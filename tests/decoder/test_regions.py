@@ -1,16 +1,18 @@
 """Graphs of several nodes, which the provider cuts into regions."""
 
 import copy
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from onnxruntime_ep_nibble.harness.layers import Experts
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
+from onnxruntime_ep_nibble.nodes.layers import Experts
 
-from ..ops.checks import assert_names
-from .net import Bound, Net, check, check_logged, each_float, on_cuda, open_net
+from ..ops.checks import ORT_ERRORS, assert_names
+from .net import Bound, Net, check, check_logged, each_float, on_providers, open_net, verbose
 
 WIDTH = 64
 
@@ -26,14 +28,14 @@ def block(net, rows=3):
     return net.returning(*net.skip_norm(residual, x, net.weight(WIDTH)))
 
 
-@on_cuda
+@on_providers
 @each_float
 @pytest.mark.parametrize("rows", [0, 1, 19])
 def test_a_layer_is_ours_alone(target, dtype, rows):
     check(target, block(Net(dtype), rows))
 
 
-@on_cuda
+@on_providers
 def test_one_session_follows_changing_sizes(target):
     net = block(Net())
     session = open_net(target, net)
@@ -42,7 +44,7 @@ def test_one_session_follows_changing_sizes(target):
         net.judge(target, feeds, dict(zip(net.outputs, session.run(None, feeds), strict=True)))
 
 
-@on_cuda
+@on_providers
 def test_our_nodes_and_others_alternate(target):
     net = Net()
     x = net.input(3, WIDTH)
@@ -51,22 +53,22 @@ def test_our_nodes_and_others_alternate(target):
     check(target, net.returning(net.op("Sigmoid", x)), elsewhere=["Tanh"] * 3)
 
 
-@on_cuda
-def test_light_nodes_between_others_are_not_worth_the_copies(target):
+@on_providers
+def test_light_nodes_between_others_are_not_worth_a_region(target):
     net = Net()
     net.returning(net.op("Neg", net.op("Sigmoid", net.op("Tanh", net.input(3, WIDTH)))))
     log = check_logged(target, net, elsewhere=["Tanh", "Sigmoid", "Neg"])
-    assert_names(log, "declines Sigmoid node .*copies")
+    assert_names(log, "declines Sigmoid node .*cost more")
 
 
-@on_cuda
+@on_providers
 def test_light_nodes_in_bf16_are_taken_because_the_cpu_provider_lacks_them(target):
     net = Net()
     narrow = net.op("Cast", net.op("Tanh", net.input(3, WIDTH)), to=TensorProto.BFLOAT16)
     check(target, net.returning(net.op("Sigmoid", narrow)), elsewhere=["Tanh"])
 
 
-@on_cuda
+@on_providers
 def test_a_path_leaves_a_region_and_comes_back(target):
     """One region for all of our nodes would wait for itself."""
     net = Net()
@@ -79,7 +81,7 @@ def test_a_path_leaves_a_region_and_comes_back(target):
     check(target, net.returning(mixed("Add", left, net.op("Tanh", right)), right), elsewhere=["Neg", "Tanh", "Tanh"])
 
 
-@on_cuda
+@on_providers
 def test_integers_cross_between_providers(target):
     net = Net()
     indices = net.op("Sub", net.op("Neg", net.given([[3, 9, 1]])), net.constant(2))
@@ -87,7 +89,7 @@ def test_integers_cross_between_providers(target):
     check(target, net.returning(rows, net.op("Neg", net.op("Shape", rows))), elsewhere=["Neg", "Neg"])
 
 
-@on_cuda
+@on_providers
 def test_the_mask_prologue(target):
     net = Net()
     mask, ones = net.given(np.tril(np.ones((3, 7), np.int64), 2)), net.constant([1])
@@ -96,7 +98,7 @@ def test_the_mask_prologue(target):
     check(target, net.returning(*(net.op("Cast", x, to=TensorProto.INT32) for x in (last, total))))
 
 
-@on_cuda
+@on_providers
 @each_float
 def test_outputs_are_also_used_inside(target, dtype):
     net = Net(dtype)
@@ -105,7 +107,7 @@ def test_outputs_are_also_used_inside(target, dtype):
     check(target, net.returning(net.op("Mul", first, second), second, first))
 
 
-@on_cuda
+@on_providers
 @each_float
 def test_a_tensor_is_used_twice(target, dtype):
     net = Net(dtype)
@@ -115,14 +117,14 @@ def test_a_tensor_is_used_twice(target, dtype):
     check(target, net.returning(net.op("Add", net.op("Mul", normed, gain), net.op("Add", total, x))))
 
 
-@on_cuda
+@on_providers
 def test_a_constant_is_a_matrix_and_a_table(target):
     net = Net()
     shared = net.weight(40, 40)
     check(target, net.returning(net.op("MatMul", net.op("Gather", shared, net.given([3, 39, 0])), shared)))
 
 
-@on_cuda
+@on_providers
 def test_a_view_outlives_the_tensor_that_it_was_made_of(target):
     net = Net()
     x = net.input(4, 6)
@@ -133,7 +135,7 @@ def test_a_view_outlives_the_tensor_that_it_was_made_of(target):
     check(target, net.returning(net.op("Mul", view, later)))
 
 
-@on_cuda
+@on_providers
 def test_several_outputs_are_views_of_one_tensor(target):
     net = Net()
     x = net.input(4, 6)
@@ -165,7 +167,7 @@ def choice(net, condition=None):
     return net
 
 
-@on_cuda
+@on_providers
 def test_the_branches_of_an_if(target):
     """Within them, only the quantized operators are ours."""
     net = choice(Net())
@@ -176,7 +178,7 @@ def test_the_branches_of_an_if(target):
         choice(Net(), condition).judge(target, feeds, dict(zip(net.outputs, found, strict=True)))
 
 
-@on_cuda
+@on_providers
 @pytest.mark.parametrize("replay", [1, 0])
 def test_threads_on_one_session_get_the_bits_of_a_run_alone(target, replay):
     net = block(Net())
@@ -196,3 +198,28 @@ def test_threads_on_one_session_get_the_bits_of_a_run_alone(target, replay):
     with ThreadPoolExecutor(len(jobs)) as pool:
         wrong = list(pool.map(repeat, jobs))
     assert not any(wrong), f"wrong outputs, by thread: {wrong}"
+
+
+@on_providers
+def test_a_plan_is_kept_until_a_shape_or_an_integer_that_it_depends_on_changes(target):
+    net = Net()
+    table = net.op("Gather", net.input(6, 4), net.given([0, 5]))
+    net.returning(net.op("Sigmoid", net.op("Reshape", table, net.given([2, 4]))))
+    bound = Bound(target, open_net(target, net, log_level=VERBOSE), net)
+
+    def plan(**changes):
+        bound.write(net.like_feeds() | {name: np.array(values) for name, values in changes.items()})
+        with captured_log() as log:
+            bound.check(verbose())
+        return re.findall(r"plan=(\w+)", log.text)
+
+    assert plan() == ["new"]
+    # A binding may bring a GPU's inputs to a new address each time, but soon runs out of those.
+    assert [plan(x1=[index, 1], x2=[-1, 4]) for index in range(6)][-1] == ["kept"]
+    for changes, cause in [({"x1": [6, 1]}, "index 6"), ({"x2": [3, 4]}, "cannot be reshaped")]:
+        with pytest.raises(ORT_ERRORS, match=cause):
+            plan(**changes)
+    session = open_net(target, net)
+    for shape in ([2, 4], [4, 2], [2, 4]):
+        feeds = net.feeds | {"x2": np.array(shape)}
+        net.judge(target, feeds, dict(zip(net.outputs, session.run(None, feeds), strict=True)))

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, captured_log
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
 
 from ..ops.checks import ORT_ERRORS
-from .net import Bound, Net, each_float, launches, on_cuda, open_net, verbose
+from .net import Bound, Net, each_float, launches, open_net, verbose
 from .test_regions import WIDTH, block
+
+on_cuda = pytest.mark.targets("cuda-ep", "mock-ep")
 
 
 def new_feeds(net, rows=3):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F32, Dense
-from onnxruntime_ep_nibble.harness.runtime import captured_log
+from onnxruntime_ep_nibble._log import captured_log
+from onnxruntime_ep_nibble.nodes.layers import F32, Dense
 
 from ..ops import checks
 from .attention_node import Case, judge, model_of

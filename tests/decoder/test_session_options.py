@@ -5,7 +5,7 @@ import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
 
-from onnxruntime_ep_nibble.harness.layers import F32
+from onnxruntime_ep_nibble.nodes.layers import F32
 
 from .net import Net
 from .test_regions import WIDTH, block

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from onnxruntime_ep_nibble.harness.layers import Dense, Experts
+from onnxruntime_ep_nibble.nodes.layers import Dense, Experts
 
 from ..ops.cases import LEVEL4
 from ..ops.checks import Trial

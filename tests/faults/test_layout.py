@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F32, Dense, Experts
+from onnxruntime_ep_nibble.nodes.layers import F32, Dense, Experts
 
 from ..ops.cases import Case
 from ..ops.checks import with_attributes

@@ -8,7 +8,7 @@ import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.harness.layers import Experts
+from onnxruntime_ep_nibble.nodes.layers import Experts
 
 from ..memory import small_session
 from ..product.command import output

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.graph import Graph
-from onnxruntime_ep_nibble.harness.layers import F16, Experts
+from onnxruntime_ep_nibble.nodes.graph import Graph
+from onnxruntime_ep_nibble.nodes.layers import F16, Experts
 
 from ..memory import MIB, OUT_OF_MEMORY, Driver, host_bytes, large_model, mock_capacity, resident_bytes, small_session
 from ..ops.checks import ORT_ERRORS

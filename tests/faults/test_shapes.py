@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F16, F32, MXFP4, Dense, Experts, fed
-from onnxruntime_ep_nibble.harness.reference import Node, evaluate, tolerance
-from onnxruntime_ep_nibble.harness.runtime import FATAL
+from onnxruntime_ep_nibble._log import FATAL
+from onnxruntime_ep_nibble.nodes.layers import F16, F32, MXFP4, Dense, Experts, fed
+from onnxruntime_ep_nibble.nodes.reference import Node, evaluate, tolerance
 
 from ..ops.cases import Case
 from ..ops.checks import NODE_NAME, ORT_ERRORS, assert_close, assert_names, model_of, run, with_attributes

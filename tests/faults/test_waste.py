@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F32, Experts
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, captured_log
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
+from onnxruntime_ep_nibble.nodes.layers import F32, Experts
 
 from ..memory import MIB, NO_HEAP_SLACK, host_leaving
 from ..ops.cases import Case

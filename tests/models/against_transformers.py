@@ -13,7 +13,7 @@ import onnxruntime_ep_nibble
 from nibble_models.chat import Chat
 from nibble_models.hub import DEFAULT_MODEL, find_checkpoint, find_export
 from nibble_models.quantize import quantize
-from onnxruntime_ep_nibble.harness.reference import worst_row_error
+from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from .running import all_logits, plain_session
 

@@ -18,7 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 import onnxruntime_ep_nibble
 from nibble_models.folder import GRAPH_FILE
 from nibble_models.placement import describe_nodes
-from onnxruntime_ep_nibble.harness.reference import Node, evaluate, tolerance, worst_row_error
+from onnxruntime_ep_nibble.nodes.reference import Node, evaluate, tolerance, worst_row_error
 
 from .running import first_step, plain_session
 

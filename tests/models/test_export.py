@@ -13,7 +13,7 @@ from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE, RECORD_FILE, WEIGHTS_FILE, Folder
 from nibble_models.rotary import Rotary
 from onnxruntime_ep_nibble.cli import main
-from onnxruntime_ep_nibble.harness.reference import worst_row_error
+from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import tiny
 from .running import all_logits

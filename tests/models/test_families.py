@@ -12,9 +12,9 @@ from nibble_models.errors import ModelError
 from nibble_models.export import export, is_current
 from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE, Folder
 from nibble_models.generate import Decoder
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
 from onnxruntime_ep_nibble.cli import main
-from onnxruntime_ep_nibble.harness.reference import worst_row_error
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, captured_log
+from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import families, tiny
 from .running import all_logits, plain_session, python

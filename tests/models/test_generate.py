@@ -7,7 +7,7 @@ from nibble_models.errors import ModelError
 from nibble_models.folder import LAST_LOGITS_GRAPH_FILE, Folder
 from nibble_models.generate import Decoder, generate
 from nibble_models.sampling import Sampler
-from onnxruntime_ep_nibble.harness.reference import worst_row_error
+from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import tiny
 from .running import all_logits, plain_session
@@ -24,7 +24,7 @@ def answer(decoder, limit):
 
 @pytest.mark.parametrize(
     ("pieces", "capacities"),
-    [([255, 1, 1, 1, 300, 1], [256, 256, 512, 512, 700, 700]), ([600, 1], [600, 700])],
+    [([1, 255, 1, 1, 300, 1], [257, 257, 257, 514, 700, 700]), ([300, 256, 1], [556, 556, 700])],
 )
 def test_a_growing_cache_gives_the_logits_of_one_run(exported, pieces, capacities):
     tokens = np.random.default_rng(1).integers(tiny.VOCAB, size=sum(pieces)).tolist()

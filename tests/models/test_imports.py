@@ -14,7 +14,7 @@ from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE
 from nibble_models.packed import read_packing
 from nibble_models.packed_matrix import read_packed
-from onnxruntime_ep_nibble.harness.reference import worst_row_error
+from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import families, tiny
 from .families import GROUP

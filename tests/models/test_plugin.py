@@ -10,7 +10,7 @@ import onnxruntime_ep_nibble as nibble
 from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, Folder
 from nibble_models.generate import Decoder
 from nibble_models.placement import describe_nodes
-from onnxruntime_ep_nibble.harness.reference import worst_row_error
+from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import real_layer, tiny
 from .running import all_logits, python

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -7,7 +8,7 @@ from nibble_models.quantize import quantize
 @pytest.mark.parametrize("bits", [4, 8])
 def test_searched_scales_beat_plain_rounding_and_weights_take_the_nearest_step(bits):
     zero = 2 ** (bits - 1)
-    blocks = np.random.default_rng(0).normal(size=(9000, 32)).astype(np.float32)
+    blocks = np.random.default_rng(0).normal(size=(9000, 32)).astype(ml_dtypes.bfloat16).astype(np.float32)
     result = quantize(blocks.reshape(-1, 96), bits)
     codes = result.codes if bits == 8 else np.stack([result.codes & 15, result.codes >> 4], axis=-1)
     scales = result.scales.reshape(-1, 1)
@@ -20,6 +21,11 @@ def test_searched_scales_beat_plain_rounding_and_weights_take_the_nearest_step(b
     plain = errors_with(np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1)[:, None], axis=1) / -zero)
     assert np.all((errors**2).sum(axis=1) <= (plain**2).sum(axis=1) + 1e-5)
     assert (errors**2).sum() < 0.92 * (plain**2).sum()
+
+
+def test_4_bit_scales_fit_16_bits():
+    scales = quantize(np.random.default_rng(0).normal(size=(50, 64))).scales
+    np.testing.assert_array_equal(scales.astype(ml_dtypes.bfloat16).astype(np.float32), scales)
 
 
 def test_the_weights_of_large_inputs_are_kept_closest():

@@ -25,12 +25,14 @@ def test_streamed_text_equals_the_whole_wherever_it_stops(tmp_path, kind):
         for _ in range(random.randrange(4)):  # Stray bytes, and ids that only a padded embedding has.
             tokens.insert(random.randint(0, len(tokens)), random.randrange(chat.tokenizer.get_vocab_size() + 9))
         for end in range(len(tokens) + 1):
-            assert "".join(chat.decode(tokens[:end])) == chat.tokenizer.decode(tokens[:end]), tokens[:end]
+            assert "".join(piece.text for piece in chat.read_reply(tokens[:end])) == chat.tokenizer.decode(
+                tokens[:end]
+            ), tokens[:end]
 
 
 def test_text_comes_at_once_and_in_whole_characters(exported):
     chat = Chat(exported)
-    assert list(chat.decode(chat.tokenizer.encode("a é<s>猫").ids)) == ["a", " ", "é", "猫"]
+    assert [piece.text for piece in chat.read_reply(chat.tokenizer.encode("a é<s>猫").ids)] == ["a", " ", "é", "猫"]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, MXFP4, NVFP4, Dense, Experts
+from onnxruntime_ep_nibble.nodes.layers import BF16, F16, F32, MXFP4, NVFP4, Dense, Experts
 
 from . import edits
 from .edits import change, fill, graded, put, scale

@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
-from onnxruntime_ep_nibble.harness.graph import Graph
-from onnxruntime_ep_nibble.harness.layers import fed
-from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance, worst_row_error
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, Target, bind, captured_log
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
+from onnxruntime_ep_nibble._runtime import Buffer, bind
+from onnxruntime_ep_nibble.nodes.graph import Graph
+from onnxruntime_ep_nibble.nodes.layers import fed
+from onnxruntime_ep_nibble.nodes.reference import evaluate, tolerance, worst_row_error
 
+from ..targets import Target
 from .widening import widened_bits
 
 NODE_NAME = "/layer.7/under_test"

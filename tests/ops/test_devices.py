@@ -5,9 +5,9 @@ import ctypes
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F16, Dense, Experts, fed
-from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance
-from onnxruntime_ep_nibble.harness.runtime import Buffer, bind
+from onnxruntime_ep_nibble._runtime import Buffer, bind
+from onnxruntime_ep_nibble.nodes.layers import F16, Dense, Experts, fed
+from onnxruntime_ep_nibble.nodes.reference import evaluate, tolerance
 
 from ..memory import MIB, Driver, small_session
 from .checks import assert_close, model_of

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F32, Dense, Experts, fed
-from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance, worst_row_error
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, captured_log
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
+from onnxruntime_ep_nibble.nodes.layers import F32, Dense, Experts, fed
+from onnxruntime_ep_nibble.nodes.reference import evaluate, tolerance, worst_row_error
 
 from .checks import W4A8, assert_matches, model_of, run, with_attributes
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F32, Dense, Experts, fed
-from onnxruntime_ep_nibble.harness.reference import evaluate, worst_row_error
+from onnxruntime_ep_nibble.nodes.layers import F32, Dense, Experts, fed
+from onnxruntime_ep_nibble.nodes.reference import evaluate, worst_row_error
 
 from .checks import NODE_NAME, ORT_ERRORS, assert_names, model_of, run, with_attributes
 from .edits import prepared

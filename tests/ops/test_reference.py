@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F16, MXFP4, NVFP4, Dense, Experts, fed
-from onnxruntime_ep_nibble.harness.reference import Node, evaluate, worst_row_error
+from onnxruntime_ep_nibble.nodes.layers import F16, MXFP4, NVFP4, Dense, Experts, fed
+from onnxruntime_ep_nibble.nodes.reference import Node, evaluate, worst_row_error
 
 from .cases import CASES
 from .checks import Trial, assert_close, model_of, run

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F16, MXFP4, NVFP4, Dense, Experts
-from onnxruntime_ep_nibble.harness.runtime import ORT_CUDA, captured_log
+from onnxruntime_ep_nibble._log import captured_log
+from onnxruntime_ep_nibble.nodes.layers import F16, MXFP4, NVFP4, Dense, Experts
 
 from .checks import NODE_NAME, ORT_ERRORS, assert_matches, assert_names, model_of, run, with_attributes
 from .edits import prepared
@@ -156,8 +155,8 @@ def test_bad_option_lists_what_is_known(target, key, value, causes):
 @pytest.mark.parametrize("layer", [DENSE, EXPERTS], ids=["dense", "experts"])
 @pytest.mark.parametrize("known_elsewhere", [False, True], ids=["new", "misplaced"])
 def test_unknown_attribute_is_not_ignored(target, layer, known_elsewhere):
-    if not known_elsewhere and target.route == "custom_op" and ORT_CUDA in ort.get_available_providers():
-        pytest.skip("onnxruntime-gpu lets a custom op ask for attributes only by name")
+    if not known_elsewhere and target.route == "custom_op":
+        pytest.skip("ONNX Runtime lets a custom op ask for attributes only by name")
     name = ("swiglu_fusion" if layer is DENSE else "bits") if known_elsewhere else "weights_transposed"
     with captured_log() as log, pytest.raises(ORT_ERRORS) as error:
         target.session(model_of(*prepared(with_attributes(layer, **{name: 1}))))

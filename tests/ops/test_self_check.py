@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, MXFP4, NVFP4, Experts
+from onnxruntime_ep_nibble.nodes.layers import BF16, F16, F32, MXFP4, NVFP4, Experts
 
 from ..memory import small_session
 from .checks import ORT_ERRORS, assert_names

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from onnxruntime_ep_nibble.harness.graph import Graph
-from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, Dense, Experts, fed
-from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Buffer, bind, captured_log
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
+from onnxruntime_ep_nibble._runtime import Buffer, bind
+from onnxruntime_ep_nibble.nodes.graph import Graph
+from onnxruntime_ep_nibble.nodes.layers import BF16, F16, F32, Dense, Experts, fed
+from onnxruntime_ep_nibble.nodes.reference import evaluate, tolerance
 
 from .checks import ORT_ERRORS, assert_close, assert_matches, model_of, run
 from .edits import prepared

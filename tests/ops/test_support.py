@@ -9,9 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F32, MXFP4, NVFP4, Dense, Experts
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, Target, captured_log
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
+from onnxruntime_ep_nibble.nodes.layers import F32, MXFP4, NVFP4, Dense, Experts
 
+from ..targets import Target
 from .checks import NODE_NAME, ORT_ERRORS, assert_matches, assert_names, model_of, run, with_attributes
 from .edits import prepared
 

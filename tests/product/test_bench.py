@@ -51,6 +51,23 @@ def test_a_whole_model_is_timed_at_both_levels(exported):
     assert_refused(nibble("bench-model", exported / "model.onnx"), "needs an exported folder")
 
 
+def test_a_model_is_timed_beside_llama_bench(exported, tmp_path):
+    program = tmp_path / "llama-bench"
+    program.write_text("""#!/bin/sh
+case "$*" in
+  *' -d '*) echo '{"n_prompt": 0, "n_depth": 8, "samples_ts": [3, 5]}' ;;
+  *) echo '{"n_prompt": 8, "n_depth": 0, "samples_ts": [7]}' ;;
+esac
+""")
+    program.chmod(0o755)
+    flags = (exported, program, f"--llama-bench={program}", "--context=8", "--turns=1")
+    decode, prefill, memory = map(json.loads, output(nibble("bench-llama", *flags)).splitlines())
+    assert (decode["llama.cpp"], prefill["llama.cpp"]) == (5, 7) and min(decode["nibble"], prefill["nibble"]) > 0
+    assert 0 < decode["bytes_per_token"] < memory["weight_bytes"] + memory["cache_bytes"] < memory["peak_bytes"]
+    program.write_text("#!/bin/sh\necho no such model >&2; exit 1")
+    assert_refused(nibble("bench-llama", *flags), "failed: no such model")
+
+
 def test_growth_counts_the_memory_of_a_run():
     (row,) = cells(nibble("bench-growth", "--tiny", "--only=dense.*f32$", "--tokens=2000"))
     output_mib = 20_000 * 64 * 4 / 2**20

@@ -12,7 +12,7 @@ from nibble_models.errors import ModelError
 from nibble_models.folder import GENAI_FILE, GRAPH_FILE, RECORD_FILE, Folder
 from nibble_models.generate import Decoder
 from nibble_models.sampling import Sampler
-from onnxruntime_ep_nibble.harness.reference import worst_row_error
+from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 from tests.models import tiny
 from tests.models.running import all_logits, plain_session
 

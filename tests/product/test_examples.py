@@ -15,7 +15,7 @@ from nibble_models.folder import GENAI_FILE, Folder
 from nibble_models.generate import Decoder, generate
 from nibble_models.sampling import Sampler
 from onnxruntime_ep_nibble import get_library_path
-from onnxruntime_ep_nibble.harness.reference import Node, evaluate
+from onnxruntime_ep_nibble.nodes.reference import Node, evaluate
 from tests.models.running import plain_session
 
 from .command import ROOT, output, program, python

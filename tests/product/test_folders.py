@@ -12,7 +12,7 @@ from nibble_models import checksum
 from nibble_models.export import export
 from nibble_models.folder import GENAI_FILE, GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE
 from onnxruntime_ep_nibble.cli import main
-from onnxruntime_ep_nibble.harness.reference import worst_row_error
+from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 from tests.models import tiny
 from tests.models.running import all_logits
 

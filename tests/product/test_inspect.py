@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_nibble.cli import main
-from onnxruntime_ep_nibble.harness.graph import Graph
-from onnxruntime_ep_nibble.harness.layers import BF16, F32, MXFP4, NVFP4, Dense, Experts
 from onnxruntime_ep_nibble.inspection import probe
+from onnxruntime_ep_nibble.nodes.graph import Graph
+from onnxruntime_ep_nibble.nodes.layers import BF16, F32, MXFP4, NVFP4, Dense, Experts
 from tests.decoder.net import Net
 from tests.decoder.test_fusion import gated
 from tests.models import tiny

@@ -21,7 +21,7 @@ from tests.models import tiny
 from .command import ROOT
 from .test_run import plain_answer
 
-FLAGS = ("--max-new-tokens=20", "--device=cpu")
+FLAGS = ("--max-new-tokens=20", "--device=cpu", "--option=accuracy_level=0")
 
 
 @pytest.fixture

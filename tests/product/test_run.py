@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 
@@ -11,7 +12,7 @@ from nibble_models.chat import Chat
 from nibble_models.folder import GENAI_FILE, LAST_LOGITS_GRAPH_FILE, RECORD_FILE, WEIGHTS_FILE, Folder
 from nibble_models.generate import Decoder, generate
 from nibble_models.sampling import Sampler
-from onnxruntime_ep_nibble.cli import main
+from onnxruntime_ep_nibble.cli import main, opening
 from tests.models.running import plain_session
 
 from .command import ROOT, assert_refused, nibble, output, program
@@ -20,7 +21,8 @@ from .command import ROOT, assert_refused, nibble, output, program
 def plain_answer(exported, message, history=()):
     """From ONNX Runtime alone, and a new cache."""
     chat, decoder = Chat(exported), Decoder(plain_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
-    return "".join(chat.decode(generate(decoder, decoder.feed(chat.encode(message, history)), 20, Sampler())))
+    tokens = generate(decoder, decoder.feed(chat.encode(message, history)), 20, Sampler())
+    return "".join(piece.text for piece in chat.read_reply(tokens))
 
 
 @pytest.fixture
@@ -33,12 +35,20 @@ def run(exported, capsys):
 
 
 def test_run_streams_the_answer_and_reports(exported, run):
-    out, err = run("--prompt=Hi")
+    out, err = run("--prompt=Hi", "--option=accuracy_level=0")
     assert out.strip() and out == plain_answer(exported, "Hi") + "\n"
     nodes = "2 of 2 QMoE, 5 of 5 MatMulNBits"
     for part in ("(NibbleCpuExecutionProvider)", nodes, "Prompt: 9 tokens at", "Answer: 19 tokens at", "cut short"):
         assert part in err
-    assert "CPU provider: " in err and "2 GroupQueryAttention" in err
+    assert "CPU provider: none" in err
+    assert "2 GroupQueryAttention" in run("--prompt=Hi", "--option=operators=quantized").err
+
+
+@pytest.mark.parametrize(("options", "level"), [([], "4"), (["--option=accuracy_level=0"], "0")])
+def test_on_a_cpu_activations_are_int8_unless_an_option_says_otherwise(run, options, level):
+    with mock.patch.object(opening, "_open", wraps=opening._open) as opened:
+        run("--prompt=Hi", *options)
+    assert opened.call_args.args[2] == {"accuracy_level": level}
 
 
 def test_each_sampling_flag_takes_effect(run):

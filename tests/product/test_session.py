@@ -9,8 +9,8 @@ import pytest
 
 import onnxruntime_ep_nibble as nibble
 from nibble_models.folder import GRAPH_FILE
+from onnxruntime_ep_nibble._log import WARNING, captured_log
 from onnxruntime_ep_nibble.cli import main, opening
-from onnxruntime_ep_nibble.harness.runtime import WARNING, captured_log
 from tests.models import tiny
 from tests.models.running import all_logits
 
@@ -42,7 +42,7 @@ def test_a_caller_may_forbid_the_fallback(exported):
     settings = ort.SessionOptions()
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     with pytest.raises(Exception, match="contains graph nodes that are assigned to the default CPU EP"):
-        nibble.session(exported / GRAPH_FILE, "cpu", settings)
+        nibble.session(exported / GRAPH_FILE, "cpu", settings, operators="quantized")
 
 
 def test_threads_stay_on_the_cores_of_the_process(exported):

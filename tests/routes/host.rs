@@ -78,11 +78,7 @@ impl Loaded {
 
 impl Route {
     pub fn replaces_schemas(self) -> bool {
-        match self {
-            Self::Cpu | Self::Gpu(_) => false,
-            Self::CustomOps => api().has_provider(c"CUDAExecutionProvider").unwrap(),
-            Self::CustomOpsBesideCuda | Self::Both => true,
-        }
+        !matches!(self, Self::Cpu | Self::Gpu(_))
     }
 
     pub fn load(self, model: &Model, config: &[(&str, &str)]) -> ort::Result<Loaded> {

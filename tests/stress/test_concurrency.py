@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import BF16, F32, Dense, Experts
+from onnxruntime_ep_nibble.nodes.layers import BF16, F32, Dense, Experts
 
 from ..ops.cases import LEVEL4, Case
 from ..ops.checks import NODE_NAME, ORT_ERRORS, Trial, run

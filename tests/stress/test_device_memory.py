@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import Dense, Experts
+from onnxruntime_ep_nibble.nodes.layers import Dense, Experts
 
 from ..memory import OUT_OF_MEMORY, large_model, nearly_full, small_session
 from ..ops.checks import NODE_NAME, ORT_ERRORS, assert_matches, assert_names

@@ -5,8 +5,9 @@ import bisect
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F32, Dense, Experts
-from onnxruntime_ep_nibble.harness.runtime import FATAL, Buffer, bind
+from onnxruntime_ep_nibble._log import FATAL
+from onnxruntime_ep_nibble._runtime import Buffer, bind
+from onnxruntime_ep_nibble.nodes.layers import F32, Dense, Experts
 
 from ..memory import MIB, NO_HEAP_SLACK, held_bytes, host_leaving
 from ..ops.cases import LEVEL4

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import Dense, Experts
-from onnxruntime_ep_nibble.harness.runtime import FATAL
+from onnxruntime_ep_nibble._log import FATAL
+from onnxruntime_ep_nibble.nodes.layers import Dense, Experts
 
 from ..memory import MIB, NO_HEAP_SLACK, host_leaving
 from ..ops.checks import NODE_NAME, ORT_ERRORS, assert_matches, model_of

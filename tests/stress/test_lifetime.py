@@ -9,11 +9,11 @@ import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.harness.layers import Dense, Experts
-from onnxruntime_ep_nibble.harness.runtime import Target
+from onnxruntime_ep_nibble.nodes.layers import Dense, Experts
 
 from ..memory import LIBC, MIB, mock_capacity, resident_bytes, small_session
 from ..ops.checks import ORT_ERRORS, model_of, run
+from ..targets import Target
 
 # Freed blocks in the C allocator's per-thread caches count as in use, and would look like a slow leak.
 EXACT_HEAP = pytest.mark.alone(GLIBC_TUNABLES="glibc.malloc.tcache_count=0")

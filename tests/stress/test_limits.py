@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import F32, Dense, Experts
-from onnxruntime_ep_nibble.harness.reference import Node
-from onnxruntime_ep_nibble.harness.runtime import captured_log
+from onnxruntime_ep_nibble._log import captured_log
+from onnxruntime_ep_nibble.nodes.layers import F32, Dense, Experts
+from onnxruntime_ep_nibble.nodes.reference import Node
 
 from ..faults.families import check_every_family
 from ..memory import MIB, NO_HEAP_SLACK, host_leaving, small_session

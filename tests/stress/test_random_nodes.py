@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxruntime_ep_nibble.harness.layers import BF16, F16, F32, MXFP4, NVFP4, Dense, Experts
-from onnxruntime_ep_nibble.harness.reference import INPUT_NAMES
-from onnxruntime_ep_nibble.harness.runtime import FATAL, Buffer
+from onnxruntime_ep_nibble._log import FATAL
+from onnxruntime_ep_nibble._runtime import Buffer
+from onnxruntime_ep_nibble.nodes.layers import BF16, F16, F32, MXFP4, NVFP4, Dense, Experts
+from onnxruntime_ep_nibble.nodes.reference import INPUT_NAMES
 
 from ..faults.families import variants
 from ..memory import small_session

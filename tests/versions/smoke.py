@@ -7,12 +7,13 @@ import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.harness.layers import BF16, F32, MXFP4, NVFP4, Dense, Experts
-from onnxruntime_ep_nibble.harness.runtime import Target, ort_release
+from onnxruntime_ep_nibble._runtime import ort_release
+from onnxruntime_ep_nibble.nodes.layers import BF16, F32, MXFP4, NVFP4, Dense, Experts
 
 from ..ops.cases import GPT_OSS, LEVEL4, Case
 from ..ops.checks import NODE_NAME, ORT_ERRORS, Trial, model_of
 from ..ops.test_other_models import check_plain_model
+from ..targets import Target
 
 # The oldest schema lacks this attribute.
 UNMARKED = {"weights_prepacked": None}

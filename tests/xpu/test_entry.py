@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.harness.layers import Dense
+from onnxruntime_ep_nibble.nodes.layers import Dense
 
 from ..ops.cases import CASES
 from ..ops.checks import ORT_ERRORS, Trial, assert_names, model_of

@@ -12,11 +12,11 @@ from unittest import mock
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.harness.layers import Dense
-from onnxruntime_ep_nibble.harness.runtime import Target
+from onnxruntime_ep_nibble.nodes.layers import Dense
 
 from ..memory import small_session
 from ..ops.checks import ORT_ERRORS, assert_names
+from ..targets import Target
 from . import compile_against_emulator
 
 pytestmark = pytest.mark.targets("emulator-custom_op")

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from onnxruntime_ep_nibble.harness.layers import BF16, F16, Dense, Experts, fed
-from onnxruntime_ep_nibble.harness.reference import evaluate, tolerance
-from onnxruntime_ep_nibble.harness.runtime import VERBOSE, captured_log
+from onnxruntime_ep_nibble._log import VERBOSE, captured_log
+from onnxruntime_ep_nibble.nodes.layers import BF16, F16, Dense, Experts, fed
+from onnxruntime_ep_nibble.nodes.reference import evaluate, tolerance
 
 from ..ops.checks import assert_close, model_of, run
 

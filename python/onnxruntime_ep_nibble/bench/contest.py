@@ -22,8 +22,8 @@ import onnxruntime as ort
 
 import onnxruntime_ep_nibble as nibble
 
-from ..harness.layers import Dense
-from ..harness.runtime import ORT_CUDA, Target, UnavailableError
+from .._runtime import ORT_CUDA, Target, UnavailableError
+from ..nodes.layers import Dense
 from . import sessions
 from .figures import Results, Row
 from .peers import PEERS

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from onnx import helper, numpy_helper
 
-from ..harness.graph import Graph
-from ..harness.reference import Array
-from ..harness.runtime import Target, usable_threads
+from .._runtime import Target, usable_threads
+from ..nodes.graph import Graph
+from ..nodes.reference import Array
 from .figures import Row
 from .timing import RUNS, wall_microseconds
 from .workloads import COLD_BYTES
@@ -18,9 +18,9 @@ SIDE = 768
 REPEATS = 4
 
 
-def _together(work: Callable[[int], object], cores: int) -> float:
+def _together(work: Callable[[int], object], cores: int, runs: int = RUNS) -> float:
     with ThreadPoolExecutor(cores) as pool:
-        return min(wall_microseconds(lambda: list(pool.map(work, range(cores)))) for _ in range(RUNS))
+        return min(wall_microseconds(lambda: list(pool.map(work, range(cores)))) for _ in range(runs))
 
 
 def _tera_operations(op: str, x: Array, weights: Array, result: type[np.generic], cores: int) -> float:
@@ -39,11 +39,15 @@ def _tera_operations(op: str, x: Array, weights: Array, result: type[np.generic]
     return cores * REPEATS * 2 * SIDE**3 / _together(multiply, cores) / 1e6
 
 
+def read_bytes_per_second(size: int, cores: int, runs: int = RUNS) -> float:
+    shares = np.array_split(np.ones(size, np.uint8), cores)
+    return size / _together(lambda core: shares[core].max(), cores, runs) * 1e6
+
+
 def rates() -> Row:
     cores, square = usable_threads(), np.ones((SIDE, SIDE), np.float32)
-    shares = np.array_split(np.ones(COLD_BYTES, np.uint8), cores)
     return {
-        "memory_tb_s": COLD_BYTES / _together(lambda core: shares[core].max(), cores) / 1e6,
+        "memory_tb_s": read_bytes_per_second(COLD_BYTES, cores) / 1e12,
         "float_tflops": _tera_operations("MatMul", square, square, np.float32, cores),
         "int8_tops": _tera_operations(
             "MatMulInteger", square.astype(np.uint8), square.astype(np.int8), np.int32, cores

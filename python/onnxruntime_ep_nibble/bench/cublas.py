@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from ..harness.runtime import UnavailableError
+from .._runtime import UnavailableError
 from .figures import Row
 from .timing import median_of
 from .workloads import Workload

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from ..harness.runtime import ORT_CUDA, Target
+from .._runtime import ORT_CUDA, Target
 from .contest import choose_peers
 from .decoder_graph import GPT_OSS_20B, TINY, write_decoder
 from .decoder_steps import Contender, Plan, Step, measure

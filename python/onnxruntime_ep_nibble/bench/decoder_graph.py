@@ -12,8 +12,8 @@ from nibble_models.builder import attention_lengths
 from nibble_models.folder import GRAPH_FILE, WEIGHTS_FILE, cache_names
 from nibble_models.graph import Graph
 
-from ..harness.layers import F16, random_bytes
-from ..harness.reference import Array
+from ..nodes.layers import F16, random_bytes
+from ..nodes.reference import Array
 
 _BLOCK = 32
 _EPSILON = 1e-5

@@ -14,11 +14,12 @@ import onnxruntime as ort
 from nibble_models.folder import cache_names
 from nibble_models.placement import nodes_elsewhere
 
-from ..harness.driver import device_bytes
-from ..harness.layers import F16
-from ..harness.reference import Array
-from ..harness.runtime import FATAL, Buffer, Target, bind
+from .._log import FATAL
+from .._runtime import Buffer, Target, bind
+from ..nodes.layers import F16
+from ..nodes.reference import Array
 from .decoder_graph import Sizes
+from .driver import device_bytes
 from .figures import Row
 from .timing import wall_microseconds
 

@@ -18,7 +18,8 @@ from onnx import helper
 from nibble_models.folder import Folder
 from nibble_models.generate import Decoder
 
-from ..harness.runtime import FATAL, Target, usable_threads
+from .._log import FATAL
+from .._runtime import Target, usable_threads
 from ..inspection.model import Model
 from .process import MIB, children, peak_bytes
 from .sessions import ort_has_qmoe_levels

@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..harness.runtime import FATAL, Target, usable_threads
+from .._log import FATAL
+from .._runtime import Target, usable_threads
 from .process import MIB, children, peak_bytes, reset_peak
 from .sessions import Fixture, plugin_options
 from .table import markdown

@@ -18,7 +18,7 @@ from humming.layer import HummingLayer
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
 
-from ..harness.layers import Dense, Experts
+from ..nodes.layers import Dense, Experts
 from .cublas import Launch, noise, replay_microseconds
 from .figures import Row
 from .workloads import Workload

@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime as ort
 
-from ..harness.layers import Dense, Experts
-from ..harness.runtime import FATAL, Target
+from .._log import FATAL
+from .._runtime import Target
 from ..inspection.loading import Facts, load
 from ..inspection.model import Model
+from ..nodes.layers import Dense, Experts
 from .workloads import COLD_BYTES, Workload
 
 
@@ -46,7 +47,9 @@ def workloads_of(name: str, backend: str) -> list[Workload]:
     """One per kind of node, with as many layers as the model has of it, or as keep the cache cold if that is fewer."""
     ort.set_default_logger_severity(FATAL)
     # Only the shapes are used, so a model whose layout is ambiguous need not be refused.
-    nodes, failure = load(Model(name), Target(backend, "ep").device(), {"weights_layout": "raw"})
+    nodes, failure = load(
+        Model(name), Target(backend, "ep").device(), {"weights_layout": "raw", "operators": "quantized"}
+    )
     if failure:
         raise RuntimeError(f"the model does not load: {failure}")
     found = [_workload(node.weights) for node in nodes if node.weights]

@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from ..harness.graph import Graph, onnx_type
-from ..harness.layers import Dense, Tensors, fed
-from ..harness.reference import Array, evaluate, tolerance, worst_row_error
-from ..harness.runtime import FATAL, VERBOSE, Buffer, Target, bind, captured_log, ort_release, usable_threads
+from .._log import FATAL, VERBOSE, captured_log
+from .._runtime import Buffer, Target, bind, ort_release, usable_threads
+from ..nodes.graph import Graph, onnx_type
+from ..nodes.layers import Dense, Tensors, fed
+from ..nodes.reference import Array, evaluate, tolerance, worst_row_error
 from .figures import Row
 from .timing import median_of, wall_microseconds
 from .workloads import Workload

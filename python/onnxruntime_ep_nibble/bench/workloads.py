@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..harness.layers import BF16, F16, F32, MXFP4, NVFP4, Dense, Experts
-from ..harness.reference import Array
+from ..nodes.layers import BF16, F16, F32, MXFP4, NVFP4, Dense, Experts
+from ..nodes.reference import Array
 from .figures import W4A8, Row
 
 # Ten times an H100's L2 cache: a run that reads this much finds none of its weights there.

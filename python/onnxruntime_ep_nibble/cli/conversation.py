@@ -25,7 +25,7 @@ class Conversation:
         folder = find_folder(model, setup.device)
         self._chat = Chat(folder.path)
         folder = dataclasses.replace(folder, stop_tokens=folder.stop_tokens.union(self._chat.end_tokens))
-        self._decoder = open_decoder(folder, folder.graph, setup)
+        self._decoder = open_decoder(folder, folder.graph, setup.for_generation())
         self._sampler, self._limit = sampler, limit
         self._system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Message] = []

@@ -13,7 +13,8 @@ def devices() -> None:
     """List the devices that Nibble finds, and say why any kind is missing."""
     import onnxruntime as ort
 
-    from ..harness.runtime import INFO, ORT_CUDA, WARNING, captured_log
+    from .._log import INFO, WARNING, captured_log
+    from .._runtime import ORT_CUDA
 
     ort.set_default_logger_severity(INFO)
     with captured_log() as log:

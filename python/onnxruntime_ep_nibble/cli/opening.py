@@ -1,7 +1,7 @@
 """Opens a model for a command, and says where it runs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnxruntime
@@ -13,7 +13,7 @@ from nibble_models.hub import find_export
 from nibble_models.placement import describe_counts, describe_nodes, nodes_elsewhere
 
 from .. import _choose, _open
-from ..harness.runtime import FATAL, WARNING, captured_log
+from .._log import FATAL, WARNING, captured_log
 from .shared import report
 
 
@@ -22,6 +22,12 @@ class Setup:
     device: str
     threads: int | None
     options: dict[str, str]
+
+    def for_generation(self) -> "Setup":
+        """On a CPU, activations are rounded to int8 unless the options say otherwise."""
+        name, _ = _choose(self.device)
+        defaults = {"accuracy_level": "4"} if name.startswith("cpu") else {}
+        return replace(self, options=defaults | self.options)
 
 
 def find_folder(model: str, device: str) -> Folder:

@@ -13,8 +13,8 @@ import onnx
 import onnxruntime as ort
 
 from .. import _count_threads
+from .._log import VERBOSE, captured_log
 from .._messages import cause_of
-from ..harness.runtime import VERBOSE, captured_log
 from .model import Model
 
 Facts = dict[str, Any]

@@ -12,7 +12,7 @@ from nibble_models.external import all_graphs, follow_links, read_graph
 from nibble_models.folder import Folder
 from nibble_models.hub import find_export
 
-from ..harness.reference import INPUT_NAMES
+from ..nodes.reference import INPUT_NAMES
 
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:

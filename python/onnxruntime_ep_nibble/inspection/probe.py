@@ -9,11 +9,12 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
+from .._log import captured_log
 from .._messages import cause_of
-from ..harness.graph import onnx_type
-from ..harness.layers import Tensors
-from ..harness.reference import INPUT_NAMES, Array, Node, evaluate, tolerance
-from ..harness.runtime import Buffer, Target, bind, captured_log
+from .._runtime import Buffer, Target, bind
+from ..nodes.graph import onnx_type
+from ..nodes.layers import Tensors
+from ..nodes.reference import INPUT_NAMES, Array, Node, evaluate, tolerance
 from .loading import Facts, NodeReport, open_session
 from .model import Model
 

@@ -10,8 +10,8 @@ import onnxruntime as ort
 from tqdm import tqdm
 
 from .. import _choose, _devices
-from ..harness.reference import INPUT_NAMES
-from ..harness.runtime import FATAL
+from .._log import FATAL
+from ..nodes.reference import INPUT_NAMES
 from .loading import NodeReport, load
 from .model import Model
 from .probe import Probe, can_probe

@@ -244,6 +244,7 @@ impl<S: Isa, const PANELS: usize> Weights<S> for &[[Spread<S>; PANELS]] {
 }
 
 #[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "rows and panels index several arrays")]
 fn kernel<S: Isa, const WIDE: bool, const ZEROS: u8, const ROWS: usize, const PANELS: usize>(
     isa: S,
     weights: impl Weights<S>,

@@ -1,8 +1,10 @@
 //! Every variant that this CPU runs, against plain f64 arithmetic.
 
 mod dense;
+mod lanes;
 mod moe;
 mod schedule;
+mod team;
 mod weights;
 
 use proptest::test_runner::{Config, RngAlgorithm, RngSeed, TestRng};

@@ -21,8 +21,9 @@ struct Tile<'a> {
     head_dim: usize,
     keys: &'a [u8],
     values: &'a [u8],
-    /// Whether these rows are the first to read it.
-    prefetches: bool,
+    /// A bit for each key whose counterpart in the next tile these rows prefetch. All rows take a share, so that the
+    /// memory is never idle.
+    prefetches: u64,
 }
 
 pub fn attend<V: Lanes>(v: V, piece: &Piece, scratch: &mut [Line], partials: &mut Partials) {
@@ -48,10 +49,11 @@ fn attend_as<V: Lanes, const FLOAT: usize, const VECTORS: usize>(
     partials: &mut Partials,
 ) {
     let head_dim = piece.head_dim;
+    let every_nth = (0..TILE).step_by(piece.visible.len().div_ceil(MAX_ROWS)).map(|key| 1 << key).sum::<u64>();
     let tile_bytes = TILE * head_dim * FLOATS[FLOAT].bytes();
     for (index, (keys, values)) in piece.keys.chunks(tile_bytes).zip(piece.values.chunks(tile_bytes)).enumerate() {
         for first in (0..piece.visible.len()).step_by(MAX_ROWS) {
-            let tile = Tile { head_dim, keys, values, prefetches: first == 0 };
+            let tile = Tile { head_dim, keys, values, prefetches: every_nth << (first / MAX_ROWS) };
             with_constant!(ROWS = MAX_ROWS.min(piece.visible.len() - first), MAX_ROWS => v.enter(#[inline(always)] || {
                 let count = keys.len() / (head_dim * FLOATS[FLOAT].bytes());
                 multiply_keys::<V, FLOAT, VECTORS, ROWS>(v, &tile, &piece.queries[first * head_dim..], products);
@@ -76,12 +78,12 @@ impl Tile<'_> {
     fn load<V: Lanes, const FLOAT: usize, const VECTORS: usize>(
         &self,
         v: V,
-        row: &[u8],
+        (index, row): (usize, &[u8]),
         first: usize,
     ) -> [V::Floats; VECTORS] {
         let vector_bytes = LANES * FLOATS[FLOAT].bytes();
         let part = &row[first * vector_bytes..][..VECTORS * vector_bytes];
-        if self.prefetches {
+        if self.prefetches >> index & 1 != 0 {
             for line in (0..part.len()).step_by(LINE) {
                 prefetch(part.as_ptr().wrapping_add(TILE * row.len() + line), Level::First);
             }
@@ -110,7 +112,7 @@ fn multiply_keys<V: Lanes, const FLOAT: usize, const VECTORS: usize, const ROWS:
             ));
         }
         for (index, key) in (0..TILE).zip(tile.keys.chunks_exact(tile.head_dim * FLOATS[FLOAT].bytes())) {
-            let key = tile.load::<V, FLOAT, VECTORS>(v, key, first);
+            let key = tile.load::<V, FLOAT, VECTORS>(v, (index, key), first);
             for (row, part) in parts.iter().enumerate() {
                 let mut product = if first == 0 { v.splat(0.0) } else { products[row * TILE + index] };
                 for (&query, &key) in part.iter().zip(&key) {
@@ -170,7 +172,7 @@ fn add_values<V: Lanes, const FLOAT: usize, const VECTORS: usize, const ROWS: us
     for first in (0..vectors).step_by(VECTORS) {
         let mut added = [[v.splat(0.0); VECTORS]; ROWS];
         for (index, value) in (0..TILE).zip(tile.values.chunks_exact(tile.head_dim * FLOATS[FLOAT].bytes())) {
-            let value = tile.load::<V, FLOAT, VECTORS>(v, value, first);
+            let value = tile.load::<V, FLOAT, VECTORS>(v, (index, value), first);
             for (added, weights) in added.iter_mut().zip(weights) {
                 for (added, &value) in added.iter_mut().zip(&value) {
                     *added = v.mul_add(v.splat(weights[index]), value, *added);

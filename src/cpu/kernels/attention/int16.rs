@@ -2,6 +2,7 @@
 //!
 //! Each query, key and value has a scale of its own, and so have each row's weights within a tile. Codes are as large as
 //! lets their sums fit 32 bits: over 12 bits and a sign, for heads of up to 128.
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 use std::ops::Range;
 

@@ -96,8 +96,8 @@ pub unsafe fn run(a: &abi::Attention, threads: &dyn Threads, variant: &Variant) 
     let finished = zeroed(if splits > 1 { all_blocks } else { 0 })?;
     let partials = Pointer::of(&raw mut partials[..]);
     let method = match variant.attend_int16 {
-        // SAFETY: the caller's promise.
         Some(attend) if a.rounds_products != 0 && blocks > 1 => {
+            // SAFETY: the caller's promise.
             Method::Int16(attend, unsafe { int16::Quantized::new(a, &cache, &sequences, threads, variant) }?)
         }
         _ if block_rows < LANES && head_dim.is_multiple_of(LANES) => Method::FewRows,

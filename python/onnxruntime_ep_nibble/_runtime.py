@@ -8,9 +8,7 @@ import functools
 import importlib.util
 import math
 import os
-import re
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,13 +18,12 @@ import onnxruntime as ort
 
 import onnxruntime_ep_nibble as nibble
 
-from .graph import onnx_type
-from .reference import Array
+from ._log import WARNING
+from .nodes.graph import onnx_type
+from .nodes.reference import Array
 
 ORT_CUDA = "CUDAExecutionProvider"
-STAND_INS = {"mock": "cuda", "emulator": "xpu"}
 ANY_VENDOR, INTEL = -1, 0x8086
-VERBOSE, INFO, WARNING, FATAL = 0, 1, 2, 4
 
 
 class UnavailableError(Exception):
@@ -56,8 +53,7 @@ def _load_cuda_wheels() -> None:
 
 @dataclass(frozen=True)
 class Target:
-    # cpu, cuda or xpu; or a stand-in for one of the GPUs, which the process's environment has put in its place
-    backend: str
+    backend: str  # cpu, cuda or xpu
     route: str  # ep, custom_op, or ort: ORT's own kernels
 
     def __str__(self) -> str:
@@ -66,7 +62,7 @@ class Target:
     @property
     def kind(self) -> str:
         """The plugin's name for the device."""
-        return STAND_INS.get(self.backend, self.backend)
+        return self.backend
 
     @property
     def on_gpu(self) -> bool:
@@ -89,18 +85,12 @@ class Target:
 
     def require(self) -> None:
         has_ort_cuda = ORT_CUDA in ort.get_available_providers()
-        if self.backend == "mock" and has_ort_cuda:
-            raise UnavailableError("onnxruntime-gpu would put the mock's tensors on a real GPU")
         if self.kind == "cuda" and has_ort_cuda:
             _load_cuda_wheels()
         if self.route != "ort":
             self.device()
         if self.kind == "cuda" and self.route != "ep" and not has_ort_cuda:
             raise UnavailableError("ORT's CUDA provider needs onnxruntime-gpu")
-
-    def variants(self) -> list[str]:
-        """The kernel variants that the device can run."""
-        return str(self.device().ep_metadata["variants"]).split(",")
 
     def session(
         self,
@@ -187,27 +177,3 @@ def bind(session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: M
     for name, buffer in outputs.items():
         buffer.bind(binding, "bind_output", name)
     return binding
-
-
-@dataclass
-class Log:
-    text: str = ""
-
-    def variants(self) -> list[str]:
-        """The kernel variants that ran, in order of first use. They are logged at the verbose level."""
-        return list(dict.fromkeys(re.findall(r"\bvariant=(\w+)", self.text)))
-
-
-@contextlib.contextmanager
-def captured_log() -> Iterator[Log]:
-    """What ORT's logger writes to the process's standard error; the text is there once the block ends."""
-    log, stderr = Log(), os.dup(2)
-    with tempfile.TemporaryFile() as file:
-        os.dup2(file.fileno(), 2)
-        try:
-            yield log
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-            file.seek(0)
-            log.text = file.read().decode(errors="replace")

@@ -1,0 +1,142 @@
+"""Times a whole model on the CPU beside llama.cpp. The two take turns, so that both meet the same noise."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from nibble_models.generate import Decoder, Logits, generate
+from nibble_models.sampling import Sampler
+
+from .._log import FATAL
+from .._runtime import Target
+from ..cli.opening import Setup, find_folder, open_decoder
+from ..inspection.loading import load
+from ..inspection.model import Model
+from .cpu_floor import read_bytes_per_second
+from .figures import Row
+from .process import children, peak_bytes
+
+NEW_TOKENS = 64
+# Two prompts whose times show how the cost grows.
+GROWTH_TOKENS = (256, 2560)
+_WARM_UP_TOKENS = 64
+# Far more than a processor's caches hold.
+_BANDWIDTH_BYTES = 2 << 30
+
+# Tokens per second, by step and context.
+Speeds = dict[tuple[str, int], float]
+
+
+@dataclass(frozen=True)
+class Contest:
+    model: str
+    gguf: Path
+    llama_bench: Path
+    contexts: Sequence[int]
+    threads: int
+    turns: int
+    options: dict[str, str]
+
+
+@cache
+def _decoder(model: str, threads: int, options: tuple[tuple[str, str], ...]) -> Decoder:
+    """As `nibble run` opens it, but with no token that ends an answer."""
+    folder = replace(find_folder(model, "cpu"), stop_tokens=frozenset())
+    decoder = open_decoder(folder, folder.graph, Setup("cpu", threads, dict(options)).for_generation())
+    decoder.feed([1] * min(_WARM_UP_TOKENS, folder.context_length))
+    return decoder
+
+
+def _our_turn(contest: Contest, contexts: Sequence[int]) -> tuple[Speeds, int, int]:
+    """In the child. Also gives its peak memory, and the positions that its caches have room for."""
+    decoder = _decoder(contest.model, contest.threads, tuple(contest.options.items()))
+    random, greedy = np.random.default_rng(), Sampler()
+
+    def pick(logits: Logits, earlier: Sequence[int]) -> int:
+        """Then a random token is fed, as in llama-bench: one that repeats would keep its experts in the cache."""
+        greedy(logits, earlier)
+        return int(random.integers(len(logits)))
+
+    speeds = {}
+    for context in contexts:
+        prompt = decoder.resume([0, *random.integers(decoder.folder.vocab_size, size=context - 1).tolist()])
+        start = time.perf_counter()
+        logits = decoder.feed(prompt)
+        middle = time.perf_counter()
+        steps = sum(1 for _ in generate(decoder, logits, NEW_TOKENS + 1, pick)) - 1
+        speeds["prefill", context] = len(prompt) / (middle - start)
+        speeds["decode", context] = steps / (time.perf_counter() - middle)
+    return speeds, peak_bytes(), decoder.capacity
+
+
+def _their_turn(contest: Contest) -> Speeds:
+    contexts = ",".join(map(str, contest.contexts))
+    shared = [contest.llama_bench, "-m", contest.gguf, "-t", str(contest.threads), "-ngl", "0", "-o", "jsonl"]
+    prefill = ["--no-warmup", "-r", "1", "-p", f"{_WARM_UP_TOKENS},{contexts}", "-n", "0"]
+    decode = ["-r", "2", "-p", "0", "-n", str(NEW_TOKENS), "-d", contexts]
+    speeds = {}
+    for step, flags in {"prefill": prefill, "decode": decode}.items():
+        done = subprocess.run([*map(str, shared), *flags], capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(f"{contest.llama_bench} failed: {' '.join(done.stderr.splitlines()[-2:])}")
+        for row in map(json.loads, done.stdout.splitlines()):
+            speeds[step, row["n_prompt"] or row["n_depth"]] = max(row["samples_ts"])
+    return speeds
+
+
+def _weight_bytes_per_token(name: str) -> float:
+    """Of the packed weights, as the plugin reports them."""
+    ort.set_default_logger_severity(FATAL)
+    nodes, failure = load(Model(name), Target("cpu", "ep").device(), {})
+    if failure:
+        raise RuntimeError(f"the model does not load: {failure}")
+    layers = (node.weights for node in nodes if node.weights)
+    return float(sum(facts["bytes"] * facts.get("top_k", 1) / facts.get("experts", 1) for facts in layers))
+
+
+def _cache_bytes_per_token(model: Model, context: int) -> float:
+    """What a decode step reads of the caches."""
+    attentions = [node for node in model.proto.graph.node if node.op_type == "GroupQueryAttention"]
+    windows = [next((a.i for a in node.attribute if a.name == "local_window_size"), -1) for node in attentions]
+    positions = [min(context, window) if window > 0 else context for window in windows]
+    return (model.cache_bytes_per_token() or 0) * sum(positions) / max(len(positions), 1)
+
+
+def compare(contest: Contest) -> Iterator[Row]:
+    """Each speed is the best of its turns."""
+    model = Model(contest.model)
+    if model.folder is None:
+        raise ValueError(f"{contest.model} is a file: generation needs an exported folder")
+    growth = [tokens for tokens in GROWTH_TOKENS if GROWTH_TOKENS[-1] + NEW_TOKENS <= model.folder.context_length]
+    with children(1) as child:
+        weight_bytes = child.submit(_weight_bytes_per_token, contest.model).result()
+    ours, theirs, bandwidths = [], [], []
+    with children(1) as child:
+        for _ in range(contest.turns):
+            ours.append(child.submit(_our_turn, contest, sorted({*contest.contexts, *growth})).result())
+            bandwidths.append(read_bytes_per_second(_BANDWIDTH_BYTES, contest.threads, runs=5))
+            theirs.append(_their_turn(contest))
+    best = {key: max(speeds[key] for speeds, *_ in ours) for key in ours[0][0]}
+
+    for step, context in itertools.product(("decode", "prefill"), contest.contexts):
+        row: Row = {"step": step, "context": context, "nibble": best[step, context]}
+        row["llama.cpp"] = max(speeds[step, context] for speeds in theirs)
+        if step == "decode":
+            row["bytes_per_token"] = weight_bytes + _cache_bytes_per_token(model, context + NEW_TOKENS // 2)
+            row["bytes_per_second"] = max(bandwidths)
+        yield row
+    for tokens in growth:
+        yield {"step": "growth", "context": tokens, "seconds": tokens / best["prefill", tokens]}
+    _, peak, capacity = ours[-1]
+    cache_bytes = capacity * (model.cache_bytes_per_token() or 0)
+    yield {"step": "memory", "peak_bytes": peak, "cache_bytes": cache_bytes, "weight_bytes": model.weight_bytes()}

@@ -1,0 +1,28 @@
+"""Which parts of the source may know of which."""
+
+import hashlib
+import re
+
+import pytest
+
+from .command import ROOT
+
+
+def test_the_generated_bindings_are_those_of_the_headers():
+    headers = b"".join(path.read_bytes() for path in sorted(ROOT.glob("kernels/include/*.h")))
+    for name in ("src/backend/abi.rs", "src/gpu/functions.rs"):
+        assert hashlib.sha256(headers).hexdigest()[:16] in (ROOT / name).read_text(), "run src/backend/generate.sh"
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("src/program", r"\b(cpu|gpu|ort|devices)::"),
+        ("src/ops", r"\b(cpu|gpu|ort|devices|program)::"),
+        ("src/backend", r"\b(cpu|gpu|ort|ops|program)::"),
+        ("models", r"onnxruntime_ep_nibble"),
+    ],
+)
+def test_a_layer_names_none_above_or_beside_it(folder, forbidden):
+    sources = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".rs", ".py") and path.stem != "tests"]
+    assert sources and not [str(path) for path in sources if re.search(forbidden, path.read_text())]
