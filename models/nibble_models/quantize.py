@@ -66,7 +66,7 @@ def _best_scales(columns: Floats, zero: int, importance: Floats | None) -> Float
         # The squared error is the column's squared length less this.
         fit = relative * (2 * product - relative * length)
         best_scale, best_fit = np.where(fit > best_fit, scale, best_scale), np.maximum(fit, best_fit)
-    return best_scale
+    return np.asarray(best_scale, np.float32)
 
 
 def _nonzero(divisors: Floats) -> Floats:

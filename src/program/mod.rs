@@ -1,6 +1,7 @@
 //! Finds the regions of a graph that a back end can run whole, fuses their nodes, and runs them. A quantized node
 //! outside any region is a program of one task. See `docs/decoder.md`.
 
+mod constants;
 mod draft;
 mod fuse;
 mod graph;
@@ -12,6 +13,7 @@ mod single;
 #[cfg(test)]
 mod tests;
 
+pub use constants::Storage;
 pub use graph::{Graph, Value, Vertex};
 pub use partition::{Claims, partition};
 pub use region::Program;

@@ -4,14 +4,15 @@
 use std::cmp::Reverse;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::constants::{Constants, Storage};
 use super::draft::Draft;
 use super::fuse::fuse;
 use super::plans::{Compiled, Plans};
 use super::{Call, Graph, Id};
-use crate::backend::{Backend, Buffer, Compiling, Context, Pointer, Transfer};
+use crate::backend::{Backend, Compiling, Context, Pointer, Transfer};
 use crate::error::{Error, Result};
 use crate::ops::planner::{Ends, Plan, Planner, Task, Values};
-use crate::ops::{Element, Integers, Loader, Options, Setup, Tensor};
+use crate::ops::{Element, Integers, Loader, Options, Setup};
 use crate::quant::zeroed;
 
 pub struct Program {
@@ -33,13 +34,6 @@ struct Argument {
     element: Element,
 }
 
-/// Those that tasks read in a run, by their ids. Weights are their layers'.
-struct Constants {
-    tensors: Vec<Option<Tensor>>,
-    integers: Vec<Option<Integers>>,
-    buffers: Vec<Box<dyn Buffer>>,
-}
-
 struct State {
     plans: Plans,
     /// By id. What an earlier run has left is overwritten before it is read.
@@ -48,14 +42,13 @@ struct State {
 
 impl Program {
     /// `graph` is the region, with the bytes of all its constants. Runs get `arguments` and `results` in this order.
-    /// `copied` is told of each constant's bytes once the back end has its own copy.
     pub fn new(
         graph: &Graph,
         [arguments, results]: [Vec<Id>; 2],
         options: &Options,
         backend: Arc<dyn Backend>,
         log: &dyn Fn(&str),
-        copied: &dyn Fn(&[u8]),
+        storage: &dyn Storage,
     ) -> Result<Self> {
         let setup = Setup { options, limits: backend.limits() };
         let mut drafts: Vec<_> =
@@ -66,11 +59,10 @@ impl Program {
         let mut constants = Constants::new(graph.values.len());
         for Draft { task, .. } in &drafts {
             for id in task.values().filter(|&id| graph.values[id].is_constant) {
-                constants.load(graph, id, &*backend).map_err(|error| error.within(&task.label))?;
-                copied(graph.values[id].bytes());
+                constants.load(graph, id, &*backend, storage).map_err(|error| error.within(&task.label))?;
             }
         }
-        load_weights(&mut drafts, &Loader { options, backend: &*backend, log }, copied)?;
+        load_weights(&mut drafts, &Loader { options, backend: &*backend, log }, storage)?;
         let tasks = Vec::from_iter(drafts.into_iter().map(|draft| draft.task));
         let argument =
             |id: Id| Argument { id, name: graph.values[id].name.clone(), element: graph.values[id].known.element };
@@ -173,40 +165,14 @@ impl Program {
     }
 }
 
-impl Constants {
-    fn new(values: usize) -> Self {
-        Self { tensors: vec![None; values], integers: vec![None; values], buffers: Vec::new() }
-    }
-
-    /// Does nothing the second time.
-    fn load(&mut self, graph: &Graph, id: Id, backend: &dyn Backend) -> Result<()> {
-        if self.tensors[id].is_some() || self.integers[id].is_some() {
-            return Ok(());
-        }
-        let value = &graph.values[id];
-        let (element, bytes) = (value.known.element, value.bytes());
-        let dims = value.fixed_dims().expect("a constant has sizes");
-        if element.is_integer() {
-            self.integers[id] = Some(Integers::decode(element, dims, bytes)?);
-            return Ok(());
-        }
-        let buffer = backend.constant(bytes)?;
-        let on_host = backend.limits().host_memory;
-        self.tensors[id] =
-            Some(Tensor { element, dims: dims.into(), address: buffer.pointer(), bytes: bytes.len(), on_host });
-        self.buffers.push(buffer);
-        Ok(())
-    }
-}
-
 /// A layer's weights are in memory twice while they are packed, so the largest go first.
-fn load_weights(drafts: &mut [Draft], loader: &Loader, copied: &dyn Fn(&[u8])) -> Result<()> {
+fn load_weights(drafts: &mut [Draft], loader: &Loader, storage: &dyn Storage) -> Result<()> {
     let mut order = Vec::from_iter(drafts);
     order.sort_by_cached_key(|draft| Reverse(draft.weights().map(<[u8]>::len).sum::<usize>()));
     for draft in order {
         let Draft { task, nodes } = draft;
         task.operator.load(nodes, loader).map_err(|error| error.within(&task.label))?;
-        draft.weights().for_each(copied);
+        draft.weights().for_each(|bytes| storage.evict(bytes));
     }
     Ok(())
 }

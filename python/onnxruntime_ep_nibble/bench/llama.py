@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import json
+import statistics
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +26,12 @@ from ..inspection.model import Model
 from .cpu_floor import read_bytes_per_second
 from .figures import Row
 from .process import children, peak_bytes
+from .timing import wall_microseconds
 
 NEW_TOKENS = 64
 # Two prompts whose times show how the cost grows.
 GROWTH_TOKENS = (256, 2560)
+_GROWTH_ROUNDS = 2
 _WARM_UP_TOKENS = 64
 # Far more than a processor's caches hold.
 _BANDWIDTH_BYTES = 2 << 30
@@ -57,7 +60,26 @@ def _decoder(model: str, threads: int, options: tuple[tuple[str, str], ...]) -> 
     return decoder
 
 
-def _our_turn(contest: Contest, contexts: Sequence[int]) -> tuple[Speeds, int, int]:
+def _prompt(decoder: Decoder, length: int) -> Sequence[int]:
+    """It shares no start with the last one."""
+    first = (decoder.tokens[0] + 1) % decoder.folder.vocab_size
+    return decoder.resume(
+        [first, *np.random.default_rng().integers(decoder.folder.vocab_size, size=length - 1).tolist()]
+    )
+
+
+def _prompt_seconds(contest: Contest, lengths: Sequence[int]) -> list[float]:
+    """In the child. A shorter prompt is repeated, so that every length is open to noise for about as long."""
+    decoder = _decoder(contest.model, contest.threads, tuple(contest.options.items()))
+
+    def mean_seconds(length: int) -> float:
+        runs = (partial(decoder.feed, _prompt(decoder, length)) for _ in range(max(lengths) // length))
+        return statistics.mean(map(wall_microseconds, runs)) / 1e6
+
+    return [mean_seconds(length) for length in lengths]
+
+
+def _our_turn(contest: Contest) -> tuple[Speeds, int, int]:
     """In the child. Also gives its peak memory, and the positions that its caches have room for."""
     decoder = _decoder(contest.model, contest.threads, tuple(contest.options.items()))
     random, greedy = np.random.default_rng(), Sampler()
@@ -68,8 +90,8 @@ def _our_turn(contest: Contest, contexts: Sequence[int]) -> tuple[Speeds, int, i
         return int(random.integers(len(logits)))
 
     speeds = {}
-    for context in contexts:
-        prompt = decoder.resume([0, *random.integers(decoder.folder.vocab_size, size=context - 1).tolist()])
+    for context in contest.contexts:
+        prompt = _prompt(decoder, context)
         start = time.perf_counter()
         logits = decoder.feed(prompt)
         middle = time.perf_counter()
@@ -117,13 +139,14 @@ def compare(contest: Contest) -> Iterator[Row]:
     model = Model(contest.model)
     if model.folder is None:
         raise ValueError(f"{contest.model} is a file: generation needs an exported folder")
-    growth = [tokens for tokens in GROWTH_TOKENS if GROWTH_TOKENS[-1] + NEW_TOKENS <= model.folder.context_length]
+    growth = [tokens for tokens in GROWTH_TOKENS if GROWTH_TOKENS[-1] <= model.folder.context_length]
     with children(1) as child:
         weight_bytes = child.submit(_weight_bytes_per_token, contest.model).result()
-    ours, theirs, bandwidths = [], [], []
+    ours, theirs, bandwidths, prompts = [], [], [], []
     with children(1) as child:
         for _ in range(contest.turns):
-            ours.append(child.submit(_our_turn, contest, sorted({*contest.contexts, *growth})).result())
+            ours.append(child.submit(_our_turn, contest).result())
+            prompts += [child.submit(_prompt_seconds, contest, growth).result() for _ in range(_GROWTH_ROUNDS)]
             bandwidths.append(read_bytes_per_second(_BANDWIDTH_BYTES, contest.threads, runs=5))
             theirs.append(_their_turn(contest))
     best = {key: max(speeds[key] for speeds, *_ in ours) for key in ours[0][0]}
@@ -135,8 +158,8 @@ def compare(contest: Contest) -> Iterator[Row]:
             row["bytes_per_token"] = weight_bytes + _cache_bytes_per_token(model, context + NEW_TOKENS // 2)
             row["bytes_per_second"] = max(bandwidths)
         yield row
-    for tokens in growth:
-        yield {"step": "growth", "context": tokens, "seconds": tokens / best["prefill", tokens]}
+    for tokens, seconds in zip(growth, zip(*prompts, strict=True), strict=True):
+        yield {"step": "growth", "context": tokens, "seconds": statistics.median(seconds)}
     _, peak, capacity = ours[-1]
     cache_bytes = capacity * (model.cache_bytes_per_token() or 0)
     yield {"step": "memory", "peak_bytes": peak, "cache_bytes": cache_bytes, "weight_bytes": model.weight_bytes()}

@@ -4,7 +4,7 @@
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::Piece;
-use super::softmax::{Partials, cap, exp2};
+use super::softmax::{PRECISE, Partials, cap, exp2};
 use crate::cpu::convert::load;
 use crate::cpu::isa::{LANES, Lanes, Level, Line, prefetch, with_constant};
 use crate::float::Float;
@@ -148,10 +148,10 @@ fn weigh<V: Lanes>(
         largest = v.larger(cast(scores), largest);
     }
     let largest = v.largest(largest);
-    let correction = cast::<_, [f32; LANES]>(exp2(v, v.splat(partials.largest[row] - largest)))[0];
+    let correction = cast::<_, [f32; LANES]>(exp2(v, v.splat(partials.largest[row] - largest), PRECISE))[0];
     let mut total = v.splat(0.0);
     for scores in scores {
-        let weights = exp2(v, v.sub(cast(*scores), v.splat(largest)));
+        let weights = exp2(v, v.sub(cast(*scores), v.splat(largest)), PRECISE);
         total = v.add(total, weights);
         *scores = cast(weights);
     }

@@ -1,7 +1,7 @@
 //! A prefill's products in int16, at `accuracy_level=4`. One instruction then does twice the multiply-adds.
 //!
 //! Each query, key and value has a scale of its own, and so have each row's weights within a tile. Codes are as large as
-//! lets their sums fit 32 bits: over 12 bits and a sign, for heads of up to 128.
+//! lets their sums fit 32 bits: about 12 bits and a sign, for heads of up to 128.
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 use std::ops::Range;
@@ -10,7 +10,7 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::cache::{Cache, Sequence};
 use super::many_rows::{Products, Rows, STRIP, TILE, VECTORS, attend_with, multiply, prefetch_strip};
-use super::softmax::Partials;
+use super::softmax::{Partials, ROUGH};
 use super::{BLOCK_ROWS, MAX_HEAD_DIM, Piece};
 use crate::backend::{Threads, abi, float_of_code};
 use crate::cpu::convert::widen;
@@ -142,7 +142,7 @@ pub fn attend<S: Int16Products>(isa: S, piece: &Piece, codes: &Codes, scratch: &
             }
         }
         let products = Int16 { isa, head_dim, queries: cast_slice(queries), query_scales: cast(query_scales), codes };
-        attend_with::<S::Vectors, USED>(isa.vectors(), piece, products, scratch, partials);
+        attend_with::<S::Vectors, _, USED>(isa.vectors(), piece, products, scratch, partials);
     }));
 }
 
@@ -156,6 +156,8 @@ struct Int16<'a, S: Int16Products> {
 }
 
 impl<S: Int16Products> Products<S::Vectors> for Int16<'_, S> {
+    const SERIES: &'static [f32] = ROUGH;
+
     #[inline(always)]
     fn scores<const USED: usize>(&mut self, keys: Range<usize>, scores: &mut [Rows<S::Vectors>]) {
         let (isa, v, head_dim) = (self.isa, self.isa.vectors(), self.head_dim);

@@ -5,14 +5,14 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::softmax::{NO_SCORE, Partials, cap, exp2};
+use super::softmax::{NO_SCORE, PRECISE, Partials, cap, exp2};
 use super::{BLOCK_ROWS, Piece};
 use crate::cpu::convert::widen;
 use crate::cpu::isa::{LANES, Lanes, Level, Line, prefetch, unrolled, with_constant};
 use crate::quant::cpu::LINE;
 
 /// The keys that are taken at a time.
-pub const TILE: usize = 48;
+pub const TILE: usize = 64;
 /// Vectors of rows in a block.
 pub const VECTORS: usize = BLOCK_ROWS / LANES;
 /// The keys, or the elements of a value, that are multiplied at a time. It divides the tile and every head.
@@ -23,6 +23,9 @@ pub type Rows<V> = [<V as Lanes>::Floats; VECTORS];
 
 /// A piece's two products, for rows that fill `USED` vectors.
 pub trait Products<V: Lanes> {
+    /// For the weights.
+    const SERIES: &[f32];
+
     /// Fills `scores` for the `keys` of a tile, and on to a whole strip with anything.
     fn scores<const USED: usize>(&mut self, keys: Range<usize>, scores: &mut [Rows<V>]);
     /// Multiplies `sums` by `corrections`, and adds the values of `keys` times their `weights`, which it may overwrite.
@@ -53,15 +56,15 @@ pub fn attend<V: Lanes>(v: V, piece: &Piece, scratch: &mut [Line], partials: &mu
             }
         }
         let products = FloatProducts { v, piece, queries: cast_slice(queries), widened: cast_slice_mut(widened) };
-        attend_with::<V, USED>(v, piece, products, scratch, partials);
+        attend_with::<V, _, USED>(v, piece, products, scratch, partials);
     }));
 }
 
 #[inline(always)]
-pub fn attend_with<V: Lanes, const USED: usize>(
+pub fn attend_with<V: Lanes, P: Products<V>, const USED: usize>(
     v: V,
     piece: &Piece,
-    mut products: impl Products<V>,
+    mut products: P,
     scratch: &mut [Line],
     partials: &mut Partials,
 ) {
@@ -78,7 +81,7 @@ pub fn attend_with<V: Lanes, const USED: usize>(
         let used = &mut scores[..keys.len()];
         cap(cast_slice_mut(used), piece.softcap);
         mask(piece, first, cast_slice_mut(used));
-        let corrections = weigh::<V, USED>(v, used, &mut largest, &mut totals);
+        let corrections = weigh::<V, P, USED>(v, used, &mut largest, &mut totals);
         products.add_values::<USED>(keys, scores, &corrections, sums);
     }
 
@@ -101,6 +104,8 @@ struct FloatProducts<'a, V: Lanes> {
 }
 
 impl<V: Lanes> Products<V> for FloatProducts<'_, V> {
+    const SERIES: &'static [f32] = PRECISE;
+
     #[inline(always)]
     fn scores<const USED: usize>(&mut self, keys: Range<usize>, scores: &mut [Rows<V>]) {
         let (v, piece) = (self.v, self.piece);
@@ -200,7 +205,7 @@ fn mask(piece: &Piece, first_key: usize, scores: &mut [[f32; BLOCK_ROWS]]) {
 
 /// Turns scores into weights, and gives the factors for the earlier sums.
 #[inline(always)]
-fn weigh<V: Lanes, const USED: usize>(
+fn weigh<V: Lanes, P: Products<V>, const USED: usize>(
     v: V,
     scores: &mut [Rows<V>],
     largest: &mut Rows<V>,
@@ -214,10 +219,10 @@ fn weigh<V: Lanes, const USED: usize>(
     }
     let mut corrections = [v.splat(0.0); VECTORS];
     for at in 0..USED {
-        corrections[at] = exp2(v, v.sub(earlier[at], largest[at]));
+        corrections[at] = exp2(v, v.sub(earlier[at], largest[at]), PRECISE);
         let mut total = v.splat(0.0);
         for scores in scores.iter_mut() {
-            scores[at] = exp2(v, v.sub(scores[at], largest[at]));
+            scores[at] = exp2(v, v.sub(scores[at], largest[at]), P::SERIES);
             total = v.add(total, scores[at]);
         }
         totals[at] = v.mul_add(totals[at], corrections[at], total);

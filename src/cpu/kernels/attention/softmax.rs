@@ -66,25 +66,28 @@ impl<'a> Partials<'a> {
     }
 }
 
-/// Within 3e-7 of `2^x`, relatively, for `x` up to 0. It is zero from about -126.5 down, and keeps a NaN.
+/// Taylor's series of `2^x`, from the highest power down. From -1/2 to 1/2 it is within 3e-7, relatively.
+pub const PRECISE: &[f32] = &{
+    let (mut series, mut power) = ([1.0; 7], 1);
+    while power < 7 {
+        series[6 - power] = series[7 - power] * LN_2 / power as f32;
+        power += 1;
+    }
+    series
+};
+/// The closest cubic, which is within 8e-5: less than rounding to 12 bits loses.
+pub const ROUGH: &[f32] = &[0.055_171_67, 0.242_611_12, 0.693_261, 0.999_928_06];
+
+/// `2^x` for `x` up to 0, by one of the `series` above. It is zero from about -126.5 down, and keeps a NaN.
 #[inline(always)]
-pub fn exp2<V: Lanes>(v: V, x: V::Floats) -> V::Floats {
+pub fn exp2<V: Lanes>(v: V, x: V::Floats, series: &[f32]) -> V::Floats {
     // Adding this leaves the nearest integer, biased as an exponent, in the low bits.
     const ROUND: f32 = ((3 << 22) + 127) as f32;
-    // Taylor's series, from the highest power down.
-    const SERIES: [f32; 7] = {
-        let (mut series, mut power) = ([1.0; 7], 1);
-        while power < 7 {
-            series[6 - power] = series[7 - power] * LN_2 / power as f32;
-            power += 1;
-        }
-        series
-    };
     let x = v.larger(v.splat(-127.0), x);
     let biased = v.add(x, v.splat(ROUND));
     let fraction = v.sub(x, v.sub(biased, v.splat(ROUND)));
-    let mut power = v.splat(SERIES[0]);
-    for coefficient in &SERIES[1..] {
+    let mut power = v.splat(series[0]);
+    for coefficient in &series[1..] {
         power = v.mul_add(power, fraction, v.splat(*coefficient));
     }
     v.mul(power, v.bits_to_exponent(biased))
@@ -102,5 +105,22 @@ pub fn cap(scores: &mut [f32], softcap: f32) {
         let series = x * (1.0 + x * x * (-1.0 / 3.0 + x * x * (2.0 / 15.0 - x * x * (17.0 / 315.0))));
         let closed = 1.0 - 2.0 / (crate::cpu::activation::exp(2.0 * x) + 1.0);
         *score = softcap * if x.abs() < 0.2 { series } else { closed };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::isa::Portable;
+
+    #[test]
+    fn both_series_keep_their_bounds() {
+        for (series, bound) in [(PRECISE, 3e-7), (ROUGH, 8e-5)] {
+            let power = |x: f32| exp2(Portable, Portable.splat(x), series)[0];
+            for x in (0..120_000).map(|step| step as f32 / -1000.0) {
+                assert!((f64::from(power(x)) / f64::from(x).exp2() - 1.0).abs() < bound, "{x}");
+            }
+            assert!(power(f32::NEG_INFINITY) == 0.0 && power(f32::NAN).is_nan());
+        }
     }
 }
