@@ -39,6 +39,12 @@ class Decoder:
         if folder.logits_output not in outputs:
             raise ModelError(f"{folder.graph} has no output {folder.logits_output}")
         self._require_stated_sizes()
+        # Multimodal rotary positions have a leading axis, along which text is the same.
+        self._token_inputs = [
+            (role, name, declared.shape[:-2], _INTEGERS[declared.type])
+            for role, name in folder.token_inputs.items()
+            if (declared := self._declared.get(name))
+        ]
         self.places = places(session)
         self._reader = LogitsReader(session, outputs[folder.logits_output], self.places[folder.logits_output])
         self._start()
@@ -142,17 +148,11 @@ class Decoder:
 
     def _bind_tokens(self, tokens: Sequence[int]) -> None:
         end = self.length + len(tokens)
-        rows = {
-            "input_ids": np.array(tokens),
-            "attention_mask": np.ones(end),
-            "position_ids": np.arange(self.length, end),
-        }
-        for role, name in self.folder.token_inputs.items():
-            if declared := self._declared.get(name):
-                # Multimodal rotary positions have a leading axis, along which text is the same.
-                shape = (*declared.shape[:-2], 1, len(rows[role]))
-                values = np.broadcast_to(rows[role], shape).astype(_INTEGERS[declared.type], order="C")
-                self._binding.bind_cpu_input(name, values)
+        rows = {"input_ids": tokens, "attention_mask": 1, "position_ids": range(self.length, end)}
+        for role, name, leading_axes, dtype in self._token_inputs:
+            values = np.empty((*leading_axes, 1, end if role == "attention_mask" else len(tokens)), dtype)
+            values[...] = rows[role]
+            self._binding.bind_cpu_input(name, values)
 
 
 def generate(

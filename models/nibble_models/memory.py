@@ -51,7 +51,16 @@ class LogitsReader:
     def __init__(self, session: InferenceSession, declared: NodeArg, place: Place) -> None:
         self._name, self._dtype, self._place = declared.name, float_type(declared), place
         # It never runs: a binding is the only way to make a tensor of an address.
-        self._window = session.io_binding()
+        self._binding = session.io_binding()
+        self._last_window: dict[tuple[int, int, int], OrtValue] = {}
+
+    def _window(self, start: int, rows: int, row_bytes: int) -> OrtValue:
+        """Decode steps all have the same one."""
+        key = start, rows, row_bytes
+        if key not in self._last_window:
+            self._binding.bind_output(self._name, *self._place, np.uint8, (rows, row_bytes), start)
+            self._last_window = {key: self._binding.get_outputs()[0]}
+        return self._last_window[key]
 
     def last_rows(self, logits: OrtValue, count: int) -> NDArray[np.float32]:
         *_, rows, vocabulary = logits.shape()
@@ -59,6 +68,5 @@ class LogitsReader:
             raise ModelError(f"the model gives logits for {rows} of {count} positions")
         row_bytes = vocabulary * self._dtype.itemsize
         start = logits.data_ptr() + (rows - count) * row_bytes
-        self._window.bind_output(self._name, *self._place, np.uint8, (count, row_bytes), start)
-        found: NDArray[np.uint8] = self._window.get_outputs()[0].numpy()
+        found: NDArray[np.uint8] = self._window(start, count, row_bytes).numpy()
         return found.view(self._dtype).astype(np.float32)

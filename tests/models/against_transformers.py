@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -22,6 +23,8 @@ PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
 MANUAL = "\n".join(topics[name] for name in ("execmodel", "assignment", "function"))
 MAX_TOKENS = 2048
 SAME_WEIGHTS_TOLERANCE = 1e-3
+# Of the divergence that int4 weights add, what int8 activations may add and still be the default.
+INT8_SHARE = 0.1
 
 
 def load(checkpoint):
@@ -60,14 +63,29 @@ def our_rounding(matrix, gain):
     return torch.from_numpy(quantize(matrix.numpy(), input_sizes=gain).dequantize())
 
 
+def log_probabilities(logits):
+    return torch.from_numpy(logits).log_softmax(-1).numpy()
+
+
+def divergence(logits, original):
+    ours, theirs = log_probabilities(logits), log_probabilities(original)
+    return (np.exp(theirs) * (theirs - ours)).sum(-1).mean()
+
+
 def report(title, logits, original, tokens):
     """Prints how far `logits` are from the original model's, and returns their perplexity."""
-    ours, theirs = (torch.from_numpy(x).log_softmax(-1).numpy() for x in (logits, original))
-    perplexity = np.exp(-ours[np.arange(len(tokens) - 1), tokens[1:]].mean(dtype=float))
-    divergence = (np.exp(theirs) * (theirs - ours)).sum(-1).mean()
+    perplexity = np.exp(-log_probabilities(logits)[np.arange(len(tokens) - 1), tokens[1:]].mean(dtype=float))
     agreement = (logits.argmax(-1) == original.argmax(-1)).mean()
-    print(f"  {title}: perplexity {perplexity:.2f}, KL divergence {divergence:.3f}, same top token {agreement:.1%}")
+    distance = f"KL divergence {divergence(logits, original):.4f}, same top token {agreement:.1%}"
+    print(f"  {title}: perplexity {perplexity:.2f}, {distance}")
     return perplexity
+
+
+def int8_is_close(logits, exported, original, tokens):
+    report("Export with int8 activations", logits, original, tokens)
+    added = divergence(logits, exported)
+    print(f"  KL divergence of int8 activations from f32 ones: {added:.4f}")
+    return added < INT8_SHARE * divergence(exported, original)
 
 
 def check(device):
@@ -83,7 +101,7 @@ def check(device):
         return [logits_of(model, tokens) for tokens in texts]
 
     texts = [chat.tokenizer.encode(text).ids[:MAX_TOKENS] for text in (PROSE, MANUAL)]
-    open_session = plain_session if device is None else lambda model: onnxruntime_ep_nibble.session(model, device)
+    open_session = plain_session if device is None else partial(onnxruntime_ep_nibble.session, device=device)
     exported = [all_logits(folder, tokens, open_session) for tokens in texts]
     error = worst_row_error(exported[0], logits_of(rounded(checkpoint, our_rounding), texts[0]))
     print(f"Against transformers with the same int4 weights: worst row error {error:.1e}")
@@ -92,6 +110,9 @@ def check(device):
         print(f"{len(tokens)} tokens")
         report("Unquantized", original, original, tokens)
         passed &= report("Plain rounding", plain, original, tokens) > report("Export", ours, original, tokens)
+        if device == "cpu":
+            int8 = all_logits(folder, tokens, partial(open_session, accuracy_level=4))
+            passed &= int8_is_close(int8, ours, original, tokens)
     return passed and error <= SAME_WEIGHTS_TOLERANCE
 
 

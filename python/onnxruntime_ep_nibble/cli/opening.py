@@ -38,6 +38,8 @@ def find_folder(model: str, device: str) -> Folder:
 
 def open_decoder(folder: Folder, graph: Path, setup: Setup) -> Decoder:
     quiet = onnxruntime.RunOptions()
+    # The default. Without the entry, ONNX Runtime's Python layer raises and catches an exception in every step.
+    quiet.add_run_config_entry("gpu_graph_id", "0")
     quiet.log_severity_level = FATAL
     return Decoder(_open_graph(graph, setup), folder, quiet)
 

@@ -85,7 +85,7 @@ impl Tile<'_> {
         let part = &row[first * vector_bytes..][..VECTORS * vector_bytes];
         if self.prefetches >> index & 1 != 0 {
             for line in (0..part.len()).step_by(LINE) {
-                prefetch(part.as_ptr().wrapping_add(TILE * row.len() + line), Level::First);
+                prefetch(part.as_ptr().wrapping_add(TILE * row.len() + line), Level::Second);
             }
         }
         let mut vectors = [v.splat(0.0); VECTORS];
