@@ -15,7 +15,7 @@ VENV := .venv/requirements.txt
 CARGO := $(BIN)/python scripts/cargo.py
 NATIVE_SOURCES = $(shell find kernels tests examples -regextype egrep -regex '.*\.(c|cc|cpp|cu|cuh|h|hpp)')
 
-.PHONY: build run wheel test lint
+.PHONY: build run wheel tables test lint
 
 build: $(VENV)
 	$(CARGO) build --release --locked
@@ -26,6 +26,11 @@ run: build
 
 wheel: $(VENV)
 	$(BIN)/python -m hatchling build --target wheel
+
+tables: $(VENV)
+	$(BIN)/python scripts/tables.py
+	$(BIN)/python -m onnxruntime_ep_nibble bench --plot docs/h100.png --only 'b[0-9]+( w4a8)?$$' \
+		--load docs/figures/h100-peers.jsonl --load docs/figures/h100.jsonl >/dev/null
 
 # The tests' dependencies turn on features in ours, so a plain build first would compile the plugin once more.
 test: lint

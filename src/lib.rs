@@ -1,4 +1,4 @@
-//! An ONNX Runtime plugin that runs `MatMulNBits`, `QMoE` and `MoE` on its own kernels.
+//! An ONNX Runtime plugin that runs `MatMulNBits`, `QMoE`, `MoE` and the decoders around them on its own kernels.
 
 pub mod backend;
 pub mod cpu;

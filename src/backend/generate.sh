@@ -35,7 +35,7 @@ table() {
 }
 
 {
-  echo "//! The functions of a kernel library. Made by \`src/backend/generate.sh\` from headers $checksum."
+  echo "//! The functions of a kernel library. Made by \`src/backend/generate.sh\`."
   echo '#![allow(dead_code, clippy::undocumented_unsafe_blocks)]'
   echo 'use core::ffi; use crate::backend::abi::*; use crate::backend::{Pointer, Stream};'
   table Functions "$(sed -En 's/^NIBBLE_EXPORT .* (nibble_\w+)\(.*/\1/p' kernels/include/nibble_kernels.h | paste -sd'|')"

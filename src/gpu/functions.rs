@@ -1,4 +1,4 @@
-//! The functions of a kernel library. Made by `src/backend/generate.sh` from headers b87d2fc08495ac3b.
+//! The functions of a kernel library. Made by `src/backend/generate.sh`.
 #![allow(dead_code, clippy::undocumented_unsafe_blocks)]
 use crate::backend::abi::*;
 use crate::backend::{Pointer, Stream};

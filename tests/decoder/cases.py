@@ -1,4 +1,7 @@
-"""Graphs of one node, in every form that the provider must take. Each is a function that fills a `Net`."""
+"""The decoder's operators but attention: every form that the providers must take, and its answer in float64.
+
+A case is a function that fills a `Net` with one node. Answers assume that the node is well formed.
+"""
 
 from functools import partial
 
@@ -6,6 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxruntime_ep_nibble.nodes.layers import random_bytes
+from onnxruntime_ep_nibble.nodes.matrix import unpack
 
 BROADCASTS = [
     ((3, 37), (3, 37)),
@@ -189,3 +193,64 @@ INTEGERS = dict(
         _case(sums_past_the_range),
     ]
 )
+
+
+def is_float(dtype):
+    return dtype.kind not in "iub"
+
+
+def _norm(x, gain, epsilon=1e-5, axis=-1, stash_type=1):
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    return x / np.sqrt(np.mean(x**2, axes, keepdims=True) + epsilon) * gain
+
+
+def _skip_norm(x, skip, gain, bias=None, epsilon=1e-12):
+    total = x + skip + (0 if bias is None else bias)
+    return _norm(total, gain, epsilon), None, None, total
+
+
+def _gather_quantized(data, indices, scales, zeros=None, *, bits=4, block_size=128, gather_axis=0, quantize_axis=1):
+    codes = unpack(data, bits).astype(float)
+    block = np.arange(codes.shape[-1]) // block_size
+    codes -= 2 ** (bits - 1) if zeros is None else unpack(zeros, bits)[..., block]
+    entries = len(codes)
+    is_inside = (-entries <= indices) & (indices < entries)
+    return np.take(codes * scales[..., block], indices % entries, gather_axis) * is_inside[..., None]
+
+
+def _reshape(x, shape, allowzero=0):
+    return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
+
+
+def _split(x, sizes=None, axis=0, num_outputs=None):
+    sizes = [-(-x.shape[axis] // num_outputs)] * num_outputs if sizes is None else sizes
+    return tuple(np.split(x, np.cumsum(sizes)[:-1], axis))
+
+
+def _reduce_sum(x, axes=(), keepdims=1, noop_with_empty_axes=0):
+    summed = tuple(axes) if len(axes) or noop_with_empty_axes else None
+    if is_float(x.dtype):
+        return x.sum(summed, keepdims=bool(keepdims))
+    exact = np.array(x.astype(object).sum(summed, keepdims=bool(keepdims)), object)
+    return np.array(np.clip(exact, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max), x.dtype)
+
+
+ANSWERS = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "MatMul": np.matmul,
+    "SimplifiedLayerNormalization": _norm,
+    "SkipSimplifiedLayerNormalization": _skip_norm,
+    "Gather": lambda data, indices, axis=0: np.take(data, indices, axis),
+    "GatherBlockQuantized": _gather_quantized,
+    "Reshape": _reshape,
+    "Split": _split,
+    "Cast": lambda x, to: x,
+    "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
+    "ReduceSum": _reduce_sum,
+    # Never ours.
+    "Neg": np.negative,
+    "Tanh": np.tanh,
+}

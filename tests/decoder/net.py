@@ -16,7 +16,8 @@ from onnxruntime_ep_nibble.nodes.layers import BF16, F16, F32, Dense
 from onnxruntime_ep_nibble.nodes.reference import tolerance
 
 from ..ops.checks import assert_close
-from .reference import answers, is_float
+from .cases import is_float
+from .reference import answers
 
 on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
 each_float = pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)

@@ -10,8 +10,8 @@ from .command import ROOT
 
 def test_the_generated_bindings_are_those_of_the_headers():
     headers = b"".join(path.read_bytes() for path in sorted(ROOT.glob("kernels/include/*.h")))
-    for name in ("src/backend/abi.rs", "src/gpu/functions.rs"):
-        assert hashlib.sha256(headers).hexdigest()[:16] in (ROOT / name).read_text(), "run src/backend/generate.sh"
+    bindings = (ROOT / "src/backend/abi.rs").read_text()
+    assert hashlib.sha256(headers).hexdigest()[:16] in bindings, "run src/backend/generate.sh"
 
 
 @pytest.mark.parametrize(

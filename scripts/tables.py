@@ -1,0 +1,162 @@
+"""Rewrites the docs' tables of speeds from the saved rows in docs/figures. Run it with `make tables`."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from onnxruntime_ep_nibble.bench import figures
+from onnxruntime_ep_nibble.bench.figures import Line, Row
+from onnxruntime_ep_nibble.bench.table import markdown
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+MARKED_TABLE = re.compile(r"(<!-- table: (\S+) -->\n)(?:\|.*\n)*")
+
+MOE = r"^(?!dense)\S+ b\d+$"
+DENSE = r"^dense .* b\d+$"
+LEVEL_4 = r"^dense .* w4a8$"
+OURS = {"Nibble": "Provider", "Nibble custom op": "Custom op"}
+# By the name of each file that `nibble bench-llama` wrote.
+BESIDE_LLAMA = {
+    "zen5-granite": "Granite 1B, 2 Zen 5 cores",
+    "xeon-granite": "Granite 1B's shape, 16 Xeon cores",
+    "xeon-gpt-oss": "gpt-oss-20b's shape, 16 Xeon cores",
+}
+DECODER_PEERS = {
+    "nibble": "Provider",
+    "nibble-custom-op": "Custom op",
+    "ort-cuda": "ORT",
+    "ort-cuda-fpa_intb": "ORT, prepacked",
+}
+
+
+def saved(*names: str) -> list[Row]:
+    return figures.load([ROOT / f"docs/figures/{name}.jsonl" for name in names])
+
+
+def h100(only: str) -> list[Line]:
+    return figures.lines(saved("h100-peers", "h100"), only)
+
+
+def number(value: float | None, decimals: int = 1) -> str:
+    return "" if value is None else f"{value:,.{decimals}f}"
+
+
+def layers(lines: Sequence[Line], columns: Mapping[str, str], decimals: int = 1) -> str:
+    def cells(line: Line) -> list[str]:
+        times = [line.floor, *map(line.times.get, columns)]
+        return [line.workload, number(line.tokens, 0), *(number(time, decimals) for time in times)]
+
+    return markdown(["Layer", "Tokens", "Floor", *columns.values()], [cells(line) for line in lines])
+
+
+def h100_moe() -> str:
+    lines = h100(MOE)
+    for line, forced in zip(lines, figures.lines(saved("h100-sm80")), strict=True):
+        line.times["sm_80"] = forced.times["Nibble"]
+    return layers(lines, OURS | {"ORT": "ORT", "Humming": "Humming", "sm_80": "sm_80 kernels"})
+
+
+def h100_level_4() -> str:
+    lines = h100(LEVEL_4)
+    forced = {(line.workload, line.tokens): line.times["Nibble"] for line in figures.lines(saved("h100-w4a8"))}
+    for line in lines:
+        if (line.workload, line.tokens) in forced:
+            line.times["forced"] = forced[line.workload, line.tokens]
+    columns = {"Nibble": "Provider, 16-bit", "Nibble custom op": "Custom op, 16-bit", "forced": "Provider, `w4a8`"}
+    return layers(lines, columns | {"Humming": "Humming's W4A8"})
+
+
+def by_tokens(lines: Sequence[Line], decimals: int = 1) -> str:
+    """A column for each token count."""
+    counts = sorted({line.tokens for line in lines})
+    times: dict[str, dict[int, float]] = {}
+    for line in lines:
+        for peer, time in sorted(line.times.items()):
+            title = line.workload if peer == "Nibble" else f"{line.workload}, on {peer}"
+            times.setdefault(title, {})[line.tokens] = time
+    body = [[title, *(number(found.get(count), decimals) for count in counts)] for title, found in times.items()]
+    return markdown(["Layer, by tokens", *(number(count, 0) for count in counts)], body)
+
+
+def lead(lines: Sequence[Line], ours: str, peer: str) -> str:
+    ratios = [line.times[peer] / line.times[ours] for line in lines if {ours, peer} <= line.times.keys()]
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+
+
+def leads() -> str:
+    groups = [
+        ("MoE, H100, provider", h100(MOE), "Nibble"),
+        ("MoE, H100, custom op", h100(MOE), "Nibble custom op"),
+        ("Dense, H100, provider", h100(DENSE), "Nibble"),
+        ("Dense, H100, custom op", h100(DENSE), "Nibble custom op"),
+        ("Both, 2 Zen 5 cores", figures.lines(saved("zen5")), "Nibble"),
+    ]
+    body = [[title, lead(lines, ours, "ORT"), lead(lines, ours, "Humming")] for title, lines, ours in groups]
+    return markdown(["4-bit layers: times as fast, on average (at worst)", "As ORT 1.32", "As Humming"], body)
+
+
+def h100_decoder() -> str:
+    rows = saved("h100-peers", "h100-decoder")
+    speeds = {(row["peer"], row["step"], row["batch"]): row["tokens_per_s"] for row in rows if "step" in row}
+    steps = {
+        "Decode, one sequence": ("decode", 1),
+        "Decode, 16 sequences": ("decode", 16),
+        "Prefill of 2,048": ("prefill", 1),
+    }
+    body = [[title, *(number(speeds[peer, *step], 0) for peer in DECODER_PEERS)] for title, step in steps.items()]
+    return markdown(["Tokens per second", *DECODER_PEERS.values()], body)
+
+
+def llama_table(header: Sequence[str], cells: Callable[[list[Row]], Iterator[str]]) -> str:
+    return markdown(header, [[title, *cells(saved(name))] for name, title in BESIDE_LLAMA.items()])
+
+
+def llama_speeds(rows: list[Row]) -> Iterator[str]:
+    for row in (row for row in rows if "llama.cpp" in row):
+        ours, theirs = row["nibble"], row["llama.cpp"]
+        yield f"{ours:,.0f} / {theirs:,.0f} = {ours / theirs:.1f}"
+
+
+def llama_costs(rows: list[Row]) -> Iterator[str]:
+    decodes = [row for row in rows if row["step"] == "decode"]
+    yield number(decodes[0]["bytes_per_second"] / 1e9, 0)
+    yield from (f"{row['nibble'] * row['bytes_per_token'] / row['bytes_per_second']:.0%}" for row in decodes)
+    short, long = (row["seconds"] for row in rows if row["step"] == "growth")
+    yield number(long / short)
+    (memory,) = (row for row in rows if row["step"] == "memory")
+    yield number((memory["peak_bytes"] - memory["cache_bytes"]) / memory["weight_bytes"], 2)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "leads": leads,
+    "h100-moe": h100_moe,
+    "h100-dense": lambda: layers(h100(DENSE), OURS | {"ORT": "ORT", "Humming": "Humming", "cuBLAS f16": "cuBLAS"}),
+    "h100-level-4": h100_level_4,
+    "h100-other-moe": lambda: by_tokens(figures.lines(saved("h100-formats"), "^(?!dense)")),
+    "h100-other-dense": lambda: by_tokens(figures.lines(saved("h100-formats"), "^dense")),
+    "h100-decoder": h100_decoder,
+    "cpu-layers": lambda: layers(figures.lines(saved("zen5")), {"Nibble": "Nibble", "ORT": "ORT"}, decimals=0),
+    "cpu-formats": lambda: by_tokens(figures.lines(saved("zen5-formats")), decimals=0),
+    "llama-speeds": partial(
+        llama_table,
+        ["Tokens per second: Nibble / llama.cpp", "Decode at 512", "At 4,096", "Prefill of 512", "Of 4,096"],
+        llama_speeds,
+    ),
+    "llama-costs": partial(
+        llama_table, ["Nibble", "Bandwidth, GB/s", "Used at 512", "At 4,096", "Growth", "Memory"], llama_costs
+    ),
+}
+
+
+def with_current_tables(text: str) -> str:
+    return MARKED_TABLE.sub(lambda found: f"{found[1]}{TABLES[found[2]]()}\n", text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_current_tables(page.read_text("utf-8")), "utf-8")
