@@ -1,12 +1,13 @@
 //! A program of one quantized node. Its weights are packed once if they are constant, else whenever they change.
 //!
-//! It needs no working memory and is quick to plan, so it keeps no plan, and any number of threads may run it.
+//! It needs no working memory, so any number of threads may run it.
 #![allow(unsafe_code, reason = "tensors are addresses")]
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::plans::Plans;
 use super::{Call, omitted};
-use crate::backend::{Backend, Compiling, Context, Pointer};
+use crate::backend::{Backend, Compiling, Context};
 use crate::error::{Error, Result};
 use crate::ops::planner::{Ends, Planner, Task, Values};
 use crate::ops::{self, Input, Loader, Node, Options, Setup, Shape};
@@ -18,14 +19,20 @@ pub struct Single {
     /// The positions of the weights that may differ from one run to the next.
     variable: Vec<usize>,
     /// Set at load; the runtime may then drop its own copy of the weights.
-    constant: Option<Task>,
+    constant: Option<Loaded>,
     latest: Mutex<Option<Arc<Snapshot>>>,
     backend: Arc<dyn Backend>,
 }
 
+struct Loaded {
+    task: Task,
+    /// Planning takes about as long as launching a small kernel, so it would slow a graph of small nodes.
+    plans: Mutex<Plans>,
+}
+
 /// Weights that were packed during a run, with a copy of the variable ones to recognize them by.
 struct Snapshot {
-    task: Task,
+    loaded: Loaded,
     copies: Vec<(Option<Shape>, Vec<u8>)>,
 }
 
@@ -58,42 +65,50 @@ impl Single {
     }
 
     pub fn run(&self, call: &dyn Call, context: &Context) -> Result<()> {
-        if let Some(task) = &self.constant {
-            return self.run_task(task, call, context);
+        if let Some(loaded) = &self.constant {
+            return self.run_loaded(loaded, call, context);
         }
         if omitted::is_omitted(&self.node, call).map_err(|error| error.within(&self.node))? {
             return omitted::run(&self.node, &*self.backend, call, context).map_err(|error| error.within(&self.node));
         }
-        self.run_task(&self.snapshot(call)?.task, call, context)
+        self.run_loaded(&self.snapshot(call)?.loaded, call, context)
     }
 
     /// An input's id is its place, and the output's follows them.
-    fn load(&self, node: &Node, log: &dyn Fn(&str)) -> Result<Task> {
+    fn load(&self, node: &Node, log: &dyn Fn(&str)) -> Result<Loaded> {
         let mut operator = ops::check(node, Setup { options: &self.options, limits: self.backend.limits() })?;
         let loader = Loader { options: &self.options, backend: &*self.backend, log };
         operator.load(std::slice::from_ref(node), &loader).map_err(|error| error.within(node))?;
         let is_read = |place: usize| node.inputs[place].is_some() && !node.op.is_weight(place);
         let mut inputs = Vec::from_iter((0..node.inputs.len()).map(|place| is_read(place).then_some(place)));
         while inputs.pop_if(|input| input.is_none()).is_some() {}
-        Ok(Task { label: node.to_string().into(), operator, outputs: vec![Some(inputs.len())], inputs })
+        let task = Task { label: node.to_string().into(), operator, outputs: vec![Some(inputs.len())], inputs };
+        Ok(Loaded { task, plans: Mutex::default() })
     }
 
-    fn run_task(&self, task: &Task, call: &dyn Call, context: &Context) -> Result<()> {
+    fn run_loaded(&self, Loaded { task, plans }: &Loaded, call: &dyn Call, context: &Context) -> Result<()> {
         let output = task.inputs.len();
         let mut ends = Ends { call, limits: self.backend.limits(), arguments: Vec::new(), results: &[output] };
-        let mut tensors = vec![None; output + 1];
         for &place in task.inputs.iter().flatten() {
             if let Some(tensor) = call.activation(place).map_err(|error| error.within(&task.label))? {
                 ends.expect_placed(&tensor).map_err(|error| error.within(&task.label))?;
-                ends.arguments.push((place, tensor.clone()));
-                tensors[place] = Some(tensor);
+                ends.arguments.push((place, tensor));
             }
         }
-        let mut planner = Planner::new(&ends, Values { tensors, integers: &mut [] }, Pointer::NULL);
-        planner.add_task(task, &[])?;
-        let mut executable = self.backend.compile(planner.finish().launches, Compiling::default())?;
-        // SAFETY: the layer has checked the sizes of its tensors, which are all the runtime's.
-        unsafe { executable.submit(context) }.map(drop)
+        // While another run has the kept plans, this one makes its own.
+        let (mut kept, mut own) = (plans.try_lock(), Plans::default());
+        let plans = kept.as_deref_mut().unwrap_or(&mut own);
+        if !plans.select(&ends, &mut []).map_err(|error| error.within(&task.label))? {
+            plans.add(&ends, &*self.backend, Compiling::default(), |base| {
+                let mut tensors = vec![None; output + 1];
+                ends.arguments.iter().for_each(|(place, tensor)| tensors[*place] = Some(tensor.clone()));
+                let mut planner = Planner::new(&ends, Values { tensors, integers: &mut [] }, base);
+                planner.add_task(task, &[])?;
+                Ok(planner.finish())
+            })?;
+        }
+        // SAFETY: the layer has checked the sizes of its tensors, which are all the runtime's. The plan was made for them.
+        unsafe { plans.selected().executable.submit(context) }.map(drop)
     }
 
     fn snapshot(&self, call: &dyn Call) -> Result<Arc<Snapshot>> {
@@ -114,9 +129,9 @@ impl Single {
         }
         // The old weights go first, so that the two sets are not resident together.
         *slot() = None;
-        let task = self.load(&self.node.with_inputs(inputs), &|_| {})?;
+        let loaded = self.load(&self.node.with_inputs(inputs), &|_| {})?;
         let copies = variable.iter().map(copy).collect::<Result<_>>().map_err(|error| error.within(&self.node))?;
-        let snapshot = Arc::new(Snapshot { task, copies });
+        let snapshot = Arc::new(Snapshot { loaded, copies });
         *slot() = Some(Arc::clone(&snapshot));
         Ok(snapshot)
     }
