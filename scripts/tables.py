@@ -62,13 +62,16 @@ def h100_moe() -> str:
 
 
 def h100_level_4() -> str:
-    lines = h100(LEVEL_4)
-    forced = {(line.workload, line.tokens): line.times["Nibble"] for line in figures.lines(saved("h100-w4a8"))}
-    for line in lines:
-        if (line.workload, line.tokens) in forced:
-            line.times["forced"] = forced[line.workload, line.tokens]
-    columns = {"Nibble": "Provider, 16-bit", "Nibble custom op": "Custom op, 16-bit", "forced": "Provider, `w4a8`"}
-    return layers(lines, columns | {"Humming": "Humming's W4A8"})
+    kernels = {(row["case"], row["rows"]): row["variants"] for row in saved("h100") if row.get("peer") == "nibble-w4a8"}
+    forced = {(row["case"], row["rows"]): row["us"] for row in saved("h100-w4a8")}
+
+    def cells(line: Line) -> list[str]:
+        key = line.workload.removesuffix(" w4a8"), line.tokens
+        times = [line.floor, *map(line.times.get, OURS), forced.get(key), line.times["Humming"]]
+        return [key[0], number(line.tokens, 0), f"`{', '.join(kernels[key])}`", *map(number, times)]
+
+    header = ["Layer", "Tokens", "Planner's kernel", "Floor", *OURS.values(), "Forced `w4a8`", "Humming's W4A8"]
+    return markdown(header, [cells(line) for line in h100(LEVEL_4)])
 
 
 def by_tokens(lines: Sequence[Line], decimals: int = 1) -> str:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+import huggingface_hub  # It loads its HTTP client only when that is first used.
 
 from .config import Config
 from .errors import ModelError
@@ -79,7 +79,7 @@ class _Download:
         """Asks for the earlier files too, so that the folder has them all even if the model has just changed."""
         self._patterns += patterns
         try:
-            self.folder = Path(snapshot_download(self._name, allow_patterns=self._patterns))
+            self.folder = Path(huggingface_hub.snapshot_download(self._name, allow_patterns=self._patterns))
         except Exception as error:  # The client lets through the errors of several HTTP libraries.
             cause = f"{self._name} is not a folder, and downloading it from Hugging Face failed: {error}"
             raise DownloadError(cause) from error

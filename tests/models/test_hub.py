@@ -30,7 +30,7 @@ def publish(tmp_path, monkeypatch):
             wanted = filter_repo_objects(files, allow_patterns=allow_patterns)
             return fill(tmp_path / "snapshot", {name: files[name] for name in wanted})
 
-        monkeypatch.setattr(hub, "snapshot_download", download)
+        monkeypatch.setattr("huggingface_hub.snapshot_download", download)
         return tmp_path / "snapshot"
 
     return serve

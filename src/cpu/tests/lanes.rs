@@ -20,7 +20,8 @@ fn variants() -> impl Iterator<Item = &'static Variant> {
 fn every_16_bit_float_widens_exactly_and_narrows_back() {
     // An odd count leaves a partial vector.
     let bits = Vec::from_iter(1..=u16::MAX);
-    let decoders: [(Float, fn(u16) -> f32); 2] =
+    type Decode = fn(u16) -> f32;
+    let decoders: [(Float, Decode); 2] =
         [(Float::F16, |bits| f16::from_bits(bits).to_f32()), (Float::Bf16, |bits| bf16::from_bits(bits).to_f32())];
     for variant in variants() {
         for (float, decode) in decoders {
