@@ -103,7 +103,7 @@ fn a_unit_that_needs_sm90a_is_compiled_for_nothing_else() {
 fn hopper_kernels_are_built_and_registered_only_with_sm90a() {
     for (list, expected) in [(None, true), (Some("sm_90a"), true), (Some("sm_80,sm_90"), false)] {
         let units = units(&variants_for(&architecture_flags(list).unwrap()), Split::Tile);
-        let is_hopper = |unit: &Unit| ["hopper_", "w4a8_"].iter().any(|family| unit.file_name.starts_with(family));
+        let is_hopper = |unit: &Unit| unit.file_name.starts_with("hopper_");
         assert!(units.iter().all(|unit| unit.needs_sm90a == is_hopper(unit)));
         assert_eq!(units.iter().any(is_hopper), expected);
         assert_eq!(units.last().unwrap().text.contains("hopper_"), expected);

@@ -1,11 +1,13 @@
 // Attention's kernels, and the order in which they are launched.
 #include "attention_block.cuh"
+#include "hopper_attention.cuh"
 
 namespace nibble {
 namespace attending {
 
-// Partial results that are in flight at once.
-constexpr int kMergeBatch = 8;
+// The partial results that one thread merges.
+constexpr int kMergeBatch = 2;
+static_assert(NIBBLE_MAX_SPLITS <= 32 * kMergeBatch);
 
 template <int kType, int kHeadDim, int kRows>
 __global__ void __launch_bounds__(kThreads, kHeadDim == 64 ? 3 : 2)
@@ -16,14 +18,17 @@ __global__ void __launch_bounds__(kThreads, kHeadDim == 64 ? 3 : 2)
   block.run();
 }
 
-// A thread takes a vector of the output.
-__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ NibbleAttention a, int64_t vecs) {
-  const int64_t vec = int64_t{blockIdx.x} * kThreads + threadIdx.x, query = vec / (a.head_dim / kVecSize);
-  const int column = vec * kVecSize - query * a.head_dim;
+// `lanes` neighbouring threads take a vector of the output, and each of them a batch of its splits. An empty split
+// changes no bit, so the result does not depend on how many follow the context.
+__global__ void __launch_bounds__(kThreads)
+    merge_kernel(const __grid_constant__ NibbleAttention a, int64_t vecs, int lanes) {
+  const int64_t vec = int64_t{blockIdx.x} * (kThreads / lanes) + threadIdx.x / lanes;
+  const int64_t query = vec / (a.head_dim / kVecSize);
+  const int column = vec * kVecSize - query * a.head_dim, first = threadIdx.x % lanes * kMergeBatch;
+  release_next();  // Only attention reads a cache early, and only after a layer.
   follow_previous();
-  if (vec >= vecs) return;
   Partial whole;
-  for (int first = 0; first < a.splits; first += kMergeBatch) {
+  if (vec < vecs && first < a.splits) {
     Partial parts[kMergeBatch];
 #pragma unroll
     for (int i = 0; i < kMergeBatch; ++i) {
@@ -36,7 +41,9 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
       if (first + i < a.splits) whole.merge(parts[i]);
     }
   }
-  write_output(a, a.type, query, column, whole);
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) whole.merge(whole.of_lane(distance));
+  if (vec < vecs && first == 0) write_output(a, a.type, query, column, whole);
 }
 
 template <int kType, int kHeadDim, int kRows>
@@ -49,6 +56,7 @@ cudaError_t launch_form(const NibbleAttention& a, const Cache& cache, bool appen
 }
 
 inline cudaError_t attend(const NibbleAttention& a, const Cache& cache, bool appends, const Target& target) {
+  if (a.tile_rows == NIBBLE_HOPPER_TILE) return attend_on_hopper(a, cache, target);
   NIBBLE_TRY(with_type(a.type, [&](auto type) {
     constexpr int kType = decltype(type)::value;
     const auto small = a.tile_rows == 16 ? launch_form<kType, 64, 16> : launch_form<kType, 64, 64>;
@@ -57,7 +65,9 @@ inline cudaError_t attend(const NibbleAttention& a, const Cache& cache, bool app
   }));
   if (a.splits == 1) return cudaSuccess;
   const int64_t vecs = int64_t{a.batch} * a.tokens * a.heads * (a.head_dim / kVecSize);
-  return launch<merge_kernel>(target, ceil_div(vecs, kThreads), kThreads, 0, a, vecs);
+  int lanes = 1;
+  while (lanes * kMergeBatch < a.splits) lanes *= 2;
+  return launch<merge_kernel>(target, ceil_div(vecs * lanes, kThreads), kThreads, 0, a, vecs, lanes);
 }
 
 }  // namespace attending
@@ -66,7 +76,9 @@ cudaError_t launch_attention(const NibbleAttention& a, const Target& target) {
   using namespace attending;
   const Cache past{const_cast<void*>(a.past_key), const_cast<void*>(a.past_value), a.past_capacity};
   const Cache present{a.present_key, a.present_value, a.capacity};
-  if (a.window_cache) {
+  const bool in_place = past.keys == present.keys && past.values == present.values;
+  const bool appends = in_place && a.tokens == 1 && a.tile_rows == 16 && a.heads / a.kv_heads <= 16;
+  if (a.window_cache && !(appends && a.capacity >= 2 * a.window)) {
     // A step may read rows that it evicts.
     const int rows = a.capacity + a.tokens;
     const int64_t bytes = int64_t{a.batch} * a.kv_heads * rows * a.head_dim * bytes_of(a.type);
@@ -75,8 +87,6 @@ cudaError_t launch_attention(const NibbleAttention& a, const Target& target) {
     NIBBLE_TRY(attend(a, staged, false, target));
     return launch_fill(a, Fill::kEvict, staged, present, target);
   }
-  const bool in_place = past.keys == present.keys && past.values == present.values;
-  const bool appends = in_place && a.tokens == 1 && a.tile_rows == 16 && a.heads / a.kv_heads <= 16;
   if (!appends) NIBBLE_TRY(launch_fill(a, in_place ? Fill::kAppend : Fill::kExtend, past, present, target));
   return attend(a, present, appends, target);
 }

@@ -31,8 +31,12 @@ class BlockAttention {
   }
 
   // With `appends` there is one token and one tile of 16 rows, and the split that reads the token's row also writes it.
+  // A window cache is then at least twice its window, so that rows which move do not land on any that are read.
   __device__ __forceinline__ BlockAttention(const NibbleAttention& a, const Cache& cache, bool appends)
       : a_(a), cache_(cache), group_(a.heads / a.kv_heads) {
+    const bool is_aligned =
+        (reinterpret_cast<uintptr_t>(cache.keys) | reinterpret_cast<uintptr_t>(cache.values)) % 16 == 0;
+    starts_early_ = kDecodes && appends && a.past_is_older && is_aligned;
     const int cache_heads = a.batch * a.kv_heads;
     split_ = blockIdx.x % a.splits;
     cache_head_ = blockIdx.x / a.splits % cache_heads;
@@ -45,16 +49,19 @@ class BlockAttention {
     const int end_token = min((first_row_ + kRows - 1) / group_ + 1, sequence_.fresh);
     const int first = max(sequence_.held + first_token + 1 - a.window, 0);
     const int end = first_token < end_token ? sequence_.held + end_token : first;
-    const int split_keys = ceil_div(ceil_div(end - first, kTileKeys), a.splits) * kTileKeys;
+    // With this floor the keys are cut alike whatever the capacity, which the number of splits follows.
+    const int split_keys = max(ceil_div(ceil_div(end - first, kTileKeys), a.splits) * kTileKeys, a.split_keys);
     first_key_ = min(first + split_ * split_keys, end);
     end_key_ = min(first_key_ + split_keys, end);
     end_stored_ = appends && first_key_ <= sequence_.held ? min(sequence_.held, end_key_) : end_key_;
+    evicted_ = appends ? sequence_.held + 1 - rows_held(a, sequence_.past + 1) : 0;
   }
 
   // A decode step is a chain of dependent reads, of lines that the weights have pushed out of the cache.
   __device__ __forceinline__ void prefetch_inputs() const {
     constexpr int kLine = 128 / bytes_of(kType);
-    const int elements = min(end_stored_ - first_key_, 2 * kTileKeys) * a_.head_dim;
+    if (starts_early_) start_both_stages();
+    const int elements = starts_early_ ? 0 : min(end_stored_ - first_key_, 2 * kTileKeys) * a_.head_dim;
     for (int at = threadIdx.x * kLine; at < elements; at += kThreads * kLine) {
       prefetch(cache_.keys, kType, cache_index(first_key_) + at);
       prefetch(cache_.values, kType, cache_index(first_key_) + at);
@@ -72,7 +79,7 @@ class BlockAttention {
 
   __device__ __forceinline__ void run() const {
     const bool appends = kDecodes && end_stored_ < end_key_, is_last_warp = threadIdx.x >= kThreads - 32;
-    start_both_stages();
+    if (!starts_early_) start_both_stages();
     load_queries();
     if (appends && is_last_warp) append();
     __syncthreads();
@@ -96,6 +103,7 @@ class BlockAttention {
     warp.write((key_warp * kRows + row_warp * 16) * Warp::kPartialPitch);
     __syncthreads();
     write_results();
+    if (kDecodes && evicted_ > 0) move_rows_down();
   }
 
  private:
@@ -134,10 +142,21 @@ class BlockAttention {
   __device__ __forceinline__ void append() const {
     const int part = threadIdx.x % 32 / kRowLanes, column = threadIdx.x % kRowLanes * kVecSize;
     const bool wanted = part < 2 && column < a_.head_dim;
+    const int row = sequence_.held - evicted_;
     const Head head = cached_head(a_, sequence_, batch_, 0, cache_head_ % a_.kv_heads, part == 1);
     const Vec vec = prepare_vec<kType>(a_, head, column, kRowLanes, wanted);
-    if (wanted) put(part == 1 ? cache_.values : cache_.keys, kType, cache_index(sequence_.held) + column, vec);
+    if (wanted) put(part == 1 ? cache_.values : cache_.keys, kType, cache_index(row) + column, vec);
     if (part < 2) keep(kAppendedAt + part * kRowBytes, column, vec);
+  }
+
+  __device__ __forceinline__ void move_rows_down() const {
+    const int64_t from = cache_index(first_key_), to = cache_index(first_key_ - evicted_);
+#pragma unroll 1
+    for (int at = threadIdx.x * kVecSize; at < (end_stored_ - first_key_) * a_.head_dim; at += kThreads * kVecSize) {
+      const Vec key = fetch(cache_.keys, kType, from + at), value = fetch(cache_.values, kType, from + at);
+      put(cache_.keys, kType, to + at, key);
+      put(cache_.values, kType, to + at, value);
+    }
   }
 
   // The stages do not wait for the new row, and have zeros in its place. Each lane moves what it kept in append().
@@ -218,9 +237,11 @@ class BlockAttention {
   const Cache& cache_;
   const int group_;
   int split_, cache_head_, batch_, first_row_;
+  bool starts_early_;
   Sequence sequence_;
   int first_key_, end_key_;
   int end_stored_;  // one less than `end_key_` in the block that appends
+  int evicted_;     // the rows that leave a window cache to make room for the appended one
 };
 
 }  // namespace nibble::attending

@@ -21,7 +21,8 @@ __device__ __forceinline__ int rows_held(const NibbleAttention& a, int length) {
 }
 
 __device__ __forceinline__ Sequence find_sequence(const NibbleAttention& a, int batch) {
-  const int length = load_early(a.last_positions + batch) + 1, fresh = min(length, a.tokens);
+  const int length = min(max(load_early(a.last_positions + batch), 0), a.max_length - 1) + 1;
+  const int fresh = min(length, a.tokens);
   return {length - fresh, rows_held(a, length - fresh), fresh};
 }
 

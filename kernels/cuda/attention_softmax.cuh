@@ -24,6 +24,16 @@ struct Partial {
     widen({{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}, NIBBLE_F32, sums);
   }
 
+  // That of the lane whose number differs by the bits of `distance`.
+  __device__ __forceinline__ Partial of_lane(int distance) const {
+    Partial other;
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) other.sums[i] = __shfl_xor_sync(kAllLanes, sums[i], distance);
+    other.largest = __shfl_xor_sync(kAllLanes, largest, distance);
+    other.weight = __shfl_xor_sync(kAllLanes, weight, distance);
+    return other;
+  }
+
   __device__ __forceinline__ void merge(const Partial& other) {
     const float merged = fmaxf(largest, other.largest);
     const float mine = power_of_two(largest - merged), theirs = power_of_two(other.largest - merged);

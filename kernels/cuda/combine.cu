@@ -34,6 +34,7 @@ __global__ void __launch_bounds__(kThreads, 8) combine_kernel(const __grid_const
   const int blocks_per_token = ceil_div(combine.width, kBlockColumns), top_k = combine.choice.top_k;
   const int token = blockIdx.x / blocks_per_token;
   const int column = blockIdx.x % blocks_per_token * kBlockColumns + threadIdx.x * 4;
+  release_next();  // FC2 writes only the layer's scratch.
   find_terms(combine, token, terms);
   __syncthreads();
   follow_previous();
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(kThreads, 8) combine_kernel(const __grid_const
     for (int i = 0; i < kBatch; ++i) {
       if (first + i >= top_k) break;
       const float* row = combine.input + int64_t{terms[first + i].row} * combine.input_stride;
-      values[i] = __ldcg(reinterpret_cast<const float4*>(row + column));
+      // Read once, so it should not push the rows that are yet to be read out of the L2 cache.
+      values[i] = __ldcs(reinterpret_cast<const float4*>(row + column));
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {

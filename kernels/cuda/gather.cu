@@ -30,14 +30,16 @@ __device__ __forceinline__ Vec expand(const NibbleGather& gather, int64_t line, 
 }
 
 __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant__ NibbleGather gather, int64_t vecs) {
-  follow_previous();
   const int64_t vec = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (vec >= vecs) return;
   const int64_t length = line_length(gather), per_line = ceil_div(length, kVecSize), lines = gather.width / length;
   const int64_t output_line = vec / per_line, column = vec % per_line * kVecSize, row = output_line / lines;
-  const int64_t index = load(gather.indices + row % gather.count);
+  const int64_t first_line = row / gather.count * gather.entries * lines + output_line % lines;
+  const int32_t* const own_index = gather.indices + row % gather.count;
+  follow_previous();
+  if (vec >= vecs) return;
+  const int64_t index = load(own_index);
   const int64_t position = index < 0 ? index + gather.entries : index;
-  const int64_t line = (row / gather.count * gather.entries + position) * lines + output_line % lines;
+  const int64_t line = first_line + position * lines;
   const int count = vec_count(length - column);
   Vec values{};
   if (position >= 0 && position < gather.entries) {

@@ -72,8 +72,7 @@ class RegisterEpilogue {
 
   __device__ __forceinline__ void scale(WarpSums<Gemm>& sums) const {
     const NibbleWeights& weights = gemm_.weights;
-    const bool scaled_rows = Gemm::kInputBytes == 2 && gemm_.row_scales;
-    if (scaled_rows) {
+    if (gemm_.row_scales) {
 #pragma unroll
       for (int first = 0; first < Gemm::kRows; first += 32) {
         const float own =

@@ -1,4 +1,4 @@
-// The sm_90a instructions that the Hopper GEMM is built from. Include it only where they exist.
+// The sm_90a instructions that the Hopper kernels are built from. Include it only where they exist.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
@@ -133,8 +133,7 @@ struct Wgmma;
 // clang-format off
 #define NIBBLE_WGMMAS(n) \
   template <> struct Wgmma<__half, n> : gmma::MMA_64x##n##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K> {}; \
-  template <> struct Wgmma<__nv_bfloat16, n> : gmma::MMA_64x##n##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {}; \
-  template <> struct Wgmma<int8_t, n> : gmma::MMA_64x##n##x32_S32S8S8_RS_TN {};
+  template <> struct Wgmma<__nv_bfloat16, n> : gmma::MMA_64x##n##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};
 NIBBLE_WGMMAS(16) NIBBLE_WGMMAS(32) NIBBLE_WGMMAS(48) NIBBLE_WGMMAS(64) NIBBLE_WGMMAS(80) NIBBLE_WGMMAS(96)
 NIBBLE_WGMMAS(112) NIBBLE_WGMMAS(128) NIBBLE_WGMMAS(144) NIBBLE_WGMMAS(160) NIBBLE_WGMMAS(192) NIBBLE_WGMMAS(224)
 NIBBLE_WGMMAS(256)

@@ -5,27 +5,6 @@
 
 namespace nibble {
 
-// Copies the scales of int8 rows, a thread per row. A stage is one group deep.
-template <class Gemm>
-class GroupScaleLoader {
- public:
-  __device__ GroupScaleLoader(const NibbleGemm& gemm, const Tile& tile, int thread) : thread_(thread) {
-    static_assert(Gemm::kInputBytes == 2 ||
-                  (Gemm::kRows <= Gemm::kProducerThreads && Gemm::kDepth == NIBBLE_INT8_GROUP));
-    if (Gemm::kInputBytes == 2 || thread >= tile.rows) return;
-    scales_ = gemm.row_scales + int64_t{input_row(gemm, tile.row(thread))} * (gemm.input_stride / NIBBLE_INT8_GROUP);
-  }
-
-  __device__ void load(uint32_t stage, int step) const {
-    const uint32_t to = stage + Gemm::kRowScalesAt + thread_ * sizeof(float);
-    if (scales_) asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(scales_ + step));
-  }
-
- private:
-  int thread_;
-  const float* scales_ = nullptr;
-};
-
 // Three warps have TMA copy a part of each stage: the codes, the scales with the zero points, and the rows. TMA cannot
 // gather, so gathered rows are copied by the whole warpgroup instead.
 template <class Gemm>
@@ -35,7 +14,7 @@ class Producer {
       : arguments_(arguments), gemm_(arguments.gemm), ring_(shared), warp_(warp) {}
 
   __device__ static int arrivals(const NibbleGemm& gemm) {
-    return 2 + (Gemm::copies_rows(gemm) ? Gemm::kProducerThreads : 1);
+    return (Gemm::kHasScales ? 2 : 1) + (Gemm::copies_rows(gemm) ? Gemm::kProducerThreads : 1);
   }
 
   __device__ __forceinline__ void run() {
@@ -45,7 +24,7 @@ class Producer {
     Schedule<Gemm> schedule(gemm_);
     for (Tile tile; schedule.next(tile);) {
       if (warp_ == kCodeWarp) fill([&](int step) { load_codes(tile, step); });
-      if (warp_ == kScaleWarp) fill([&](int step) { load_scales(tile, step); });
+      if (Gemm::kHasScales && warp_ == kScaleWarp) fill([&](int step) { load_scales(tile, step); });
       if (warp_ == kRowWarp) fill([&](int step) { load_rows(tile, step); });
     }
   }
@@ -58,14 +37,12 @@ class Producer {
     follow_previous();
     Schedule<Gemm> schedule(gemm_);
     for (Tile tile; schedule.next(tile);) {
-      const auto rows = input_loader<Gemm::kRows, Gemm::kProducerThreads>(gemm_, tile, thread, Gemm::kInputBytes);
-      const GroupScaleLoader<Gemm> row_scales(gemm_, tile, thread);
+      const auto rows = input_loader<Gemm::kRows, Gemm::kProducerThreads>(gemm_, tile, thread);
       fill([&](int step) {
         // The first warps copy the most rows, so the last ones take the weights.
         if (warp_ == 3 && threadIdx.x % 32 == 0) load_codes(tile, step);
-        if (warp_ == 2 && threadIdx.x % 32 == 0) load_scales(tile, step);
+        if (Gemm::kHasScales && warp_ == 2 && threadIdx.x % 32 == 0) load_scales(tile, step);
         rows.load(shared_address(ring_.stage()), step);
-        row_scales.load(shared_address(ring_.stage()), step);
         ring_.filled().arrive_after_copies();
       });
     }
@@ -88,15 +65,22 @@ class Producer {
   __device__ __forceinline__ void load_codes(const Tile& tile, int step) const {
     constexpr int kBytes = Gemm::kStripCodeBytes;
     ring_.filled().arrive_expecting(Gemm::kStrips * kBytes);
-    ring_.filled().copy_box(ring_.stage() + Gemm::kCodesAt, arguments_.codes, step * (kBytes / 4), first_strip(tile),
-                            eviction_);
+    char* const to = ring_.stage() + Gemm::kCodesAt;
+    if constexpr (Gemm::kCode == Code::kFloat) {
+      const int column = step * (kRowBytes / 4), pair = first_strip(tile) * (kStripChannels / 2);
+      ring_.filled().copy_box(to, arguments_.codes, column, pair, eviction_);
+      ring_.filled().copy_box(to + Gemm::kOddChannelsAt, arguments_.codes, gemm_.weights.depth / 2 + column, pair,
+                              eviction_);
+    } else {
+      ring_.filled().copy_box(to, arguments_.codes, step * (kBytes / 4), first_strip(tile), eviction_);
+    }
   }
 
   __device__ __forceinline__ void load_scales(const Tile& tile, int step) const {
     const NibbleWeights& weights = gemm_.weights;
-    const int group = step * Gemm::kDepth >> weights.group_shift, strip = first_strip(tile);
+    const int group = step * kStageDepth >> weights.group_shift, strip = first_strip(tile);
     Barrier& filled = ring_.filled();
-    filled.arrive_expecting(Gemm::kStrips * groups_per_stage(weights, Gemm::kDepth) *
+    filled.arrive_expecting(Gemm::kStrips * groups_per_stage(weights) *
                             (kGroupScaleBytes + (weights.zeros ? kGroupZeroBytes : 0)));
     filled.copy_box(ring_.stage() + Gemm::kScalesAt, arguments_.scales, group * (kGroupScaleBytes / 4), strip,
                     eviction_);

@@ -1,8 +1,8 @@
 // A Hopper block's body: it sets up the barriers, then parts into the producer and the consumers.
 #pragma once
 
-#include "hopper_block.cuh"
 #include "hopper_epilogue.cuh"
+#include "hopper_main_loop.cuh"
 #include "hopper_producer.cuh"
 
 namespace nibble {
@@ -38,7 +38,7 @@ __device__ __forceinline__ bool gather_splits(WarpSums<Gemm>& sums, char* shared
 }
 
 // One consumer warp. It owns neighbouring strips, for all of a tile's rows.
-template <class Gemm, template <class> class MainLoop>
+template <class Gemm>
 __device__ __forceinline__ void consume(const NibbleGemm& gemm, char* shared, int warp) {
   follow_previous();
   MainLoop<Gemm> main_loop(gemm, shared, warp);
@@ -56,7 +56,7 @@ __device__ __forceinline__ void consume(const NibbleGemm& gemm, char* shared, in
   }
 }
 
-template <class Gemm, template <class> class MainLoop>
+template <class Gemm>
 __device__ __forceinline__ void run_hopper_block(const HopperArguments& arguments, char* shared) {
   if (threadIdx.x == 0) {
     Ring<Gemm> ring(shared);
@@ -67,7 +67,7 @@ __device__ __forceinline__ void run_hopper_block(const HopperArguments& argument
     publish_barriers();
   } else if (threadIdx.x == 32) {
     prefetch(arguments.codes);
-    prefetch(arguments.scales);
+    if (Gemm::kHasScales) prefetch(arguments.scales);
     if (!Gemm::copies_rows(arguments.gemm)) prefetch(arguments.input);
   }
   __syncthreads();
@@ -78,7 +78,7 @@ __device__ __forceinline__ void run_hopper_block(const HopperArguments& argument
     Producer<Gemm>(arguments, shared, warp - Gemm::kConsumerWarps).run();
   } else {
     if constexpr (kAlone) take_registers<232>();
-    consume<Gemm, MainLoop>(arguments.gemm, shared, warp);
+    consume<Gemm>(arguments.gemm, shared, warp);
   }
 }
 

@@ -38,6 +38,14 @@ __device__ __forceinline__ void follow_previous() {
 #endif
 }
 
+// Lets the next kernel start before this one has followed, so that it can load its weights sooner. The caller must
+// know that the next one's early reads touch nothing that the previous launch writes.
+__device__ __forceinline__ void release_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Raises the kernel's shared memory limit, and says whether the code that this device runs can overlap.
 inline cudaError_t prepare(const void* kernel, int device, bool& overlaps) {
   cudaFuncAttributes attributes;

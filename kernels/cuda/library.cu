@@ -74,6 +74,17 @@ NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
   return on_queue("waiting for the GPU", queue, [](Target target) { return cudaStreamSynchronize(target.stream); });
 }
 
+NibbleStatus nibble_stream_follow(NibbleQueue queue, void* leader_stream) {
+  return on_queue("ordering two streams", queue, [&](Target target) {
+    cudaEvent_t event;
+    NIBBLE_TRY(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    cudaError_t error = cudaEventRecord(event, static_cast<cudaStream_t>(leader_stream));
+    if (error == cudaSuccess) error = cudaStreamWaitEvent(target.stream, event);
+    cudaEventDestroy(event);  // The driver keeps it for as long as the wait needs it.
+    return error;
+  });
+}
+
 NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* from, size_t bytes) {
   return on_queue("copying", queue,
                   [&](Target target) { return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, target.stream); });

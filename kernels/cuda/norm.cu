@@ -52,6 +52,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32) norm_kernel(const __grid_const
   const int64_t first = threadIdx.x * kVecSize, step = blockDim.x * kVecSize, weights_at = int64_t{expert} * norm.width;
   const int64_t logit_bias = int64_t{norm.experts} * norm.width + expert;
   const float share = 1.0f / norm.width;
+  if (norm.precedes_layer) release_next();
   // A layer's weights have pushed these out of the cache since their last use.
   if (first < norm.width) {
     prefetch(norm.gain, kType, first);

@@ -87,9 +87,9 @@ class RowLoader {
 
 // The loader of a tile's activations.
 template <int kRows, int kThreads>
-__device__ __forceinline__ RowLoader<kRows, kThreads> input_loader(const NibbleGemm& gemm, const Tile& tile, int thread,
-                                                                   int element_bytes = 2) {
-  return {gemm.input, gemm.input_stride * element_bytes / 2, tile.rows, static_cast<unsigned>(thread),
+__device__ __forceinline__ RowLoader<kRows, kThreads> input_loader(const NibbleGemm& gemm, const Tile& tile,
+                                                                   int thread) {
+  return {gemm.input, gemm.input_stride, tile.rows, static_cast<unsigned>(thread),
           [&](int row) { return input_row(gemm, tile.row(row)); }};
 }
 

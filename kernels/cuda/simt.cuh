@@ -57,7 +57,7 @@ __device__ __forceinline__ uint32_t address_of_shared(int offset) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(&shared<char>(0))) + offset;
 }
 
-// Copies 16 bytes to shared memory, or writes zeros there unless `readable`.
+// Copies 16 bytes to shared memory, or writes zeros there unless `readable`. It may be early, as load_early().
 __device__ __forceinline__ void start_copy(int to, const void* from, bool readable) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of_shared(to)), "l"(from),
                "r"(readable ? 16 : 0)

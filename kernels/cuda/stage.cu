@@ -1,8 +1,4 @@
-// Brings activations that a GEMM cannot read as they are (f32, ragged or unaligned) into its form, or
-// quantizes them to int8.
-#include <cfloat>
-
-#include "activation.cuh"
+// Brings activations that a GEMM cannot read as they are (f32, ragged or unaligned) into its form.
 #include "element.cuh"
 #include "steps.cuh"
 
@@ -45,64 +41,11 @@ __global__ void __launch_bounds__(kThreads) stage_kernel(const NibbleStage stage
   }
 }
 
-// Sixteen elements of a row, as zero past its end.
-template <class T>
-__device__ __forceinline__ void load_run(const T* row, int column, int width, float (&values)[16]) {
-  alignas(16) T run[16];
-  if (column + 16 <= width && reinterpret_cast<uintptr_t>(row + column) % 16 == 0) {
-#pragma unroll
-    for (int i = 0; i < sizeof run / 16; ++i)
-      reinterpret_cast<uint4*>(run)[i] = __ldcg(reinterpret_cast<const uint4*>(row + column) + i);
-  } else {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) run[i] = column + i < width ? __ldcg(row + column + i) : T{};
-  }
-#pragma unroll
-  for (int i = 0; i < 16; ++i) values[i] = static_cast<float>(run[i]);
-}
-
-// A thread takes 16 elements, so eight neighbouring lanes hold a group.
-template <class T>
-__global__ void __launch_bounds__(kThreads) quantize_kernel(const NibbleStage stage) {
-  constexpr int kLanesPerGroup = NIBBLE_INT8_GROUP / 16;
-  follow_previous();
-  const unsigned runs_per_row = stage.output_stride / 16, run = blockIdx.x * kThreads + threadIdx.x;
-  const bool real = run / runs_per_row < stage.rows;
-  float values[16];
-  load_run(static_cast<const T*>(stage.input) + int64_t{run / runs_per_row} * stage.input_stride,
-           run % runs_per_row * 16, real ? stage.width : 0, values);
-  float largest = 0;
-#pragma unroll
-  for (const float value : values) largest = at_least(largest, fabsf(value));
-#pragma unroll
-  for (int distance = 1; distance < kLanesPerGroup; distance *= 2) {
-    largest = at_least(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-  }
-  if (!real) return;
-  const float scale = fmaxf(largest / 127, FLT_MIN), inverse = 1 / scale;
-  if (run % kLanesPerGroup == 0) stage.row_scales[run / kLanesPerGroup] = isfinite(largest) ? scale : NAN;
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-  const auto code = [&](int i) { return __float_as_uint(fmaf(values[i], inverse, 12582912.0f)); };
-  const auto word = [&](int k) {
-    return __byte_perm(__byte_perm(code(k), code(k + 8), 0x40), __byte_perm(code(k + 1), code(k + 9), 0x40), 0x5410);
-  };
-  static_cast<uint4*>(stage.output)[run] = {word(0), word(2), word(4), word(6)};
-}
-
-template <class T>
-cudaError_t launch_quantize(const NibbleStage& stage, const Target& target) {
-  const int64_t runs = int64_t{stage.rows} * stage.output_stride / 16;
-  if (runs > INT_MAX) return cudaErrorInvalidConfiguration;
-  return launch<quantize_kernel<T>>(target, ceil_div(runs, kThreads), kThreads, 0, stage);
-}
-
 }  // namespace
 
 cudaError_t launch_stage(const NibbleStage& stage, const Target& target) {
-  if (!stage.quantize) return launch<stage_kernel>(target, stage.rows, kThreads, 0, stage);
-  if (stage.input_type == NIBBLE_F32) return launch_quantize<float>(stage, target);
-  return stage.input_type == NIBBLE_F16 ? launch_quantize<__half>(stage, target)
-                                        : launch_quantize<__nv_bfloat16>(stage, target);
+  if (stage.quantize) return cudaErrorInvalidValue;
+  return launch<stage_kernel>(target, stage.rows, kThreads, 0, stage);
 }
 
 }  // namespace nibble

@@ -34,9 +34,9 @@ struct Tiling {
   }
 
   // Weights that only one tile reads should not push out the rows that the next launch reads. Experts have one tile
-  // each, or nearly all do, if they are self-routed or fill at most half of it on average.
+  // each, or nearly all do, if they are self-routed or fill at most three quarters of it on average.
   __device__ static Eviction weight_eviction(const NibbleGemm& gemm) {
-    const int max_rows = gemm.tile_slots ? kRows / 2 * gemm.weights.experts : kRows;
+    const int max_rows = gemm.tile_slots ? kRows * 3 / 4 * gemm.weights.experts : kRows;
     return gemm.rows <= max_rows || gemm.choice.logits ? Eviction::kFirst : Eviction::kNormal;
   }
 

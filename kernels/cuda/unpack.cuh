@@ -4,13 +4,17 @@
 #include "element.cuh"
 #include "fp4.cuh"
 #include "pinned.cuh"
+#include "tile.cuh"
 
 namespace nibble {
 
-enum class Code { kInt4, kInt8, kFp4 };
+// Only the Hopper kernels take unquantized weights as a code.
+enum class Code { kInt4, kInt8, kFp4, kFloat };
 
 template <Code kCode>
-constexpr int kCodeBits = kCode == Code::kInt8 ? 8 : 4;
+constexpr int kCodeBits = kCode == Code::kFloat  ? 16
+                          : kCode == Code::kInt8 ? 8
+                                                 : 4;
 
 constexpr int kStripChannels = 16;
 // A strip's share of one stage: its codes, and the scales and zero points of at most four groups.
@@ -18,8 +22,8 @@ template <int kBits>
 constexpr int kAtomBytes = 128 * kBits;
 constexpr int kGroupScaleBytes = 32, kGroupZeroBytes = 16, kMaxGroups = 4;
 
-__host__ __device__ inline int groups_per_stage(const NibbleWeights& weights, int depth = 64) {
-  const int whole = depth >> weights.group_shift;
+__host__ __device__ inline int groups_per_stage(const NibbleWeights& weights) {
+  const int whole = kStageDepth >> weights.group_shift;
   return whole > 0 ? whole : 1;
 }
 

@@ -27,8 +27,8 @@ pub enum Family {
     Quant { warp_channels: usize, splits: usize },
     /// Quantized weights on sm_90a's `wgmma`: `hopper_gemm.cuh`. A cluster of `splits` blocks shares the depth.
     Hopper { splits: usize },
-    /// int4 weights and int8 activations on sm_90a's `wgmma`: `w4a8_gemm.cuh`.
-    W4a8,
+    /// 16-bit weights on the same kernel.
+    HopperFloat,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,8 +52,8 @@ const fn hopper(rows: usize, channels: usize, splits: usize, stages: usize) -> V
     Variant { family: Family::Hopper { splits }, rows, channels, stages }
 }
 
-const fn w4a8(rows: usize, channels: usize, stages: usize) -> Variant {
-    Variant { family: Family::W4a8, rows, channels, stages }
+const fn hopper_float(rows: usize, channels: usize, stages: usize) -> Variant {
+    Variant { family: Family::HopperFloat, rows, channels, stages }
 }
 
 #[rustfmt::skip]
@@ -83,7 +83,7 @@ pub const VARIANTS: &[Variant] = &[
     hopper(128, 128, 1, 8), hopper(128, 128, 2, 8),
     hopper(128, 256, 1, 8),
     hopper(160, 256, 1, 8),
-    w4a8(128, 128, 8),
+    hopper_float(32, 128, 5), hopper_float(96, 256, 5), hopper_float(160, 256, 4),
 ];
 
 impl Element {
@@ -132,14 +132,13 @@ impl Variant {
         match self.family {
             Family::Float => "float",
             Family::Quant { .. } => "quant",
-            Family::Hopper { .. } => "hopper",
-            Family::W4a8 => "w4a8",
+            Family::Hopper { .. } | Family::HopperFloat => "hopper",
         }
     }
 
     /// Such a variant is compiled for that architecture alone, and only if it is among those built.
     pub fn needs_sm90a(&self) -> bool {
-        matches!(self.family, Family::Hopper { .. } | Family::W4a8)
+        matches!(self.family, Family::Hopper { .. } | Family::HopperFloat)
     }
 
     /// The family and tile, which the variants of one translation unit share.
@@ -150,17 +149,15 @@ impl Variant {
     /// The name that the `variant` option takes.
     pub fn name(&self) -> String {
         match self.family {
-            Family::Float => format!("{}_s{}", self.tile_name(), self.stages),
+            Family::Float | Family::HopperFloat => format!("{}_s{}", self.tile_name(), self.stages),
             Family::Quant { splits, .. } | Family::Hopper { splits } => format!("{}_k{splits}", self.tile_name()),
-            Family::W4a8 => self.tile_name(),
         }
     }
 
     pub fn forms(&self) -> &'static [Form] {
         match self.family {
-            Family::Float => &[Form::Silu, Form::Gelu],
+            Family::Float | Family::HopperFloat => &[Form::Silu, Form::Gelu],
             Family::Quant { .. } | Family::Hopper { .. } => &[Form::Int4, Form::Int8, Form::Fp4],
-            Family::W4a8 => &[Form::Int4],
         }
     }
 
@@ -176,9 +173,20 @@ impl Variant {
         let (pipeline, splits, routing) = match self.family {
             Family::Float => ((rows + channels) * 128, 1, 0),
             Family::Quant { splits, .. } => (splits * (rows * 128 + channels * (code_bytes + 12)), splits, 256),
-            Family::Hopper { .. } | Family::W4a8 => return None,
+            Family::Hopper { .. } | Family::HopperFloat => return None,
         };
         Some((stages * pipeline).max(splits * rows * (channels + 4) * 4) + routing)
+    }
+
+    /// How many of a quant kernel's blocks have registers on one multiprocessor.
+    pub fn resident_blocks(&self) -> Option<usize> {
+        let Family::Quant { warp_channels, splits } = self.family else { return None };
+        let threads = match warp_channels * self.rows / 32 {
+            ..=8 => 768,
+            9..=32 => 512,
+            _ => 256,
+        };
+        Some(threads / (32 * self.channels / warp_channels * splits))
     }
 
     fn launcher(&self, element: Element, form: Form) -> String {
@@ -187,18 +195,23 @@ impl Variant {
             Family::Float => ("FloatGemm", format!("{stages}")),
             Family::Quant { warp_channels, splits } => ("QuantGemm", format!("{warp_channels}, {splits}, {stages}")),
             Family::Hopper { splits } => ("HopperGemm", format!("{splits}, {stages}")),
-            Family::W4a8 => ("W4a8Gemm", format!("{stages}")),
+            Family::HopperFloat => ("HopperGemm", format!("1, {stages}")),
         };
-        let (cpp_type, argument) = (element.cpp_type(), form.cpp_argument());
+        let cpp_type = element.cpp_type();
+        // Hopper's epilogue has both smooth functions, so those two forms are one kernel.
+        let argument = if self.family == Family::HopperFloat { "Code::kFloat" } else { form.cpp_argument() };
         // The planner relies on its figure to keep a kernel from a GPU that it does not fit.
         let check = self
             .shared_bytes(form, *rows)
             .map(|bytes| format!("  static_assert(Gemm::max_shared_bytes() <= {bytes});\n"));
+        let resident = self
+            .resident_blocks()
+            .map(|blocks| format!("  static_assert(Gemm::kBlocksPerMultiprocessor == {blocks});\n"));
         format!(
             "{} {{\n  using Gemm = {kernel}<{cpp_type}, {argument}, {rows}, {channels}, {schedule}>;\n\
              {}  return Gemm::launch(gemm, target);\n}}\n",
             signature(&self.kernel_name(element, form)),
-            check.unwrap_or_default(),
+            check.unwrap_or_default() + &resident.unwrap_or_default(),
         )
     }
 }

@@ -13,6 +13,10 @@ extern "C" {
 #define NIBBLE_MAX_POSITIONS (1 << 29)
 // A partial result has this many floats more than a head.
 #define NIBBLE_PARTIAL_EXTRA 4
+#define NIBBLE_MAX_SPLITS 32
+// Asks for the sm_90a kernel, whose tiles have at least this many rows. It takes one split of a 16-bit type, a positive
+// scale and no soft cap, with the output and the present caches aligned to 16 bytes.
+#define NIBBLE_HOPPER_TILE 128
 
 // A sequence of length T = last_positions[b] + 1 brings Q = min(tokens, T) new tokens, at positions from T - Q on. Its
 // other tokens are padding: they are not read, and their output is zero. Each head of a query or a new key is
@@ -22,8 +26,8 @@ extern "C" {
 // L = T - G * ceil(max(T - capacity, 0) / G), where G = capacity - window + 1. Rows that no query sees may hold
 // anything. A past and its present are the same buffer, with one capacity, or do not overlap.
 //
-// The launches depend on this structure alone, so a recording of them serves any lengths. The caller makes sure that
-// those fit the caches and the rotary tables.
+// The launches depend on this structure alone, so a recording of them serves any lengths. On a CPU the caller makes
+// sure that those fit the caches and the rotary tables. A GPU takes the nearest length from 1 to `max_length`.
 typedef struct NibbleAttention {
   const void* query;              // [batch][tokens] rows, `query_stride` apart, of [heads][head_dim]
   const void* key;                // likewise, `key_stride` apart, of [kv_heads][head_dim]
@@ -52,13 +56,16 @@ typedef struct NibbleAttention {
   int32_t head_dim;  // a multiple of 8
   int32_t past_capacity;
   int32_t capacity;
-  int32_t window;        // NIBBLE_MAX_POSITIONS for none
-  int32_t window_cache;  // then both capacities are equal, and at least the window
-  int32_t rotary_size;   // the leading elements of a head that rotate; a multiple of 16
-  int32_t interleaved;   // whether neighbours rotate together, rather than the two halves
-  int32_t smooth;        // whether the sinks, where null, are 0
-  int32_t tile_rows;     // 16 or 64: the queries of one key head that a block takes
-  int32_t splits;        // the blocks that share those queries' context
+  int32_t max_length;
+  int32_t window;         // NIBBLE_MAX_POSITIONS for none
+  int32_t window_cache;   // then both capacities are equal, and at least the window
+  int32_t rotary_size;    // the leading elements of a head that rotate; a multiple of 16
+  int32_t interleaved;    // whether neighbours rotate together, rather than the two halves
+  int32_t smooth;         // whether the sinks, where null, are 0
+  int32_t tile_rows;      // 16 or 64: the queries of one key head that a block takes; or NIBBLE_HOPPER_TILE
+  int32_t splits;         // the most blocks that share those queries' context
+  int32_t split_keys;     // the fewest keys that one of them takes, but for the last; a multiple of 64
+  int32_t past_is_older;  // than the previous launch
   float scale;
   float softcap;  // a score s becomes softcap * tanh(s / softcap); or 0
   float query_epsilon;

@@ -46,7 +46,8 @@ typedef struct NibbleNorm {
   float input_scale;
   float skip_scale;
   float epsilon;
-  int32_t experts;  // 0 without a router
+  int32_t experts;         // 0 without a router
+  int32_t precedes_layer;  // whether the next launch is a layer's first, which reads only its weights early
 } NibbleNorm;
 
 // output[outer][i] = table[outer][indices[i]], where each of those is `width` elements.
@@ -83,6 +84,9 @@ NIBBLE_EXPORT NibbleStatus nibble_record_end(NibbleQueue queue, void** recording
 NIBBLE_EXPORT NibbleStatus nibble_replay(NibbleQueue queue, void* recording);
 // A replay that is already enqueued still runs.
 NIBBLE_EXPORT NibbleStatus nibble_record_destroy(int32_t device, void* recording);
+
+// What is enqueued on `queue` from now on waits for what `leader`, another stream of its device, holds now.
+NIBBLE_EXPORT NibbleStatus nibble_stream_follow(NibbleQueue queue, void* leader_stream);
 
 #ifdef __cplusplus
 }

@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define NIBBLE_ABI_VERSION 5
+#define NIBBLE_ABI_VERSION 6
 #define NIBBLE_EXPORT __attribute__((visibility("default")))
 
 // After a failure, nibble_last_error() has the text, and the library stays usable if the device does.
@@ -101,9 +101,9 @@ typedef struct NibbleWeights {
 // Copies rows into the form that a GEMM reads: 16-bit, aligned, and zero from `width` to `output_stride`.
 // f32 becomes f16, each row divided by the power of two that is written to `row_scales`.
 //
-// With `quantize`, for the w4a8_* kernels, every type becomes int8 instead. Each group of NIBBLE_INT8_GROUP elements is
-// divided by its largest magnitude over 127, which is written to row_scales[row][group] (NaN if the group is not
-// finite). Within each 16 elements, byte 4t + {0, 1, 2, 3} holds element 2t + {0, 8, 1, 9}.
+// With `quantize`, for Intel's w4a8_* kernels, every type becomes int8 instead. Each group of NIBBLE_INT8_GROUP
+// elements is divided by its largest magnitude over 127, which is written to row_scales[row][group] (NaN if the group
+// is not finite).
 #define NIBBLE_INT8_GROUP 128
 typedef struct NibbleStage {
   const void* input;  // aligned to its element

@@ -1,15 +1,21 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers b87d2fc08495ac3b.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 9273ffa64bbc57af.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
-pub const ABI_VERSION: i32 = 5;
+pub const ABI_VERSION: i32 = 6;
 pub const INT8_GROUP: i32 = 128;
 pub const SELF_ROUTED_TOKENS: i32 = 16;
 pub const SELF_ROUTED_EXPERTS: i32 = 256;
 pub const MAX_HEAD_DIM: i32 = 128;
 pub const MAX_POSITIONS: i32 = 536870912;
 pub const PARTIAL_EXTRA: i32 = 4;
+pub const MAX_SPLITS: i32 = 32;
+pub const HOPPER_TILE: i32 = 128;
 pub const MAP_RANK: i32 = 6;
+pub const TOKEN_BITS: i32 = 22;
+pub const MAX_ALTERNATIVES: i32 = 20;
+pub const SAMPLE_CHUNK: i32 = 256;
+pub const SUMMARY_BYTES: i32 = 80;
 pub type Status = i32;
 pub const OK: i32 = 0;
 pub const OUT_OF_MEMORY: i32 = 1;
@@ -380,6 +386,7 @@ pub struct Attention {
     pub head_dim: i32,
     pub past_capacity: i32,
     pub capacity: i32,
+    pub max_length: i32,
     pub window: i32,
     pub window_cache: i32,
     pub rotary_size: i32,
@@ -387,6 +394,8 @@ pub struct Attention {
     pub smooth: i32,
     pub tile_rows: i32,
     pub splits: i32,
+    pub split_keys: i32,
+    pub past_is_older: i32,
     pub scale: f32,
     pub softcap: f32,
     pub query_epsilon: f32,
@@ -395,7 +404,7 @@ pub struct Attention {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Attention"][::core::mem::size_of::<Attention>() - 224usize];
+    ["Size of Attention"][::core::mem::size_of::<Attention>() - 240usize];
     ["Alignment of Attention"][::core::mem::align_of::<Attention>() - 8usize];
     ["Offset of field: Attention::query"][::core::mem::offset_of!(Attention, query) - 0usize];
     ["Offset of field: Attention::key"][::core::mem::offset_of!(Attention, key) - 8usize];
@@ -423,18 +432,21 @@ const _: () = {
     ["Offset of field: Attention::head_dim"][::core::mem::offset_of!(Attention, head_dim) - 164usize];
     ["Offset of field: Attention::past_capacity"][::core::mem::offset_of!(Attention, past_capacity) - 168usize];
     ["Offset of field: Attention::capacity"][::core::mem::offset_of!(Attention, capacity) - 172usize];
-    ["Offset of field: Attention::window"][::core::mem::offset_of!(Attention, window) - 176usize];
-    ["Offset of field: Attention::window_cache"][::core::mem::offset_of!(Attention, window_cache) - 180usize];
-    ["Offset of field: Attention::rotary_size"][::core::mem::offset_of!(Attention, rotary_size) - 184usize];
-    ["Offset of field: Attention::interleaved"][::core::mem::offset_of!(Attention, interleaved) - 188usize];
-    ["Offset of field: Attention::smooth"][::core::mem::offset_of!(Attention, smooth) - 192usize];
-    ["Offset of field: Attention::tile_rows"][::core::mem::offset_of!(Attention, tile_rows) - 196usize];
-    ["Offset of field: Attention::splits"][::core::mem::offset_of!(Attention, splits) - 200usize];
-    ["Offset of field: Attention::scale"][::core::mem::offset_of!(Attention, scale) - 204usize];
-    ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 208usize];
-    ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 212usize];
-    ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 216usize];
-    ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 220usize];
+    ["Offset of field: Attention::max_length"][::core::mem::offset_of!(Attention, max_length) - 176usize];
+    ["Offset of field: Attention::window"][::core::mem::offset_of!(Attention, window) - 180usize];
+    ["Offset of field: Attention::window_cache"][::core::mem::offset_of!(Attention, window_cache) - 184usize];
+    ["Offset of field: Attention::rotary_size"][::core::mem::offset_of!(Attention, rotary_size) - 188usize];
+    ["Offset of field: Attention::interleaved"][::core::mem::offset_of!(Attention, interleaved) - 192usize];
+    ["Offset of field: Attention::smooth"][::core::mem::offset_of!(Attention, smooth) - 196usize];
+    ["Offset of field: Attention::tile_rows"][::core::mem::offset_of!(Attention, tile_rows) - 200usize];
+    ["Offset of field: Attention::splits"][::core::mem::offset_of!(Attention, splits) - 204usize];
+    ["Offset of field: Attention::split_keys"][::core::mem::offset_of!(Attention, split_keys) - 208usize];
+    ["Offset of field: Attention::past_is_older"][::core::mem::offset_of!(Attention, past_is_older) - 212usize];
+    ["Offset of field: Attention::scale"][::core::mem::offset_of!(Attention, scale) - 216usize];
+    ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 220usize];
+    ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 224usize];
+    ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 228usize];
+    ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 232usize];
 };
 impl Default for Attention {
     fn default() -> Self {
@@ -507,10 +519,11 @@ pub struct Norm {
     pub skip_scale: f32,
     pub epsilon: f32,
     pub experts: i32,
+    pub precedes_layer: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Norm"][::core::mem::size_of::<Norm>() - 104usize];
+    ["Size of Norm"][::core::mem::size_of::<Norm>() - 112usize];
     ["Alignment of Norm"][::core::mem::align_of::<Norm>() - 8usize];
     ["Offset of field: Norm::input"][::core::mem::offset_of!(Norm, input) - 0usize];
     ["Offset of field: Norm::skip"][::core::mem::offset_of!(Norm, skip) - 8usize];
@@ -528,6 +541,7 @@ const _: () = {
     ["Offset of field: Norm::skip_scale"][::core::mem::offset_of!(Norm, skip_scale) - 92usize];
     ["Offset of field: Norm::epsilon"][::core::mem::offset_of!(Norm, epsilon) - 96usize];
     ["Offset of field: Norm::experts"][::core::mem::offset_of!(Norm, experts) - 100usize];
+    ["Offset of field: Norm::precedes_layer"][::core::mem::offset_of!(Norm, precedes_layer) - 104usize];
 };
 impl Default for Norm {
     fn default() -> Self {
@@ -574,6 +588,116 @@ const _: () = {
     ["Offset of field: Gather::block"][::core::mem::offset_of!(Gather, block) - 84usize];
 };
 impl Default for Gather {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Settings {
+    pub temperature: f32,
+    pub top_k: i32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub alternatives: i32,
+    pub given: i32,
+    pub seed: [u32; 2usize],
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Settings"][::core::mem::size_of::<Settings>() - 44usize];
+    ["Alignment of Settings"][::core::mem::align_of::<Settings>() - 4usize];
+    ["Offset of field: Settings::temperature"][::core::mem::offset_of!(Settings, temperature) - 0usize];
+    ["Offset of field: Settings::top_k"][::core::mem::offset_of!(Settings, top_k) - 4usize];
+    ["Offset of field: Settings::top_p"][::core::mem::offset_of!(Settings, top_p) - 8usize];
+    ["Offset of field: Settings::min_p"][::core::mem::offset_of!(Settings, min_p) - 12usize];
+    ["Offset of field: Settings::repetition_penalty"][::core::mem::offset_of!(Settings, repetition_penalty) - 16usize];
+    ["Offset of field: Settings::presence_penalty"][::core::mem::offset_of!(Settings, presence_penalty) - 20usize];
+    ["Offset of field: Settings::frequency_penalty"][::core::mem::offset_of!(Settings, frequency_penalty) - 24usize];
+    ["Offset of field: Settings::alternatives"][::core::mem::offset_of!(Settings, alternatives) - 28usize];
+    ["Offset of field: Settings::given"][::core::mem::offset_of!(Settings, given) - 32usize];
+    ["Offset of field: Settings::seed"][::core::mem::offset_of!(Settings, seed) - 36usize];
+};
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Adjustment {
+    pub bias: f32,
+    pub occurrences: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Adjustment"][::core::mem::size_of::<Adjustment>() - 8usize];
+    ["Alignment of Adjustment"][::core::mem::align_of::<Adjustment>() - 4usize];
+    ["Offset of field: Adjustment::bias"][::core::mem::offset_of!(Adjustment, bias) - 0usize];
+    ["Offset of field: Adjustment::occurrences"][::core::mem::offset_of!(Adjustment, occurrences) - 4usize];
+};
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Cursor {
+    pub token: i32,
+    pub last_position: i32,
+    pub length: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Cursor"][::core::mem::size_of::<Cursor>() - 12usize];
+    ["Alignment of Cursor"][::core::mem::align_of::<Cursor>() - 4usize];
+    ["Offset of field: Cursor::token"][::core::mem::offset_of!(Cursor, token) - 0usize];
+    ["Offset of field: Cursor::last_position"][::core::mem::offset_of!(Cursor, last_position) - 4usize];
+    ["Offset of field: Cursor::length"][::core::mem::offset_of!(Cursor, length) - 8usize];
+};
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Draw {
+    pub token: i32,
+    pub logprob: f32,
+    pub alternatives: [i32; 20usize],
+    pub logprobs: [f32; 20usize],
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Draw"][::core::mem::size_of::<Draw>() - 168usize];
+    ["Alignment of Draw"][::core::mem::align_of::<Draw>() - 4usize];
+    ["Offset of field: Draw::token"][::core::mem::offset_of!(Draw, token) - 0usize];
+    ["Offset of field: Draw::logprob"][::core::mem::offset_of!(Draw, logprob) - 4usize];
+    ["Offset of field: Draw::alternatives"][::core::mem::offset_of!(Draw, alternatives) - 8usize];
+    ["Offset of field: Draw::logprobs"][::core::mem::offset_of!(Draw, logprobs) - 88usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Sample {
+    pub logits: Pointer,
+    pub settings: Pointer,
+    pub cursors: Pointer,
+    pub adjustments: Pointer,
+    pub draws: Pointer,
+    pub summaries: Pointer,
+    pub rows: i32,
+    pub vocabulary: i32,
+    pub type_: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Sample"][::core::mem::size_of::<Sample>() - 64usize];
+    ["Alignment of Sample"][::core::mem::align_of::<Sample>() - 8usize];
+    ["Offset of field: Sample::logits"][::core::mem::offset_of!(Sample, logits) - 0usize];
+    ["Offset of field: Sample::settings"][::core::mem::offset_of!(Sample, settings) - 8usize];
+    ["Offset of field: Sample::cursors"][::core::mem::offset_of!(Sample, cursors) - 16usize];
+    ["Offset of field: Sample::adjustments"][::core::mem::offset_of!(Sample, adjustments) - 24usize];
+    ["Offset of field: Sample::draws"][::core::mem::offset_of!(Sample, draws) - 32usize];
+    ["Offset of field: Sample::summaries"][::core::mem::offset_of!(Sample, summaries) - 40usize];
+    ["Offset of field: Sample::rows"][::core::mem::offset_of!(Sample, rows) - 48usize];
+    ["Offset of field: Sample::vocabulary"][::core::mem::offset_of!(Sample, vocabulary) - 52usize];
+    ["Offset of field: Sample::type_"][::core::mem::offset_of!(Sample, type_) - 56usize];
+};
+impl Default for Sample {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

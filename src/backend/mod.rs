@@ -99,7 +99,7 @@ pub enum LayerSpec<'a> {
 /// How a layer is to be packed.
 #[derive(Clone, Copy)]
 pub struct Packing<'a> {
-    /// For a dense layer. With a gate, its weights have twice the problem's channels.
+    /// With a gate, a dense layer's weights have twice the problem's channels. A mixture takes only the factor.
     pub finish: Finish,
     /// Whether f32 activations must keep all of their bits, however slow that is.
     pub exact_f32: bool,
@@ -145,6 +145,11 @@ pub trait Backend: Send + Sync {
     unsafe fn transfer(&self, context: &Context, transfers: &[Transfer]) -> Result<()>;
 
     fn compile(&self, launches: Vec<Launch>, compiling: Compiling) -> Result<Box<dyn Executable>>;
+
+    /// Notes that the work so far leaves a result at `address`, so that reading it need not wait for later work.
+    fn publish(&self, _context: &Context, _address: Pointer) -> Result<()> {
+        Ok(())
+    }
 
     /// Makes it safe for the next run, in any context, to use the working memory that this one has used.
     fn fence(&self, _context: &Context) -> Result<()> {

@@ -30,7 +30,11 @@ impl Backend for Cpu {
         let Packing { finish, forced, .. } = packing;
         Ok(match spec {
             LayerSpec::Dense(problem, weights) => Arc::new(Dense::finished(*problem, weights, finish, forced)?),
-            LayerSpec::Moe(problem, fc1, fc2) => Arc::new(Moe::new(*problem, fc1, fc2, forced)?),
+            LayerSpec::Moe(problem, fc1, fc2) => {
+                let mut moe = Moe::new(*problem, fc1, fc2, forced)?;
+                moe.factor = finish.factor;
+                Arc::new(moe)
+            }
         })
     }
 

@@ -21,6 +21,8 @@ pub struct Moe {
     problem: problem::Moe,
     fc1: Packed,
     fc2: Packed,
+    /// Of the output.
+    pub(super) factor: f32,
     variant: &'static Variant,
 }
 
@@ -40,7 +42,7 @@ impl Moe {
         assert_eq!(sizes(fc2), (experts, hidden, inter));
         let (fc1, fc2) = (Packed::new(fc1)?, Packed::new(fc2)?);
         problem.int8_activations &= fc1.is_quantized() && fc2.is_quantized();
-        Ok(Self { problem, fc1, fc2, variant: variant::choose(forced) })
+        Ok(Self { problem, fc1, fc2, factor: 1.0, variant: variant::choose(forced) })
     }
 
     pub fn run(
@@ -156,7 +158,7 @@ impl Moe {
                         Product { weights: &self.fc2, panels, next, x: inner, rows, mean_rows: routes.mean_rows };
                     tile.each_row(self.variant, &product, |row, sums| {
                         let slot = routes.starts[job] + row;
-                        let (token, share) = (routes.tokens[slot] as usize, routes.shares[slot]);
+                        let (token, share) = (routes.tokens[slot] as usize, routes.shares[slot] * self.factor);
                         totals[token * columns..].iter_mut().zip(sums).for_each(|(total, sum)| *total += share * *sum);
                     });
                 }

@@ -5,6 +5,8 @@ use std::num::NonZero;
 use std::{ptr, thread};
 
 use super::allocator::{Allocator, memory_info};
+use super::domain::own_domain;
+use super::ordered_copy::ordered_copy;
 use super::provider::Provider;
 use super::stream::SyncStream;
 use super::transfer::{Transfer, find_device};
@@ -92,7 +94,10 @@ impl Factory {
         unsafe {
             let entry = |hardware, name: &str, variants: Vec<String>| -> Result<_> {
                 let threads = thread::available_parallelism().map_or(1, NonZero::get).to_string();
-                let metadata = [("name", name), ("variants", &variants.join(",")), ("host_threads", &threads)];
+                let (variants, copy) =
+                    (variants.join(","), (ordered_copy as *const ()).expose_provenance().to_string());
+                let metadata =
+                    [("name", name), ("variants", &variants), ("host_threads", &threads), ("ordered_copy", &copy)];
                 let metadata = Pairs::new(api, &metadata);
                 let entry = fetch!(api, ep.CreateEpDevice(table, hardware, metadata.map.get(), ptr::null()))?;
                 Ok(Owned::new(entry, function!(api, ep.ReleaseEpDevice)))
@@ -169,6 +174,8 @@ impl Exported for Factory {
             CreateDataTransfer: Some(create_transfer),
             IsStreamAware: Some(is_stream_aware),
             CreateSyncStreamForDevice: Some(create_stream),
+            GetNumCustomOpDomains: Some(count_domains),
+            GetCustomOpDomains: Some(list_domains),
             ..Default::default()
         }
     }
@@ -292,4 +299,19 @@ unsafe extern "C" fn create_stream(
             Ok(())
         })
     }
+}
+
+unsafe extern "C" fn count_domains(_: *mut sys::OrtEpFactory, count: *mut usize) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract.
+    unsafe { *count = 1 };
+    ptr::null_mut()
+}
+
+unsafe extern "C" fn list_domains(
+    this: *mut sys::OrtEpFactory,
+    domains: *mut *mut sys::OrtCustomOpDomain,
+    _count: usize,
+) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract; there is room for as many as `count_domains` gave.
+    unsafe { method(this, |factory: &Factory| own_domain(factory.api).map(|domain| *domains = domain)) }
 }

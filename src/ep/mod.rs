@@ -3,9 +3,11 @@
 #![allow(unsafe_code)]
 
 mod allocator;
+mod domain;
 mod factory;
 mod kernel;
 mod memcpy;
+mod ordered_copy;
 mod provider;
 mod region;
 mod registry;

@@ -2,19 +2,21 @@
 
 use super::Device;
 use super::backend::Pooled;
-use crate::backend::{Buffer, Pointer, abi, float_of_code};
+use super::overlap::kernel_as;
+use super::plan::tile::Machine;
+use crate::backend::{Buffer, Launch, Pointer, abi, float_of_code};
 use crate::error::{Error, Result};
 
 /// About as many blocks as one multiprocessor holds at once.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
-/// One thread merges them all.
-const MAX_SPLITS: usize = 32;
+/// Hopper's kernel does not split a context. Up to this window, that does not matter however few its blocks are.
+const SHORT_WINDOW: i32 = 1024;
 
 /// Fills in what the operator has left open. The launches share the scratch that this gives, if they need any.
-pub fn complete(device: &'static Device, mut launches: Vec<&mut abi::Attention>) -> Result<Option<Pooled>> {
-    let mut bytes = 0;
+pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Option<Pooled>> {
+    let (mut launches, mut bytes) = (Vec::from_iter(launches.iter_mut().filter_map(kernel_as::<abi::Attention>)), 0);
     for attention in &mut launches {
-        choose_tiles(attention, device.machine().multiprocessors);
+        choose_tiles(attention, &device.machine());
         bytes = bytes.max(scratch_sizes(attention)?.iter().sum());
     }
     let scratch = (bytes > 0).then(|| Pooled::new(device, bytes)).transpose()?;
@@ -28,13 +30,27 @@ pub fn complete(device: &'static Device, mut launches: Vec<&mut abi::Attention>)
 }
 
 /// The rows of a block's tile, and among how many blocks its context is split to fill the GPU.
-fn choose_tiles(a: &mut abi::Attention, multiprocessors: usize) {
-    let rows = (a.tokens * (a.heads / a.kv_heads)) as usize;
+fn choose_tiles(a: &mut abi::Attention, machine: &Machine) {
+    let (rows, multiprocessors) = ((a.tokens * (a.heads / a.kv_heads)) as usize, machine.multiprocessors);
+    let hopper_tiles = rows / abi::HOPPER_TILE as usize;
+    let fills_gpu = 2 * (a.batch * a.kv_heads) as usize * hopper_tiles >= multiprocessors;
+    if machine.has_sm90a && suits_hopper(a) && hopper_tiles > 0 && (fills_gpu || a.window <= SHORT_WINDOW) {
+        (a.tile_rows, a.splits) = (abi::HOPPER_TILE, 1);
+        return;
+    }
     let (tile_rows, keys_worth_a_block) = if rows <= 16 { (16, 128) } else { (64, 256) };
     let blocks = (a.batch * a.kv_heads) as usize * rows.div_ceil(tile_rows);
     let wanted = (a.capacity.min(a.window) as usize).div_ceil(keys_worth_a_block);
     a.tile_rows = tile_rows as i32;
-    a.splits = wanted.min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors / blocks).clamp(1, MAX_SPLITS) as i32;
+    a.split_keys = keys_worth_a_block as i32;
+    a.splits =
+        wanted.min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors / blocks).clamp(1, abi::MAX_SPLITS as usize) as i32;
+}
+
+fn suits_hopper(a: &abi::Attention) -> bool {
+    let is_aligned = [a.output, a.present_key, a.present_value].iter().all(|array| array.0.is_multiple_of(16));
+    let rows = i64::from(a.batch) * i64::from(a.kv_heads) * i64::from(a.capacity + a.tokens);
+    a.type_ != abi::F32 && a.softcap == 0.0 && a.scale > 0.0 && is_aligned && rows <= i32::MAX.into()
 }
 
 /// The bytes of `staged` and of `partials`. Each is a multiple of 16.

@@ -29,7 +29,9 @@ impl Gpu {
             LayerSpec::Dense(problem, weights) => {
                 Arc::new(Dense::finished(self.device, *problem, weights, finish, forced)?)
             }
-            LayerSpec::Moe(problem, fc1, fc2) => Arc::new(Moe::new(self.device, *problem, fc1, fc2, forced)?),
+            LayerSpec::Moe(problem, fc1, fc2) => {
+                Arc::new(Moe::new(self.device, *problem, [fc1, fc2], finish.factor, forced)?)
+            }
         })
     }
 }
@@ -74,6 +76,11 @@ impl Backend for Gpu {
 
     fn compile(&self, launches: Vec<Launch>, compiling: Compiling) -> Result<Box<dyn Executable>> {
         Ok(Box::new(GpuExecutable::new(self.device, launches, compiling.replay)?))
+    }
+
+    fn publish(&self, context: &Context, address: Pointer) -> Result<()> {
+        // SAFETY: a context's stream is the device's.
+        unsafe { self.device.readback.publish(self.device, context.stream, address) }
     }
 
     /// Only the order of the device's own stream makes it safe to use the pool's blocks again.

@@ -7,6 +7,7 @@ use std::sync::{LazyLock, Mutex, OnceLock};
 use super::abi::{self, Queue};
 use super::library::{Library, beside_plugin};
 use super::pool::{Driver, MemoryStats, Pool};
+use super::readback::Readback;
 use super::scratch::SharedBlocks;
 use super::slabs::Slabs;
 use super::{Kind, Pointer, Stream, lock};
@@ -101,6 +102,7 @@ pub struct Device {
     pub(super) weight_slabs: Slabs,
     /// The stream on which launches are recorded.
     pub(super) recorder: Mutex<Option<Stream>>,
+    pub(super) readback: Readback,
     kind: Kind,
     ordinal: i32,
     name: String,
@@ -137,6 +139,7 @@ impl Device {
             scratch_blocks: SharedBlocks::default(),
             weight_slabs: Slabs::default(),
             recorder: None.into(),
+            readback: Readback::default(),
             kind,
             ordinal,
             name,
@@ -195,7 +198,13 @@ impl Device {
 
     /// Returns a block to the pool at once; work that is already on [`Self::stream`] may go on using it.
     pub fn free(&self, pointer: Pointer) {
+        self.readback.take(pointer);
         lock(&self.pool).free(pointer);
+    }
+
+    /// A stream on which to copy the tensor at `address` to the host. It has waited for the work that writes it.
+    pub fn stream_for_reading(&self, address: Pointer) -> Result<Stream> {
+        self.readback.take(address).map_or_else(|| self.stream(), Ok)
     }
 
     /// Gives cached blocks back to the driver.

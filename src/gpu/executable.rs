@@ -1,12 +1,11 @@
 //! Enqueues a plan's launches. From its second run on, the device gets them in one call, as a recording.
 
-use std::any::Any;
 use std::ptr;
 
 use super::backend::Pooled;
 use super::library::KernelFunction;
 use super::recording::Recording;
-use super::{Device, attention};
+use super::{Device, attention, overlap};
 use crate::backend::{Context, Executable, Launch, Transfer, Work};
 use crate::error::Result;
 
@@ -30,11 +29,8 @@ pub struct GpuExecutable {
 
 impl GpuExecutable {
     pub fn new(device: &'static Device, mut launches: Vec<Launch>, replay: bool) -> Result<Self> {
-        let attentions = launches.iter_mut().filter_map(|launch| match &mut launch.work {
-            Work::Kernel(kernel) => (&mut **kernel as &mut dyn Any).downcast_mut(),
-            _ => None,
-        });
-        let _scratch = attention::complete(device, attentions.collect())?;
+        overlap::mark(&mut launches);
+        let _scratch = attention::complete(device, &mut launches)?;
         let is_large = |launch: &Launch| matches!(launch.work, Work::Layer { rows, .. } if rows > MAX_RECORDED_ROWS);
         let replay = replay && !launches.is_empty() && !launches.iter().any(is_large);
         let with_function = |launch: Launch| match &launch.work {

@@ -114,14 +114,15 @@ impl Functions {
         unsafe { (self.combine)(queue, combine) }
     }
 }
-pub struct RecordingFunctions {
+pub struct StreamFunctions {
     __library: ::libloading::Library,
     pub record_begin: unsafe extern "C" fn(queue: Queue) -> Status,
     pub record_end: unsafe extern "C" fn(queue: Queue, recording: *mut Pointer) -> Status,
     pub replay: unsafe extern "C" fn(queue: Queue, recording: Pointer) -> Status,
     pub record_destroy: unsafe extern "C" fn(device: i32, recording: Pointer) -> Status,
+    pub stream_follow: unsafe extern "C" fn(queue: Queue, leader_stream: Stream) -> Status,
 }
-impl RecordingFunctions {
+impl StreamFunctions {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
     where
         P: ::libloading::AsFilename,
@@ -138,7 +139,8 @@ impl RecordingFunctions {
         let record_end = unsafe { __library.get(b"nibble_record_end\0") }.map(|sym| *sym)?;
         let replay = unsafe { __library.get(b"nibble_replay\0") }.map(|sym| *sym)?;
         let record_destroy = unsafe { __library.get(b"nibble_record_destroy\0") }.map(|sym| *sym)?;
-        Ok(RecordingFunctions { __library, record_begin, record_end, replay, record_destroy })
+        let stream_follow = unsafe { __library.get(b"nibble_stream_follow\0") }.map(|sym| *sym)?;
+        Ok(StreamFunctions { __library, record_begin, record_end, replay, record_destroy, stream_follow })
     }
     pub unsafe fn nibble_record_begin(&self, queue: Queue) -> Status {
         unsafe { (self.record_begin)(queue) }
@@ -151,5 +153,8 @@ impl RecordingFunctions {
     }
     pub unsafe fn nibble_record_destroy(&self, device: i32, recording: Pointer) -> Status {
         unsafe { (self.record_destroy)(device, recording) }
+    }
+    pub unsafe fn nibble_stream_follow(&self, queue: Queue, leader_stream: Stream) -> Status {
+        unsafe { (self.stream_follow)(queue, leader_stream) }
     }
 }

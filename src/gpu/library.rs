@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::Kind;
 use super::abi::{self, Queue, Status};
-use super::functions::{Functions, RecordingFunctions};
+use super::functions::{Functions, StreamFunctions};
 use crate::error::{Error, Result};
 
 /// Takes a launch structure of the type that goes with its name.
@@ -19,7 +19,7 @@ pub struct Library {
     symbols: &'static libloading::Library,
     functions: Functions,
     /// Only CUDA's library has them.
-    recording: Option<RecordingFunctions>,
+    streams: Option<StreamFunctions>,
 }
 
 impl Deref for Library {
@@ -51,13 +51,15 @@ impl Library {
         // SAFETY: the library is already loaded, and has this version of the headers.
         let functions = unsafe { Functions::new(path) }.map_err(failed)?;
         // SAFETY: likewise.
-        let recording =
-            (kind == Kind::Cuda).then(|| unsafe { RecordingFunctions::new(path) }).transpose().map_err(failed)?;
-        Ok(Box::leak(Box::new(Self { symbols: library, functions, recording })))
+        let streams =
+            (kind == Kind::Cuda).then(|| unsafe { StreamFunctions::new(path) }).transpose().map_err(failed)?;
+        Ok(Box::leak(Box::new(Self { symbols: library, functions, streams })))
     }
 
-    pub fn recording(&self) -> Result<&RecordingFunctions> {
-        self.recording.as_ref().ok_or_else(|| Error::Runtime("the kernel library cannot record launches".into()))
+    pub fn streams(&self) -> Result<&StreamFunctions> {
+        self.streams
+            .as_ref()
+            .ok_or_else(|| Error::Runtime("the kernel library cannot record launches or order streams".into()))
     }
 
     /// The headers' `nibble_<name>`.

@@ -30,16 +30,17 @@ struct Chunk {
 }
 
 impl Moe {
+    /// The output is multiplied by `factor`.
     pub fn new(
         device: &'static Device,
         problem: problem::Moe,
-        fc1: &Projection,
-        fc2: &Projection,
+        [fc1, fc2]: [&Projection; 2],
+        factor: f32,
         forced: &[String],
     ) -> Result<Self> {
         let sources = [
             Source { label: "fc1", projection: fc1, finish: Finish { activation: problem.activation, ..Finish::NONE } },
-            Source { label: "fc2", projection: fc2, finish: Finish::NONE },
+            Source { label: "fc2", projection: fc2, finish: Finish { factor, ..Finish::NONE } },
         ];
         let gemms = Gemms::new(device, problem.float, problem.int8_activations, sources, problem.top_k, forced)?;
         Ok(Self {

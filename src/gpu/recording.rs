@@ -14,7 +14,7 @@ impl Recording {
     /// That is not the device's own stream, where other threads' launches would be recorded too. Scratch that is leased
     /// on it is therefore used by recordings alone, which the device's stream keeps apart.
     pub fn of(device: &'static Device, enqueue: impl FnOnce(Stream) -> Result<()>) -> Result<Self> {
-        let (library, mut turn) = (device.library.recording()?, lock(&device.recorder));
+        let (library, mut turn) = (device.library.streams()?, lock(&device.recorder));
         let stream = device.stream_in(&mut turn)?;
         let (queue, mut handle) = (device.queue(stream), Pointer::NULL);
         // SAFETY: the stream is ours, and the lock keeps other threads off it.
@@ -33,13 +33,13 @@ impl Recording {
     pub unsafe fn replay(&self) -> Result<()> {
         let Self { device, handle } = *self;
         // SAFETY: the caller's promise.
-        device.library.check(unsafe { (device.library.recording()?.replay)(device.queue(device.stream()?), handle) })
+        device.library.check(unsafe { (device.library.streams()?.replay)(device.queue(device.stream()?), handle) })
     }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        if let Ok(library) = self.device.library.recording() {
+        if let Ok(library) = self.device.library.streams() {
             // SAFETY: the handle is ours. This fails only once the device or the process is going down.
             unsafe { (library.record_destroy)(self.device.index() as i32, self.handle) };
         }

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
 use crate::gpu::plan::routing::is_self_routed;
 use crate::gpu::plan::scratch::{MAX_ROUTES, MAX_ROWS};
-use crate::gpu::plan::variants::VARIANTS;
+use crate::gpu::plan::variants::{Form, VARIANTS};
 use crate::problem::{self, Activation, Function, Routing};
 use crate::quant::{Code, IntValues, Matrix, Order, Projection, Values};
 
@@ -112,10 +112,10 @@ fn encode(float: Float, values: impl Iterator<Item = usize>) -> Vec<u8> {
 }
 
 fn new_moe(gpu: &Gpu, float: Float) -> Result<Moe> {
-    forced_moe(gpu, float, false, &[])
+    forced_moe(gpu, float, &[])
 }
 
-fn forced_moe(gpu: &Gpu, float: Float, int8_activations: bool, forced: &[String]) -> Result<Moe> {
+fn forced_moe(gpu: &Gpu, float: Float, forced: &[String]) -> Result<Moe> {
     let problem = problem::Moe {
         float,
         experts: EXPERTS,
@@ -124,9 +124,9 @@ fn forced_moe(gpu: &Gpu, float: Float, int8_activations: bool, forced: &[String]
         top_k: 1,
         routing: Routing::Given { normalize: false },
         activation: Activation { function: Function::Relu, gate: None },
-        int8_activations,
+        int8_activations: false,
     };
-    with_weights(EXPERTS, |weights| Moe::new(gpu.device, problem, weights, weights, forced))
+    with_weights(EXPERTS, |weights| Moe::new(gpu.device, problem, [weights; 2], 1.0, forced))
 }
 
 /// The tensors of a MoE run. Their periods are primes, so that a row from the wrong place shows.
@@ -163,19 +163,6 @@ impl Run {
     fn check(&self, gpu: &Gpu, stream: Stream) {
         assert!(gpu.download(stream, self.y, self.expected.len()) == self.expected, "{} tokens", self.tokens);
     }
-
-    /// `tolerance` is a share of each row's largest value.
-    fn check_within(&self, gpu: &Gpu, kind: Float, tolerance: f32) {
-        let [found, expected] = [&gpu.download(gpu.stream, self.y, self.expected.len()), &self.expected].map(|bytes| {
-            let mut values = vec![0.0; self.tokens * WIDTH];
-            Floats { kind, bytes }.read(0, &mut values);
-            values
-        });
-        for (found, expected) in found.chunks(WIDTH).zip(expected.chunks(WIDTH)) {
-            let bound = tolerance * expected.iter().copied().fold(0.0, f32::max);
-            assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= bound), "{found:?} for {expected:?}");
-        }
-    }
 }
 
 #[test]
@@ -196,10 +183,9 @@ fn moe_is_right_on_every_quantized_variant_and_logs_when_it_routes_itself() {
     let gpu = Gpu::new("variants");
     let runs =
         [Float::F16, Float::F32].map(|float| (float, [1, 8, 9, 16, 17, 700].map(|n| Run::new(&gpu, float, n, 0))));
-    for variant in VARIANTS.iter().filter(|variant| variant.family_name() != "float") {
-        let int8 = variant.family_name() == "w4a8";
+    for variant in VARIANTS.iter().filter(|variant| variant.forms().contains(&Form::Int4)) {
         for (float, runs) in &runs {
-            let moe = forced_moe(&gpu, *float, int8, &[variant.name()]).unwrap();
+            let moe = forced_moe(&gpu, *float, &[variant.name()]).unwrap();
             for run in runs {
                 let lines = Mutex::new(Vec::new());
                 let log = |line: &str| lines.lock().unwrap().push(line.to_owned());
@@ -209,8 +195,7 @@ fn moe_is_right_on_every_quantized_variant_and_logs_when_it_routes_itself() {
                     |line: &String| line.contains(&variant.name()) && line.contains("self-routed") == self_routed;
                 let lines = lines.into_inner().unwrap();
                 assert_eq!(lines.iter().filter(|line| is_right(line)).count(), 2, "{lines:?}");
-                // Each of the two quantizations is off by up to half a step in 127.
-                run.check_within(&gpu, *float, if int8 { 0.01 } else { 0.0 });
+                run.check(&gpu, gpu.stream);
             }
         }
     }
@@ -221,10 +206,8 @@ fn hopper_variants_need_both_the_gpu_and_the_kernels() {
     for (capability, built) in [(90, true), (90, false), (86, true)] {
         let gpu = Gpu::posing(&format!("pose_{capability}_{built}"), capability, built);
         let expected = capability == 90 && built;
-        for family in ["hopper", "w4a8"] {
-            assert_eq!(gpu.device.variant_names().iter().any(|name| name.starts_with(family)), expected);
-            assert_eq!(gpu.device.family_names().iter().any(|name| name == family), expected);
-        }
+        assert_eq!(gpu.device.variant_names().iter().any(|name| name.starts_with("hopper")), expected);
+        assert_eq!(gpu.device.family_names().iter().any(|name| name == "hopper"), expected);
         let (moe, run) = (new_moe(&gpu, Float::F16).unwrap(), Run::new(&gpu, Float::F16, 700, 0));
         run.enqueue(&moe, gpu.stream).unwrap();
         run.check(&gpu, gpu.stream);

@@ -25,6 +25,8 @@ unsafe impl Kernel for abi::Gather {
 pub struct Gather {
     axis: i64,
     quantization: Option<Quantization>,
+    /// Integers are gathered on the host.
+    has_kernel: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +38,7 @@ struct Quantization {
 fn check(node: &Node, _: Setup) -> Checked {
     node.integer(0).map(drop).or_else(|_| node.float(&[0]).map(drop))?;
     node.integer(1)?;
-    Ok(Box::new(Gather { axis: node.int("axis", 0)?, quantization: None }))
+    Ok(Box::new(Gather { axis: node.int("axis", 0)?, quantization: None, has_kernel: node.integer(0).is_err() }))
 }
 
 fn check_quantized(node: &Node, _: Setup) -> Checked {
@@ -58,12 +60,16 @@ fn check_quantized(node: &Node, _: Setup) -> Checked {
     if rank < 2 || axes != [0, rank - 1] {
         return Err(Error::Unsupported("only the first axis is gathered, and only the last one is quantized".into()));
     }
-    Ok(Box::new(Gather { axis: 0, quantization: Some(Quantization { bits, block }) }))
+    Ok(Box::new(Gather { axis: 0, quantization: Some(Quantization { bits, block }), has_kernel: true }))
 }
 
 impl Operator for Gather {
+    fn may_leave_on_device(&self, place: usize) -> bool {
+        self.has_kernel && place == 1
+    }
+
     fn plan(&self, planner: &mut Planner) -> Result<()> {
-        let Self { axis, quantization } = *self;
+        let Self { axis, quantization, .. } = *self;
         let Some(table) = planner.optional(0) else {
             return planner
                 .compute_integers(move |inputs| gather_integers(inputs.required(0)?, inputs.required(1)?, axis));
@@ -72,7 +78,11 @@ impl Operator for Gather {
         let axis = axis_of(axis, table_dims.len())?;
         let line = quantization.map_or(Ok(0), |quantization| quantization.unpack(planner, &mut table_dims))?;
         let (before, entries, after) = (&table_dims[..axis], table_dims[axis], &table_dims[axis + 1..]);
+        let on_device = planner.optional(1).map(|indices| indices.dims.to_vec());
         let index_dims = planner.depend_on(move |inputs| {
+            if let Some(dims) = &on_device {
+                return Ok(dims.clone());
+            }
             let indices = inputs.required(1)?;
             // The quantized operator's schema answers an index out of range with zeros.
             if quantization.is_none() {

@@ -12,6 +12,7 @@ mod norm;
 mod options;
 pub mod planner;
 mod router;
+mod sample;
 mod schema;
 mod shape;
 mod shapes;
@@ -48,4 +49,5 @@ schema::operators! {
     Shape => shapes::SHAPE,
     Split => split::SCHEMA,
     ReduceSum => integers::REDUCE_SUM,
+    NibbleSample => sample::SCHEMA,
 }

@@ -109,6 +109,7 @@ impl Operator for Norm {
             input_scale: self.scales[0],
             skip_scale: self.scales[1],
             epsilon: self.epsilon,
+            precedes_layer: 0,
             experts: 0,
         };
         match &self.router {

@@ -19,6 +19,8 @@ pub struct Options {
     pub all_operators: bool,
     pub fusion: bool,
     pub replay: bool,
+    /// Whether a region's integer inputs stay on a GPU where only kernels need them.
+    pub device_integers: bool,
 }
 
 impl Default for Options {
@@ -31,6 +33,7 @@ impl Default for Options {
             all_operators: true,
             fusion: true,
             replay: true,
+            device_integers: false,
         }
     }
 }
@@ -72,9 +75,11 @@ impl Options {
             ("fusion", "0" | "1") => self.fusion = value == "1",
             ("replay", "0" | "1") => self.replay = value == "1",
             ("fusion" | "replay", _) => return Err(unknown(value, "0, 1")),
+            ("integers", "checked" | "device") => self.device_integers = value == "device",
+            ("integers", _) => return Err(unknown(value, "checked, device")),
             ("variant", _) => self.variants = value.split(',').map(|name| name.trim().to_owned()).collect(),
             _ => {
-                let known = "weights_layout, accuracy_level, variant, device, operators, fusion, replay";
+                let known = "weights_layout, accuracy_level, variant, device, operators, fusion, replay, integers";
                 return Err(Error::Invalid(format!("Nibble option '{key}' is unknown; known options: {known}")));
             }
         }

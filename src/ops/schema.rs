@@ -16,6 +16,11 @@ pub trait Operator: Any + Send + Sync {
         Ok(())
     }
 
+    /// Whether the integers at `place` could stay in the back end's memory, unchecked.
+    fn may_leave_on_device(&self, _place: usize) -> bool {
+        false
+    }
+
     /// Makes the outputs and asks for launches. It sees shapes and addresses, and no floats.
     fn plan(&self, planner: &mut Planner) -> Result<()>;
 }
@@ -103,7 +108,10 @@ impl Op {
     pub const QUANTIZED: [Self; 3] = [Self::MatMulNBits, Self::QMoE, Self::MoE];
     /// That of ONNX Runtime's own operators.
     pub const DOMAIN: &str = "com.microsoft";
-    /// That domain's only one.
+    /// That of our own. Every runtime knows it from the start: a new domain would be added to a global table with no
+    /// lock, and of two sessions that open at once, one could fail.
+    pub const OWN_DOMAIN: &str = "com.microsoft.experimental";
+    /// The only one of either domain.
     pub const OPSET: i32 = 1;
 
     pub fn find(domain: &str, name: &str) -> Option<Self> {

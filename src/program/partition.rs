@@ -34,8 +34,10 @@ pub fn partition(graph: &Graph, setup: Setup, fallback: bool) -> Claims {
         if region.iter().all(|&index| is_quantized(index)) {
             continue;
         }
-        let is_heavy =
-            |index: usize| is_quantized(index) || graph.vertices[index].op() == Some(Op::GroupQueryAttention);
+        let is_heavy = |index: usize| {
+            is_quantized(index)
+                || matches!(graph.vertices[index].op(), Some(Op::GroupQueryAttention | Op::NibbleSample))
+        };
         let is_worthwhile = region.iter().any(|&index| is_heavy(index));
         // The runtime has few bf16 kernels, and without one the model would not load.
         let is_bf16 = |id: &Id| graph.values[*id].known.element == Element::Float(Float::Bf16);

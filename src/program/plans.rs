@@ -24,6 +24,7 @@ pub struct Compiled {
     pub integer_steps: IntegerSteps,
     pub executable: Box<dyn Executable>,
     pub launches: usize,
+    pub published: Vec<Pointer>,
     arguments: Vec<(Id, Tensor)>,
     results: Vec<(usize, Tensor)>,
     /// Plans share it if they can, since they never run together.
@@ -79,6 +80,7 @@ impl Plans {
             launches: planned.launches.len(),
             executable: backend.compile(planned.launches, compiling)?,
             integer_steps: planned.integer_steps,
+            published: planned.published,
             arguments: ends.arguments.clone(),
             results: planned.results,
             memory,

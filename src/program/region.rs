@@ -32,6 +32,8 @@ struct Argument {
     id: Id,
     name: String,
     element: Element,
+    /// Whether it is integers that the host reads.
+    is_downloaded: bool,
 }
 
 struct State {
@@ -64,13 +66,18 @@ impl Program {
         }
         load_weights(&mut drafts, &Loader { options, backend: &*backend, log }, storage)?;
         let tasks = Vec::from_iter(drafts.into_iter().map(|draft| draft.task));
-        let argument =
-            |id: Id| Argument { id, name: graph.values[id].name.clone(), element: graph.values[id].known.element };
+        let may_stay = options.device_integers && !backend.limits().host_memory;
+        let argument = |id: Id| {
+            let element = graph.values[id].known.element;
+            let stays = may_stay && element == Element::I32 && only_kernels_read(&tasks, id);
+            Argument { id, name: graph.values[id].name.clone(), element, is_downloaded: element.is_integer() && !stays }
+        };
+        let arguments = arguments.into_iter().map(argument).collect();
         Ok(Self {
             idle: Mutex::default(),
             spent: last_uses(&tasks, graph),
             tasks,
-            arguments: arguments.into_iter().map(argument).collect(),
+            arguments,
             results,
             constants,
             options: options.clone(),
@@ -101,7 +108,7 @@ impl Program {
             let compiling = Compiling { replay: self.options.replay, forced: &self.options.variants };
             plans.add(&ends, &*self.backend, compiling, |base| self.plan(&ends, integers, base))?;
         }
-        let Compiled { integer_steps, executable, launches, .. } = plans.selected();
+        let Compiled { integer_steps, executable, launches, published, .. } = plans.selected();
         let uploads = integer_steps.uploads(integers, &ends)?;
         let transfers = Vec::from_iter(uploads.iter().map(|(to, from)| Transfer {
             to: *to,
@@ -114,6 +121,7 @@ impl Program {
             self.backend.transfer(context, &transfers)?;
             executable.submit(context)?
         };
+        published.iter().try_for_each(|&address| self.backend.publish(context, address))?;
         if let Some(log) = context.log {
             let plan = if is_planned { "kept" } else { "new" };
             log(&format!("region of {} tasks: plan={plan} launches={launches} {how}", self.tasks.len()));
@@ -130,12 +138,12 @@ impl Program {
     ) -> Result<Ends<'a>> {
         let mut ends = Ends { call, limits: self.backend.limits(), arguments: Vec::new(), results: &self.results };
         let mut downloads = Vec::new();
-        for (place, Argument { id, name, element }) in self.arguments.iter().enumerate() {
+        for (place, Argument { id, name, element, is_downloaded }) in self.arguments.iter().enumerate() {
             let tensor = call.activation(place)?.filter(|tensor| tensor.element == *element);
             let tensor =
                 tensor.ok_or_else(|| Error::Invalid(format!("input {name}: expected a tensor of {element}")))?;
             ends.expect_placed(&tensor)?;
-            if element.is_integer() {
+            if *is_downloaded {
                 downloads.push((*id, zeroed::<u8>(tensor.bytes)?, tensor));
             } else {
                 ends.arguments.push((*id, tensor));
@@ -175,6 +183,13 @@ fn load_weights(drafts: &mut [Draft], loader: &Loader, storage: &dyn Storage) ->
         draft.weights().for_each(|bytes| storage.evict(bytes));
     }
     Ok(())
+}
+
+fn only_kernels_read(tasks: &[Task], id: Id) -> bool {
+    tasks.iter().all(|task| {
+        let mut inputs = task.inputs.iter().enumerate();
+        inputs.all(|(place, &input)| input != Some(id) || task.operator.may_leave_on_device(place))
+    })
 }
 
 fn last_uses(tasks: &[Task], graph: &Graph) -> Vec<Vec<Id>> {

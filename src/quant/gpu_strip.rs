@@ -30,6 +30,8 @@ struct Rows<'a> {
     narrowed: Vec<u16>,
     zeros: Vec<u8>,
     unshuffled: Vec<u8>,
+    /// The padded FP4 codes of a strip's channels, if they were read all at once.
+    transposed: Vec<u8>,
     /// The padded values of an even channel and of the one after it.
     codes: [Vec<u8>; 2],
 }
@@ -53,6 +55,7 @@ impl<'a> Packer<'a> {
             narrowed: zeroed(floats)?,
             zeros: zeroed(layout.groups)?,
             unshuffled: zeroed(code_bytes)?,
+            transposed: zeroed(if layout.is_fp4 { STRIP * code_bytes } else { 0 })?,
             codes: [zeroed(code_bytes)?, zeroed(code_bytes)?],
         };
         Ok(Self { sections, rows })
@@ -82,12 +85,13 @@ impl Rows<'_> {
     fn pack_strip(&mut self, strip: usize, [values, scales, zeros, multipliers, biases]: [&mut [u8]; SECTIONS]) {
         let (layout, projection) = (self.layout, self.projection);
         let (expert, first) = (strip * STRIP / layout.channels, strip * STRIP % layout.channels);
+        let is_transposed = layout.is_fp4 && self.transpose_fp4(expert, first);
         for slot in 0..STRIP {
             let source = layout.arrangement.source(first + slot);
             let channel = (source < projection.channels()).then(|| projection.channel(expert, source));
             let multiplier = match layout.format {
                 Format::Float(_) => self.pack_floats(channel, slot),
-                Format::Int(_) if layout.is_fp4 => self.pack_fp4(channel, slot, scales),
+                Format::Int(_) if layout.is_fp4 => self.pack_fp4(channel, slot, scales, is_transposed),
                 Format::Int(int) => {
                     self.pack_zeros(int, channel, slot, zeros);
                     self.pack_codes(int.code, channel, slot);
@@ -144,14 +148,33 @@ impl Rows<'_> {
         multiplier
     }
 
+    /// Says whether it could. Reading such a file a channel at a time takes several times as long.
+    fn transpose_fp4(&mut self, expert: usize, first: usize) -> bool {
+        if first + STRIP > self.projection.channels() {
+            return false;
+        }
+        let [first, last] =
+            [first, first + STRIP - 1].map(|index| self.projection.channel(expert, index).native().code_run());
+        let lies_across = gpu_fp4::lies_across(&first, &last);
+        if lies_across {
+            gpu_fp4::transpose(&first, self.projection.depth(), &mut self.transposed);
+        }
+        lies_across
+    }
+
     /// Returns the channel's multiplier. It takes the global scale, which leaves every weight exact.
-    fn pack_fp4(&mut self, channel: Option<Channel>, slot: usize, scales: &mut [u8]) -> f32 {
+    fn pack_fp4(&mut self, channel: Option<Channel>, slot: usize, scales: &mut [u8], is_transposed: bool) -> f32 {
         let (codes, depth, element) = (&mut self.codes[slot % 2], self.projection.depth(), self.layout.element);
         codes.fill(0);
         self.floats.fill(0.0);
         let multiplier = channel.map_or(1.0, |channel| {
             let (channel, bytes) = (channel.native(), depth.div_ceil(2));
-            codes[..bytes].copy_from_slice(&channel.codes(&mut self.unshuffled)[..bytes]);
+            let row = if is_transposed {
+                &self.transposed[slot * codes.len()..]
+            } else {
+                channel.codes(&mut self.unshuffled)
+            };
+            codes[..bytes].copy_from_slice(&row[..bytes]);
             codes[bytes - 1] &= if depth % 2 == 1 { 15 } else { u8::MAX };
             channel.read_used_scales(&mut self.floats[..channel.groups()]);
             prescale(&mut self.floats, element, gpu_fp4::unit(element)) * f64::from(channel.global_scale())

@@ -38,6 +38,7 @@ FEATURES = {
     "window of one": {"more": window(1), "sinks": True},
     "window cache": {"more": window(8, cache=1), "capacity": 8, "rotary": 64},
     "window cache with slack": {"more": window(8, cache=1), "capacity": 11},
+    "window cache of two windows": {"more": window(7, cache=1), "capacity": 14},
     "head 128": {"head_size": 128, "rotary": 128, "norm": True},
     "head 8": {"head_size": 8},
     "head 72": {"head_size": 72},
@@ -87,6 +88,24 @@ def test_edges_of_tiles_and_splits(target, head_size, dtype):
         replace(base, lengths=(300, 129), more=window(129)),
         replace(base, tokens=40, lengths=(300, 41, 7)),
         replace(base, tokens=70, lengths=(200,), capacity=65, more=window(65, cache=1)),
+    ]
+    for case in cases:
+        check(target, case, case.inputs(dtype))
+
+
+@pytest.mark.targets("cpu-ep", "cuda-ep")
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("head_size", [40, 64, 72, 128])
+def test_long_prompts(target, head_size, dtype):
+    """These suit Hopper's kernel, whose tiles have 128 or 192 queries and 128 keys."""
+    base = Case(heads=16, kv_heads=8, head_size=head_size, rotary=32, sinks=True)
+    cases = [
+        replace(base, tokens=577, lengths=(577,), norm=True),
+        replace(base, tokens=385, lengths=(900, 130), capacity=1000, shared=True),
+        replace(base, tokens=65, lengths=(129, 3), more=window(1000)),
+        replace(base, tokens=300, lengths=(700,), heads=3, kv_heads=3, more=window(129), sinks=False),
+        replace(base, tokens=200, lengths=(333,), heads=7, kv_heads=1, capacity=80, more=window(40, cache=1)),
+        replace(base, tokens=150, lengths=(150,), more=window(1) | {"smooth_softmax": 1}, sinks=False),
     ]
     for case in cases:
         check(target, case, case.inputs(dtype))
@@ -162,7 +181,9 @@ def test_the_head_size_may_come_from_the_past_and_tensors_from_the_host(target):
 @on_providers
 @pytest.mark.parametrize("replay", [0, 1])
 @pytest.mark.parametrize(
-    ("capacity", "more"), [(200, {}), (200, window(6)), (6, window(6, cache=1)), (9, window(6, cache=1))], ids=str
+    ("capacity", "more"),
+    [(200, {}), (200, window(6)), (6, window(6, cache=1)), (9, window(6, cache=1)), (12, window(6, cache=1))],
+    ids=str,
 )
 def test_a_prompt_and_decode_steps_equal_one_long_prompt(target, capacity, more, replay):
     """Every decode step has the same launches, so they share a plan, and on a GPU a recording."""

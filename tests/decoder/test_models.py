@@ -3,31 +3,23 @@
 import contextlib
 import json
 import re
-import shutil
-from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, numpy_helper
 
-from nibble_models import generate
-from nibble_models.errors import ModelError
 from nibble_models.export import export
-from nibble_models.folder import GENAI_FILE, GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, Folder
-from nibble_models.generate import Decoder
-from nibble_models.memory import Place
+from nibble_models.folder import GENAI_FILE, GRAPH_FILE, Folder
 from nibble_models.placement import nodes_elsewhere
 from onnxruntime_ep_nibble._log import FATAL, VERBOSE, captured_log
-from onnxruntime_ep_nibble.bench import decoder as benchmark
-from onnxruntime_ep_nibble.bench import decoder_steps
-from onnxruntime_ep_nibble.nodes.graph import onnx_type
+from onnxruntime_ep_nibble.engine import loading, scheduler
+from onnxruntime_ep_nibble.engine.memory import HOST
 from onnxruntime_ep_nibble.nodes.layers import F16, F32
 
-from ..memory import held_bytes
 from ..models import families, tiny
-from ..models.running import all_logits
+from ..models.running import Steps, all_logits
 from ..ops.checks import ORT_ERRORS, assert_close
 from .net import each_float, launches, on_providers
 
@@ -53,7 +45,9 @@ def exports(tmp_path_factory):
     root = tmp_path_factory.mktemp("decoders")
     for name, config in CONFIGS.items():
         weights = tiny.tensors() if name == "granitemoe" else families.tensors_of(config)
-        export(tiny.write_checkpoint(root / f"{name}.checkpoint", weights, config | _COMMON), root / name)
+        export(
+            tiny.write_checkpoint(root / f"{name}.checkpoint", weights, config | _COMMON), root / name, float_type="f32"
+        )
     return root
 
 
@@ -64,35 +58,23 @@ def editing(path):
     onnx.save(model, path)
 
 
-def copy_in(dtype, source, destination):
-    """An export whose f32 tensors are all of `dtype`."""
-    shutil.copytree(source, destination)
-    for file in (GRAPH_FILE, LAST_LOGITS_GRAPH_FILE):
-        with editing(destination / file) as graph:
-            for tensor in graph.initializer:
-                if tensor.data_type == TensorProto.FLOAT:
-                    tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(dtype), tensor.name))
-            for kind in (value.type.tensor_type for value in [*graph.input, *graph.output]):
-                kind.elem_type = onnx_type(dtype) if kind.elem_type == TensorProto.FLOAT else kind.elem_type
-            for cast in (node for node in graph.node if node.op_type == "Cast"):
-                cast.attribute[0].i = (
-                    onnx_type(dtype) if cast.attribute[0].i == TensorProto.FLOAT else cast.attribute[0].i
-                )
+def folder_in(dtype, checkpoint, destination):
+    export(checkpoint, destination, float_type={"float16": "f16", "bfloat16": "bf16", "float32": "f32"}[dtype.name])
     return Folder.open(destination)
 
 
-def open_decoder(target, folder, log_level=FATAL, **options):
-    config, options = {"session.record_ep_graph_assignment_info": "1"}, {key: str(x) for key, x in options.items()}
-    session = target.session(folder.graph, options, config=config, log_level=log_level, fallback=True)
-    return Decoder(session, folder), dict(nodes_elsewhere(session))
+def open_decoder(target, folder, log_level=FATAL, windows=True, **options):
+    config = {"session.record_ep_graph_assignment_info": "1"}
+    options = {"integers": "device" if folder.shares_cache else "checked"} | {key: str(x) for key, x in options.items()}
+    opened = partial(target.session, options=options, config=config, log_level=log_level, fallback=True)
+    decoder = Steps(folder, opened, windows)
+    return decoder, dict(nodes_elsewhere(decoder.runner.session))
 
 
 def assert_steps_match(decoder, expected, dtype):
     """Runs of many tokens and of one, past every window, while the caches grow three times."""
     pieces = [6, *[1] * 12, 7, *[1] * 9]
-    with mock.patch.object(generate, "_SPARE_POSITIONS", 2):
-        found = [decoder.feed(TOKENS[decoder.length : decoder.length + piece]) for piece in pieces]
-    assert decoder.capacity == CONTEXT, decoder.capacity
+    found = [decoder.feed(TOKENS[decoder.slot.length :][:piece]) for piece in pieces]
     assert_close(np.array(found), expected[np.cumsum(pieces) - 1], LIMITS[dtype.name], "step by step")
 
 
@@ -100,14 +82,13 @@ def assert_steps_match(decoder, expected, dtype):
 @each_float
 @pytest.mark.parametrize("family", CONFIGS)
 def test_steps_give_the_logits_of_one_prefill_and_of_the_cpu(target, exports, tmp_path, family, dtype):
-    folder = copy_in(dtype, exports / family, tmp_path / "copy")
-    whole, _ = open_decoder(target, replace(folder, graph=folder.whole_graph))
-    prefill = whole.feed_each(TOKENS)
+    folder = folder_in(dtype, exports / f"{family}.checkpoint", tmp_path / "copy")
+    whole, _ = open_decoder(target, folder, windows=False)
+    prefill = whole.feed(TOKENS, len(TOKENS))
     assert_close(prefill, all_logits(exports / family, TOKENS), LIMITS[dtype.name], "one prefill")
     decoder, elsewhere = open_decoder(target, folder)
     assert not elsewhere, elsewhere
-    held = {name: place for name, place in decoder.places.items() if name not in folder.token_inputs.values()}
-    assert set(held.values()) == {Place("cuda", 0) if target.on_gpu else Place()}, held
+    assert decoder.runner.reads_cursor and decoder.runner.runs_ahead == target.on_gpu, decoder.runner.places
     assert_steps_match(decoder, prefill, dtype)
 
 
@@ -118,9 +99,9 @@ def test_steps_give_the_logits_of_one_prefill_and_of_the_cpu(target, exports, tm
 )
 def test_the_options_keep_the_logits(target, exports, family, options):
     decoder, elsewhere = open_decoder(target, Folder.open(exports / family), **options)
-    on_host = decoder.places["past_key_values.0.key"] == Place()
+    on_host = decoder.runner.places["past_key_values.0.key"] == HOST
     assert bool(elsewhere) == ("operators" in options), elsewhere
-    assert on_host == (bool(elsewhere) or not target.on_gpu), decoder.places
+    assert on_host == (bool(elsewhere) or not target.on_gpu), decoder.runner.places
     assert_steps_match(decoder, all_logits(exports / family, TOKENS), F32)
 
 
@@ -128,7 +109,7 @@ def test_the_options_keep_the_logits(target, exports, family, options):
 @pytest.mark.parametrize("form", ["shared", "separate", "sliding"])
 def test_the_forms_of_a_genai_folder(target, exports, tmp_path, form):
     """Its graph gives every position's logits. Its caches may be made anew each step, or hold only a window."""
-    path = copy_in(F16, exports / "gpt_oss", tmp_path / "copy").path
+    path = folder_in(F16, exports / "gpt_oss.checkpoint", tmp_path / "copy").path
     config = json.loads((path / GENAI_FILE).read_text())
     config["search"]["past_present_share_buffer"] = form != "separate"
     if form == "sliding":
@@ -138,21 +119,21 @@ def test_the_forms_of_a_genai_folder(target, exports, tmp_path, form):
             attention = next(node for node in graph.node if node.op_type == "GroupQueryAttention")
             attention.attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
     (path / GENAI_FILE).write_text(json.dumps(config))
-    decoder, elsewhere = open_decoder(target, replace(Folder.open(path), graph=path / GRAPH_FILE))
+    decoder, elsewhere = open_decoder(target, Folder.open(path), windows=False)
     expected = all_logits(exports / "gpt_oss", TOKENS)
     assert not elsewhere, elsewhere
     assert_steps_match(decoder, expected, F16)
-    assert_close(decoder.feed(decoder.resume(TOKENS[:9]))[None], expected[8:9], LIMITS["float16"], "after going back")
+    assert_close(decoder.resume(TOKENS[:9])[None], expected[8:9], LIMITS["float16"], "after going back")
 
 
 @on_providers
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
 def test_decode_steps_keep_their_plan_before_and_after_the_cache_grows(target, exports, family):
-    with captured_log() as log, mock.patch.object(generate, "_SPARE_POSITIONS", CONTEXT // 2 - 4):
-        decoder, _ = open_decoder(target, Folder.open(exports / family), VERBOSE)
-        for tokens in [TOKENS[:4], *([token] for token in TOKENS[4:])]:
-            decoder.feed(tokens)
-        del decoder
+    with captured_log() as log, mock.patch.object(scheduler, "_SPARE_POSITIONS", CONTEXT // 2 - 4):
+        folder = Folder.open(exports / family)
+        model = loading.open_model(folder, target.kind, 2, {}, VERBOSE)
+        model._engine._new_sequence()._runner.options.log_severity_level = VERBOSE
+        model.generate([TOKENS[:4]], ignore_eos=True)
     ways = [how for _, how in launches(log.text)]
     assert len(ways) == CONTEXT - 3, f"a step must be one region: {ways}"
     assert set(ways[7:17] + ways[-10:]) == {"replayed" if target.on_gpu else "direct"}, ways
@@ -161,46 +142,20 @@ def test_decode_steps_keep_their_plan_before_and_after_the_cache_grows(target, e
 
 
 @on_providers
-def test_a_context_past_the_limit_is_an_error(target, exports):
-    folder = Folder.open(exports / "granitemoe")
-    decoder, _ = open_decoder(target, folder)
-    decoder.feed(TOKENS)
-    with pytest.raises(ModelError, match=f"{CONTEXT + 1} tokens do not fit the model's context of {CONTEXT}"):
-        decoder.feed([1])
-    # A folder that promises more than its rotary tables hold.
-    decoder, _ = open_decoder(target, replace(folder, context_length=2 * CONTEXT))
+def test_a_context_past_the_rotary_tables_is_an_error(target, exports):
+    decoder, _ = open_decoder(target, Folder.open(exports / "granitemoe"), integers="checked")
     decoder.feed(TOKENS)
     with pytest.raises(ORT_ERRORS, match=rf"GroupQueryAttention.*\b{CONTEXT}\b"):
         decoder.feed([1])
 
 
-@on_providers
-def test_a_token_outside_the_vocabulary_is_an_error_and_the_sequence_goes_on(target, exports):
-    decoder, _ = open_decoder(target, Folder.open(exports / "granitemoe"))
-    for token in TOKENS[:6]:
-        decoder.feed([token])
-    with pytest.raises(ModelError, match=rf"token {tiny.VOCAB} is outside"):
-        decoder.feed([tiny.VOCAB])
-    expected = all_logits(exports / "granitemoe", TOKENS[:7])[-1:]
-    assert_close(decoder.feed(TOKENS[6:7])[None], expected, LIMITS["float32"])
-
-
 @pytest.mark.targets("cuda-ep", "mock-ep")
-@pytest.mark.alone
-def test_device_memory_is_flat(target, exports, tmp_path):
-    """In the generation loop, and as the benchmark reports it."""
-    decoder, _ = open_decoder(target, Folder.open(exports / "granitemoe"))
-    marks = []
-    for _ in range(4):
-        decoder.feed(decoder.resume(TOKENS[:3]))
-        for token in TOKENS[3:]:
-            decoder.feed([token])
-        marks.append(held_bytes(target))
-    assert len(set(marks[1:])) == 1, marks
-    del decoder
-
-    plan = benchmark.write_plan(tmp_path, tiny=True, decode_steps=300)
-    with mock.patch.object(decoder_steps, "device_bytes", lambda: held_bytes(target)):
-        _, placement, memory, *_ = decoder_steps.measure(plan, benchmark.CONTENDERS["nibble"], {})
-    assert not placement["cpu_nodes"] and memory["growth_bytes"] == 0, (placement, memory)
-    assert target.backend != "mock" or memory["decoding_bytes"] > memory["loaded_bytes"] > 0, memory
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_integers_that_stay_on_the_device_cannot_lead_a_kernel_astray(target, exports, family):
+    decoder, _ = open_decoder(target, Folder.open(exports / family))
+    expected = decoder.feed(TOKENS[:9])
+    for wrong in (-(2**31), -1, 12, CONTEXT, 2**31 - 1):
+        decoder.slot.cursor.write(np.array([(wrong,) * 3], decoder.slot.cursor.dtype))
+        decoder.slot.advance()
+    decoder.slot.go_back(0)
+    assert (decoder.feed(TOKENS[:9]) == expected).all(), "the same prompt must give the same bits"

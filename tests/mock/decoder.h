@@ -4,6 +4,7 @@
 
 #include "nibble_attention.h"
 #include "nibble_decoder.h"
+#include "nibble_sampling.h"
 #include "simt.h"
 
 namespace mock {
@@ -58,7 +59,19 @@ inline void check(const NibbleAttention& a) {
   REQUIRE(a.window >= 1 && a.window <= NIBBLE_MAX_POSITIONS);
   REQUIRE(!a.window_cache || (a.past_capacity == a.capacity && a.capacity >= a.window));
   REQUIRE((a.query_gain != nullptr) == (a.key_gain != nullptr));
-  REQUIRE((a.tile_rows == 16 || a.tile_rows == 64) && a.splits >= 1);
+  REQUIRE(a.max_length >= 1 && (a.window_cache || a.max_length <= a.capacity));
+  if (a.tile_rows != NIBBLE_HOPPER_TILE) {
+    REQUIRE((a.tile_rows == 16 || a.tile_rows == 64) && a.splits >= 1 && a.split_keys % 64 == 0);
+    return;
+  }
+  REQUIRE(a.splits == 1 && a.type != NIBBLE_F32 && a.scale > 0 && a.softcap == 0);
+  for (const void* array : {a.output, a.present_key, a.present_value})
+    REQUIRE(reinterpret_cast<size_t>(array) % 16 == 0);
+}
+
+inline void check(const NibbleSample& sample) {
+  REQUIRE(is_type(sample.type) && sample.rows >= 1);
+  REQUIRE(sample.vocabulary >= 1 && sample.vocabulary <= 1 << NIBBLE_TOKEN_BITS);
 }
 
 }  // namespace mock

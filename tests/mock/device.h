@@ -2,6 +2,7 @@
 #ifndef NIBBLE_MOCK_DEVICE_H_
 #define NIBBLE_MOCK_DEVICE_H_
 
+#include <deque>
 #include <functional>
 #include <optional>
 #include <utility>
@@ -13,8 +14,9 @@ namespace mock {
 using Work = std::function<void(Memory&)>;
 
 struct Stream {
-  std::vector<Work> pending;
-  std::optional<std::vector<Work>> recording;
+  std::deque<Work> pending;
+  size_t done = 0;
+  std::optional<std::deque<Work>> recording;
   const void* fresh_tiles = nullptr;  // if the latest launch writes them
 };
 
@@ -61,6 +63,18 @@ class Device {
 
   void destroy_recording(void* recording) { REQUIRE(recordings_.erase(recording) == 1); }
 
+  void follow(void* handle, void* leader) {
+    Stream& ahead = stream(leader);
+    REQUIRE(handle != leader && !ahead.recording && !stream(handle).recording);
+    enqueue(handle, [this, &ahead, end = ahead.done + ahead.pending.size()](Memory&) { drain(ahead, end); });
+  }
+
+  size_t pending() const {
+    size_t count = 0;
+    for (const auto& [handle, queue] : streams_) count += queue.pending.size();
+    return count;
+  }
+
   // Reports the first failure since the last wait, on whichever stream it was.
   void synchronize(void* handle) {
     REQUIRE(!stream(handle).recording);
@@ -85,13 +99,18 @@ class Device {
     }
   }
 
-  void drain(Stream& queue) {
-    for (const auto& work : std::exchange(queue.pending, {})) keep_failure(work);
+  void drain(Stream& queue, size_t end = SIZE_MAX) {
+    while (!queue.pending.empty() && queue.done < end) {
+      const Work work = std::move(queue.pending.front());
+      queue.pending.pop_front();
+      ++queue.done;
+      keep_failure(work);
+    }
   }
 
   std::map<void*, Stream> streams_;
   uintptr_t created_streams_ = 0;
-  std::map<void*, std::vector<Work>> recordings_;
+  std::map<void*, std::deque<Work>> recordings_;
   uintptr_t created_recordings_ = 0;
   std::optional<Failure> failure_;
 };

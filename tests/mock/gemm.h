@@ -18,11 +18,10 @@ struct Kernel {
   bool is_fp4;
   int smooth_function;  // the only one that an unquantized kernel has
   bool is_quant;
-  bool is_w4a8;
   bool needs_sm90a;
   bool is_faulty;  // it drops a term of each sum
 
-  // A name is FAMILY_ROWSxCHANNELS_SCHEDULE_TYPE_FORM, in some families without the schedule.
+  // A name is FAMILY_ROWSxCHANNELS_SCHEDULE_TYPE_FORM.
   explicit Kernel(const std::string& text) : name(text) {
     auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
     tile_rows = std::atoi(name.c_str() + name.find('_') + 1);
@@ -31,11 +30,11 @@ struct Kernel {
     bits = has("_int4") || is_fp4 ? 4 : has("_int8") ? 8 : 16;
     smooth_function = has("_gelu") ? NIBBLE_GELU : NIBBLE_SILU;
     is_quant = has("quant_");
-    is_w4a8 = has("w4a8_") && has("_int4");
-    needs_sm90a = is_w4a8 || has("hopper_");
+    needs_sm90a = has("hopper_");
     const char* faulty = std::getenv("NIBBLE_MOCK_FAULTY_KERNEL");
     is_faulty = faulty && name == faulty;
-    bool is_known = bits == 16 ? has("float_") && (has("_silu") || has("_gelu")) : is_quant || needs_sm90a;
+    bool is_known =
+        bits == 16 ? (has("float_") || needs_sm90a) && (has("_silu") || has("_gelu")) : is_quant || needs_sm90a;
     if (!is_known || tile_rows < 1 || !has("f16_")) throw Failure{NIBBLE_FAILED, "no kernel is named " + name};
   }
 };
@@ -63,12 +62,7 @@ inline void check_gemm(const Kernel& kernel, const NibbleGemm& gemm) {
   REQUIRE(gemm.rows >= 1 && gemm.rows <= kMaxRows);
   check_grouping(kernel, gemm);
   REQUIRE(gemm.max_tile_rows >= 1 && gemm.max_tile_rows <= kernel.tile_rows);
-  if (kernel.is_w4a8) {
-    REQUIRE(gemm.row_scales && gemm.weights.group_shift >= 5);
-    REQUIRE(gemm.input_stride == round_up(gemm.weights.depth, NIBBLE_INT8_GROUP));
-  } else {
-    REQUIRE(gemm.input_stride % 8 == 0 && round_up(gemm.input_stride, 64) == gemm.weights.depth);
-  }
+  REQUIRE(gemm.input_stride % 8 == 0 && round_up(gemm.input_stride, 64) == gemm.weights.depth);
   REQUIRE(gemm.output_type == NIBBLE_F32 || gemm.output_type == kernel.type);
   REQUIRE(round_up(gemm.output_stride * per_output, 16) == gemm.weights.channels);
 }
@@ -176,19 +170,9 @@ class Gemm {
     return scales ? scales[source] : 1;
   }
 
-  float load_int8(size_t source) {
-    size_t first = source * gemm_.input_stride, end = first + gemm_.input_stride;
-    auto* codes = memory_.view<int8_t>("gemm.input", gemm_.input, end);
-    auto* scales = memory_.view<float>("gemm.row_scales", gemm_.row_scales, end / NIBBLE_INT8_GROUP);
-    for (size_t byte = 0; byte < input_.size(); ++byte) {
-      input_[element_of_byte(byte)] = codes[first + byte] * scales[(first + byte) / NIBBLE_INT8_GROUP];
-    }
-    return 1;
-  }
-
   void run_row(size_t row) {
     size_t source = gather_ ? gather_[row] : gemm_.input_per_token ? row / gemm_.choice.top_k : row;
-    float scale = kernel_.is_w4a8 ? load_int8(source) : load_floats(source);
+    float scale = load_floats(source);
     if (kernel_.is_faulty) input_[0] = 0;
     for (size_t n = 0; n < sums_.size(); ++n) {
       float sum = dot(input_.data(), &matrix_[n * input_.size()], input_.size()) * scale;

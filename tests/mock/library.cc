@@ -91,6 +91,12 @@ extern "C" NIBBLE_EXPORT int64_t nibble_mock_replays() {
   return state.replays;
 }
 
+// Nor is this: the launches and copies that the first device has been given, and that nobody has waited for.
+extern "C" NIBBLE_EXPORT int64_t nibble_mock_pending() {
+  std::lock_guard lock(state.mutex);
+  return device(0).pending();
+}
+
 // Nor this: which GPU, and which build of the library, the mock stands in for.
 extern "C" NIBBLE_EXPORT void nibble_mock_pose(int32_t capability, bool built_for_sm90a) {
   std::lock_guard lock(state.mutex);
@@ -138,6 +144,10 @@ NibbleStatus nibble_stream_create(int32_t index, void** stream) {
 
 NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
   return guarded([&] { slow_device(queue.device).synchronize(queue.stream); });
+}
+
+NibbleStatus nibble_stream_follow(NibbleQueue queue, void* leader_stream) {
+  return guarded([&] { device(queue.device).follow(queue.stream, leader_stream); });
 }
 
 NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* from, size_t bytes) {

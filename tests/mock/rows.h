@@ -11,8 +11,8 @@ namespace mock {
 inline void check_stage(const NibbleStage& stage) {
   REQUIRE(stage.rows >= 1 && stage.rows <= kMaxRows);
   REQUIRE(stage.width >= 1 && stage.width <= stage.input_stride && stage.width <= stage.output_stride);
-  REQUIRE(stage.output_stride % (stage.quantize ? NIBBLE_INT8_GROUP : 8) == 0);
-  REQUIRE((stage.row_scales != nullptr) == (stage.quantize || stage.input_type == NIBBLE_F32));
+  REQUIRE(stage.output_stride % 8 == 0 && !stage.quantize);
+  REQUIRE((stage.row_scales != nullptr) == (stage.input_type == NIBBLE_F32));
 }
 
 // The power of two that puts the row's largest finite value high in f16's range.
@@ -24,43 +24,11 @@ inline float row_scale(const Floats& input, size_t first, int width) {
   return largest == 0 ? 1 : std::ldexp(1.0f, std::max(std::ilogb(largest) - 14, -126));
 }
 
-// The element that a byte of a quantized row holds.
-inline int element_of_byte(int byte) {
-  constexpr int kOffsets[] = {0, 8, 1, 9};
-  return byte / 16 * 16 + byte % 16 / 4 * 2 + kOffsets[byte % 4];
-}
-
-// Takes `count` elements, which zeros follow, and returns their scale.
-inline float quantize_group(const Floats& input, size_t first, int count, int8_t* output) {
-  float values[NIBBLE_INT8_GROUP] = {}, largest = 0;
-  bool is_finite = true;
-  for (int k = 0; k < std::min(count, NIBBLE_INT8_GROUP); ++k) {
-    values[k] = input[first + k];
-    is_finite &= std::isfinite(values[k]);
-    largest = std::max(largest, std::fabs(values[k]));
-  }
-  for (int byte = 0; byte < NIBBLE_INT8_GROUP; ++byte) {
-    output[byte] = is_finite && largest > 0 ? std::lrint(values[element_of_byte(byte)] / largest * 127) : 0;
-  }
-  return is_finite ? largest / 127 : NAN;
-}
-
-inline void quantize_rows(Memory& memory, const NibbleStage& stage, const Floats& input) {
-  size_t elements = size_t{1} * stage.rows * stage.output_stride;
-  auto* output = memory.view<int8_t>("stage.output", stage.output, elements);
-  auto* scales = memory.view<float>("stage.row_scales", stage.row_scales, elements / NIBBLE_INT8_GROUP);
-  for (size_t at = 0; at < elements; at += NIBBLE_INT8_GROUP) {
-    int k = at % stage.output_stride;
-    *scales++ = quantize_group(input, at / stage.output_stride * stage.input_stride + k, stage.width - k, output + at);
-  }
-}
-
 inline void run_stage(Memory& memory, const NibbleStage& stage) {
   size_t rows = stage.rows;
   int type = stage.input_type == NIBBLE_F32 ? NIBBLE_F16 : stage.input_type;
   Floats input(memory, "stage.input", stage.input, stage.input_type, (rows - 1) * stage.input_stride + stage.width,
                Aligned::kToElement);
-  if (stage.quantize) return quantize_rows(memory, stage, input);
   Floats output(memory, "stage.output", stage.output, type, rows * stage.output_stride);
   float* scales = memory.view_or_null<float>("stage.row_scales", stage.row_scales, rows);
   for (size_t row = 0; row < rows; ++row) {

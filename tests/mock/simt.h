@@ -86,6 +86,7 @@ cudaError_t launch(const Target& target, int64_t blocks, int threads, int shared
 
 namespace {
 
+inline void release_next() {}
 inline void follow_previous() { mock::Grid::get().thread->has_followed = true; }
 
 template <class T>

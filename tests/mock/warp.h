@@ -90,7 +90,7 @@ inline uint32_t to_tf32(float value) {
 [[gnu::noinline]] inline void start_copy(int to, const void* from, bool readable) {
   mock::Grid& grid = mock::Grid::get();
   mock::AsyncCopy copy{grid.shared(to, 16), {}, grid.thread->committed_groups};
-  const uint8_t* source = grid.global(from, 16);
+  const uint8_t* source = grid.thread->has_followed ? grid.global(from, 16) : grid.early(from, 16);
   if (readable) std::memcpy(copy.bytes, source, 16);
   std::memset(copy.to, 0xff, 16);
   grid.thread->copies.push_back(copy);

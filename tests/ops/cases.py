@@ -375,11 +375,11 @@ def tile_groups():
     for form, changes, options in [*_kernel_forms(), ("f32-level4", {"dtype": F32}, LEVEL4)]:
         for block, zeros in product((32, 64, 128, 256), (False, True)):
             layer = Dense(n=77, k=600, block=block, zeros=zeros, bias=zeros, **changes)
-            yield f"dense-{form}-block{block}{'-zeros' * zeros}", Case(layer, (2, 41), options=options)
+            yield f"dense-{form}-block{block}{'-zeros' * zeros}", Case(layer, (1, 2, 41), options=options)
         for block, zeros, hidden, inter in ((32, True, 160, 96), (128, False, 256, 384), (None, True, 150, 74)):
             layer = Experts(hidden=hidden, inter=inter, experts=3, block=block, zeros=zeros, bias=True, **changes)
             edit = edits.central_zeros if options and not block else change()
-            yield f"experts-{form}-block{block or 0}", Case(layer, (2, 41), edit, options)
+            yield f"experts-{form}-block{block or 0}", Case(layer, (1, 2, 41), edit, options)
 
 
 def tile_rows():
@@ -398,6 +398,12 @@ def tile_rows():
         dense = Dense(dtype=dtype, bias=True)
         yield f"dense-{name}-level4-wide", Case(replace(dense, n=277, k=40), (1, 261), options=LEVEL4)
         yield f"dense-{name}-level4-deep", Case(replace(dense, n=20, k=4200), (1, 19), options=LEVEL4)
+
+
+def one_token():
+    """FC1 has more blocks than an H100 holds at once with the most splits, so the two GEMMs' variants differ."""
+    for kind, form in ({"int4": {}} | FP4).items():
+        yield kind, Case(Experts(hidden=608, inter=1728, experts=7, top_k=5, bias=True, **form), (1, 1))
 
 
 def many_dense_tiles():
@@ -446,5 +452,6 @@ CASES = _named(
         ],
         "": [every_operator, level4_rows, narrow_formats_at_every_row_count],
         "tiles-": [tile_edges, tile_groups, tile_rows],
+        "one-token-": [one_token],
     }
 )

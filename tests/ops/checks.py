@@ -106,10 +106,11 @@ class Trial:
         if not target.on_gpu or self._needs_cpu:
             return Target("cpu", "ep").variants()
         bits = widened_bits(fed(self.node, self.runs[0]))
-        families = ("quant_", "hopper_") if bits else ("float_",)
+        families = ("quant_",) if bits else ("float_",)
+        hopper = r"hopper_\w+_k" if bits else r"hopper_\w+_s"
         if self._level == 4 and bits == 4 and (layer.block or 32) >= 32:
             families += (W4A8,)
-        return [name for name in target.variants() if name.startswith(families)]
+        return [name for name in target.variants() if name.startswith(families) or re.match(hopper, name)]
 
     @property
     def _level(self):

@@ -55,9 +55,9 @@ fn fields<const N: usize>(line: &str) -> Result<([usize; N], Vec<&str>)> {
 }
 
 fn sample(line: &str) -> Result<Sample> {
-    let ([hidden, inner, experts, top_k, block, int8, tokens], rest) = fields(line)?;
+    let ([hidden, inner, experts, top_k, block, tokens], rest) = fields(line)?;
     let [variant, micros] = rest[..] else { return Err(format!("expected a variant and a time in {line:?}").into()) };
-    let shape = Shape { hidden, inner, experts, top_k, block, int8_activations: int8 != 0 };
+    let shape = Shape { hidden, inner, experts, top_k, block };
     Ok(Sample { shape, tokens, variant: variant.to_owned(), micros: micros.parse()? })
 }
 

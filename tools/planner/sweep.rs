@@ -6,7 +6,7 @@ use std::time::Instant;
 use half::f16;
 use onnxruntime_ep_nibble::backend::{Context, Pointer};
 use onnxruntime_ep_nibble::float::{Float, Floats};
-use onnxruntime_ep_nibble::gpu::{self, Device};
+use onnxruntime_ep_nibble::gpu::{self, Device, Recording};
 use onnxruntime_ep_nibble::problem::{self, Activation, Function, Gate, Routing};
 use onnxruntime_ep_nibble::quant::{Code, IntValues, Matrix, Order, Projection, Values};
 
@@ -17,9 +17,10 @@ use crate::shapes::{Plan, Shape};
 /// Runs take turns among copies of the weights that are this large together, so that they miss the L2 cache.
 const COLD_BYTES: usize = 300 << 20;
 /// Room for any tensor of the shapes.
-const TENSOR_BYTES: usize = 320 << 20;
+const TENSOR_BYTES: usize = 576 << 20;
 /// How long one timing lasts, in microseconds.
-const BURST: f32 = 1500.0;
+const BURST: f32 = 1000.0;
+const MAX_RUNS: usize = 128;
 
 /// `bytes` of random data: codes or, given the range of their magnitudes, f16 values. Zeros would run faster than real data.
 fn random(bytes: usize, range: Option<(f32, f32)>) -> Vec<u8> {
@@ -43,7 +44,6 @@ enum Layer {
 
 struct Bench {
     device: &'static Device,
-    context: Context<'static>,
     codes: Vec<u8>,
     /// Scales, or f16 weights.
     small: Vec<u8>,
@@ -67,11 +67,12 @@ impl Bench {
             device.synchronize(stream)?;
         }
         let (codes, small) = (random(most(false), None), random(most(true).max(most(false) / 8), Some((0.001, 0.005))));
-        Ok(Self { device, context: Context::on(stream), codes, small, input, output: device.allocate(TENSOR_BYTES)? })
+        Ok(Self { device, codes, small, input, output: device.allocate(TENSOR_BYTES)? })
     }
 
     fn layer(&self, shape: &Shape) -> Result<Layer> {
-        let Shape { hidden, inner, experts, top_k, block, int8_activations } = *shape;
+        let Shape { hidden, inner, experts, top_k, block } = *shape;
+        let int8_activations = false;
         let (float, small) = (Float::F16, Floats { kind: Float::F16, bytes: &self.small });
         let projection = |(channels, depth): (usize, usize)| {
             let ints = IntValues {
@@ -97,27 +98,37 @@ impl Bench {
         let routing = Routing::Softmax { normalize: true };
         let problem =
             problem::Moe { float, experts, hidden, inter: inner, top_k, routing, activation, int8_activations };
-        Ok(Layer::Moe(gpu::Moe::new(self.device, problem, &weights[0], &weights[1], &[])?))
+        Ok(Layer::Moe(gpu::Moe::new(self.device, problem, [&weights[0], &weights[1]], 1.0, &[])?))
     }
 
-    /// Microseconds per run, over the runs `first..first + count`. Each has its own logits.
-    fn time(&self, layers: &[Layer], tokens: usize, first: usize, count: usize) -> Result<f32> {
+    /// A CUDA graph of `count` runs, so that the host's speed does not count. Each run has its own logits.
+    fn record(&self, layers: &[Layer], tokens: usize, count: usize) -> Result<Recording> {
+        let enqueue = |stream| {
+            (0..count).try_for_each(|run| {
+                let (context, logits) = (Context::on(stream), Pointer(self.input.0 + run * 65536));
+                // SAFETY: the stream is the device's, and `TENSOR_BYTES` covers every tensor.
+                unsafe {
+                    match &layers[run % layers.len()] {
+                        Layer::Dense(dense) => dense.run(&context, tokens, self.input, self.output),
+                        Layer::Moe(moe) => moe.run(&context, tokens, self.input, logits, None, self.output),
+                    }
+                }
+            })
+        };
+        Ok(Recording::of(self.device, enqueue)?)
+    }
+
+    fn micros(&self, recording: &Recording) -> Result<f32> {
         let start = Instant::now();
-        // SAFETY: the stream is the device's, and `TENSOR_BYTES` covers every tensor.
+        // SAFETY: the layers and the tensors outlive their recordings.
         unsafe {
-            for run in first..first + count {
-                let logits = Pointer(self.input.0 + run % 1024 * 65536);
-                match &layers[run % layers.len()] {
-                    Layer::Dense(dense) => dense.run(&self.context, tokens, self.input, self.output),
-                    Layer::Moe(moe) => moe.run(&self.context, tokens, self.input, logits, None, self.output),
-                }?;
-            }
-            self.device.synchronize(self.context.stream)?;
+            recording.replay()?;
+            self.device.synchronize(self.device.stream()?)?;
         }
-        Ok(start.elapsed().as_secs_f32() * 1e6 / count as f32)
+        Ok(start.elapsed().as_secs_f32() * 1e6)
     }
 
-    /// The median of three bursts, unless one run already takes longer than `hopeless`.
+    /// Microseconds per run: the better of two bursts, unless the first already takes longer than `hopeless`.
     fn measure(&self, layers: &mut [Layer], variant: &str, tokens: usize, count: usize, hopeless: f32) -> Result<f32> {
         let forced = [variant.to_owned()];
         for layer in &mut *layers {
@@ -126,18 +137,12 @@ impl Bench {
                 Layer::Moe(moe) => moe.force(&forced),
             }?;
         }
-        // A variant's first run loads its kernel, and may take more scratch.
-        self.time(layers, tokens, 0, 1)?;
-        let once = self.time(layers, tokens, 1, 1)?;
-        if once > hopeless {
-            return Ok(once);
-        }
-        let mut times = [0, 1, 2]
-            .map(|burst| self.time(layers, tokens, 2 + burst * count, count))
-            .into_iter()
-            .collect::<Result<Vec<_>>>()?;
-        times.sort_by(f32::total_cmp);
-        Ok(times[1])
+        let recording = self.record(layers, tokens, count)?;
+        let time = || self.micros(&recording).map(|micros| micros / count as f32);
+        // The first replay also loads the kernels and the graph.
+        time()?;
+        let once = time()?;
+        Ok(if once > hopeless { once } else { once.min(time()?) })
     }
 
     fn sweep(&self, shape: Shape, token_counts: &[usize], samples: &mut Vec<Sample>) -> Result<()> {
@@ -145,13 +150,18 @@ impl Bench {
         let mut layers = (0..copies).map(|_| self.layer(&shape)).collect::<Result<Vec<_>>>()?;
         let variants = crate::fit::candidates(self.device.machine(), &shape)?;
         for &tokens in token_counts {
-            // Every layer takes its scratch in its first run at a size.
-            self.time(&layers, tokens, 0, copies)?;
             let rough = self.measure(&mut layers, PLANNER, tokens, 4, f32::INFINITY)?;
-            let count = ((BURST / rough) as usize).max(2);
+            let count = ((BURST / rough) as usize).clamp(2, MAX_RUNS);
             let mut best = rough;
-            for variant in variants.iter().map(|variant| variant.name()).chain([PLANNER.to_owned()]) {
-                let hopeless = if variant == PLANNER { f32::INFINITY } else { 2.0 * best + 200.0 };
+            // The smallest tiles would take most of the sweep's time where they have no chance.
+            let has_chance = |rows: usize| rows > 16 || tokens * shape.top_k <= 32 * rows * shape.experts;
+            for variant in variants
+                .iter()
+                .filter(|variant| has_chance(variant.rows))
+                .map(|variant| variant.name())
+                .chain([PLANNER.to_owned()])
+            {
+                let hopeless = if variant == PLANNER { f32::INFINITY } else { 1.5 * best };
                 let micros = self.measure(&mut layers, &variant, tokens, count, hopeless)?;
                 best = best.min(micros);
                 samples.push(Sample { shape, tokens, variant, micros });

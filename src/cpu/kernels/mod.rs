@@ -7,6 +7,7 @@ mod attention;
 mod gather;
 mod map;
 mod norm;
+mod sample;
 
 use std::any::Any;
 
@@ -29,6 +30,7 @@ pub unsafe fn run(kernel: &dyn Kernel, threads: &dyn Threads, variant: &Variant)
             "gather" => gather::run(launch(kernel), threads, variant),
             "map" => map::run(launch(kernel), threads, variant),
             "norm" => norm::run(launch(kernel), threads, variant),
+            "sample" => sample::run(launch(kernel), threads, variant),
             name => unreachable!("the CPU has no kernel {name}"),
         }
     }

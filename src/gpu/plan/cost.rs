@@ -86,8 +86,7 @@ fn multiplied_rows(variant: &Variant, rows: usize) -> usize {
     match variant.family {
         Family::Float => variant.rows,
         Family::Quant { .. } => rows.next_power_of_two().max(variant.rows / 4).max(8),
-        Family::Hopper { .. } => rows.next_multiple_of(16),
-        Family::W4a8 => rows.next_multiple_of(32),
+        Family::Hopper { .. } | Family::HopperFloat => rows.next_multiple_of(16),
     }
 }
 
@@ -126,7 +125,7 @@ impl Work {
 
 #[derive(Debug, Clone, Copy)]
 struct GemmWork {
-    /// Blocks on the busiest multiprocessor, with fewer, the expected and more tiles.
+    /// Blocks for each multiprocessor, with fewer, the expected and more tiles.
     blocks: [f32; 3],
     room: usize,
     steps: f32,
@@ -145,7 +144,7 @@ impl GemmWork {
         let (splits, blocks_per_tile) = match variant.family {
             Family::Quant { splits, .. } => (splits, 1),
             Family::Hopper { splits } => (splits, splits),
-            Family::Float | Family::W4a8 => (1, 1),
+            Family::Float | Family::HopperFloat => (1, 1),
         };
         let multiprocessors = machine.multiprocessors as f32;
         let blocks = tiles * (gemm.channels.div_ceil(variant.channels) * blocks_per_tile) as f32 / multiprocessors;
@@ -155,15 +154,12 @@ impl GemmWork {
         let held_rows = if variant.rows == 8 { load.tokens.min(8) } else { variant.rows };
         // The driver keeps 1 KiB of shared memory per block.
         let footprint = variant.shared_bytes(gemm.form, held_rows).unwrap_or(0) + 1024;
-        // Int8 kernels pay for every group of a step, and for a pass that quantizes their input.
-        let int8 = variant.family == Family::W4a8;
-        let groups = if int8 { (128.0 / 2f32.powi(gemm.group_shift.min(7) as i32)).powf(0.75) } else { 1.0 };
         let input_rows = if gathers { load.tokens } else { load.tokens * load.top_k };
-        let input_bytes = (input_rows * gemm.depth * if int8 { 4 } else { 2 }) as f32;
+        let input_bytes = (input_rows * gemm.depth * 2) as f32;
         Self {
-            blocks: [-doubt, 0.0, doubt].map(|error| (blocks * (1.0 + error) - 1e-3).ceil().max(1.0)),
+            blocks: [-doubt, 0.0, doubt].map(|error| (blocks * (1.0 + error)).max(0.02)),
             room: (machine.shared_bytes_per_multiprocessor / footprint).max(1),
-            steps: gemm.depth.div_ceil(64 * splits) as f32 * groups,
+            steps: gemm.depth.div_ceil(64 * splits) as f32,
             rows,
             logit_loads: if self_routed { (load.tokens * load.experts.div_ceil(64)) as f32 } else { 0.0 },
             kib: (load.active_experts() * weight_bytes(gemm) + input_bytes) / 1024.0 / multiprocessors,
@@ -176,12 +172,14 @@ impl GemmWork {
         let block = cost.block[0] + cost.block[1] * self.rows + cost.block[2] * self.logit_loads;
         // Blocks that run together share the multiprocessor, and hide each other's latency.
         let round = |together: f32| self.steps * soft_max(cost.latency, together * step) + together * block;
+        // A last round of few blocks cannot make up for the time that the others waited for the memory.
         let busiest = |blocks: f32| {
-            let earlier_rounds = (blocks / resident).ceil() - 1.0;
-            earlier_rounds * round(resident) + round(blocks - earlier_rounds * resident)
+            let earlier_rounds = (blocks / resident - 1e-3).ceil() - 1.0;
+            let (last, memory) = (blocks - earlier_rounds * resident, self.kib * cost.kib / blocks);
+            earlier_rounds * soft_max(round(resident), resident * memory)
+                + soft_max(round((last - 1e-3).ceil().max(1.0)), last * memory)
         };
-        let compute = self.blocks.into_iter().map(busiest).sum::<f32>() / 3.0;
-        cost.launch + self.steps * cost.tail + soft_max(compute, self.kib * cost.kib)
+        cost.launch + self.steps * cost.tail + self.blocks.into_iter().map(busiest).sum::<f32>() / 3.0
     }
 }
 

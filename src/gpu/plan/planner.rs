@@ -1,6 +1,6 @@
 //! One face for the two GPUs' selectors and variants.
 
-use super::variants::{Element, Family, Form};
+use super::variants::{Element, Form};
 use super::{Kind, routing, tile, variants, xpu, xpu_variants};
 use crate::error::Result;
 use crate::float::Float;
@@ -45,10 +45,7 @@ impl Variant {
     }
 
     pub fn reads_int8(self) -> bool {
-        match self {
-            Self::Cuda(variant) => variant.family == Family::W4a8,
-            Self::Xpu(variant) => variant.family == xpu_variants::Family::W4a8,
-        }
+        matches!(self, Self::Xpu(variant) if variant.family == xpu_variants::Family::W4a8)
     }
 
     /// `NibbleRoute::even_tiles`.
@@ -105,7 +102,7 @@ impl<const N: usize> Planner<N> {
         let forms = std::array::from_fn(|index| cuda_form(&layouts[index], functions[index]));
         let gemms = std::array::from_fn(|index| {
             let Layout { channels, depth, group_shift, .. } = layouts[index];
-            tile::Gemm { form: forms[index], channels, depth, group_shift, int8_activations }
+            tile::Gemm { form: forms[index], channels, depth, group_shift }
         });
         Ok(Self::Cuda(tile::Selector::new(machine, gemms, experts, top_k, forced)?, element.into(), forms))
     }
@@ -138,7 +135,7 @@ impl<const N: usize> Planner<N> {
     /// For each GEMM, an index into [`Self::candidates`]. `tokens` is at least 1.
     pub fn choose(&self, tokens: usize) -> [usize; N] {
         match self {
-            Self::Cuda(selector, ..) => [selector.choose(tokens); N],
+            Self::Cuda(selector, ..) => selector.choose_each(tokens),
             Self::Xpu(selector) => selector.choose(tokens),
         }
     }

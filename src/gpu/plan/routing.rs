@@ -23,7 +23,7 @@ mod tests {
         let [q8, q16, q32] = [8, 16, 32].map(|rows| Variant { family, rows, channels: 128, stages: 4 });
         assert!(is_self_routed(8, 256, &q8) && is_self_routed(16, 1, &q16));
         assert!(!is_self_routed(1, 257, &q8) && !is_self_routed(9, 8, &q8) && !is_self_routed(1, 8, &q32));
-        for family in [Family::Float, Family::Hopper { splits: 1 }, Family::W4a8] {
+        for family in [Family::Float, Family::Hopper { splits: 1 }, Family::HopperFloat] {
             assert!(!is_self_routed(1, 8, &Variant { family, ..q16 }));
         }
     }

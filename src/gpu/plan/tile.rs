@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::cost::{Coefficients, Layer, Load, Work, fitted};
-use super::variants::{Family, Form, VARIANTS, Variant};
+use super::variants::{Form, VARIANTS, Variant};
 use crate::error::{Error, Result};
 
 /// What the planner knows of a GPU.
@@ -24,19 +24,9 @@ pub struct Gemm {
     pub depth: usize,
     /// A group of weights that share a scale is `1 << group_shift` deep.
     pub group_shift: u32,
-    /// Whether the node allows its activations to be quantized.
-    pub int8_activations: bool,
 }
 
-impl Gemm {
-    fn suits(&self, variant: &Variant) -> bool {
-        // One int8 tensor-core step is 32 deep, and cannot span two scales.
-        let takes_int8 = self.int8_activations && self.group_shift >= 5;
-        variant.forms().contains(&self.form) && (variant.family != Family::W4a8 || takes_int8)
-    }
-}
-
-/// Chooses the variant that all `N` GEMMs of one node run on.
+/// Chooses the variants that the `N` GEMMs of one node run on.
 #[derive(Debug)]
 pub struct Selector<const N: usize> {
     machine: Machine,
@@ -67,7 +57,7 @@ impl<const N: usize> Selector<N> {
     /// A dense node has one expert and a `top_k` of 1. The first name in `forced` of a variant or a family that suits
     /// the node limits the choice to it; the others are ignored.
     pub fn new(machine: Machine, gemms: [Gemm; N], experts: usize, top_k: usize, forced: &[String]) -> Result<Self> {
-        let suited = || VARIANTS.iter().filter(|v| gemms.iter().all(|gemm| gemm.suits(v)));
+        let suited = || VARIANTS.iter().filter(|v| gemms.iter().all(|gemm| v.forms().contains(&gemm.form)));
         let is_named = |v: &Variant, name: &str| v.name() == name || v.family_name() == name;
         let forced = forced.iter().find(|name| suited().any(|v| is_named(v, name)));
         let candidates: Vec<_> = suited()
@@ -96,8 +86,34 @@ impl<const N: usize> Selector<N> {
         &self.candidates
     }
 
-    /// An index into [`Self::candidates`]. `tokens` is at least 1.
-    pub fn choose(&self, tokens: usize) -> usize {
+    /// For each GEMM, an index into [`Self::candidates`]. All have the same tile. `tokens` is at least 1.
+    pub fn choose_each(&self, tokens: usize) -> [usize; N] {
+        let choice = self.choose(tokens);
+        self.gemms.map(|gemm| if tokens == 1 && N > 1 { self.in_one_wave(choice, &gemm) } else { choice })
+    }
+
+    /// Blocks that start together end together, and the memory idles until the next ones have found their experts. So
+    /// a GEMM takes fewer splits if that lets all of its blocks run at once.
+    fn in_one_wave(&self, choice: usize, gemm: &Gemm) -> usize {
+        let chosen = self.candidates[choice];
+        let blocks = self.top_k * gemm.channels.div_ceil(chosen.channels);
+        let suits = |variant: &Variant| {
+            let (resident, bytes) = (variant.resident_blocks(), variant.shared_bytes(gemm.form, 1).unwrap_or(0));
+            let room = resident.unwrap_or(0).min(self.machine.shared_bytes_per_multiprocessor / (bytes + 1024));
+            (variant.rows, variant.channels) == (chosen.rows, chosen.channels)
+                && blocks <= room * self.machine.multiprocessors
+        };
+        if suits(chosen) { choice } else { self.candidates.iter().position(|variant| suits(variant)).unwrap_or(choice) }
+    }
+
+    /// Such a twin does the same with fewer rows, so it is no slower, whatever the error of the two estimates.
+    fn has_shorter_twin(&self, variant: &Variant, tokens: usize) -> bool {
+        let twin = Variant { rows: 8, ..*variant };
+        tokens <= 4 && variant.rows > twin.rows && self.candidates.contains(&&twin)
+    }
+
+    /// The cheapest for the whole node.
+    fn choose(&self, tokens: usize) -> usize {
         let last = self.last.load(Ordering::Relaxed);
         if last >> 8 == tokens as u64 {
             return usize::from(last as u8);
@@ -106,6 +122,7 @@ impl<const N: usize> Selector<N> {
         let time =
             |(variant, cost): (&&Variant, _)| Work::new(&self.machine, variant, &self.gemms, &load).nanoseconds(cost);
         let times = self.candidates.iter().zip(&self.costs).map(time).enumerate();
+        let times = times.filter(|&(index, _)| !self.has_shorter_twin(self.candidates[index], tokens));
         let (choice, _) = times.min_by(|a, b| a.1.total_cmp(&b.1)).expect("a selector has candidates");
         self.last.store((tokens as u64) << 8 | choice as u64, Ordering::Relaxed);
         choice
@@ -123,7 +140,7 @@ mod tests {
         shared_bytes_per_multiprocessor: 228 << 10,
         has_sm90a: true,
     };
-    const GEMM: Gemm = Gemm { form: Form::Int4, channels: 512, depth: 512, group_shift: 5, int8_activations: true };
+    const GEMM: Gemm = Gemm { form: Form::Int4, channels: 512, depth: 512, group_shift: 5 };
 
     fn families(machine: Machine, gemm: Gemm, forced: &[&str]) -> Result<String> {
         let forced = Vec::from_iter(forced.iter().map(ToString::to_string));
@@ -133,17 +150,9 @@ mod tests {
     }
 
     #[test]
-    fn w4a8_is_a_candidate_only_where_it_suits_even_if_forced() {
-        assert_eq!(families(H100, GEMM, &[]).unwrap(), "hopper quant w4a8");
-        let unsuited = [
-            Gemm { int8_activations: false, ..GEMM },
-            Gemm { group_shift: 4, ..GEMM },
-            Gemm { form: Form::Int8, ..GEMM },
-            Gemm { form: Form::Fp4, ..GEMM },
-        ];
-        for gemm in unsuited {
-            assert_eq!(families(H100, gemm, &["w4a8"]).unwrap(), "hopper quant");
-        }
+    fn hopper_has_kernels_for_every_form() {
+        assert_eq!(families(H100, GEMM, &[]).unwrap(), "hopper quant");
+        assert_eq!(families(H100, Gemm { form: Form::Gelu, ..GEMM }, &[]).unwrap(), "float hopper");
     }
 
     #[test]
@@ -159,7 +168,7 @@ mod tests {
     }
 
     fn chosen(machine: Machine, experts: usize, tokens: usize) -> &'static Variant {
-        let gemm = |channels, depth| Gemm { channels, depth, int8_activations: false, ..GEMM };
+        let gemm = |channels, depth| Gemm { channels, depth, ..GEMM };
         let selector = Selector::new(machine, [gemm(5760, 2880), gemm(2880, 2880)], experts, 4, &[]).unwrap();
         let choice = selector.choose(tokens);
         assert_eq!(selector.choose(tokens), choice, "the remembered answer differs");
@@ -172,8 +181,16 @@ mod tests {
     fn every_variant_is_fitted() {
         for variant in VARIANTS {
             let has = |layer| fitted(&variant.name(), layer).is_some();
-            assert!(has(Layer::Moe) && (has(Layer::Dense) || variant.family == Family::Float), "{variant:?}");
+            assert!(has(Layer::Moe) && (has(Layer::Dense) || variant.forms().contains(&Form::Silu)), "{variant:?}");
         }
+    }
+
+    #[test]
+    fn one_token_s_wide_fc1_takes_fewer_splits_than_its_fc2() {
+        let gemm = |channels| Gemm { channels, depth: 2880, ..GEMM };
+        let selector = Selector::new(H100, [gemm(5760), gemm(2880)], 32, 4, &[]).unwrap();
+        let names = selector.choose_each(1).map(|choice| selector.candidates()[choice].name());
+        assert_eq!(names, ["quant_8x32_k4", "quant_8x32_k8"]);
     }
 
     #[test]

@@ -15,7 +15,7 @@ const EPSILON: f32 = 0.1;
 type Setup = fn(&mut Trial) -> Result<Work>;
 
 /// Each with its number of runs.
-const TRIALS: [(&str, Setup, usize); 9] = [
+const TRIALS: [(&str, Setup, usize); 11] = [
     ("map", map, 1),
     ("norm", |trial| norm(trial, 0), 1),
     ("norm with a router", |trial| norm(trial, 7), 1),
@@ -24,6 +24,8 @@ const TRIALS: [(&str, Setup, usize); 9] = [
     ("attention (decode, head size 128)", |trial| attention(trial, 1, 128), 1),
     ("attention (prefill, head size 64)", |trial| attention(trial, 40, 64), 1),
     ("attention (prefill, head size 128)", |trial| attention(trial, 40, 128), 1),
+    ("attention (long prefill, head size 64)", |trial| attention(trial, 140, 64), 1),
+    ("attention (long prefill, head size 128)", |trial| attention(trial, 140, 128), 1),
     ("attention (replayed decode, head size 64)", |trial| attention(trial, 1, 64), 2),
 ];
 
@@ -107,7 +109,7 @@ fn gather(trial: &mut Trial) -> Result<Work> {
 }
 
 /// One sequence with one key head, whose context spans several tiles. A decode step appends to a shared cache and splits
-/// its context. A prefill slides a window cache.
+/// its context. A prefill slides a window cache. A long one has no soft cap, so that it suits Hopper's kernel.
 fn attention(trial: &mut Trial, tokens: usize, head_dim: usize) -> Result<Work> {
     const HEADS: usize = 2;
     const LENGTH: usize = 150;
@@ -152,11 +154,12 @@ fn attention(trial: &mut Trial, tokens: usize, head_dim: usize) -> Result<Work> 
         head_dim: head_dim as i32,
         past_capacity: capacity as i32,
         capacity: capacity as i32,
+        max_length: LENGTH as i32,
         window: capacity as i32,
         window_cache: (!is_decode).into(),
         rotary_size: head_dim as i32,
         scale: 4.0 / (head_dim as f32).sqrt(),
-        softcap: 8.0,
+        softcap: if tokens < 128 { 8.0 } else { 0.0 },
         query_epsilon: EPSILON,
         key_epsilon: EPSILON,
         ..abi::Attention::default()

@@ -48,6 +48,7 @@ struct Attention {
     head_dim: usize,
     /// The query holds the key and the value too.
     is_packed: bool,
+    has_past: bool,
     /// [`MAX_POSITIONS`] for none.
     window: usize,
     window_cache: bool,
@@ -99,6 +100,7 @@ fn check(node: &Node, setup: Setup) -> Checked {
         kv_heads,
         head_dim,
         is_packed: !has(KEY),
+        has_past: has(PAST_KEY),
         window: window.map_or(MAX_POSITIONS, |window| window.min(MAX_POSITIONS)),
         window_cache,
         rotates,

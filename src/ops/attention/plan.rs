@@ -2,7 +2,8 @@
 
 use super::sizes::Sizes;
 use super::{
-    Attention, COSINES, KEY, KEY_GAIN, LAST_POSITIONS, PAST_KEY, PAST_VALUE, QUERY, QUERY_GAIN, SINES, SINKS, VALUE,
+    Attention, COSINES, KEY, KEY_GAIN, LAST_POSITIONS, PAST_KEY, PAST_VALUE, QUERY, QUERY_GAIN, SINES, SINKS,
+    TOTAL_LENGTH, VALUE,
 };
 use crate::backend::{Kernel, Pointer, abi, type_code};
 use crate::error::{Error, Result};
@@ -18,9 +19,13 @@ unsafe impl Kernel for abi::Attention {
 }
 
 impl Operator for Attention {
+    fn may_leave_on_device(&self, place: usize) -> bool {
+        self.has_past && [LAST_POSITIONS, TOTAL_LENGTH].contains(&place)
+    }
+
     fn plan(&self, planner: &mut Planner) -> Result<()> {
         let sizes = self.sizes(planner)?;
-        let Sizes { batch, tokens, past_capacity, capacity, rotary_size } = sizes;
+        let Sizes { batch, tokens, past_capacity, capacity, rotary_size, max_length } = sizes;
         let output = planner.output(0, self.float, &[batch, tokens, self.heads * self.head_dim])?;
         let present_key = self.present(planner, 1, &sizes)?;
         let present_value = self.present(planner, 2, &sizes)?;
@@ -61,6 +66,7 @@ impl Operator for Attention {
             head_dim: self.head_dim as i32,
             past_capacity: past_capacity as i32,
             capacity: capacity as i32,
+            max_length: max_length as i32,
             window: self.window as i32,
             window_cache: self.window_cache.into(),
             rotary_size: rotary_size as i32,

@@ -17,6 +17,8 @@ pub struct Sizes {
     pub past_capacity: usize,
     pub capacity: usize,
     pub rotary_size: usize,
+    /// The longest sequence that the caches and the rotary table have room for.
+    pub max_length: usize,
 }
 
 impl Attention {
@@ -37,10 +39,35 @@ impl Attention {
         }
         at_most("the number of queries", product("the query", &[batch.max(1), tokens, self.heads])?, MAX_POSITIONS)?;
         let [rotary_positions, rotary_size] = if self.rotates { self.rotary_table(planner)? } else { [usize::MAX, 0] };
-        let sizes = Sizes { batch, tokens, past_capacity, capacity: 0, rotary_size };
+        let sizes = Sizes { batch, tokens, past_capacity, capacity: 0, rotary_size, max_length: 0 };
         let attention = *self;
-        let capacity = planner.depend_on(move |inputs| attention.capacity(inputs, sizes, rotary_positions))?;
-        Ok(Sizes { capacity, ..sizes })
+        let capacity = if planner.optional(LAST_POSITIONS).or(planner.optional(TOTAL_LENGTH)).is_some() {
+            self.fixed_capacity(planner, sizes)?
+        } else {
+            planner.depend_on(move |inputs| attention.capacity(inputs, sizes, rotary_positions))?
+        };
+        let max_length = rotary_positions.min(if self.window_cache { MAX_POSITIONS } else { capacity });
+        if max_length == 0 && batch > 0 {
+            return Err(Error::Invalid("input cos_cache: expected at least one position, found none".into()));
+        }
+        Ok(Sizes { capacity, max_length, ..sizes })
+    }
+
+    /// Where a length stays on the device, a cache cannot grow, and the kernels clamp the lengths.
+    fn fixed_capacity(&self, planner: &mut Planner, sizes: Sizes) -> Result<usize> {
+        let Sizes { batch, tokens, past_capacity, .. } = sizes;
+        at_most("the length of the cache", past_capacity, MAX_POSITIONS)?;
+        let needed = if self.window_cache { self.window } else { tokens };
+        if needed > past_capacity {
+            let cause =
+                format!("with integers=device it must have room for {needed} positions, and has {past_capacity}");
+            return Err(Error::Invalid(format!("input past_key: {cause}")));
+        }
+        let count = match planner.optional(LAST_POSITIONS) {
+            Some(last_positions) => last_positions.bytes / size_of::<i32>(),
+            None => planner.depend_on(|inputs| Ok(inputs.required(LAST_POSITIONS)?.values.len()))?,
+        };
+        expect_dims(INPUTS[LAST_POSITIONS], &[count], &[batch]).map(|()| past_capacity)
     }
 
     /// Checks the lengths, and gives the present cache's capacity.

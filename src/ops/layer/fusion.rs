@@ -36,7 +36,8 @@ impl Layer {
 
     /// Whether the layer now multiplies by `factor` itself.
     pub fn take_scale(&mut self, node: &Node, factor: f32) -> bool {
-        let fits = self.sizes(node).is_some() && FACTORS.contains(&(self.finish.factor * factor).abs());
+        let fits =
+            (self.is_mixture() || self.sizes(node).is_some()) && FACTORS.contains(&(self.finish.factor * factor).abs());
         if fits {
             self.finish.factor *= factor;
         }

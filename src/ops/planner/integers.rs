@@ -101,6 +101,9 @@ impl Planner<'_> {
     /// Where kernels find an integer input, as int32. A value that does not fit saturates.
     pub(in crate::ops) fn upload(&mut self, place: usize) -> Result<Pointer> {
         let id = self.input_id(place).ok_or_else(|| missing(place))?;
+        if let Some(on_device) = self.optional(place) {
+            return Ok(on_device.address);
+        }
         if let Some(&(_, address)) = self.plan.integer_steps.uploads.iter().find(|&&(uploaded, _)| uploaded == id) {
             return Ok(address);
         }

@@ -41,8 +41,10 @@ impl Task {
 pub struct Plan {
     pub launches: Vec<Launch>,
     pub integer_steps: IntegerSteps,
-    /// The runtime's float outputs that the launches write, with their places.
+    /// The runtime's outputs that the launches write, with their places.
     pub results: Vec<(usize, Tensor)>,
+    /// Results that the host may read without waiting for later runs.
+    pub published: Vec<Pointer>,
     /// The size of the working memory.
     pub bytes: usize,
 }
@@ -112,7 +114,7 @@ impl Planner<'_> {
         self.ends.limits
     }
 
-    /// `None` if the input is omitted, or is of integers.
+    /// `None` if the input is omitted, or is of integers that are on the host.
     pub(super) fn optional(&self, place: usize) -> Option<Tensor> {
         self.values.tensors[self.input_id(place)?].clone()
     }
@@ -146,9 +148,28 @@ impl Planner<'_> {
         dims: &[usize],
         shared: Option<usize>,
     ) -> Result<Pointer> {
+        self.place_output(place, (Element::Float(float), float.bytes()), dims, shared)
+    }
+
+    /// Likewise, for uint8.
+    pub(super) fn byte_output(&mut self, place: usize, dims: &[usize], shared: Option<usize>) -> Result<Pointer> {
+        self.place_output(place, (Element::U8, 1), dims, shared)
+    }
+
+    /// Lets the host read the output at `address` as soon as this run has ended.
+    pub(super) fn publish(&mut self, address: Pointer) {
+        self.plan.published.push(address);
+    }
+
+    fn place_output(
+        &mut self,
+        place: usize,
+        (element, element_bytes): (Element, usize),
+        dims: &[usize],
+        shared: Option<usize>,
+    ) -> Result<Pointer> {
         let Some(id) = self.output_id(place) else { return Ok(Pointer::NULL) };
-        let element = Element::Float(float);
-        let bytes = product("the output", &[product("the output", dims)?, float.bytes()])?;
+        let bytes = product("the output", &[product("the output", dims)?, element_bytes])?;
         let tensor = match self.result(id, element, dims, shared.and_then(|place| self.input_id(place)))? {
             Some(tensor) => tensor,
             None => {

@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
 use cache::{Cache, Sequence};
 use heads::Heads;
 use softmax::Partials;
+pub use softmax::{PRECISE, exp2};
 
 use crate::backend::{Pointer, Threads, abi, float_of_code};
 use crate::cpu::convert::narrow;
