@@ -26,12 +26,6 @@ BESIDE_LLAMA = {
     "xeon-granite": "Granite 1B's shape, 16 Xeon cores",
     "xeon-gpt-oss": "gpt-oss-20b's shape, 16 Xeon cores",
 }
-DECODER_PEERS = {
-    "nibble": "Provider",
-    "nibble-custom-op": "Custom op",
-    "ort-cuda": "ORT",
-    "ort-cuda-fpa_intb": "ORT, prepacked",
-}
 
 
 def saved(*names: str) -> list[Row]:
@@ -63,14 +57,13 @@ def h100_moe() -> str:
 
 def h100_level_4() -> str:
     kernels = {(row["case"], row["rows"]): row["variants"] for row in saved("h100") if row.get("peer") == "nibble-w4a8"}
-    forced = {(row["case"], row["rows"]): row["us"] for row in saved("h100-w4a8")}
 
     def cells(line: Line) -> list[str]:
         key = line.workload.removesuffix(" w4a8"), line.tokens
-        times = [line.floor, *map(line.times.get, OURS), forced.get(key), line.times["Humming"]]
+        times = [line.floor, *map(line.times.get, OURS), line.times["Humming"]]
         return [key[0], number(line.tokens, 0), f"`{', '.join(kernels[key])}`", *map(number, times)]
 
-    header = ["Layer", "Tokens", "Planner's kernel", "Floor", *OURS.values(), "Forced `w4a8`", "Humming's W4A8"]
+    header = ["Layer", "Tokens", "Planner's kernel", "Floor", *OURS.values(), "Humming's W4A8"]
     return markdown(header, [cells(line) for line in h100(LEVEL_4)])
 
 
@@ -104,15 +97,16 @@ def leads() -> str:
 
 
 def h100_decoder() -> str:
-    rows = saved("h100-peers", "h100-decoder")
-    speeds = {(row["peer"], row["step"], row["batch"]): row["tokens_per_s"] for row in rows if "step" in row}
-    steps = {
-        "Decode, one sequence": ("decode", 1),
-        "Decode, 16 sequences": ("decode", 16),
-        "Prefill of 2,048": ("prefill", 1),
-    }
-    body = [[title, *(number(speeds[peer, *step], 0) for peer in DECODER_PEERS)] for title, step in steps.items()]
-    return markdown(["Tokens per second", *DECODER_PEERS.values()], body)
+    rows = [row for row in saved("h100-decoder") if "step" in row]
+    speeds = {(row["peer"], row["step"], row["context"]): row["tokens_per_s"] for row in rows}
+
+    def cells(step: str, context: int) -> list[str]:
+        ours, theirs = speeds["nibble", step, context], speeds["llama.cpp", step, context]
+        title = f"Decode at {context:,}" if step == "decode" else f"Prefill of {context:,}"
+        return [title, number(ours, 0), number(theirs, 0), number(ours / theirs)]
+
+    steps = [("decode", 512), ("decode", 32_000), ("prefill", 2048), ("prefill", 32_000)]
+    return markdown(["Tokens per second", "Nibble", "llama.cpp", "Times as fast"], [cells(*step) for step in steps])
 
 
 def llama_table(header: Sequence[str], cells: Callable[[list[Row]], Iterator[str]]) -> str:

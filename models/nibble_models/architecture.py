@@ -1,7 +1,9 @@
 """What the graph builder needs to know of a decoder, whichever family its checkpoint is from."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Protocol
+
+from numpy.typing import NDArray
 
 from .mxfp4 import Mxfp4
 from .quantized import Floats, Quantized
@@ -82,3 +84,20 @@ class Mixture:
     router_bias: Floats | None
     gate_up: Experts  # Gate and up rows alternate, gate first.
     down: Experts
+
+
+class Decoder(Protocol):
+    """Gives the builder a decoder's weights, a part at a time."""
+
+    settings: Settings
+
+    def head(self) -> Quantized: ...
+
+    def embedding(self) -> NDArray[Any] | None:
+        """In any float type. None where the head's matrix is the embedding too."""
+
+    def final_norm(self) -> Floats: ...
+
+    def attention(self, index: int, /) -> Attention: ...
+
+    def mixture(self, index: int, /) -> Mixture: ...

@@ -4,26 +4,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from onnx import TensorProto, helper
 from tqdm import tqdm
 
-from .architecture import Attention, Linear, Mixture, Settings
+from .architecture import Attention, Decoder, Linear, Mixture, Settings
 from .checksum import checksum
 from .folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE, cache_names
 from .graph import Graph
+from .headroom import stream_scale
 from .operands import Operands, store_experts, store_matrix
-from .quantized import Floats
-from .weights import Weights
+from .quantized import Floats, Quantized
 
 
-def write_decoder(model: Weights, folder: Path, native_mxfp4: bool) -> None:
+def write_decoder(model: Decoder, folder: Path, native_mxfp4: bool, float_type: DTypeLike) -> None:
     """Holds one layer's attention or experts in memory at a time."""
     settings = model.settings
     with (folder / WEIGHTS_FILE).open("wb") as weights_file:
-        whole = _Builder(Graph(weights_file), settings)
-        head = store_matrix(whole.graph, "/lm_head", model.head())
-        whole.embed(model.embedding(), head)
+        whole = _Builder(Graph(weights_file, float_type), settings)
+        head = whole.ends(model.head(), model.embedding())
         shared = attention_lengths(whole.graph) + whole.rotary_tables()
         with tqdm(range(settings.layers), "Exporting", unit="layer", disable=None, leave=False) as layers:
             for index in layers:
@@ -58,19 +57,35 @@ class _Builder:
         # The residual stream, and a block's output that the next norm is to add to it.
         self._residual = ""
         self._update: str | None = None
+        self._stream_scale = 1.0
 
     def rotary_tables(self) -> list[str]:
         rotary, functions = self._settings.rotary, {"cos_cache": np.cos, "sin_cache": np.sin}
-        return [self.graph.weight_in_parts(name, rotary.table_shape, rotary.table(f)) for name, f in functions.items()]
+        tables = {
+            name: (part.astype(self.graph.float_type) for part in rotary.table(f)) for name, f in functions.items()
+        }
+        return [self.graph.weight_in_parts(name, rotary.table_shape, parts) for name, parts in tables.items()]
 
-    def embed(self, table: NDArray[Any] | None, head: Operands) -> None:
-        graph, name = self.graph, "/model/embed_tokens"
+    def ends(self, head: Quantized, table: NDArray[Any] | None) -> Operands:
+        """Stores the head and starts the residual stream. Without a `table`, the head is the embedding too."""
+        if self.graph.float_type == np.float16:
+            self._stream_scale = stream_scale(head if table is None else table, self._settings.embedding_scale)
+        stored = store_matrix(self.graph, "/lm_head", head)
+        self._embed(table, stored)
+        return stored
+
+    def _embed(self, table: NDArray[Any] | None, head: Operands) -> None:
+        graph, name, factor = self.graph, "/model/embed_tokens", self._settings.embedding_scale
         ids = graph.input("input_ids", TensorProto.INT64, ["batch_size", "sequence_length"])
-        if table is not None:
+        if table is not None and table.itemsize < graph.float_type.itemsize:
             rows = graph.node("Gather", f"{name}/Gather", [graph.weight(f"{name}.weight", table), ids])
-            if table.dtype != np.float32:
-                rows = graph.node("Cast", f"{name}/Cast", [rows], to=TensorProto.FLOAT)
+            rows = graph.node("Cast", f"{name}/Cast", [rows], to=graph.element_type)
+        elif table is not None:
+            rows = graph.node(
+                "Gather", f"{name}/Gather", [graph.floats(f"{name}.weight", table, self._stream_scale), ids]
+            )
         else:
+            factor *= self._stream_scale
             codes, scales, zeros = head.inputs
             rows = graph.node(
                 "com.microsoft.GatherBlockQuantized",
@@ -81,25 +96,25 @@ class _Builder:
                 gather_axis=0,
                 quantize_axis=1,
             )
-        self._residual = self._scaled(name, rows, self._settings.embedding_scale)
+        self._residual = self._scaled(name, rows, factor)
 
     def attention(self, index: int, weights: Attention, lengths_and_tables: list[str]) -> None:
         name = f"/model/layers.{index}/attn"
         x = self.norm(f"/model/layers.{index}/input_layernorm", weights.norm)
         qkv = self._attention_inputs(name, self._linear(f"{name}/qkv_proj", x, weights.qkv), weights.qk_norms)
-        sinks = "" if weights.sinks is None else self.graph.weight(f"{name}.sinks", weights.sinks)
+        sinks = "" if weights.sinks is None else self.graph.floats(f"{name}.sinks", weights.sinks, is_added=True)
         x = self._attend(index, qkv, [*lengths_and_tables, "", "", sinks])  # The gaps are positions and a bias.
         x = self._linear(f"{name}/o_proj", x, weights.out)
-        self._update = self._scaled(name, x, self._settings.residual_scale)
+        self._update = self._scaled(name, x, self._settings.residual_scale * self._stream_scale)
 
     def mixture(self, index: int, weights: Mixture, native_mxfp4: bool) -> None:
         graph, s, name = self.graph, self._settings, f"/model/layers.{index}/moe"
         x = self.norm(f"/model/layers.{index}/post_attention_layernorm", weights.norm)
         # The router stays in float: rounding it changes which experts are chosen, to save very little.
-        router = graph.weight(f"{name}/router.weight", weights.router.T)
+        router = graph.floats(f"{name}/router.weight", weights.router.T)
         logits = graph.node("MatMul", f"{name}/router/MatMul", [x, router])
         if weights.router_bias is not None:
-            bias = graph.weight(f"{name}/router.bias", weights.router_bias)
+            bias = graph.floats(f"{name}/router.bias", weights.router_bias, is_added=True)
             logits = graph.node("Add", f"{name}/router/Add", [logits, bias])
         logits = self._reshaped(f"{name}/router", logits, [-1, s.experts])
         # ONNX Runtime's CPU kernel normalizes the weights that it computes, whatever it is told, but not given ones.
@@ -120,23 +135,24 @@ class _Builder:
             use_sparse_mixer=0,
             **experts.attributes,
         )
-        self._update = self._scaled(name, x, s.residual_scale)
+        self._update = self._scaled(name, x, s.residual_scale * self._stream_scale)
 
     def norm(self, name: str, gain: Floats) -> str:
         """Adds the last block's output to the residual stream, and returns the stream normalized."""
+        epsilon = self._settings.norm_epsilon * self._stream_scale**2
         if self._update is None:
-            return self._rms_norm(name, self._residual, gain)
-        inputs = [self._residual, self._update, self.graph.weight(f"{name}.weight", gain)]
+            return self._rms_norm(name, self._residual, gain, epsilon)
+        inputs = [self._residual, self._update, self.graph.floats(f"{name}.weight", gain)]
         self._residual = f"{name}/output_3"
         op, outputs = "com.microsoft.SkipSimplifiedLayerNormalization", [f"{name}/output_0", "", "", self._residual]
-        return self.graph.node(op, name, inputs, outputs, epsilon=self._settings.norm_epsilon)
+        return self.graph.node(op, name, inputs, outputs, epsilon=epsilon)
 
     def logits(self, hidden: str, head: Operands, positions: int | str) -> None:
         s = self._settings
         self._scaled("/lm_head", self._matmul("/lm_head", hidden, head), s.logits_scale)
         self.graph.nodes[-1].output[0] = "logits"
         shape = ["batch_size", positions, s.vocab_size]
-        self.graph.outputs.insert(0, helper.make_tensor_value_info("logits", TensorProto.FLOAT, shape))
+        self.graph.outputs.insert(0, helper.make_tensor_value_info("logits", self.graph.element_type, shape))
 
     def _attention_inputs(self, name: str, qkv: str, gains: tuple[Floats, Floats] | None) -> list[str]:
         """Queries, keys and values: packed in the first, unless they must be taken apart to be normalized."""
@@ -148,28 +164,29 @@ class _Builder:
             for index, gain in enumerate(gains):
                 parts[index] = self._span_norm(f"{name}/{'qk'[index]}_norm", parts[index], gain, s.qkv_sizes[index])
         if s.qkv_limit is not None:
-            bounds = [graph.constant(sign * s.qkv_limit, np.float32) for sign in (-1, 1)]
+            bounds = [graph.number(sign * s.qkv_limit) for sign in (-1, 1)]
             parts = [part and graph.node("Clip", f"{part}/Clip", [part, *bounds]) for part in parts]
         return parts
 
     def _span_norm(self, name: str, x: str, gain: Floats, size: int) -> str:
         """Normalizes each `len(gain)` of a token's `size` channels on their own."""
+        epsilon = self._settings.norm_epsilon
         if len(gain) == size:
-            return self._rms_norm(name, x, gain)
+            return self._rms_norm(name, x, gain, epsilon)
         spans = self._reshaped(f"{name}/heads", x, [0, 0, size // len(gain), len(gain)])
-        return self._reshaped(name, self._rms_norm(name, spans, gain), [0, 0, size])
+        return self._reshaped(name, self._rms_norm(name, spans, gain, epsilon), [0, 0, size])
 
-    def _rms_norm(self, name: str, x: str, gain: Floats) -> str:
-        inputs, epsilon = [x, self.graph.weight(f"{name}.weight", gain)], self._settings.norm_epsilon
+    def _rms_norm(self, name: str, x: str, gain: Floats, epsilon: float) -> str:
+        inputs = [x, self.graph.floats(f"{name}.weight", gain)]
         return self.graph.node("SimplifiedLayerNormalization", name, inputs, epsilon=epsilon, axis=-1, stash_type=1)
 
     def _attend(self, index: int, qkv: list[str], later_inputs: list[str]) -> str:
         graph, s, name = self.graph, self._settings, f"/model/layers.{index}/attn/GroupQueryAttention"
         pasts, presents = zip(*cache_names(index), strict=True)
         for past, present in cache_names(index):
-            graph.input(past, TensorProto.FLOAT, ["batch_size", s.kv_heads, "past_sequence_length", s.head_size])
+            graph.input(past, graph.element_type, ["batch_size", s.kv_heads, "past_sequence_length", s.head_size])
             shape = ("batch_size", s.kv_heads, "total_sequence_length", s.head_size)
-            graph.outputs.append(helper.make_tensor_value_info(present, TensorProto.FLOAT, shape))
+            graph.outputs.append(helper.make_tensor_value_info(present, graph.element_type, shape))
         return graph.node(
             "com.microsoft.GroupQueryAttention",
             name,
@@ -185,7 +202,7 @@ class _Builder:
         )
 
     def _linear(self, name: str, x: str, weights: Linear) -> str:
-        bias = "" if weights.bias is None else self.graph.weight(f"{name}.bias", weights.bias)
+        bias = "" if weights.bias is None else self.graph.floats(f"{name}.bias", weights.bias, is_added=True)
         return self._matmul(name, x, store_matrix(self.graph, name, weights.matrix), bias)
 
     def _matmul(self, name: str, x: str, matrix: Operands, bias: str = "") -> str:
@@ -198,4 +215,4 @@ class _Builder:
     def _scaled(self, name: str, x: str, factor: float) -> str:
         if factor == 1:
             return x
-        return self.graph.node("Mul", f"{name}/Mul", [x, self.graph.constant(factor, np.float32)])
+        return self.graph.node("Mul", f"{name}/Mul", [x, self.graph.number(factor)])

@@ -1,27 +1,20 @@
-"""Text in and out: a model's chat template and tokenizer."""
+"""Turns text and messages into tokens, by a model's chat template and tokenizer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from . import harmony
 from .encoding import Encoder
 from .errors import ModelError, PromptError
-from .streaming import TextStream
 from .tokenizer import load_tokenizer
 
-Message = dict[str, str]  # Its role and its content.
+Message = Mapping[str, Any]  # As in OpenAI's chat API.
 
 _CHARACTERS_PER_COUNT = 1 << 16
-
-
-class Piece(NamedTuple):
-    """Some new text of a reply."""
-
-    text: str
-    is_reasoning: bool
 
 
 class Chat:
@@ -29,6 +22,7 @@ class Chat:
         self._folder = folder
         self._loaded = load_tokenizer(folder)
         self.tokenizer: Tokenizer = self._loaded.backend_tokenizer
+        self.class_name = type(self._loaded).__name__
         self.has_template: bool = self._loaded.chat_template is not None
         self._encoder = Encoder(self.tokenizer, self._markup())
 
@@ -41,46 +35,68 @@ class Chat:
         return [id for id in map(self.tokenizer.token_to_id, filter(None, named)) if id is not None]
 
     def encode(self, prompt: str, history: Sequence[Message] = (), context_length: int | None = None) -> list[int]:
-        """The tokens of a user's message after `history`: in the chat template, or without one as plain lines.
+        """The tokens of a user's message after `history`."""
+        return self.encode_messages([*history, {"role": "user", "content": prompt}], context_length)
 
-        A message far longer than `context_length` is refused before all of it has been tokenized.
+    def encode_messages(
+        self,
+        messages: Sequence[Message],
+        context_length: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """In the chat template, which also gets the `variables`, or without one as plain lines.
+
+        Messages far longer than `context_length` are refused before all of them have been tokenized.
         """
-        messages = [*history, {"role": "user", "content": prompt}]
+        messages = [_checked(message, number) for number, message in enumerate(messages, 1)]
+        lines = "\n".join(message.get("content") or "" for message in messages)
         if context_length is not None:
-            self._require_room(prompt, context_length)
+            self.require_room(lines, context_length)
+        variables = self._checked_variables(tools, variables)
         if not self.has_template:
-            return self.encode_text("\n".join(message["content"] for message in messages))
-        masked = [
-            message | {"content": self._encoder.mask(message["content"], keep_markup=message["role"] == "assistant")}
-            for message in messages
-        ]
+            if variables:
+                raise PromptError(f"{self._folder} has no chat template to take {', '.join(variables)}")
+            return self.encode_text(lines)
+        masked = [self._masked(message, keep_markup=message["role"] == "assistant") for message in messages]
+        variables = self._masked(variables, keep_markup=False)
+        text = self._render(masked, variables)
+        if tools and text == self._render(masked, variables | {"tools": None}):
+            raise PromptError(f"the chat template in {self._folder} does not show tools to the model")
+        return self._encoder.encode(text, add_special_tokens=False)  # The template has written them.
+
+    def _checked_variables(self, tools: Any, variables: Any) -> dict[str, Any]:
+        if not isinstance(variables or {}, Mapping) or not all(isinstance(name, str) for name in variables or ()):
+            raise PromptError("chat_template_kwargs must map names to values")
+        own = inspect.signature(self._loaded.apply_chat_template).parameters.keys() - {"documents", "kwargs"}
+        if reserved := sorted((own | {"messages"}).intersection(variables or ())):
+            raise PromptError(f"chat_template_kwargs may not set {reserved[0]}")
+        if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
+            raise PromptError("tools must be a list of JSON objects")
+        return dict(variables or {}) | ({"tools": tools} if tools else {})
+
+    def _masked(self, value: Any, keep_markup: bool) -> Any:
+        if isinstance(value, str):
+            return self._encoder.mask(value, keep_markup)
+        if isinstance(value, Mapping):
+            return {self._masked(key, keep_markup): self._masked(item, keep_markup) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._masked(item, keep_markup) for item in value]
+        if value is not None and not isinstance(value, int | float):
+            raise PromptError(f"a template takes only JSON values, and was given a {type(value).__name__}")
+        return value
+
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         try:
-            text = self._loaded.apply_chat_template(masked, add_generation_prompt=True, tokenize=False)
+            return str(
+                self._loaded.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
+            )
         except Exception as error:  # Whatever the template's own expressions raise.
             raise ModelError(f"the chat template in {self._folder} failed: {error}") from error
-        return self._encoder.encode(text, add_special_tokens=False)  # The template has written them.
 
     def encode_text(self, text: str) -> list[int]:
         """Without the template."""
         return self._encoder.encode(self._encoder.mask(text), add_special_tokens=True)
-
-    def read_reply(self, tokens: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[Piece]:
-        """The answer and the reasoning, as the tokens that follow `prompt` arrive."""
-        stream, channels, is_reasoning = (
-            TextStream(self.tokenizer),
-            harmony.Channels.after(self.tokenizer, prompt),
-            False,
-        )
-        for token in tokens:
-            if channels is None or channels.is_text(token):
-                is_reasoning = channels is not None and channels.is_reasoning
-                text = stream.add(token)
-            else:
-                text = stream.finish()
-            if text:
-                yield Piece(text, is_reasoning)
-        if text := stream.finish():
-            yield Piece(text, is_reasoning)
 
     def _markup(self) -> list[str]:
         """The added tokens that are not special and still steer the model, such as <tool_call>."""
@@ -90,9 +106,27 @@ class Chat:
         added = (token.content for token in self.tokenizer.get_added_tokens_decoder().values())
         return [text for text in added if text.startswith(("<", "[")) and text in templates]
 
-    def _require_room(self, text: str, context_length: int) -> None:
+    def require_room(self, text: str, context_length: int) -> None:
         count = 0
         for start in range(_CHARACTERS_PER_COUNT, len(text), _CHARACTERS_PER_COUNT):
             count += len(self.encode_text(text[start - _CHARACTERS_PER_COUNT : start]))
             if count > 2 * context_length:  # Twice, since cutting a text changes its tokens a little.
                 raise PromptError(f"more than {count} tokens do not fit the model's context of {context_length}")
+
+
+def _checked(message: Any, number: int) -> Message:
+    """With its content as one text. Only an assistant's, which may call tools instead, can have none."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise PromptError(f"message {number} must be an object with a role")
+    content = message.get("content")
+    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
+        return {**message, "content": "\n".join(part["text"] for part in content)}
+    if content is None and message["role"] == "assistant":
+        return {**message, "content": ""}
+    if not isinstance(content, str):
+        raise PromptError(f"the content of message {number} must be text, or a list of parts of type text")
+    return message
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)

@@ -9,7 +9,7 @@ from xxhash import xxh3_128
 
 # Part of the folder's format: the checksum is the XXH3-128 of the XXH3-128 of each piece of this size.
 _PIECE_BYTES = 64 << 20
-_READ_BYTES = 1 << 20
+_READ_BYTES = 4 << 20
 
 
 def checksum(path: Path) -> str:
@@ -20,9 +20,9 @@ def checksum(path: Path) -> str:
 
 
 def _digest_piece(path: Path, start: int) -> bytes:
-    digest = xxh3_128()
+    digest, buffer = xxh3_128(), memoryview(bytearray(_READ_BYTES))
     with path.open("rb") as file:
         file.seek(start)
         for _ in range(_PIECE_BYTES // _READ_BYTES):
-            digest.update(file.read(_READ_BYTES))
+            digest.update(buffer[: file.readinto(buffer)])
     return digest.digest()

@@ -7,10 +7,15 @@ from .architecture import Settings
 from .files import write_json
 from .folder import FORMAT_VERSION, GENAI_FILE, GRAPH_FILE, RECORD_FILE, cache_names
 from .record import list_files
+from .sampling_defaults import GENAI_KEYS, as_search
 
 
 def write_descriptions(
-    folder: Path, settings: Settings, tokens: dict[str, int | list[int]], record: dict[str, Any]
+    folder: Path,
+    settings: Settings,
+    tokens: dict[str, int | list[int]],
+    sampling: dict[str, Any],
+    record: dict[str, Any],
 ) -> None:
     """A folder is recognized by these files, so call it last."""
     (past_key, present_key), (past_value, present_value) = (
@@ -34,6 +39,7 @@ def write_descriptions(
     }
     model = {"type": settings.genai_type, "vocab_size": settings.vocab_size, "context_length": settings.context_length}
     # onnxruntime-genai allocates the cache for max_length at once: 13 GB for Granite's whole context.
-    search = {"do_sample": False, "max_length": min(settings.context_length, 4096), "past_present_share_buffer": True}
+    search = as_search(sampling) | {"max_length": min(settings.context_length, 4096), "past_present_share_buffer": True}
+    record = record | {key: value for key, value in sampling.items() if key not in GENAI_KEYS}
     write_json(folder / GENAI_FILE, {"model": {**model, **tokens, "decoder": decoder}, "search": search})
     write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **record, "files": list_files(folder)})

@@ -2,5 +2,9 @@ class ModelError(Exception):
     """A fault in a checkpoint, an exported folder or a request. The message names the cause."""
 
 
-class PromptError(ModelError):
-    """One message cannot be answered. The model and the conversation are as they were."""
+class RangeError(ModelError):
+    """A tensor does not fit the export's float type."""
+
+
+class PromptError(ModelError, ValueError):
+    """A prompt or its settings cannot be used. The model and the conversation are as they were."""

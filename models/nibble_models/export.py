@@ -1,7 +1,12 @@
 """Turns a checkpoint folder into an ONNX folder."""
 
+import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+
+import ml_dtypes
+import numpy as np
 
 from .builder import write_decoder
 from .chat import Chat
@@ -9,58 +14,90 @@ from .checkpoint import Checkpoint
 from .config import Config
 from .descriptions import write_descriptions
 from .destination import new_export, require_destination
-from .errors import ModelError
+from .errors import ModelError, RangeError
 from .families import family_of
 from .files import read_json
 from .folder import FORMAT_VERSION, RECORD_FILE
 from .packed import read_packing
 from .quantize import BITS, BLOCK_SIZE
+from .sampling_defaults import read_sampling
 from .shards import find_shards
-from .special_ids import read_special_ids
-from .tokenizer import CLASS_KEYS, copy_tokenizer
+from .special_ids import GENERATION_FILE, read_special_ids
+from .tokenizer import CLASS_KEYS, copy_tokenizer, describe_choice
 from .weights import Weights
 
 # Raise it when the same checkpoint and options would give another export, so that cached ones are made again.
-RECIPE = 5
+RECIPE = 6
+FLOAT_TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
+_MXFP4_TENSOR = "model.layers.0.mlp.experts.gate_up_proj_blocks"
 
 
 def export(
-    source: Path, destination: Path, *, bits: int = BITS, native_mxfp4: bool = False, overwrite: bool = False
+    source: Path,
+    destination: Path,
+    *,
+    bits: int = BITS,
+    native_mxfp4: bool = False,
+    float_type: str | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Creates the folder `destination` from the checkpoint folder `source`, whole or not at all.
 
     Float matrices are rounded to `bits` bits, 4 or 8; quantized ones keep their values. MXFP4 experts are stored as
-    int8, or with `native_mxfp4` as QMoE's `quant_type=fp4`. `overwrite` replaces the files of an earlier export, once
-    the new ones are complete. Raises `ModelError` for a fault in the checkpoint, the request or the disk.
+    int8, or with `native_mxfp4` as QMoE's `quant_type=fp4`. `float_type` is "f16", "bf16" or "f32"; by default the
+    first, or the last if a weight does not fit that. `overwrite` replaces the files of an earlier export, once the new
+    ones are complete. Raises `ModelError` for a fault in the checkpoint, the request or the disk.
     """
     if bits not in (4, 8):
         raise ModelError(f"cannot export to {bits} bits, only 4 or 8")
+    if float_type not in (None, *FLOAT_TYPES):
+        raise ModelError(f"cannot export to the float type {float_type}, only {', '.join(FLOAT_TYPES)}")
+    write = partial(_write, source, destination, bits, native_mxfp4, overwrite)
     try:
-        require_destination(destination, overwrite)
-        config = Config.read(source / "config.json")
-        settings, packing = family_of(config).settings(config), read_packing(config)
-        with ExitStack() as files:
-            checkpoint = Checkpoint(find_shards(config), files)
-            if native_mxfp4 and "model.layers.0.mlp.experts.gate_up_proj_blocks" not in checkpoint:
-                raise ModelError(f"{source} has no MXFP4 experts to keep in their native form")
-            weights = Weights(checkpoint, settings, packing, bits)
-            tokens = read_special_ids(config, Chat(source), settings.vocab_size)
-            with new_export(destination, overwrite) as folder:
-                copy_tokenizer(source, folder)
-                write_decoder(weights, folder, native_mxfp4)
-                checkpoint.require_all_used()
-                names = {key: config.values[key] for key in CLASS_KEYS if config.has(key)}
-                options = {"bits": bits, "block_size": BLOCK_SIZE, "native_mxfp4": native_mxfp4}
-                write_descriptions(folder, settings, tokens, {"recipe": RECIPE, **names, **options})
+        try:
+            write(float_type or "f16")
+        except RangeError as error:
+            if float_type:
+                raise
+            print(f"Exporting in f32, since {error}", file=sys.stderr)
+            write("f32")
     except (OSError, MemoryError) as error:
         raise ModelError(f"cannot export to {destination}: {str(error) or 'out of memory'}") from error
 
 
+def _write(source: Path, destination: Path, bits: int, native_mxfp4: bool, overwrite: bool, float_type: str) -> None:
+    require_destination(destination, overwrite)
+    config = Config.read(source / "config.json")
+    settings, packing = family_of(config).settings(config), read_packing(config)
+    sampling = read_sampling(Config.read(source / GENERATION_FILE) if (source / GENERATION_FILE).exists() else config)
+    with ExitStack() as files:
+        checkpoint = Checkpoint(find_shards(config), files)
+        if native_mxfp4 and _MXFP4_TENSOR not in checkpoint:
+            raise ModelError(f"{source} has no MXFP4 experts to keep in their native form")
+        weights = Weights(checkpoint, settings, packing, bits)
+        chat = Chat(source)
+        tokens = read_special_ids(config, chat, settings.vocab_size)
+        with new_export(destination, overwrite) as folder:
+            copy_tokenizer(source, folder)
+            write_decoder(weights, folder, native_mxfp4, FLOAT_TYPES[float_type])
+            checkpoint.require_all_used()
+            names = {key: config.values[key] for key in CLASS_KEYS if config.has(key)}
+            names |= describe_choice(folder, chat.class_name)
+            options = {"bits": bits, "block_size": BLOCK_SIZE, "native_mxfp4": native_mxfp4, "float": float_type}
+            write_descriptions(folder, settings, tokens, sampling, {"recipe": RECIPE, **names, **options})
+
+
+def has_mxfp4(source: Path) -> bool:
+    """Whether the checkpoint's experts are MXFP4."""
+    with ExitStack() as files:
+        return _MXFP4_TENSOR in Checkpoint(find_shards(Config.read(source / "config.json")), files)
+
+
 def is_current(folder: Path) -> bool:
-    """Whether `folder` was made as `export` makes one today, with its default options."""
+    """Whether `folder` was made as `export` makes one today, at its default width."""
     try:
         record = read_json(folder / RECORD_FILE)
     except ModelError:
         return False
-    expected = {"format_version": FORMAT_VERSION, "recipe": RECIPE, "bits": BITS, "native_mxfp4": False}
+    expected = {"format_version": FORMAT_VERSION, "recipe": RECIPE, "bits": BITS}
     return all(record.get(key) == value for key, value in expected.items())

@@ -19,6 +19,12 @@ _CHECKSUM_KEY, _PLACES_KEY = "nibble.weights_checksum", "nibble.weights_places"
 
 
 def read_graph(path: Path) -> onnx.ModelProto:
+    model = read_unchecked_graph(path)
+    require_own_weights(model, path)
+    return model
+
+
+def read_unchecked_graph(path: Path) -> onnx.ModelProto:
     """ONNX Runtime would refuse some of the same files, but without naming them."""
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
@@ -37,12 +43,16 @@ def read_graph(path: Path) -> onnx.ModelProto:
             raise ModelError(
                 f"{file} is cut short: it has {file.stat().st_size} bytes, and {tensor.name} ends at {end}"
             )
+    return model
+
+
+def require_own_weights(model: onnx.ModelProto, path: Path) -> None:
+    """This reads all of them. `model` is as it was read from `path`."""
     if not _has_own_weights(model, path.with_name(WEIGHTS_FILE)):
         advice = "copy the whole folder again, or export it again"
         raise ModelError(
             f"{path.with_name(WEIGHTS_FILE)} is damaged, or from another export than {path.name}: {advice}"
         )
-    return model
 
 
 def seal(model: onnx.ModelProto, weights_checksum: str) -> None:

@@ -6,10 +6,11 @@ A folder from onnxruntime-genai's own builder has only the first, and is read to
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from .config import MAX_HEAD_SIZE, MAX_LAYERS, MAX_POSITIONS, Config
 from .errors import ModelError
+from .sampling_defaults import read_sampling
 
 # Raise it when a reader of this version would misread a folder, and go on reading every earlier version.
 FORMAT_VERSION = 1
@@ -29,13 +30,26 @@ def cache_names(layer: int) -> list[tuple[str, str]]:
 
 
 @dataclass(frozen=True)
+class Window:
+    """A cache that holds only the latest positions."""
+
+    size: int  # The positions that a token sees.
+    rows: int
+
+    def first_position(self, length: int) -> int:
+        """Of its first row. When it is full, it drops as many as it can."""
+        step = self.rows - self.size + 1
+        return -(-max(length - self.rows, 0) // step) * step
+
+
+@dataclass(frozen=True)
 class StateNames:
     """An input that takes what an output gave in the step before. The graph need not have it."""
 
     past: str
     present: str
     is_cache: bool  # Keys or values.
-    window: int | None = None  # The positions that a sliding cache holds.
+    window: Window | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,6 @@ class Folder:
 
     path: Path
     graph: Path
-    whole_graph: Path  # The same, or one that gives the logits of every position where `graph` gives the last.
     layers: int
     kv_heads: int
     head_size: int
@@ -55,19 +68,21 @@ class Folder:
     logits_output: str
     states: tuple[StateNames, ...]
     shares_cache: bool  # Whether a cache's past and present may be one buffer.
+    sampling: dict[str, Any]  # The defaults of a `Sampler`.
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        is_ours = _check_format(path)
+        record = _read_any_record(path)
         config = Config.read(path / GENAI_FILE).with_defaults(search={})
         model = config.section("model")
         decoder = model.section("decoder").with_defaults(inputs={}, outputs={})
         inputs, outputs = decoder.section("inputs"), decoder.section("outputs")
-        whole_graph = path / _name(decoder, "filename", GRAPH_FILE)
+        search = config.section("search").with_defaults(do_sample=False, min_p=record.get("min_p"))
+        if not record and not search.flag("do_sample"):  # genai's builder then writes a top_k that nobody chose.
+            search = Config(search.path, search.values | {"top_k": None})
         return cls(
             path,
-            graph=path / LAST_LOGITS_GRAPH_FILE if is_ours else whole_graph,
-            whole_graph=whole_graph,
+            graph=path / _name(decoder, "filename", GRAPH_FILE),
             layers=decoder.count("num_hidden_layers", at_most=MAX_LAYERS),
             kv_heads=decoder.count("num_key_value_heads"),
             head_size=decoder.count("head_size", at_most=MAX_HEAD_SIZE),
@@ -77,7 +92,8 @@ class Folder:
             token_inputs={role: _name(inputs, role, role) for role in ("input_ids", "attention_mask", "position_ids")},
             logits_output=_name(outputs, "logits", "logits"),
             states=tuple(_states(decoder)),
-            shares_cache=config.section("search").flag("past_present_share_buffer"),
+            shares_cache=search.flag("past_present_share_buffer"),
+            sampling=read_sampling(search),
         )
 
 
@@ -89,16 +105,17 @@ def read_record(path: Path) -> Config:
     return record
 
 
-def _check_format(path: Path) -> bool:
-    """Returns whether the export is Nibble's."""
+def _read_any_record(path: Path) -> dict[str, Any]:
+    """Empty unless the export is Nibble's."""
     if (path / RECORD_FILE).is_file():
-        if read_record(path).flag("unfinished"):
+        record = read_record(path)
+        if record.flag("unfinished"):
             raise ModelError(f"the last export to {path} was stopped halfway: run it again, with --overwrite")
-        return True
+        return record.values
     if not (path / GENAI_FILE).is_file():
         advice = "; `nibble export` makes one from a checkpoint" if (path / "config.json").is_file() else ""
         raise ModelError(f"{path} is not an exported folder: it has no {GENAI_FILE}{advice}")
-    return False
+    return {}
 
 
 def _name(config: Config, key: str, default: str) -> str:
@@ -114,7 +131,7 @@ def _states(decoder: Config) -> Iterator[StateNames]:
             yield StateNames(past, present, kind in ("key", "value"), _window(decoder, layer))
 
 
-def _window(decoder: Config, layer: int) -> int | None:
+def _window(decoder: Config, layer: int) -> Window | None:
     if not decoder.has("sliding_window"):
         return None
     sliding = decoder.section("sliding_window")
@@ -123,4 +140,5 @@ def _window(decoder: Config, layer: int) -> int | None:
     if layer not in (sliding.values.get("layers") or [layer]):
         return None
     slack = sliding.count("cache_slack", at_most=MAX_POSITIONS) if sliding.values.get("cache_slack") else 0
-    return sliding.count("window_size", at_most=MAX_POSITIONS) + slack
+    size = sliding.count("window_size", at_most=MAX_POSITIONS)
+    return Window(size, size + slack)

@@ -1,13 +1,14 @@
 """An ONNX graph under construction, whose weights go straight to disk."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from .errors import RangeError
 from .external import PRODUCER, seal
 from .folder import WEIGHTS_FILE
 
@@ -15,11 +16,16 @@ from .folder import WEIGHTS_FILE
 _IR_VERSION = 10
 _OPSETS = {"": 22, "com.microsoft": 1}
 _PAGE = 4096
+_VALUES_PER_PIECE = 1 << 20
+# Of a tensor's largest magnitude. Below the first it would keep under 7 bits, which is what bf16 has.
+_SMALLEST_F16, _LARGEST_F16 = 2.0**-17, 65504
 
 
 class Graph:
-    def __init__(self, weights_file: BinaryIO) -> None:
+    def __init__(self, weights_file: BinaryIO, float_type: DTypeLike = np.float32) -> None:
         self._file = weights_file
+        self.float_type = np.dtype(float_type)
+        self.element_type: int = helper.np_dtype_to_tensor_dtype(self.float_type)
         self._initializers: dict[str, TensorProto] = {}
         self.nodes: list[NodeProto] = []
         self.inputs: list[ValueInfoProto] = []
@@ -32,16 +38,39 @@ class Graph:
     def weight(self, name: str, array: NDArray[Any]) -> str:
         return self.weight_in_parts(name, array.shape, [array])
 
+    def floats(self, name: str, array: NDArray[Any], factor: float = 1.0, is_added: bool = False) -> str:
+        """`array` times `factor`, in the graph's float type. Raises unless that has the range for it.
+
+        What `is_added` to other values may be as small as it likes.
+        """
+        rows, largest = array.reshape(len(array), -1), 0.0
+        step = max(_VALUES_PER_PIECE // rows.shape[1], 1)
+
+        def pieces() -> Iterator[NDArray[Any]]:
+            nonlocal largest
+            for start in range(0, len(rows), step):
+                piece = rows[start : start + step].astype(np.float32) * np.float32(factor)
+                largest = max(largest, float(np.abs(piece).max()))
+                with np.errstate(over="ignore"):
+                    yield piece.astype(self.float_type)
+
+        self.weight_in_parts(name, array.shape, pieces())
+        self._require_range(name, largest, is_added)
+        return name
+
+    def number(self, value: float) -> str:
+        """A constant of the graph's float type."""
+        self._require_range(f"the constant {value:g}", abs(value), is_added=False)
+        return self.constant(value, self.float_type)
+
+    def _require_range(self, name: str, largest: float, is_added: bool) -> None:
+        is_too_small = 0 < largest < _SMALLEST_F16 and not is_added
+        if self.float_type == np.float16 and (is_too_small or largest > _LARGEST_F16):
+            raise RangeError(f"{name} has values of up to {largest:.3g}, which f16 cannot hold")
+
     def stack(self, name: str, arrays: Sequence[NDArray[Any]]) -> str:
         """The weight that `np.stack(arrays)` would be, without a second copy in memory."""
         return self.weight_in_parts(name, (len(arrays), *arrays[0].shape), arrays)
-
-    def repeat(self, name: str, weight: str) -> str:
-        """Another weight, which the bytes of `weight` serve in the file."""
-        tensor = self._initializers[name] = TensorProto()
-        tensor.CopyFrom(self._initializers[weight])
-        tensor.name = name
-        return name
 
     def weight_in_parts(self, name: str, shape: Sequence[int], parts: Iterable[NDArray[Any]]) -> str:
         """Writes to the weights file, from a page boundary so that it can be mapped."""
@@ -56,9 +85,9 @@ class Graph:
         self._initializers[name] = tensor
         return name
 
-    def constant(self, value: float | list[int], dtype: type[np.generic]) -> str:
+    def constant(self, value: float | list[int], dtype: DTypeLike) -> str:
         """A small value, kept in the graph's own file where shape inference can read it."""
-        name = f"/model/constants/{dtype.__name__}/{value}"
+        name = f"/model/constants/{np.dtype(dtype).name}/{value}"
         self._initializers[name] = numpy_helper.from_array(np.array(value, dtype), name)
         return name
 
@@ -75,7 +104,7 @@ class Graph:
 
     def branch(self) -> "Graph":
         """A copy that can be finished in another way, on the same weights file."""
-        other = Graph(self._file)
+        other = Graph(self._file, self.float_type)
         other._initializers = self._initializers.copy()
         other.nodes, other.inputs, other.outputs = self.nodes.copy(), self.inputs.copy(), self.outputs.copy()
         return other

@@ -11,7 +11,7 @@ import huggingface_hub  # It loads its HTTP client only when that is first used.
 
 from .config import Config
 from .errors import ModelError
-from .export import export, is_current
+from .export import export, has_mxfp4, is_current
 from .families import family_of
 from .folder import FORMAT_VERSION, RECORD_FILE
 from .packed import QUANTIZER_FILES, read_packing
@@ -60,7 +60,7 @@ def find_export(model: str) -> Path:
     if folder.exists():
         print(f"{folder} is not what this version of Nibble exports, and will be replaced", file=sys.stderr)
     print(f"Exporting it to {folder}", file=sys.stderr)
-    export(checkpoint, folder, overwrite=True)
+    export(checkpoint, folder, native_mxfp4=has_mxfp4(checkpoint), overwrite=True)
     return folder
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from .checkpoint import Checkpoint
 from .errors import ModelError
-from .quantized import Bytes, Quantized, pack, unpack
+from .quantized import Bytes, Quantized, unpack
 
 _BLOCK_SIZE = 32
 _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
@@ -26,7 +26,10 @@ class Mxfp4:
 
     def codes_packed_along_n(self) -> Bytes:
         """[K, N / 2], which is how QMoE takes them."""
-        return pack(unpack(self.codes, 4).T, 4)
+        even, odd = self.codes[0::2], self.codes[1::2]
+        packed = np.empty((even.shape[1], 2, len(even)), np.uint8)
+        packed[:, 0], packed[:, 1] = (even & 15 | odd << 4).T, (even >> 4 | odd & 0xF0).T
+        return packed.reshape(-1, len(even))
 
 
 def read_mxfp4(checkpoint: Checkpoint, name: str, experts: int, n: int, k: int) -> list[Mxfp4]:

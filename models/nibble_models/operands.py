@@ -24,7 +24,7 @@ def store_matrix(graph: Graph, name: str, matrix: Quantized) -> Operands:
     n, k = matrix.shape
     inputs = [
         graph.weight(f"{name}.qweight", matrix.codes.reshape(*matrix.scales.shape, -1)),
-        graph.weight(f"{name}.scales", matrix.scales),
+        graph.floats(f"{name}.scales", matrix.scales),
         "" if matrix.zeros is None else graph.weight(f"{name}.zero_points", pack(matrix.zeros, matrix.bits)),
     ]
     return Operands(inputs, {"K": k, "N": n, "bits": matrix.bits, "block_size": matrix.block_size})
@@ -43,7 +43,9 @@ def store_experts(graph: Graph, projections: dict[str, Experts], router_weights:
         stored = [_store_integers(graph, name, part) for name, part in zip(projections, _halves(ints), strict=True)]
         attributes = {"expert_weight_bits": ints[0].bits, "block_size": ints[0].block_size}
     codes, scales, zeros, global_scales = zip(*stored, strict=True)
-    biases = ["" if e.bias is None else graph.weight(f"{name}.bias", e.bias) for name, e in projections.items()]
+    biases = [
+        "" if e.bias is None else graph.floats(f"{name}.bias", e.bias, is_added=True) for name, e in projections.items()
+    ]
     fc1, fc2 = zip(codes, scales, biases, strict=True)
     fc3, fc3_zeros = ("", "", ""), ""
     inputs = [*fc1, *fc2, *fc3, *zeros, fc3_zeros, router_weights, *global_scales]
@@ -58,7 +60,7 @@ def _store_integers(graph: Graph, name: str, experts: list[Quantized]) -> tuple[
     zeros = [pack(m.zeros, m.bits) for m in experts if m.zeros is not None]
     return (
         graph.stack(f"{name}.qweight", [m.codes for m in experts]),
-        graph.stack(f"{name}.scales", [m.scales for m in experts]),
+        graph.floats(f"{name}.scales", np.stack([m.scales for m in experts])),
         graph.stack(f"{name}.zero_points", zeros) if zeros else "",
         "",
     )

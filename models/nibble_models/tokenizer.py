@@ -2,8 +2,11 @@
 
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+from xxhash import xxh3_128
 
 from .errors import ModelError
 from .files import read_json, read_text, write_json
@@ -23,6 +26,9 @@ TOKENIZER_FILES = (
 )
 # The keys of config.json by which transformers chooses the tokenizer's class. An export has them in its record.
 CLASS_KEYS = ("model_type", "tokenizer_class")
+# In an export's record: the class that transformers chose, and a digest of what it chose from. To choose again it would
+# import PyTorch, where that is installed, which takes longer than loading a large model.
+_CHOICE_KEY = "tokenizer_choice"
 
 
 def copy_tokenizer(source: Path, destination: Path) -> None:
@@ -36,7 +42,7 @@ def copy_tokenizer(source: Path, destination: Path) -> None:
 def load_tokenizer(folder: Path) -> Any:
     """A transformers tokenizer, of a checkpoint or of an export. It neither pads nor truncates."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it would say that PyTorch is missing.
-    from transformers import AutoTokenizer
+    import transformers
 
     # transformers would not say which file is damaged.
     contents = {
@@ -49,9 +55,12 @@ def load_tokenizer(folder: Path) -> Any:
         raise ModelError(f"{folder / _DEFINITION} is missing")
     with tempfile.TemporaryDirectory() as name:
         copy_tokenizer(folder, Path(name))
-        write_json(Path(name, "config.json"), _class_hints(folder, contents.pop(_DEFINITION)))
+        # Without the version, transformers takes any large vocabulary for a faulty one of Mistral's, and warns.
+        hints = _class_hints(folder, contents.pop(_DEFINITION)) | {"transformers_version": transformers.__version__}
+        write_json(Path(name, "config.json"), hints)
+        chosen = getattr(transformers, _chosen_class(folder), None) or transformers.AutoTokenizer
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False)
+            tokenizer = chosen.from_pretrained(name, local_files_only=True, trust_remote_code=False)
             tokenizer.backend_tokenizer.no_truncation()
             tokenizer.backend_tokenizer.no_padding()
         except Exception as error:  # Neither library has an exception type of its own.
@@ -61,6 +70,25 @@ def load_tokenizer(folder: Path) -> Any:
     if tokenizer.chat_template is None:
         tokenizer.chat_template = contents.get(_PROCESSOR_TEMPLATE, {}).get("chat_template")
     return tokenizer
+
+
+def describe_choice(folder: Path, class_name: str) -> dict[str, str]:
+    """For the record of the export in `folder`."""
+    return {_CHOICE_KEY: f"{class_name} {_digest(folder)}"}
+
+
+def _chosen_class(folder: Path) -> str:
+    """Empty unless the record has a choice that still holds."""
+    record = read_json(folder / RECORD_FILE) if (folder / RECORD_FILE).is_file() else {}
+    name, _, digest = str(record.get(_CHOICE_KEY)).partition(" ")
+    return name if "Tokenizer" in name and digest == _digest(folder) else ""
+
+
+def _digest(folder: Path) -> str:
+    digest = xxh3_128(version("transformers").encode())
+    for path in sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _class_hints(folder: Path, definition: dict[str, Any]) -> dict[str, Any]:

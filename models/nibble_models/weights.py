@@ -69,7 +69,6 @@ class Weights:
         return quantize(self._table(self._shared_table), self._bits, self.final_norm())
 
     def embedding(self) -> NDArray[Any] | None:
-        """In the checkpoint's float type. None where the head's matrix is the embedding too."""
         return None if self._shared_table else self._table(_EMBEDDING)
 
     def final_norm(self) -> Floats:

@@ -1,7 +1,7 @@
-"""Finds the Nibble plugin and opens ONNX Runtime sessions on it.
+"""Finds the Nibble plugin, opens ONNX Runtime sessions on it, and loads models to generate text with.
 
-ONNX Runtime comes in several flavours, so this package depends on none and imports it only in `session`. The names in
-`__all__` are its interface; the subpackages serve the `nibble` command.
+ONNX Runtime comes in several flavours, so this package depends on none and imports it only when it is needed. The names
+in `__all__` are its interface; the subpackages serve those and the `nibble` command.
 """
 
 from __future__ import annotations
@@ -17,7 +17,9 @@ from ._messages import cause_of
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, OrtEpDevice, SessionOptions
 
-__all__ = ["get_ep_names", "get_library_path", "session"]
+    from .engine.model import Model
+
+__all__ = ["get_ep_names", "get_library_path", "load", "session"]
 
 # ONNX Runtime's wheels report usage unless this is set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -81,6 +83,20 @@ def session(
     `device` and `options`.
     """
     return _open(model, device, {key: str(value) for key, value in options.items()}, sess_options)
+
+
+def load(
+    name_or_folder: str | os.PathLike[str], device: str = "auto", threads: int | None = None, **options: str | int
+) -> Model:
+    """Opens an exported folder, or a Hugging Face name, which is exported on first use. It needs the extra `cli`.
+
+    `device` and `options` are as for `session`, but on a CPU `accuracy_level` is 4 unless it is given.
+    """
+    from .engine import loading
+
+    folder = loading.find_folder(os.fspath(name_or_folder), device)
+    given = {key: str(value) for key, value in options.items()}
+    return loading.open_model(folder, device, threads, loading.fast_options(device, given))
 
 
 def _open(

@@ -7,10 +7,17 @@ from . import tiny
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
-    """The tiny checkpoint's export. Tests must not change it."""
+    """The tiny checkpoint's export, in f32. Tests must not change it."""
     root = tmp_path_factory.mktemp("tiny")
-    export(tiny.write_checkpoint(root / "checkpoint"), root / "export")
+    export(tiny.write_checkpoint(root / "checkpoint"), root / "export", float_type="f32")
     return root / "export"
+
+
+@pytest.fixture(scope="session")
+def default_export(exported):
+    """The same with the default options."""
+    export(exported.with_name("checkpoint"), exported.with_name("default"))
+    return exported.with_name("default")
 
 
 @pytest.fixture

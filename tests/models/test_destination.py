@@ -39,7 +39,7 @@ def out(checkpoint, tmp_path):
     return fill(tmp_path / "out", THEIRS)
 
 
-def test_without_the_flag_only_an_empty_folder_is_filled(exported, checkpoint, tmp_path, capsys):
+def test_without_the_flag_only_an_empty_folder_is_filled(default_export, checkpoint, tmp_path, capsys):
     out = tmp_path / "out"
     out.mkdir(0o710)
     before = out.stat()
@@ -48,15 +48,15 @@ def test_without_the_flag_only_an_empty_folder_is_filled(exported, checkpoint, t
     capsys.readouterr()
     assert main(["export", str(checkpoint), str(out), "--bits=8"]) == 1
     assert capsys.readouterr().err == f"error: {out} already exists: pass --overwrite to replace the export in it\n"
-    assert contents(out) == contents(exported)
+    assert contents(out) == contents(default_export)
 
 
-def test_overwriting_keeps_the_folder_its_permissions_and_all_else_in_it(exported, checkpoint, out):
+def test_overwriting_keeps_the_folder_its_permissions_and_all_else_in_it(default_export, checkpoint, out):
     out.chmod(0o2750)
     (out / WEIGHTS_FILE).chmod(0o600)
     before = out.stat()
     export(checkpoint, out, overwrite=True)
-    assert contents(out) == contents(exported) | THEIRS
+    assert contents(out) == contents(default_export) | THEIRS
     assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
     assert (out / WEIGHTS_FILE).stat().st_mode & 0o777 == 0o600
     assert sorted(os.listdir(out.parent)) == ["checkpoint", "out"] and not list(out.glob(".nibble*"))
@@ -96,42 +96,42 @@ def test_a_file_of_the_user_s_is_not_replaced_by_a_new_one_of_its_name(checkpoin
     assert contents(out) == before
 
 
-def test_an_edited_file_is_kept_and_one_that_is_left_over_goes(exported, checkpoint, out, capsys):
+def test_an_edited_file_is_kept_and_one_that_is_left_over_goes(default_export, checkpoint, out, capsys):
     templates = {"chat_template.jinja": b"old", "additional_chat_templates/tool_use.jinja": b"old"}
     export(fill(shutil.copytree(checkpoint, out / "source"), templates), out, overwrite=True)
     shutil.rmtree(out / "source")
     fill(out, {GENAI_FILE: b"edited", f"{GENAI_FILE}.1.bak": b"earlier"})
     export(checkpoint, out, overwrite=True)
     backups = {f"{GENAI_FILE}.1.bak": b"earlier", f"{GENAI_FILE}.2.bak": b"edited"}
-    assert contents(out) == contents(exported) | THEIRS | backups
+    assert contents(out) == contents(default_export) | THEIRS | backups
     assert f"{GENAI_FILE}.2.bak" in capsys.readouterr().err
 
 
-def test_a_link_is_replaced_and_not_written_through(exported, checkpoint, out, tmp_path):
+def test_a_link_is_replaced_and_not_written_through(default_export, checkpoint, out, tmp_path):
     blob = (out / WEIGHTS_FILE).rename(tmp_path / "blob")
     (out / WEIGHTS_FILE).symlink_to(blob)
     before = blob.read_bytes()
     export(checkpoint, out, overwrite=True)
-    assert blob.read_bytes() == before and contents(out) == contents(exported) | THEIRS
+    assert blob.read_bytes() == before and contents(out) == contents(default_export) | THEIRS
 
 
-def test_a_stored_folder_without_a_list_of_its_files_is_overwritten(exported, checkpoint, tmp_path):
+def test_a_stored_folder_without_a_list_of_its_files_is_overwritten(default_export, checkpoint, tmp_path):
     out = fill(shutil.copytree(tiny.FORMAT_1, tmp_path / "out"), THEIRS | {"chat_template.jinja": b"mine"})
     kept = {"chat_template.jinja.1.bak": b"mine", f"{GENAI_FILE}.1.bak": (out / GENAI_FILE).read_bytes()}
     export(checkpoint, out, overwrite=True)
-    assert contents(out) == contents(exported) | THEIRS | kept
+    assert contents(out) == contents(default_export) | THEIRS | kept
 
 
 @pytest.mark.parametrize("exists", [False, True])
 @pytest.mark.parametrize("name", ["notes.txt", GRAPH_FILE])
-def test_a_file_that_is_saved_during_the_export_stays(exported, checkpoint, tmp_path, monkeypatch, exists, name):
+def test_a_file_that_is_saved_during_the_export_stays(default_export, checkpoint, tmp_path, monkeypatch, exists, name):
     out, write = tmp_path / "out", exporter.write_decoder
     if exists:
         out.mkdir()
     monkeypatch.setattr(exporter, "write_decoder", lambda *all: (fill(out, {name: b"mine"}), write(*all)))
     status = main(["export", str(checkpoint), str(out), "--overwrite"])
     assert (status, contents(out)) == (
-        (1, {name: b"mine"}) if name == GRAPH_FILE else (0, contents(exported) | {name: b"mine"})
+        (1, {name: b"mine"}) if name == GRAPH_FILE else (0, contents(default_export) | {name: b"mine"})
     )
 
 
@@ -169,12 +169,12 @@ cli.main(sys.argv[1:])
 """
 
 
-def test_a_folder_that_was_killed_between_the_renames_is_refused_and_can_be_redone(exported, checkpoint, out):
+def test_a_folder_that_was_killed_between_the_renames_is_refused_and_can_be_redone(default_export, checkpoint, out):
     assert python("-c", KILL_WHILE_RENAMING, "export", checkpoint, out, "--overwrite").returncode == 9
     with pytest.raises(ModelError, match="stopped halfway"):
         Folder.open(out)
     export(checkpoint, out, overwrite=True)
-    assert contents(out) == contents(exported) | THEIRS
+    assert contents(out) == contents(default_export) | THEIRS
 
 
 def test_two_exports_do_not_share_a_destination(checkpoint, tmp_path):
@@ -185,8 +185,10 @@ def test_two_exports_do_not_share_a_destination(checkpoint, tmp_path):
     assert os.listdir(tmp_path / "out") == ["file"]
 
 
-def test_the_record_lists_every_other_file(exported):
-    assert {*json.loads((exported / RECORD_FILE).read_text())["files"], RECORD_FILE} == contents(exported).keys()
+def test_the_record_lists_every_other_file(default_export):
+    assert {*json.loads((default_export / RECORD_FILE).read_text())["files"], RECORD_FILE} == contents(
+        default_export
+    ).keys()
 
 
 SIGNAL_WHILE_EXPORTING = """
@@ -200,7 +202,7 @@ sys.exit(cli.main(sys.argv[2:]))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_export_leaves_no_folder_and_can_be_redone(exported, checkpoint, tmp_path, number):
+def test_an_interrupted_export_leaves_no_folder_and_can_be_redone(default_export, checkpoint, tmp_path, number):
     out = tmp_path / "out"
     process = python("-c", SIGNAL_WHILE_EXPORTING, int(number), "export", checkpoint, out)
     assert not out.exists()
@@ -211,5 +213,5 @@ def test_an_interrupted_export_leaves_no_folder_and_can_be_redone(exported, chec
         assert (process.returncode, process.stderr) == (130, "error: interrupted\n")
         assert os.listdir(tmp_path) == ["checkpoint"]
     export(checkpoint, out)
-    assert contents(out) == contents(exported)
+    assert contents(out) == contents(default_export)
     assert sorted(os.listdir(tmp_path)) == ["checkpoint", "out"]

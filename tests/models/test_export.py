@@ -9,7 +9,6 @@ from safetensors.numpy import save_file
 
 from nibble_models.chat import Chat
 from nibble_models.errors import ModelError
-from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE, RECORD_FILE, WEIGHTS_FILE, Folder
 from nibble_models.rotary import Rotary
 from onnxruntime_ep_nibble.cli import main
@@ -17,6 +16,7 @@ from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import tiny
 from .running import all_logits
+from .running import export_f32 as export
 
 EMBEDDING = "model.embed_tokens.weight"
 DOWN = "model.layers.1.block_sparse_moe.output_linear.weight"
@@ -76,7 +76,7 @@ def test_shards_byte_order_marks_crlf_and_odd_paths_change_nothing(exported, tmp
     for path in checkpoint.glob("*.json"):
         path.write_text(path.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
     out = tmp_path / "new 'dossier'" / "été 100%"
-    assert main(["export", str(checkpoint), str(out)]) == 0
+    assert main(["export", str(checkpoint), str(out), "--float=f32"]) == 0
     assert same_export(out, exported)
     assert error_against_transformers(out) < tiny.TOLERANCE
     assert Chat(out).encode("é") == Chat(exported).encode("é")

@@ -9,22 +9,23 @@ import onnx
 import pytest
 
 from nibble_models.errors import ModelError
-from nibble_models.export import export, is_current
-from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE, Folder
-from nibble_models.generate import Decoder
+from nibble_models.export import export
+from nibble_models.folder import GRAPH_FILE, WEIGHTS_FILE, Folder
 from onnxruntime_ep_nibble._log import VERBOSE, captured_log
 from onnxruntime_ep_nibble.cli import main
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import families, tiny
-from .running import all_logits, plain_session, python
+from .running import Steps, all_logits, plain_session, python
 
 every_case = pytest.mark.parametrize("case", families.CONFIGS)
 pytestmark = pytest.mark.usefixtures("float_activations")
 
 
 def export_case(root, case, weights=None, **options):
-    export(families.write_checkpoint(root / "checkpoint", case, weights), root / "out", **options)
+    export(
+        families.write_checkpoint(root / "checkpoint", case, weights), root / "out", **{"float_type": "f32"} | options
+    )
     return root / "out"
 
 
@@ -36,7 +37,7 @@ def error_of(folder, case, open_session=plain_session):
 def test_logits_match_transformers_at_once_and_step_by_step(tmp_path, case):
     folder = export_case(tmp_path, case)
     assert error_of(folder, case) < tiny.TOLERANCE
-    decoder = Decoder(plain_session(folder / LAST_LOGITS_GRAPH_FILE), Folder.open(folder))
+    decoder = Steps(Folder.open(folder))
     steps = [decoder.feed(tiny.TOKENS[:2]), decoder.feed(tiny.TOKENS[2:7])]
     steps += [decoder.feed([token]) for token in tiny.TOKENS[7:]]
     expected = np.load(families.answer_file(case))[[1, *range(6, len(tiny.TOKENS))]]
@@ -96,7 +97,7 @@ numpy.save(sys.argv[2], generator.get_logits()[0])
 def test_mxfp4_stays_native_only_on_request(tmp_path, flags):
     checkpoint, folder = families.write_checkpoint(tmp_path / "checkpoint", "gpt_oss"), tmp_path / "out"
     assert main(["export", str(checkpoint), str(folder), *flags]) == 0
-    assert (b"quant_type" in (folder / GRAPH_FILE).read_bytes(), is_current(folder)) == (bool(flags), not flags)
+    assert (b"quant_type" in (folder / GRAPH_FILE).read_bytes()) == bool(flags)
 
 
 @every_case

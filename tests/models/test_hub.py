@@ -45,6 +45,11 @@ def test_a_named_model_is_downloaded_and_exported_once(checkpoint, tmp_path, pub
     assert hub.find_export("owner/tiny") == folder
 
 
+def test_a_named_model_keeps_its_mxfp4(tmp_path, publish):
+    publish(families.write_checkpoint(tmp_path / "checkpoint", "gpt_oss"))
+    assert b"quant_type" in Folder.open(hub.find_export("owner/tiny")).graph.read_bytes()
+
+
 def test_a_mistyped_folder_is_not_said_to_be_downloading(publish, capsys):
     publish(None)
     with pytest.raises(ModelError, match=r"models/granit is not a folder, and downloading .* failed: no route"):
@@ -55,12 +60,12 @@ def test_a_mistyped_folder_is_not_said_to_be_downloading(publish, capsys):
 
 
 @pytest.mark.parametrize("change", [{"recipe": None}, {"recipe": 1}, {"bits": 8}])
-def test_a_stale_cached_export_is_made_again(exported, checkpoint, publish, capsys, change):
+def test_a_stale_cached_export_is_made_again(default_export, checkpoint, publish, capsys, change):
     publish(checkpoint)
     folder = hub.find_export("owner/tiny")
     (folder / RECORD_FILE).write_text(json.dumps(json.loads((folder / RECORD_FILE).read_text()) | change))
     (folder / WEIGHTS_FILE).write_text("stale")
-    assert contents(hub.find_export("owner/tiny")) == contents(exported)
+    assert contents(hub.find_export("owner/tiny")) == contents(default_export)
     assert "will be replaced" in capsys.readouterr().err
 
 

@@ -10,7 +10,6 @@ from onnx import helper, numpy_helper
 from nibble_models.checkpoint import Checkpoint
 from nibble_models.config import Config
 from nibble_models.errors import ModelError
-from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE
 from nibble_models.packed import read_packing
 from nibble_models.packed_matrix import read_packed
@@ -19,6 +18,7 @@ from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 from . import families, tiny
 from .families import GROUP
 from .running import all_logits
+from .running import export_f32 as export
 
 pytestmark = pytest.mark.usefixtures("float_activations")
 

@@ -7,13 +7,12 @@ import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from nibble_models.folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, Folder
-from nibble_models.generate import Decoder
+from nibble_models.folder import GRAPH_FILE, Folder
 from nibble_models.placement import describe_nodes
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import real_layer, tiny
-from .running import all_logits, python
+from .running import Steps, all_logits, python
 
 ALL_NODES = "2 of 2 QMoE, 5 of 5 MatMulNBits"
 on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep", "xpu-ep", "emulator-ep")
@@ -32,7 +31,7 @@ def test_the_decoder_matches_transformers(exported, target):
     limit = 1e-2 if target.on_gpu else tiny.TOLERANCE  # A GPU multiplies f32 with a 10-bit mantissa.
     error = worst_row_error(all_logits(exported, tiny.TOKENS, open_session), expected)
     assert error < limit, f"one run: row error {error:.1e}"
-    decoder = Decoder(open_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
+    decoder = Steps(Folder.open(exported), open_session, windows=False)
     steps = [decoder.feed(tiny.TOKENS[:5]), *(decoder.feed([token]) for token in tiny.TOKENS[5:])]
     error = worst_row_error(np.array(steps), expected[4:])
     assert error < limit, f"step by step: row error {error:.1e}"

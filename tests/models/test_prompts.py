@@ -1,7 +1,9 @@
 """A conversation gets the token ids that transformers gives it, except that a user's text stays text."""
 
 import json
+import shutil
 from random import Random
+from unittest import mock
 
 import pytest
 from tokenizers import Tokenizer
@@ -192,3 +194,12 @@ def test_a_checkpoint_s_code_is_not_run(tmp_path):
 def test_an_enormous_message_is_refused_from_its_beginning(tmp_path):
     with pytest.raises(PromptError, match=r"more than \d{5} tokens do not fit the model's context of 512"):
         chat_of(tmp_path, byte_level(), TURNS).encode("a b " * 10**7, context_length=512)
+
+
+def test_an_export_s_tokenizer_is_chosen_again_only_once_its_files_change(exported, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "copy")
+    with mock.patch.object(AutoTokenizer, "from_pretrained", wraps=AutoTokenizer.from_pretrained) as chooses:
+        tokens = Chat(folder).encode("Hi")
+        assert chooses.call_count == 0
+        (folder / "added_tokens.json").write_text("{}")
+        assert Chat(folder).encode("Hi") == tokens and chooses.call_count == 1

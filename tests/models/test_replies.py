@@ -9,12 +9,19 @@ from nibble_models.chat import Chat
 from nibble_models.errors import ModelError
 from nibble_models.export import export
 from nibble_models.folder import Folder
+from nibble_models.reply import Reply
 
 from . import families, tiny
 from .test_prompts import TURNS, chat_of
 from .vocabularies import KINDS, byte_level, random_text
 
 HARMONY = [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "return", "call")]
+
+
+def read_reply(chat, tokens, prompt=()):
+    """The pieces of the answer, and those of the reasoning."""
+    reply = Reply(chat.tokenizer, prompt)
+    return list(zip(*map(reply.add, tokens), reply.finish(), strict=True))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -25,14 +32,12 @@ def test_streamed_text_equals_the_whole_wherever_it_stops(tmp_path, kind):
         for _ in range(random.randrange(4)):  # Stray bytes, and ids that only a padded embedding has.
             tokens.insert(random.randint(0, len(tokens)), random.randrange(chat.tokenizer.get_vocab_size() + 9))
         for end in range(len(tokens) + 1):
-            assert "".join(piece.text for piece in chat.read_reply(tokens[:end])) == chat.tokenizer.decode(
-                tokens[:end]
-            ), tokens[:end]
+            assert "".join(read_reply(chat, tokens[:end])[0]) == chat.tokenizer.decode(tokens[:end]), tokens[:end]
 
 
 def test_text_comes_at_once_and_in_whole_characters(exported):
     chat = Chat(exported)
-    assert [piece.text for piece in chat.read_reply(chat.tokenizer.encode("a é<s>猫").ids)] == ["a", " ", "é", "猫"]
+    assert list(filter(None, read_reply(chat, chat.tokenizer.encode("a é<s>猫").ids)[0])) == ["a", " ", "é", "猫"]
 
 
 @pytest.fixture
@@ -63,9 +68,7 @@ def harmony(tmp_path):
 def test_gpt_oss_s_reasoning_is_apart_from_its_answer(harmony, begun, reply, reasoning, answer):
     earlier = "<|start|>assistant<|channel|>analysis<|message|>x<|end|><|start|>user<|message|>hi<|end|>"
     prompt, tokens = (harmony.tokenizer.encode(text).ids for text in (f"{earlier}<|start|>assistant{begun}", reply))
-    pieces = list(harmony.read_reply(tokens, prompt))
-    found = ["".join(piece.text for piece in pieces if piece.is_reasoning == kind) for kind in (True, False)]
-    assert found == [reasoning, answer]
+    assert list(map("".join, read_reply(harmony, tokens, prompt))) == [answer, reasoning]
 
 
 def test_gpt_oss_ends_on_a_return_or_a_call_and_not_between_messages(harmony):

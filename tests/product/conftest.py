@@ -1,3 +1,3 @@
-from tests.models.conftest import checkpoint, exported
+from tests.models.conftest import checkpoint, default_export, exported
 
-__all__ = ["checkpoint", "exported"]
+__all__ = ["checkpoint", "default_export", "exported"]

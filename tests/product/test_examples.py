@@ -11,12 +11,10 @@ import onnxruntime as ort
 import pytest
 
 from nibble_models.chat import Chat
-from nibble_models.folder import GENAI_FILE, Folder
-from nibble_models.generate import Decoder, generate
-from nibble_models.sampling import Sampler
+from nibble_models.folder import GENAI_FILE
 from onnxruntime_ep_nibble import get_library_path
 from onnxruntime_ep_nibble.nodes.reference import Node, evaluate
-from tests.models.running import plain_session
+from tests.models.running import greedy_tokens, plain_session
 
 from .command import ROOT, output, program, python
 
@@ -78,8 +76,8 @@ def test_genai(exported, tmp_path):
     (folder / "tokenizer.json").write_text(json.dumps(definition))
     done = python(EXAMPLES / "genai.py", folder, "Hi", cwd=tmp_path)
 
-    tokenizer, opened = Chat(folder).tokenizer, Folder.open(folder)
-    decoder, prompt = Decoder(plain_session(opened.graph), opened), tokenizer.encode("Hi").ids
-    answer = generate(decoder, decoder.feed(prompt), 16, Sampler())
+    tokenizer = Chat(folder).tokenizer
+    prompt = tokenizer.encode("Hi").ids
+    answer = greedy_tokens(folder, prompt, 16)
     assert output(done) == tokenizer.decode([*prompt, *answer]) + "\n"
     assert "QMoE node" in done.stderr and "variant=" in done.stderr

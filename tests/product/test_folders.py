@@ -56,7 +56,7 @@ def test_one_wrong_bit_in_the_weights_is_refused(exported, tmp_path, results, pl
 def test_the_weights_of_a_fine_tune_are_refused_though_they_have_the_same_size(exported, tmp_path, results):
     weights = tiny.tensors()
     weights["model.norm.weight"] *= 2
-    export(tiny.write_checkpoint(tmp_path / "tuned", weights), tmp_path / "out")
+    export(tiny.write_checkpoint(tmp_path / "tuned", weights), tmp_path / "out", float_type="f32")
     for name in (GRAPH_FILE, LAST_LOGITS_GRAPH_FILE):  # As a copy leaves it that has not reached the graphs yet.
         shutil.copy(exported / name, tmp_path / "out")
     assert_all_refused(results(tmp_path / "out"), "from another export")
@@ -119,7 +119,7 @@ def test_links_in_the_hub_s_cache_work_in_every_command(exported, checkpoint, tm
         assert (status, found.replace(str(folder), str(exported))) == (0, expected)
     assert main(["inspect", str(folder / GRAPH_FILE), "--device=cpu", "--tokens=1", "--verify"]) == 0
     command.output(command.nibble("bench-model", folder, "--prompt-tokens=2", "--new-tokens=1", "--turns=1"))
-    export(cached(checkpoint, tmp_path / "other", shared), tmp_path / "out")
+    export(cached(checkpoint, tmp_path / "other", shared), tmp_path / "out", float_type="f32")
     assert (tmp_path / "out" / WEIGHTS_FILE).read_bytes() == (exported / WEIGHTS_FILE).read_bytes()
 
 

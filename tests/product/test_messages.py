@@ -13,9 +13,11 @@ import time
 
 import pytest
 
-from nibble_models.chat import Piece
+from nibble_models.chat import Chat
 from nibble_models.export import export
-from onnxruntime_ep_nibble.cli import conversation, main, messages
+from onnxruntime_ep_nibble import load
+from onnxruntime_ep_nibble.cli import main, messages
+from onnxruntime_ep_nibble.engine.model import Answer, Model
 from tests.models import tiny
 
 from .command import ROOT
@@ -90,10 +92,9 @@ def test_a_token_that_the_model_lacks_is_refused(exported, run, tmp_path):
 
 def test_the_tokenizer_s_end_token_stops_a_stored_folder(run, tmp_path):
     folder = shutil.copytree(tiny.FORMAT_1, tmp_path / "copy")
-    chat, tokens, flags = conversation.Chat(folder), [], ("--prompt=Hi", "--repetition-penalty=9")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(conversation.Chat, "read_reply", lambda _self, made, _prompt: tokens.extend(made) or [])
-        run(*flags, model=folder)
+    chat, flags = Chat(folder), ("--prompt=Hi", "--repetition-penalty=9")
+    [answer] = load(folder, "cpu").generate([[{"role": "user", "content": "Hi"}]], max_tokens=9, repetition_penalty=9)
+    tokens = answer.token_ids
     last = next(token for token in tokens if token != tokens[0])
     config = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"eos_token": chat.tokenizer.id_to_token(last)}))
@@ -103,11 +104,11 @@ def test_the_tokenizer_s_end_token_stops_a_stored_folder(run, tmp_path):
 def test_reasoning_is_shown_apart_and_is_not_remembered(run, monkeypatch):
     prompts = []
 
-    def read_reply(chat, _tokens, prompt):
-        prompts.append(chat.tokenizer.decode(prompt))
-        return [Piece("mus", True), Piece("ing", True), Piece("seven", False)]
+    def answer(model, request, _on_progress):
+        prompts.append(model._chat.tokenizer.decode(request.prompt))
+        yield from (Answer(reasoning="mus"), Answer(reasoning="ing"), Answer("seven", finish_reason="stop"))
 
-    monkeypatch.setattr(conversation.Chat, "read_reply", read_reply)
+    monkeypatch.setattr(Model, "_answer", answer)
     _, out, err = run(piped=b"Hi\nHo\n")
     assert out == "seven\nseven\n" and "Reasoning:\nmusing\n" in err
     assert prompts[1] == "user:Hiassistant:sevenuser:Ho>"
@@ -171,7 +172,7 @@ def test_the_keyboard_edits_lines_and_a_paste_is_one_message(terminal):
         assert screen.ask(keys) in (characters + 7, characters + 1)  # The second, if "user:" is still in the cache.
         screen.send("/clear\r", f"starts over.*?{READY}")
     screen.send("dropped\x03", READY)
-    screen.send("x" * 600 + "\r", rf"Reading the prompt.*512/601.*Prompt: 601 tokens.*?{READY}")
+    screen.send("x" * 600 + "\r", rf"Reading the prompt.*512/607.*Prompt: 607 tokens.*?{READY}")
     screen.send("\x04", "")
     assert screen.process.wait(60) == 0
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from nibble_models.chat import Chat
-from nibble_models.perplexity import DEFAULT_TEXT
 from onnxruntime_ep_nibble.cli import main
+from onnxruntime_ep_nibble.cli.perplexity import DEFAULT_TEXT
 from tests.models import tiny
 from tests.models.running import all_logits
 

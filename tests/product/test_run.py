@@ -9,20 +9,18 @@ from unittest import mock
 import pytest
 
 from nibble_models.chat import Chat
-from nibble_models.folder import GENAI_FILE, LAST_LOGITS_GRAPH_FILE, RECORD_FILE, WEIGHTS_FILE, Folder
-from nibble_models.generate import Decoder, generate
-from nibble_models.sampling import Sampler
-from onnxruntime_ep_nibble.cli import main, opening
-from tests.models.running import plain_session
+from nibble_models.folder import GENAI_FILE, GRAPH_FILE, RECORD_FILE, WEIGHTS_FILE
+from onnxruntime_ep_nibble.cli import main
+from onnxruntime_ep_nibble.engine import loading
+from tests.models.running import greedy_tokens
 
 from .command import ROOT, assert_refused, nibble, output, program
 
 
 def plain_answer(exported, message, history=()):
     """From ONNX Runtime alone, and a new cache."""
-    chat, decoder = Chat(exported), Decoder(plain_session(exported / LAST_LOGITS_GRAPH_FILE), Folder.open(exported))
-    tokens = generate(decoder, decoder.feed(chat.encode(message, history)), 20, Sampler())
-    return "".join(piece.text for piece in chat.read_reply(tokens))
+    chat = Chat(exported)
+    return chat.tokenizer.decode(greedy_tokens(exported, chat.encode(message, history), 20))
 
 
 @pytest.fixture
@@ -46,9 +44,9 @@ def test_run_streams_the_answer_and_reports(exported, run):
 
 @pytest.mark.parametrize(("options", "level"), [([], "4"), (["--option=accuracy_level=0"], "0")])
 def test_on_a_cpu_activations_are_int8_unless_an_option_says_otherwise(run, options, level):
-    with mock.patch.object(opening, "_open", wraps=opening._open) as opened:
+    with mock.patch.object(loading, "_open", wraps=loading._open) as opened:
         run("--prompt=Hi", *options)
-    assert opened.call_args.args[2] == {"accuracy_level": level}
+    assert opened.call_args.args[2]["accuracy_level"] == level
 
 
 def test_each_sampling_flag_takes_effect(run):
@@ -73,7 +71,7 @@ def test_odd_paths_and_byte_order_marks_work(exported, run, tmp_path):
     assert run("--prompt=é", model=copy).out == run("--prompt=é").out
 
 
-@pytest.mark.parametrize("name", [WEIGHTS_FILE, LAST_LOGITS_GRAPH_FILE, GENAI_FILE, "tokenizer.json"])
+@pytest.mark.parametrize("name", [WEIGHTS_FILE, GRAPH_FILE, GENAI_FILE, "tokenizer.json"])
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 300)], ids=["missing", "truncated"])
 def test_a_damaged_folder_is_one_line_that_names_the_file(exported, tmp_path, capfd, name, damage):
     copy = shutil.copytree(exported, tmp_path / "copy")

@@ -10,7 +10,8 @@ import pytest
 import onnxruntime_ep_nibble as nibble
 from nibble_models.folder import GRAPH_FILE
 from onnxruntime_ep_nibble._log import WARNING, captured_log
-from onnxruntime_ep_nibble.cli import main, opening
+from onnxruntime_ep_nibble.cli import main
+from onnxruntime_ep_nibble.engine import loading
 from tests.models import tiny
 from tests.models.running import all_logits
 
@@ -45,6 +46,26 @@ def test_a_caller_may_forbid_the_fallback(exported):
         nibble.session(exported / GRAPH_FILE, "cpu", settings, operators="quantized")
 
 
+def test_a_session_adds_no_domain_to_the_runtime(exported, tmp_path):
+    """The runtime would add it with no lock, so the first sessions of a process could not open at once."""
+    program = """
+import sys, onnx, onnx.parser, onnxruntime as ort
+import onnxruntime_ep_nibble as nibble
+
+def domains():
+    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]> g (float x) => (float y) {y = Neg(x)}')
+    settings = ort.SessionOptions()
+    settings.optimized_model_filepath = sys.argv[2]
+    ort.InferenceSession(model.SerializeToString(), settings)
+    return {opset.domain for opset in onnx.load(sys.argv[2]).opset_import}
+
+before = domains()
+nibble.session(sys.argv[1], "cpu")
+print("com.microsoft" in before, domains() - before)
+"""
+    assert output(python("-c", program, exported / GRAPH_FILE, tmp_path / "saved.onnx")) == "True set()\n"
+
+
 def test_threads_stay_on_the_cores_of_the_process(exported):
     program = """
 import os, sys
@@ -71,8 +92,8 @@ def test_threads_keep_to_the_quota_and_to_one_a_core(monkeypatch):
 
 @pytest.mark.parametrize("words", [["run", "--prompt=Hi", "--max-new-tokens=1"], ["perplexity"]])
 def test_the_command_takes_a_thread_count(exported, monkeypatch, words):
-    sessions, original = [], opening._open
-    monkeypatch.setattr(opening, "_open", lambda *all: sessions.append(original(*all)) or sessions[0])
+    sessions, original = [], loading._open
+    monkeypatch.setattr(loading, "_open", lambda *all: sessions.append(original(*all)) or sessions[0])
     assert main([*words, str(exported), "--device=cpu", "--threads=3"]) == 0
     assert sessions[0].get_session_options().intra_op_num_threads == 3
 

@@ -1,69 +1,71 @@
-"""`nibble bench --decoder`: each peer on one graph, in a process of its own, so that the next finds the GPU empty."""
+"""`nibble bench --decoder`: what a user of `nibble.load` gets, sampling and text included."""
 
 from __future__ import annotations
 
-import json
-import multiprocessing
-import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import onnxruntime as ort
+import numpy as np
 
-from .._runtime import ORT_CUDA, Target
-from .contest import choose_peers
-from .decoder_graph import GPT_OSS_20B, TINY, write_decoder
-from .decoder_steps import Contender, Plan, Step, measure
+import onnxruntime_ep_nibble as nibble
 
-# By the names that --peer takes.
-CONTENDERS = {
-    "nibble": Contender("nibble", "ep", {}),
-    "nibble-custom-op": Contender("nibble-custom-op", "custom_op", {}),
-    "ort": Contender("ort-cuda", "ort", {}),
-    "ort-packed": Contender("ort-cuda-fpa_intb", "ort", {"ep.cuda.fpa_intb_gemm": "1"}),
-}
-_STEPS = (Step(1, 1, 512, 1024), Step(16, 1, 512, 1024), Step(1, 2048, 2048, 2048))
-_TINY_STEPS = (Step(1, 1, 8, 16), Step(3, 1, 8, 16), Step(1, 12, 12, 12))
+from ..engine.model import Model
+from .driver import device_bytes
+from .figures import Row
+from .process import resident_bytes
+from .random_export import GPT_OSS_20B, TINY, write_random_export
 
-
-def write_plan(folder: Path, tiny: bool, decode_steps: int | None) -> Plan:
-    sizes, steps, usual = (TINY, _TINY_STEPS, 40) if tiny else (GPT_OSS_20B, _STEPS, 10_000)
-    model, weight_bytes = write_decoder(sizes, folder)
-    return Plan(model, sizes, weight_bytes, steps, decode_steps or usual)
+SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 0}
+_CONTEXTS, _TINY_CONTEXTS = (512, 2048, 32000), (8, 40)
+_NEW_TOKENS = 256
+_TURNS = 3
 
 
-def compare(asked: Sequence[str], options: Mapping[str, str], tiny: bool, decode_steps: int | None) -> None:
-    """Prints rows of JSON as they are measured. `options` are for our provider."""
-    if others := [peer for peer in asked if peer not in CONTENDERS]:
-        raise ValueError(f"{others[0]} cannot run a whole decoder: choose from {', '.join(CONTENDERS)}")
-    _report(f"Device: {Target('cuda', 'ep').device().ep_metadata['name']}; ONNX Runtime {ort.__version__}")
-    if not asked and ORT_CUDA not in ort.get_available_providers():
-        _report("Skipped all but nibble: onnxruntime-gpu is not installed")
-        asked = ["nibble"]
-    peers, failed = choose_peers("cuda", asked or list(CONTENDERS)), []
+def random_prompt(model: Model, length: int) -> list[int]:
+    """It shares no start with an earlier one, but by chance."""
+    return list(map(int, np.random.default_rng().integers(model.vocab_size, size=length)))
+
+
+def speeds(model: Model, context: int, new_tokens: int, **sampling: Any) -> dict[str, float]:
+    """In tokens per second. A prefill lasts until the first token arrives."""
+    prompt = random_prompt(model, context)
+    start = time.perf_counter()
+    times = [time.perf_counter() for _ in model.stream(prompt, max_tokens=new_tokens + 1, ignore_eos=True, **sampling)]
+    decode = {"decode": (len(times) - 1) / (times[-1] - times[0])} if times[1:] else {}
+    return {"prefill": context / (times[0] - start)} | decode
+
+
+def measure(
+    name: str | None, device: str, options: Mapping[str, Any], contexts: Sequence[int], tiny: bool, steps: int | None
+) -> Iterator[Row]:
+    """Without a `name`, on gpt-oss-20b's shape."""
     with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
-        plan = write_plan(Path(folder), tiny, decode_steps)
-        for peer in peers:
-            try:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-                    child.submit(_print_rows, plan, CONTENDERS[peer], options if peer == "nibble" else {}).result()
-            except RuntimeError as error:  # A child's death is one too.
-                ours = peer.startswith("nibble")
-                _report(f"{'FAILED' if ours else 'Skipped'} {peer}: {error}")
-                failed += [peer] * ours
-    if failed:
-        raise RuntimeError(f"the decoder failed on {' and '.join(failed)}")
+        if name is None:
+            write_random_export(TINY if tiny else GPT_OSS_20B, Path(folder))
+        empty, start = device_bytes(), time.perf_counter()
+        with nibble.load(name or folder, device, **options) as model:
+            yield {"load_s": round(time.perf_counter() - start, 1), "loaded_bytes": _rise(empty, device_bytes())}
+            new_tokens = 8 if tiny else _NEW_TOKENS
+            usual = [size for size in (_TINY_CONTEXTS if tiny else _CONTEXTS) if size < model.context_length]
+            for context in contexts or usual:
+                turns = [speeds(model, context, new_tokens, **SAMPLING) for _ in range(_TURNS)]
+                for step in turns[0]:
+                    yield {"step": step, "context": context, "tokens_per_s": round(max(t[step] for t in turns), 1)}
+            yield _memory(model, steps or (40 if tiny else 10_000), new_tokens)
 
 
-def _print_rows(plan: Plan, contender: Contender, options: Mapping[str, str]) -> None:
-    try:
-        for row in measure(plan, contender, options):
-            print(json.dumps(row), flush=True)
-    except Exception as error:  # ONNX Runtime's exceptions do not pickle.
-        raise RuntimeError(" ".join(str(error).split())) from None
+def _memory(model: Model, steps: int, new_tokens: int) -> Row:
+    """Over many short answers, so that the caches do not grow."""
+    speeds(model, 1, new_tokens, **SAMPLING)
+    before, host_before = device_bytes(), resident_bytes()
+    for _ in range(-(-steps // new_tokens)):
+        speeds(model, 1, new_tokens, **SAMPLING)
+    growth, host_growth = _rise(before, device_bytes()), resident_bytes() - host_before
+    return {"decode_steps": steps, "growth_bytes": growth, "host_growth_bytes": host_growth}
 
 
-def _report(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+def _rise(before: int | None, after: int | None) -> int | None:
+    return None if before is None or after is None else after - before

@@ -13,13 +13,14 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-from onnx import helper
+from onnx import helper, load_from_string
 
 from nibble_models.folder import Folder
-from nibble_models.generate import Decoder
 
 from .._log import FATAL
 from .._runtime import Target, usable_threads
+from ..engine.graph import adapt
+from ..engine.runner import Runner, Slot
 from ..inspection.model import Model
 from .process import MIB, children, peak_bytes
 from .sessions import ort_has_qmoe_levels
@@ -57,28 +58,33 @@ def _at_level(model: Model, level: int) -> bytes:
 
 
 @cache
-def _decoder(graph: bytes, path: Path, weights: Path, route: str, variant: str | None) -> Decoder:
+def _slot(graph: bytes, path: Path, weights: Path, route: str, variant: str | None) -> Slot:
     ort.set_default_logger_severity(FATAL)
-    folder = Folder.open(path)
+    model = load_from_string(graph)
+    folder = adapt(model.graph, Folder.open(path), keep_only_windows=False)
     session = Target("cpu", route).session(
-        graph,
+        model.SerializeToString(),
         {"variant": variant} if variant else {},
         config={"session.model_external_initializers_file_folder_path": str(weights)},
         log_level=FATAL,
         threads=usable_threads(),
         fallback=True,
     )
-    return Decoder(session, folder)
+    return Slot(Runner(session, folder))
 
 
 def _take_turn(graph: bytes, path: Path, weights: Path, route: str, settings: Settings) -> Turn:
     """In the child. Both peers read the same tokens, whatever they would have answered."""
-    decoder = _decoder(graph, path, weights, route, settings.variant)
-    vocabulary = len(decoder.feed(decoder.resume([0])))
-    tokens = np.random.default_rng(0).integers(1, vocabulary, settings.prompt_tokens + settings.new_tokens).tolist()
-    prefill = wall_microseconds(partial(decoder.feed, decoder.resume(tokens[: settings.prompt_tokens])))
-    steps = [wall_microseconds(partial(decoder.feed, [token])) for token in tokens[settings.prompt_tokens :]]
-    return Turn(settings.prompt_tokens / prefill * 1e6, 1e6 / statistics.median(steps), peak_bytes(), decoder.capacity)
+    slot, length = _slot(graph, path, weights, route, settings.variant), settings.prompt_tokens + settings.new_tokens
+    folder = Folder.open(path)
+    if length > folder.context_length:
+        raise ValueError(f"{length} tokens do not fit the model's context of {folder.context_length}")
+    tokens = np.random.default_rng(0).integers(1, folder.vocab_size, length).tolist()
+    slot.go_back(0)
+    slot.reserve(length)
+    prefill = wall_microseconds(partial(slot.read, tokens[: settings.prompt_tokens]))
+    steps = [wall_microseconds(partial(slot.read, [token])) for token in tokens[settings.prompt_tokens :]]
+    return Turn(settings.prompt_tokens / prefill * 1e6, 1e6 / statistics.median(steps), peak_bytes(), slot.capacity)
 
 
 def _lines(model: Model, level: int, turns: Sequence[Sequence[Turn]]) -> Iterator[list[str]]:

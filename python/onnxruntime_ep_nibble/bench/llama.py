@@ -6,33 +6,32 @@ import itertools
 import json
 import statistics
 import subprocess
-import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-import numpy as np
 import onnxruntime as ort
 
-from nibble_models.generate import Decoder, Logits, generate
-from nibble_models.sampling import Sampler
+import onnxruntime_ep_nibble as nibble
 
 from .._log import FATAL
 from .._runtime import Target
-from ..cli.opening import Setup, find_folder, open_decoder
+from ..engine.model import Model as LoadedModel
 from ..inspection.loading import load
 from ..inspection.model import Model
 from .cpu_floor import read_bytes_per_second
+from .decoder import speeds as speeds_of
 from .figures import Row
 from .process import children, peak_bytes
-from .timing import wall_microseconds
 
 NEW_TOKENS = 64
 # Two prompts whose times show how the cost grows.
 GROWTH_TOKENS = (256, 2560)
 _GROWTH_ROUNDS = 2
 _WARM_UP_TOKENS = 64
+# llama-bench feeds random tokens. One that repeats would keep its experts in the cache.
+_ANY_TOKEN = {"temperature": 1000, "top_k": 0, "top_p": 1, "min_p": 0}
 # Far more than a processor's caches hold.
 _BANDWIDTH_BYTES = 2 << 30
 
@@ -52,53 +51,31 @@ class Contest:
 
 
 @cache
-def _decoder(model: str, threads: int, options: tuple[tuple[str, str], ...]) -> Decoder:
-    """As `nibble run` opens it, but with no token that ends an answer."""
-    folder = replace(find_folder(model, "cpu"), stop_tokens=frozenset())
-    decoder = open_decoder(folder, folder.graph, Setup("cpu", threads, dict(options)).for_generation())
-    decoder.feed([1] * min(_WARM_UP_TOKENS, folder.context_length))
-    return decoder
-
-
-def _prompt(decoder: Decoder, length: int) -> Sequence[int]:
-    """It shares no start with the last one."""
-    first = (decoder.tokens[0] + 1) % decoder.folder.vocab_size
-    return decoder.resume(
-        [first, *np.random.default_rng().integers(decoder.folder.vocab_size, size=length - 1).tolist()]
-    )
+def _load(model: str, threads: int, options: tuple[tuple[str, str], ...]) -> LoadedModel:
+    loaded = nibble.load(model, "cpu", threads, **dict(options))
+    speeds_of(loaded, min(_WARM_UP_TOKENS, loaded.context_length), 0)
+    return loaded
 
 
 def _prompt_seconds(contest: Contest, lengths: Sequence[int]) -> list[float]:
     """In the child. A shorter prompt is repeated, so that every length is open to noise for about as long."""
-    decoder = _decoder(contest.model, contest.threads, tuple(contest.options.items()))
+    model = _load(contest.model, contest.threads, tuple(contest.options.items()))
 
     def mean_seconds(length: int) -> float:
-        runs = (partial(decoder.feed, _prompt(decoder, length)) for _ in range(max(lengths) // length))
-        return statistics.mean(map(wall_microseconds, runs)) / 1e6
+        return statistics.mean(length / speeds_of(model, length, 0)["prefill"] for _ in range(max(lengths) // length))
 
     return [mean_seconds(length) for length in lengths]
 
 
 def _our_turn(contest: Contest) -> tuple[Speeds, int, int]:
-    """In the child. Also gives its peak memory, and the positions that its caches have room for."""
-    decoder = _decoder(contest.model, contest.threads, tuple(contest.options.items()))
-    random, greedy = np.random.default_rng(), Sampler()
-
-    def pick(logits: Logits, earlier: Sequence[int]) -> int:
-        """Then a random token is fed, as in llama-bench: one that repeats would keep its experts in the cache."""
-        greedy(logits, earlier)
-        return int(random.integers(len(logits)))
-
-    speeds = {}
-    for context in contest.contexts:
-        prompt = _prompt(decoder, context)
-        start = time.perf_counter()
-        logits = decoder.feed(prompt)
-        middle = time.perf_counter()
-        steps = sum(1 for _ in generate(decoder, logits, NEW_TOKENS + 1, pick)) - 1
-        speeds["prefill", context] = len(prompt) / (middle - start)
-        speeds["decode", context] = steps / (time.perf_counter() - middle)
-    return speeds, peak_bytes(), decoder.capacity
+    """In the child. Also gives its peak memory, and the size of its caches."""
+    model = _load(contest.model, contest.threads, tuple(contest.options.items()))
+    speeds = {
+        (step, context): speed
+        for context in contest.contexts
+        for step, speed in speeds_of(model, context, NEW_TOKENS, **_ANY_TOKEN).items()
+    }
+    return speeds, peak_bytes(), model._engine.cache_bytes()
 
 
 def _their_turn(contest: Contest) -> Speeds:
@@ -160,6 +137,5 @@ def compare(contest: Contest) -> Iterator[Row]:
         yield row
     for tokens, seconds in zip(growth, zip(*prompts, strict=True), strict=True):
         yield {"step": "growth", "context": tokens, "seconds": statistics.median(seconds)}
-    _, peak, capacity = ours[-1]
-    cache_bytes = capacity * (model.cache_bytes_per_token() or 0)
+    _, peak, cache_bytes = ours[-1]
     yield {"step": "memory", "peak_bytes": peak, "cache_bytes": cache_bytes, "weight_bytes": model.weight_bytes()}

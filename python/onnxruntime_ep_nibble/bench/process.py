@@ -15,7 +15,15 @@ def children(count: int) -> ProcessPoolExecutor:
 
 def peak_bytes() -> int:
     """The most that this process has had resident, mapped files included."""
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return _status_bytes("VmHWM")
+
+
+def resident_bytes() -> int:
+    return _status_bytes("VmRSS")
+
+
+def _status_bytes(field: str) -> int:
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return int(kibibytes) << 10
 
 

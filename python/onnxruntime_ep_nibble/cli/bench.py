@@ -1,5 +1,6 @@
 """`nibble bench`."""
 
+import json
 import re
 from pathlib import Path
 
@@ -52,7 +53,7 @@ tiny_option = click.option("--tiny", is_flag=True, help="Shrink the workloads, t
 @click.option("--save", type=_FILE, help="Append each figure to this file, as a line of JSON.")
 @click.option("--load", type=_FILE, multiple=True, help="Show saved figures, and time nothing.")
 @click.option("--plot", type=_FILE, default="nibble-bench.png", help="Where the plot goes: .png, .svg or .pdf.")
-@click.option("--decoder", is_flag=True, help="Time a whole decoder of gpt-oss-20b's shape on an NVIDIA GPU.")
+@click.option("--decoder", is_flag=True, help="Time generation with MODEL, or else with gpt-oss-20b's shape.")
 @click.option("--decode-steps", type=click.IntRange(1), help="With --decoder, watch memory this long. Default: 10000.")
 @plugin_options
 def bench(
@@ -77,12 +78,14 @@ def bench(
     --peer, --group, --tokens or --load to give several.
     """
     if decoder:
-        _refuse("does not go with --decoder", "model", "groups", "only", "tokens", "save", "load", "plot")
-        if device not in ("auto", "cuda"):
-            raise click.UsageError(f"--decoder runs on cuda, and not on --device {device}")
-        from ..bench.decoder import compare
+        _refuse("does not go with --decoder", "groups", "only", "save", "load", "plot")
+        if others := [peer for peer in peers if peer != "nibble"]:
+            raise click.UsageError(f"--decoder times nibble alone, and not --peer {others[0]}")
+        from ..bench.decoder import measure
 
-        compare(peers, options | ({"variant": variant} if variant else {}), tiny, decode_steps)
+        options |= {"variant": variant} if variant else {}
+        for row in measure(model, device, options, tokens, tiny, decode_steps):
+            click.echo(json.dumps({"peer": "nibble"} | row))
         return
     _refuse("needs --decoder", "decode_steps", "options")
     from ..bench import contest, figures, table, workloads

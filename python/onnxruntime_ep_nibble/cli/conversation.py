@@ -1,18 +1,17 @@
 """A chat with a model. Answers go to standard output, and all else to standard error."""
 
-import dataclasses
-import itertools
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
 
 import click
 
-from nibble_models.chat import Chat, Message, Piece
-from nibble_models.generate import TOKENS_PER_RUN, Logits, generate
-from nibble_models.sampling import Sampler
+from nibble_models.chat import Message
 
-from .opening import Setup, find_folder, open_decoder
+from ..engine.core import Progress
+from ..engine.model import Answer, Model
 from .shared import report
 
 
@@ -21,68 +20,90 @@ class _Stopped(Exception):
 
 
 class Conversation:
-    def __init__(self, model: str, setup: Setup, system: str | None, sampler: Sampler, limit: int) -> None:
-        folder = find_folder(model, setup.device)
-        self._chat = Chat(folder.path)
-        folder = dataclasses.replace(folder, stop_tokens=folder.stop_tokens.union(self._chat.end_tokens))
-        self._decoder = open_decoder(folder, folder.graph, setup.for_generation())
-        self._sampler, self._limit = sampler, limit
+    def __init__(self, model: Model, system: str | None, settings: dict[str, Any]) -> None:
+        self._model, self._settings = model, settings
         self._system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Message] = []
 
     def answer(self, message: str, is_stopped: Callable[[], bool] = lambda: False) -> None:
-        """`is_stopped` is asked between runs. An answer that it ends is remembered as far as it came."""
-        decoder = self._decoder
-        prompt = self._chat.encode(message, self._system + self.turns, decoder.folder.context_length)
-        unread = decoder.resume(prompt)
-        start = time.perf_counter()
+        """`is_stopped` is asked between steps. An answer that it ends is remembered as far as it came."""
+        turn = {"role": "user", "content": message}
+        request = self._model._request([*self._system, *self.turns, turn], self._settings)
+        printer, times, piece = _Printer(), [time.perf_counter()], Answer()
         try:
-            logits = self._read(unread, is_stopped)
+            with (
+                closing(_Reading(is_stopped)) as reading,
+                closing(self._model._answer(request, reading.note)) as pieces,
+            ):
+                for piece in pieces:
+                    times.append(time.perf_counter())
+                    if is_stopped():
+                        break
+                    printer.show(piece)
         except _Stopped:
             report("Stopped. The message is not part of the chat.")
             return
-        prompt_read = time.perf_counter()
-        tokens = itertools.takewhile(lambda _: not is_stopped(), generate(decoder, logits, self._limit, self._sampler))
-        answer = _show(self._chat.read_reply(tokens, prompt))
-        end = time.perf_counter()
-        self.turns += [{"role": "user", "content": message}, {"role": "assistant", "content": answer}]
+        self.turns += [turn, {"role": "assistant", "content": printer.finish()}]
 
-        report(f"\nPrompt: {_rate(len(unread), prompt_read - start)}")
-        if steps := decoder.length - len(prompt):
-            report(f"Answer: {_rate(steps, end - prompt_read)}")
+        report(f"\nPrompt: {_rate(reading.tokens, times[1] - times[0])}")
+        if steps := len(times) - 2:
+            report(f"Answer: {_rate(steps, times[-1] - times[1])}")
         if is_stopped():
             report("Stopped.")
-        elif steps + 1 == self._limit or decoder.length == decoder.folder.context_length:
+        elif piece.finish_reason == "length":
             report("The answer reached --max-new-tokens or the end of the context, and may be cut short.")
 
-    def _read(self, tokens: Sequence[int], is_stopped: Callable[[], bool]) -> Logits:
-        self._decoder.require_room(tokens)
-        is_short = len(tokens) <= TOKENS_PER_RUN
-        with click.progressbar(
-            length=len(tokens), label="Reading the prompt", show_pos=True, hidden=is_short, file=sys.stderr
-        ) as bar:
 
-            def advance(count: int) -> None:
-                bar.update(count)
-                if is_stopped():
-                    raise _Stopped
+class _Reading(ExitStack):
+    """Shows a bar for a prompt that takes several steps."""
 
-            return self._decoder.feed(tokens, advance)
+    def __init__(self, is_stopped: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_stopped = is_stopped
+        self._bar: Any = None
+        self.tokens = 0
+
+    def note(self, progress: Progress) -> None:
+        if not self.tokens:
+            self.tokens = progress.unread
+            return
+        if self._bar is None:
+            label, is_short = "Reading the prompt", not progress.unread
+            bar: Any = click.progressbar(
+                length=self.tokens, label=label, show_pos=True, hidden=is_short, file=sys.stderr
+            )
+            self._bar = self.enter_context(bar)
+        self._bar.update(self.tokens - progress.unread - self._bar.pos)
+        if not progress.unread:
+            self.close()
+        if self._is_stopped():
+            raise _Stopped
 
 
-def _show(pieces: Iterable[Piece]) -> str:
-    """Prints a reply as it arrives, and returns its answer."""
-    answer = ""
-    for is_reasoning, run in itertools.groupby(pieces, lambda piece: piece.is_reasoning):
-        if is_reasoning:
-            report("Reasoning:")
-        for piece in run:
-            print(piece.text, end="", flush=True, file=sys.stderr if is_reasoning else sys.stdout)
-            answer += "" if is_reasoning else piece.text
-        if is_reasoning:
-            report("\n")
-    print(flush=True)
-    return answer
+class _Printer:
+    def __init__(self) -> None:
+        self._answer: list[str] = []
+        self._is_reasoning = False
+
+    def show(self, piece: Answer) -> None:
+        if piece.reasoning:
+            self._switch(is_reasoning=True)
+            print(piece.reasoning, end="", flush=True, file=sys.stderr)
+        if piece.text:
+            self._switch(is_reasoning=False)
+            print(piece.text, end="", flush=True)
+            self._answer.append(piece.text)
+
+    def finish(self) -> str:
+        """Returns the answer."""
+        self._switch(is_reasoning=False)
+        print(flush=True)
+        return "".join(self._answer)
+
+    def _switch(self, is_reasoning: bool) -> None:
+        if is_reasoning != self._is_reasoning:
+            report("Reasoning:" if is_reasoning else "\n")
+        self._is_reasoning = is_reasoning
 
 
 def _rate(tokens: int, seconds: float) -> str:

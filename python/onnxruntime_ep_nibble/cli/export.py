@@ -12,8 +12,14 @@ from .shared import report
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--bits", type=click.Choice([4, 8]), default=4, help="For weights that the checkpoint holds as floats.")
 @click.option("--native-mxfp4", is_flag=True, help="Store MXFP4 experts as quant_type=fp4, not as int8 of equal value.")
+@click.option(
+    "--float",
+    "float_type",
+    type=click.Choice(["f16", "bf16", "f32"]),
+    help="The type of activations and scales. Default: f16, or f32 if a weight does not fit that.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace the files of an earlier export in OUT, and no others.")
-def export(checkpoint: str, out: Path, bits: int, native_mxfp4: bool, overwrite: bool) -> None:
+def export(checkpoint: str, out: Path, bits: int, native_mxfp4: bool, float_type: str | None, overwrite: bool) -> None:
     """Write a checkpoint as a quantized ONNX folder.
 
     CHECKPOINT is a folder or a Hugging Face name.
@@ -23,5 +29,12 @@ def export(checkpoint: str, out: Path, bits: int, native_mxfp4: bool, overwrite:
     from nibble_models.hub import find_checkpoint
 
     require_destination(out, overwrite)  # Before any download.
-    exporter.export(find_checkpoint(checkpoint), out, bits=bits, native_mxfp4=native_mxfp4, overwrite=overwrite)
+    exporter.export(
+        find_checkpoint(checkpoint),
+        out,
+        bits=bits,
+        native_mxfp4=native_mxfp4,
+        float_type=float_type,
+        overwrite=overwrite,
+    )
     report(f"Exported to {out}")

@@ -1,10 +1,15 @@
 """`nibble perplexity`."""
 
+import dataclasses
+import statistics
 from pathlib import Path
 
 import click
 
 from .shared import plugin_options, report, threads_option
+
+# The opening of Abraham Lincoln's second inaugural address, of 1865, which is in the public domain.
+DEFAULT_TEXT = Path(__file__).with_name("second_inaugural.txt")
 
 
 @click.command()
@@ -25,17 +30,22 @@ def perplexity(
 
     MODEL is as for `nibble run`.
     """
-    from nibble_models import perplexity as scoring
-    from nibble_models.chat import Chat
+    import numpy as np
+
+    from nibble_models.errors import ModelError
     from nibble_models.files import read_text
 
-    from .opening import Setup, find_folder, open_decoder
+    from .opening import find_folder, open_model
 
-    words = read_text(text or scoring.DEFAULT_TEXT)
-    folder = find_folder(model, device)
-    tokens = Chat(folder.path).encode_text(words)
-    if len(tokens) > folder.context_length:
-        report(f"The text has {len(tokens)} tokens, and is cut to the model's context of {folder.context_length}.")
-        del tokens[folder.context_length :]
-    decoder = open_decoder(folder, folder.whole_graph, Setup(device, threads, options))
-    click.echo(f"Perplexity {scoring.perplexity(decoder, tokens, tokens_per_run):.4f} on {len(tokens)} tokens")
+    words = read_text(text or DEFAULT_TEXT)
+    opened = open_model(find_folder(model, device), device, threads, options)
+    tokens = opened._chat.encode_text(words)
+    if len(tokens) < 2:
+        raise ModelError(f"perplexity needs a text of at least 2 tokens, and this has {len(tokens)}")
+    if len(tokens) > opened.context_length:
+        report(f"The text has {len(tokens)} tokens, and is cut to the model's context of {opened.context_length}.")
+        del tokens[opened.context_length :]
+    request = opened._request(tokens, {"max_tokens": 0, "prompt_logprobs": 0})
+    [answer] = opened._answer(dataclasses.replace(request, tokens_per_step=tokens_per_run))
+    surprise = -statistics.fmean(logprob for logprob in answer.prompt_logprobs or () if logprob is not None)
+    click.echo(f"Perplexity {np.exp(surprise):.4f} on {len(tokens)} tokens")

@@ -8,8 +8,8 @@ import click
 from .shared import plugin_options, threads_option
 
 
-def _finite(_context: click.Context, _parameter: click.Parameter, value: float) -> float:
-    if not math.isfinite(value):
+def _finite(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
         raise click.BadParameter(f"{value} is not a finite number")
     return value
 
@@ -26,21 +26,23 @@ def _finite(_context: click.Context, _parameter: click.Parameter, value: float) 
 )
 @click.option("--system", help="A system message.")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=256, help="The longest answer.")
-@click.option(
-    "--temperature", type=click.FloatRange(0), default=0.0, callback=_finite, help="0 takes the likeliest token."
-)
-@click.option("--top-k", type=click.IntRange(1), help="Sample among this many of the likeliest tokens.")
+@click.option("--temperature", type=click.FloatRange(0), callback=_finite, help="0 takes the likeliest token.")
+@click.option("--top-k", type=click.IntRange(0), help="Sample among this many of the likeliest tokens; 0 for all.")
 @click.option(
     "--top-p",
     type=click.FloatRange(0, 1),
-    default=1.0,
     callback=_finite,
     help="Sample among the likeliest tokens that have this probability together.",
 )
 @click.option(
+    "--min-p",
+    type=click.FloatRange(0, 1),
+    callback=_finite,
+    help="Sample among the tokens that are at least this times as likely as the likeliest.",
+)
+@click.option(
     "--repetition-penalty",
     type=click.FloatRange(0, min_open=True),
-    default=1.0,
     callback=_finite,
     help="Above 1, tokens that have occurred become less likely.",
 )
@@ -54,35 +56,34 @@ def run(
     files: tuple[Path, ...],
     system: str | None,
     max_new_tokens: int,
-    temperature: float,
-    top_k: int | None,
-    top_p: float,
-    repetition_penalty: float,
-    seed: int | None,
     device: str,
     threads: int | None,
     options: dict[str, str],
+    **sampling: float | None,
 ) -> None:
     """Stream a model's answer to a prompt, or chat with it.
 
     MODEL is a folder from `nibble export` or from onnxruntime-genai's builder, or a Hugging Face name, which is
-    exported on first use.
+    exported on first use. The sampling flags have the defaults that its checkpoint recommends.
     """
-    if temperature == 0 and (top_k is not None or top_p < 1):
-        raise click.UsageError("--top-k and --top-p have no effect without --temperature")
-    import numpy as np
-
-    from nibble_models.sampling import Sampler
-
+    _require_temperature(sampling, sampling["temperature"])
+    from ..engine.loading import fast_options
     from . import messages
     from .chat import chat
     from .conversation import Conversation
-    from .opening import Setup
+    from .opening import find_folder, open_model
 
     documents = messages.read_documents(files)
-    sampler = Sampler(temperature, top_k, top_p, repetition_penalty, np.random.default_rng(seed))
-    conversation = Conversation(model, Setup(device, threads, options), system, sampler, max_new_tokens)
+    folder = find_folder(model, device)
+    _require_temperature(sampling, sampling["temperature"] or folder.sampling["temperature"])
+    opened = open_model(folder, device, threads, fast_options(device, options))
+    conversation = Conversation(opened, system, {"max_tokens": max_new_tokens, **sampling})
     if prompt is None and not files:
         chat(conversation)
     else:
         conversation.answer(messages.one_message(documents, prompt))
+
+
+def _require_temperature(sampling: dict[str, float | None], temperature: float | None) -> None:
+    if temperature == 0 and (sampling["top_k"] or sampling["min_p"] or sampling["top_p"] not in (None, 1)):
+        raise click.UsageError("--top-k, --top-p and --min-p have no effect without --temperature")

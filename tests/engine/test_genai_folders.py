@@ -1,38 +1,20 @@
-"""Sampling, and folders in the forms that onnxruntime-genai's builder writes."""
+"""Folders in the forms that onnxruntime-genai's builder writes."""
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnx.parser
 import pytest
 
+import onnxruntime_ep_nibble as nibble
 from nibble_models.errors import ModelError
-from nibble_models.folder import GENAI_FILE, GRAPH_FILE, RECORD_FILE, Folder
-from nibble_models.generate import Decoder
-from nibble_models.sampling import Sampler
+from nibble_models.folder import GENAI_FILE, GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, RECORD_FILE, Folder
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 from tests.models import tiny
-from tests.models.running import all_logits, plain_session
-
-
-@pytest.mark.parametrize(
-    ("settings", "odds"),
-    [
-        ({}, [1, 4, 2, 3]),
-        ({"temperature": 0.5}, [1, 16, 4, 9]),
-        ({"top_k": 2}, [0, 4, 0, 3]),
-        ({"top_p": 0.75}, [0, 4, 2, 3]),
-        ({"top_k": 2, "top_p": 0.55}, [0, 1, 0, 0]),
-        ({"repetition_penalty": 2}, [1, 2, 2, 3]),
-    ],
-)
-def test_tokens_are_drawn_with_the_right_odds(settings, odds):
-    sampler = Sampler(**{"temperature": 1} | settings, random=np.random.default_rng(0))
-    drawn = [sampler(np.log([1, 4, 2, 3], dtype=np.float32), [1, 1]) for _ in range(2000)]
-    assert np.bincount(drawn, minlength=4) / 2000 == pytest.approx(np.divide(odds, sum(odds)), abs=0.035)
-    assert set(drawn) == set(np.flatnonzero(odds))
+from tests.models.running import Steps, all_logits, greedy_tokens
 
 
 def genai_folder(exported, path, search=(), **decoder):
@@ -46,10 +28,9 @@ def genai_folder(exported, path, search=(), **decoder):
 
 def assert_decodes(folder, expected):
     """Step by step, then after going back, then after going on again."""
-    decoder, tokens = Decoder(plain_session(folder.graph), folder), tiny.TOKENS
+    decoder, tokens = Steps(folder, windows=False), tiny.TOKENS
     steps = [decoder.feed(tokens[:5]), *(decoder.feed([token]) for token in tokens[5:])]
-    decoder.feed(decoder.resume([*tokens[:2], 9, 9]))
-    steps += [decoder.feed(decoder.resume(tokens[:end])) for end in (4, 4, len(tokens))]
+    steps += [decoder.resume(tokens[:end]) for end in (4, 4, len(tokens))]
     assert worst_row_error(np.array(steps), expected[[*range(4, len(tokens)), 3, 3, -1]]) < tiny.TOLERANCE
 
 
@@ -57,6 +38,19 @@ def assert_decodes(folder, expected):
 def test_a_folder_without_our_record(exported, tmp_path, shared):
     folder = genai_folder(exported, tmp_path / "genai", {"past_present_share_buffer": shared})
     assert_decodes(folder, all_logits(exported, tiny.TOKENS))
+
+
+@pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
+@pytest.mark.parametrize("form", ["separate caches", "last logits"])
+def test_such_a_folder_generates_and_scores(target, exported, tmp_path, form):
+    folder = genai_folder(exported, tmp_path / "genai", {"past_present_share_buffer": form != "separate caches"})
+    if form == "last logits":
+        shutil.copy(exported / LAST_LOGITS_GRAPH_FILE, folder.graph)
+    models = [nibble.load(path, target.kind, accuracy_level=0) for path in (folder.path, exported)]
+    for prompt in (tiny.TOKENS[:5], tiny.TOKENS):
+        assert models[0].generate([prompt], max_tokens=5)[0].token_ids == greedy_tokens(exported, prompt, 5)
+    found, expected = (model.generate([tiny.TOKENS], max_tokens=0, prompt_logprobs=0)[0] for model in models)
+    assert found.prompt_logprobs[1:] == pytest.approx(expected.prompt_logprobs[1:], abs=0.05), (found, expected)
 
 
 def test_a_sliding_cache(exported, tmp_path):
@@ -101,4 +95,4 @@ def test_positions_and_recurrent_state(exported, tmp_path, monkeypatch):
     monkeypatch.setattr(tiny, "TOKENS", [3, 1, 4, 1, 5, 9, 2, 6])
     assert_decodes(folder, np.cumsum(np.arange(8) * tiny.TOKENS)[:, None].astype(float))
     with pytest.raises(ModelError, match="inputs that Nibble cannot fill: ids, state0"):
-        Decoder(plain_session(folder.graph), Folder.open(exported))
+        Steps(replace(Folder.open(exported), graph=folder.graph))

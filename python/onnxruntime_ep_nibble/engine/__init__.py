@@ -1,0 +1,1 @@
+"""Generates text from an exported folder. docs/engine.md says how its parts fit together."""

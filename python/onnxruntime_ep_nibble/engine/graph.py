@@ -1,0 +1,120 @@
+"""Adapts a decoder's graph for generation, as it loads. The files stay as they are, and the result is plain ONNX."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from nibble_models.errors import ModelError
+from nibble_models.external import all_graphs
+from nibble_models.folder import Folder, Window
+
+# The new inputs. The first lists the step's tokens that get logits, counted from the end.
+ROWS, LAST_POSITION, LENGTH = "nibble.rows", "nibble.last_position", "nibble.length"
+
+_PAST_KEY, _PAST_VALUE, _LAST_POSITIONS, _TOTAL_LENGTH = 3, 4, 5, 6  # Among attention's inputs.
+_ELEMENTWISE = ("Add", "Cast", "Div", "Mul", "Tanh")
+# A window cache is allocated whole, so a longer one would cost a short sequence more than it saves a long one.
+_MAX_WINDOW = 8192
+
+
+def adapt(graph: GraphProto, folder: Folder, keep_only_windows: bool) -> Folder:
+    """Changes `graph` in place, and returns the folder as it then is."""
+    _narrow_tokens(graph, folder.token_inputs["input_ids"])
+    _select_rows(graph, folder)
+    if folder.shares_cache and (attentions := [node for node in graph.node if node.op_type == "GroupQueryAttention"]):
+        _take_lengths_as_inputs(graph, attentions)
+        if keep_only_windows:
+            folder = _use_window_caches(attentions, folder)
+    _drop_unread(graph)
+    return folder
+
+
+def _narrow_tokens(graph: GraphProto, name: str) -> None:
+    """The sampler writes int32, which an embedding takes as well."""
+    readers = [node for node in graph.node if name in _reads(node)]
+    if all(node.op_type in ("Gather", "GatherBlockQuantized") and node.input[0] != name for node in readers):
+        for value in graph.input:
+            if value.name == name:
+                value.type.tensor_type.elem_type = TensorProto.INT32
+
+
+def _select_rows(graph: GraphProto, folder: Folder) -> None:
+    """Puts a Gather before the head, so that logits are computed only where they are wanted."""
+    logits = next((value for value in graph.output if value.name == folder.logits_output), None)
+    makers = {output: index for index, node in enumerate(graph.node) for output in node.output}
+    if logits is None or logits.name not in makers:
+        raise ModelError(f"{folder.graph} has no output {folder.logits_output}")
+    dims = logits.type.tensor_type.shape.dim
+    if len(dims) != 3:
+        raise ModelError(f"{folder.graph}: {logits.name} must have three axes: sequences, positions and tokens")
+    if dims[1].dim_value == 1:  # The graph gives only the last position's.
+        return
+    dims[1].dim_param = ROWS
+    graph.input.append(helper.make_tensor_value_info(ROWS, TensorProto.INT32, [ROWS]))
+    constants = {tensor.name for tensor in graph.initializer}
+    constants |= {node.output[0] for node in graph.node if node.op_type == "Constant"}
+    chain = [makers[logits.name]]
+    while (node := graph.node[chain[-1]]).op_type in _ELEMENTWISE:
+        variables = [name for name in node.input if name not in constants]
+        if len(variables) != 1 or variables[0] not in makers:
+            break
+        chain.append(makers[variables[0]])
+    stale = {graph.node[index].output[0] for index in chain}
+    _keep(graph, "value_info", [value for value in graph.value_info if value.name not in stale])
+    if node.op_type in ("MatMul", "MatMulNBits"):
+        gather = helper.make_node("Gather", [node.input[0], ROWS], ["nibble.hidden"], "nibble.Gather", axis=1)
+        node.input[0] = gather.output[0]
+        graph.node.insert(chain[-1], gather)
+    else:
+        gather = helper.make_node("Gather", ["nibble.logits", ROWS], [logits.name], "nibble.Gather", axis=1)
+        outputs = graph.node[chain[0]].output
+        outputs[list(outputs).index(logits.name)] = gather.input[0]
+        graph.node.append(gather)
+
+
+def _take_lengths_as_inputs(graph: GraphProto, attentions: list[NodeProto]) -> None:
+    """In place of a mask, which grows with every step and would be summed on the host."""
+    for node in attentions:
+        node.input[_LAST_POSITIONS], node.input[_TOTAL_LENGTH] = LAST_POSITION, LENGTH
+    graph.input.append(helper.make_tensor_value_info(LAST_POSITION, TensorProto.INT32, [1]))
+    graph.input.append(helper.make_tensor_value_info(LENGTH, TensorProto.INT32, []))
+
+
+def _use_window_caches(attentions: list[NodeProto], folder: Folder) -> Folder:
+    """With room for two windows, such a cache moves its rows once in a window's steps, and in place."""
+    windows: dict[str, Window] = {}
+    for node in attentions:
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        size = attributes["local_window_size"].i if "local_window_size" in attributes else -1
+        if 0 < size <= _MAX_WINDOW and 2 * size < folder.context_length:
+            _keep(node, "attribute", [each for each in node.attribute if each.name != "sliding_window_cache"])
+            node.attribute.append(helper.make_attribute("sliding_window_cache", 1))
+            windows |= dict.fromkeys(node.input[_PAST_KEY : _PAST_VALUE + 1], Window(size, 2 * size))
+    states = (replace(names, window=windows.get(names.past, names.window)) for names in folder.states)
+    return replace(folder, states=tuple(states))
+
+
+def _drop_unread(graph: GraphProto) -> None:
+    needed, nodes = {value.name for value in graph.output}, []
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(_reads(node))
+            nodes.append(node)
+    _keep(graph, "node", nodes[::-1])
+    for field in ("input", "initializer", "value_info"):
+        _keep(graph, field, [value for value in getattr(graph, field) if value.name in needed])
+
+
+def _reads(node: NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        for graph in all_graphs(attribute.g) if attribute.HasField("g") else ():
+            yield from (name for inner in graph.node for name in inner.input)
+            yield from (value.name for value in graph.output)
+
+
+def _keep(message: GraphProto | NodeProto, field: str, entries: list[object]) -> None:
+    if len(entries) < len(getattr(message, field)):
+        del getattr(message, field)[:]
+        getattr(message, field).extend(entries)

@@ -1,0 +1,189 @@
+"""Runs a decoder's steps in ONNX Runtime. It decides nothing: the scheduler says which steps to run."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnxruntime import InferenceSession, OrtValue, RunOptions
+
+from nibble_models.errors import ModelError
+from nibble_models.folder import GENAI_FILE, Folder
+
+from .._log import FATAL
+from .graph import LAST_POSITION, LENGTH, ROWS
+from .memory import HOST, Buffer, float_type, places
+from .state import CarriedState, SharedCache
+
+# As NibbleCursor of nibble_sampling.h.
+CURSOR = np.dtype([("token", "<i4"), ("last_position", "<i4"), ("length", "<i4")])
+_INTEGERS = {"tensor(int32)": np.int32, "tensor(int64)": np.int64}
+
+
+def run_options(waits: bool) -> RunOptions:
+    options = RunOptions()
+    options.log_severity_level = FATAL  # Errors arrive as exceptions.
+    # The default. Without the entry, ONNX Runtime's Python layer raises and catches an exception in every step.
+    options.add_run_config_entry("gpu_graph_id", "0")
+    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not waits)))
+    return options
+
+
+class Runner:
+    """A session of an adapted graph, and what it asks of its caller."""
+
+    def __init__(self, session: InferenceSession, folder: Folder) -> None:
+        self.session, self.folder = session, folder
+        self.inputs = {value.name: value for value in session.get_inputs()}
+        self._require_known_inputs()
+        self.places = places(session)
+        self.place = self.places[folder.logits_output]
+        logits = next(value for value in session.get_outputs() if value.name == folder.logits_output)
+        self.logits_type = float_type(logits)
+        self.vocabulary: int = logits.shape[2] if isinstance(logits.shape[2], int) else folder.vocab_size
+        self.gives_every_row = ROWS in self.inputs
+        self.states = [names for names in folder.states if names.past in self.inputs]
+        self.reads_cursor = self._reads_only_the_cursor()
+        # Then a step needs nothing from the host, and can be queued before the one before it has ended.
+        self.runs_ahead = self.reads_cursor and {*self.places.values()} == {self.place} != {HOST}
+        self.options = run_options(waits=not self.runs_ahead)
+
+    def _require_known_inputs(self) -> None:
+        """Caches are allocated from the folder's settings, so those must be the graph's."""
+        folder = self.folder
+        known = {ROWS, LAST_POSITION, LENGTH, *folder.token_inputs.values(), *(names.past for names in folder.states)}
+        if unknown := sorted(self.inputs.keys() - known):
+            raise ModelError(f"{folder.graph} has inputs that Nibble cannot fill: {', '.join(unknown)}")
+        stated = {"num_key_value_heads": (1, folder.kv_heads), "head_size": (3, folder.head_size)}
+        for names in folder.states:
+            shape = self.inputs[names.past].shape if names.is_cache and names.past in self.inputs else []
+            for key, (axis, size) in stated.items():
+                if len(shape) == 4 and isinstance(shape[axis], int) and shape[axis] != size:
+                    raise ModelError(f"{GENAI_FILE}: {key} is {size}, but the graph's {names.past} has shape {shape}")
+
+    def _reads_only_the_cursor(self) -> bool:
+        shared = {names.past for names in self.states if names.is_cache and self.folder.shares_cache}
+        others = self.inputs.keys() - shared - {ROWS}
+        return others == {self.folder.token_inputs["input_ids"], LAST_POSITION, LENGTH} and all(
+            self.inputs[name].type == "tensor(int32)" and self.places[name] == self.place for name in others
+        )
+
+
+class Slot:
+    """The memory of one sequence. It keeps its addresses from step to step, which lets the provider replay a step."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._binding = runner.session.io_binding()
+        self.length = self.capacity = 0
+        self._saved_length: int | None = None
+        self.cursor = Buffer(runner.place, CURSOR, [1])
+        self.logits = self.last_logits = Buffer(runner.place, runner.logits_type, [1, 1, runner.vocabulary])
+        self._rows = self._last_row = Buffer.holding(runner.places.get(ROWS, HOST), np.array([-1], np.int32))
+        self._tokens = Buffer(runner.place, np.int32, [0])  # A prompt's.
+        self._is_reading = False  # Whether the binding has those, and not the cursor's.
+        self._bind_rows(1)  # The binding lists its outputs in the order in which they were first bound.
+        self.caches: list[SharedCache] = []
+        self._carried: list[CarriedState] = []
+        for names in runner.states:
+            state = self._binding, runner.inputs[names.past], runner.places[names.past], names, runner.folder
+            if names.is_cache and runner.folder.shares_cache:
+                self.caches.append(SharedCache(*state))
+            else:
+                self._carried.append(CarriedState(*state))
+        self._states: list[SharedCache | CarriedState] = [*self.caches, *self._carried]
+        # One of each kind answers for the others.
+        windows = {cache.window: cache for cache in self.caches}
+        self._witnesses: list[SharedCache | CarriedState] = [*windows.values(), *self._carried[:1]]
+
+    def reserve(self, capacity: int) -> None:
+        if capacity > self.capacity:
+            for cache in self.caches:
+                cache.reserve(capacity)
+            self.capacity = capacity
+
+    def go_back(self, length: int, multiple_of: int = 1) -> int:
+        """Cuts the sequence to `length`, or further if its state cannot go on from there. Returns its new length."""
+        if not self._remembers(length, self.length) and self._saved_length is not None:
+            for state in self._states:
+                state.restore()
+            self.length = self._saved_length
+            length = min(length, self.length) // multiple_of * multiple_of
+        if not self._remembers(length, self.length):
+            for state in self._carried:
+                state.start_over()
+            length = 0
+        self.length, self._saved_length = length, None
+        return length
+
+    def _remembers(self, earlier: int, length: int) -> bool:
+        return all(state.remembers(earlier, length) for state in self._witnesses)
+
+    def read(self, tokens: Sequence[int], rows: int = 1) -> None:
+        """Appends `tokens`. `logits` then follow each of the last `rows` of them."""
+        runner, end = self._runner, self.length + len(tokens)
+        self.cursor.write(np.array([(0, end - 1, end)], CURSOR))
+        self._bind_rows(rows)
+        if runner.reads_cursor:
+            if len(tokens) > self._tokens.shape[0]:
+                self._tokens = Buffer(runner.place, np.int32, [len(tokens)])
+            self._tokens.write(np.resize(np.array(tokens, np.int32), self._tokens.shape))
+            self._is_reading = True
+            self._binding.bind_input(
+                runner.folder.token_inputs["input_ids"], *self._tokens.tensor(shape=[1, len(tokens)])
+            )
+            self._binding.bind_input(LAST_POSITION, *self.cursor.tensor(np.int32, [1], offset=4))
+            self._binding.bind_input(LENGTH, *self.cursor.tensor(np.int32, [], offset=8))
+        else:
+            self._bind_from_host(tokens)
+        self._run(len(tokens))
+
+    def advance(self, token: int | None = None) -> None:
+        """Appends the token that the sampler has put into the cursor. Unless the runner runs ahead, it must be given.
+
+        Before a state first forgets something, it is saved, so that a chat's next turn can go on from this prompt.
+        """
+        runner = self._runner
+        if self._saved_length is None and not self._remembers(self.length, self.length + 1):
+            for state in self._states:
+                state.save()
+            self._saved_length = self.length
+        if not runner.reads_cursor:
+            assert token is not None
+            self._bind_from_host([token])
+        elif self._is_reading:
+            self._binding.bind_input(runner.folder.token_inputs["input_ids"], *self.cursor.tensor(np.int32, [1, 1]))
+            self._is_reading = False
+        self._run(1)
+
+    def _bind_rows(self, rows: int) -> None:
+        runner = self._runner
+        self._rows, self.logits = self._last_row, self.last_logits
+        if rows > 1:
+            self._rows = Buffer.holding(self._last_row.place, np.arange(-rows, 0, dtype=np.int32))
+            self.logits = Buffer(runner.place, runner.logits_type, [1, rows, runner.vocabulary])
+        if runner.gives_every_row:
+            self._binding.bind_input(ROWS, *self._rows.tensor())
+        self._binding.bind_output(runner.folder.logits_output, *self.logits.tensor())
+
+    def _bind_from_host(self, tokens: Sequence[int]) -> None:
+        names, end = self._runner.folder.token_inputs, self.length + len(tokens)
+        values = {
+            names["input_ids"]: np.array([tokens]),
+            names["attention_mask"]: np.ones((1, end), np.int8),
+            names["position_ids"]: np.arange(self.length, end)[None],
+            LAST_POSITION: np.array([end - 1]),
+            LENGTH: np.array(end),
+        }
+        for name, value in values.items():
+            if declared := self._runner.inputs.get(name):
+                # Multimodal rotary positions have a leading axis, along which text is the same.
+                spread = np.broadcast_to(value, (*declared.shape[:-2], *value.shape))
+                self._binding.bind_cpu_input(name, spread.astype(_INTEGERS[declared.type], order="C"))
+
+    def _run(self, tokens: int) -> None:
+        self._runner.session.run_with_iobinding(self._binding, self._runner.options)
+        self.length += tokens
+        if self._carried:
+            outputs = self._binding.get_outputs_as_ortvaluevector()  # `get_outputs` would wrap every cache too.
+            values = [OrtValue(outputs[1 + index]) for index in range(len(self._carried))]
+            for state, value in zip(self._carried, values, strict=True):
+                state.carry(value)

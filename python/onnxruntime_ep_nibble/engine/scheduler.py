@@ -1,0 +1,91 @@
+"""Decides which steps a request takes. It touches no session and no device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .request import Request
+
+# Room for an answer, so that the caches are not copied right after its prompt.
+_SPARE_POSITIONS = 512
+# Each has a row of logits, which is the size of the vocabulary.
+_SCORED_PER_STEP = 256
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some of a prompt's positions, which are read in one step."""
+
+    start: int
+    end: int
+    is_scored: bool = False  # Whether the token after each gets its log-probability.
+
+
+@dataclass
+class History:
+    """What a slot holds."""
+
+    tokens: list[int] = field(default_factory=list)
+    prompt_length: int = 0
+    # How many were read in whole chunks from the start. Reading them again would give the very same bits.
+    repeatable: int = 0
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int
+    chunk: int  # The most tokens of one step.
+    scores_every_row: bool
+
+
+class Scheduler:
+    """For one request."""
+
+    def __init__(self, request: Request, limits: Limits) -> None:
+        self._request, self._limits = request, limits
+        self._chunk = request.tokens_per_step or limits.chunk
+        # The last token of an answer is never read, so it needs no room.
+        room = limits.context - len(request.prompt) + 1
+        self.max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        self.drawn = 0
+
+    def reusable(self, history: History) -> tuple[int, int]:
+        """How many of a slot's tokens need not be read again, and what any smaller number must be a multiple of.
+
+        Other kernels read a prompt than write an answer, and they round differently. So only the next turn of a chat
+        takes all that it can. Any other request gives what it would in a new slot.
+        """
+        request, prompt = self._request, self._request.prompt
+        if request.prompt_logprobs is not None or request.tokens_per_step:
+            return 0, 1
+        pairs = enumerate(zip(history.tokens, prompt[:-1], strict=False))
+        common = next((index for index, (old, new) in pairs if old != new), min(len(history.tokens), len(prompt) - 1))
+        if request.sampler.seed is None and common >= history.prompt_length:
+            return common, 1
+        return min(common, history.repeatable) // self._chunk * self._chunk, self._chunk
+
+    def history_after_prompt(self, earlier: History, reused: int) -> History:
+        request = self._request
+        is_plain = request.prompt_logprobs is None and not request.tokens_per_step
+        is_repeatable = is_plain and reused <= earlier.repeatable and reused % self._chunk == 0
+        repeatable = len(request.prompt) if is_repeatable else min(reused, earlier.repeatable)
+        return History(list(request.prompt), len(request.prompt), repeatable)
+
+    def chunks(self, reused: int) -> Iterator[Chunk]:
+        length = len(self._request.prompt)
+        if self._request.prompt_logprobs is not None:
+            step = (self._request.tokens_per_step or _SCORED_PER_STEP) if self._limits.scores_every_row else 1
+            yield from (Chunk(start, min(start + step, length - 1), True) for start in range(0, length - 1, step))
+            reused = length - 1
+        yield from (Chunk(start, min(start + self._chunk, length)) for start in range(reused, length, self._chunk))
+
+    def capacity(self, held: int) -> int:
+        """For the next step, of caches that have room for `held` positions. They double when they are full."""
+        needed = len(self._request.prompt) + self.drawn
+        if needed <= held:
+            return held
+        return min(max(needed + _SPARE_POSITIONS, 2 * held), self._limits.context)
+
+    def expect_draw(self) -> bool:
+        """Counts a token that is about to be drawn, and says whether another may follow it."""
+        self.drawn += 1
+        return self.drawn < self.max_tokens

@@ -1,0 +1,18 @@
+import pytest
+
+from nibble_models.export import export
+from tests.models import families, tiny
+from tests.models.conftest import checkpoint, default_export, exported
+
+__all__ = ["checkpoint", "default_export", "exported"]
+
+
+@pytest.fixture(scope="session")
+def windowed(tmp_path_factory):
+    """An f32 export of gpt-oss's layout, whose first layer has a short window. Tests must not change it."""
+    root, config = tmp_path_factory.mktemp("windowed"), families.CONFIGS["gpt_oss_floats"]
+    config = config | {"max_position_embeddings": 700, "num_experts_per_tok": tiny.EXPERTS}
+    export(
+        tiny.write_checkpoint(root / "checkpoint", families.tensors_of(config), config), root / "out", float_type="f32"
+    )
+    return root / "out"
