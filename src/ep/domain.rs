@@ -1,27 +1,15 @@
 //! Tells the runtime of our own operators, so that it loads a graph that has them. They run in regions.
 
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::{Mutex, PoisonError};
 
 use crate::error::{Error, Result};
 use crate::ops::Op;
-use crate::ort::{Api, Exported, c_string, call, export, fetch, method, sys};
+use crate::ort::{Api, Domain, Exported, call, export, method, sys};
 
-/// Sessions borrow a domain and never say when they are done with it, so each runtime gets one for good.
 pub(super) fn own_domain(api: Api) -> Result<*mut sys::OrtCustomOpDomain> {
-    static DOMAINS: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
-    let mut domains = DOMAINS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(&(_, domain)) = domains.iter().find(|&&(runtime, _)| runtime == api.table.addr()) {
-        return Ok(domain as *mut sys::OrtCustomOpDomain);
-    }
-    // SAFETY: the name is copied, and the definition is never released.
-    let domain = unsafe {
-        let domain = fetch!(api, CreateCustomOpDomain(c_string(Op::OWN_DOMAIN).as_ptr()))?;
-        call!(api, CustomOpDomain_Add(domain, export(Sample { api })))?;
-        domain
-    };
-    domains.push((api.table.addr(), domain.expose_provenance()));
-    Ok(domain)
+    static DOMAIN: Domain = Domain::named(Op::OWN_DOMAIN);
+    // SAFETY: the domain is live, and the definition is never released.
+    DOMAIN.of(api, |domain| unsafe { call!(api, CustomOpDomain_Add(domain, export(Sample { api }))) })
 }
 
 struct Sample {

@@ -5,6 +5,7 @@
 
 mod api;
 mod context;
+mod domain;
 mod graph;
 mod initializers;
 mod kernel_info;
@@ -20,6 +21,7 @@ mod value;
 pub use api::{Api, Owned, array, c_string, contain, entry_point, text};
 pub(crate) use api::{call, fetch, function};
 pub use context::KernelContext;
+pub use domain::Domain;
 pub use graph::GraphReader;
 pub use initializers::ReplacedInitializers;
 pub use kernel_info::KernelInfo;
