@@ -152,13 +152,11 @@ impl GemmWork {
         let blocks = if blocks_per_tile > 2 { blocks / 0.85 } else { blocks };
         let doubt = if load.tokens > 1 && load.experts > load.top_k { 0.05 } else { 0.0 };
         let held_rows = if variant.rows == 8 { load.tokens.min(8) } else { variant.rows };
-        // The driver keeps 1 KiB of shared memory per block.
-        let footprint = variant.shared_bytes(gemm.form, held_rows).unwrap_or(0) + 1024;
         let input_rows = if gathers { load.tokens } else { load.tokens * load.top_k };
         let input_bytes = (input_rows * gemm.depth * 2) as f32;
         Self {
             blocks: [-doubt, 0.0, doubt].map(|error| (blocks * (1.0 + error)).max(0.02)),
-            room: (machine.shared_bytes_per_multiprocessor / footprint).max(1),
+            room: machine.room(variant, gemm.form, held_rows).max(1),
             steps: gemm.depth.div_ceil(64 * splits) as f32,
             rows,
             logit_loads: if self_routed { (load.tokens * load.experts.div_ceil(64)) as f32 } else { 0.0 },

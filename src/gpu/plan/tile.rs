@@ -16,6 +16,14 @@ pub struct Machine {
     pub has_sm90a: bool,
 }
 
+impl Machine {
+    /// How many of a variant's blocks have shared memory on one multiprocessor, with `rows` rows each.
+    pub fn room(&self, variant: &Variant, form: Form, rows: usize) -> usize {
+        // The driver keeps 1 KiB of shared memory per block.
+        self.shared_bytes_per_multiprocessor / (variant.shared_bytes(form, rows).unwrap_or(0) + 1024)
+    }
+}
+
 /// One GEMM of a node, in the padded sizes of its packed weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gemm {
@@ -98,8 +106,7 @@ impl<const N: usize> Selector<N> {
         let chosen = self.candidates[choice];
         let blocks = self.top_k * gemm.channels.div_ceil(chosen.channels);
         let suits = |variant: &Variant| {
-            let (resident, bytes) = (variant.resident_blocks(), variant.shared_bytes(gemm.form, 1).unwrap_or(0));
-            let room = resident.unwrap_or(0).min(self.machine.shared_bytes_per_multiprocessor / (bytes + 1024));
+            let room = variant.resident_blocks().unwrap_or(0).min(self.machine.room(variant, gemm.form, 1));
             (variant.rows, variant.channels) == (chosen.rows, chosen.channels)
                 && blocks <= room * self.machine.multiprocessors
         };
