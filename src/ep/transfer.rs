@@ -56,11 +56,7 @@ pub(super) unsafe fn copy(device: &Device, stream: Option<Stream>, from: &Tensor
         return Ok(());
     }
     let must_wait = stream.is_none() || from.on_host || to.on_host;
-    let stream = match stream {
-        Some(stream) => stream,
-        None if to.on_host => device.stream_for_reading(from.address)?,
-        None => device.stream()?,
-    };
+    let stream = stream.map_or_else(|| device.stream(), Ok)?;
     // SAFETY: the caller's promise, and the wait.
     unsafe {
         device.copy(stream, to.address, from.address, from.bytes)?;
