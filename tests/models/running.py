@@ -15,9 +15,16 @@ from nibble_models.folder import GRAPH_FILE, Folder, cache_names
 from onnxruntime_ep_nibble.engine.graph import adapt
 from onnxruntime_ep_nibble.engine.runner import Runner, Slot
 
+from . import families
+
 ROOT = Path(__file__).resolve().parents[2]
 # For tests that compare to the last bits.
 export_f32 = partial(export, float_type="f32")
+
+
+def export_case(root, case, weights=None, **options):
+    export(families.write_checkpoint(root / "checkpoint", case, weights), root / "out", **options)
+    return root / "out"
 
 
 def plain_session(model):

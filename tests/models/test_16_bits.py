@@ -13,17 +13,12 @@ from nibble_models.folder import GRAPH_FILE, Folder
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import families, tiny
-from .running import Steps, all_logits, export_f32
+from .running import Steps, all_logits, export_case, export_f32
 
 every_case = pytest.mark.parametrize("case", families.CONFIGS)
 pytestmark = pytest.mark.usefixtures("float_activations")
 # Twenty roundings to the type, on the relative error of a row of logits.
 TOLERANCES = {"f16": 20 * 2.0**-11, "bf16": 20 * 2.0**-8}
-
-
-def export_case(root, case, **options):
-    export(families.write_checkpoint(root / "checkpoint", case), root / "out", **options)
-    return root / "out"
 
 
 def logits_type(folder):

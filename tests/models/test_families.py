@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import onnx
@@ -15,18 +16,12 @@ from onnxruntime_ep_nibble._log import VERBOSE, captured_log
 from onnxruntime_ep_nibble.cli import main
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
-from . import families, tiny
+from . import families, running, tiny
 from .running import Steps, all_logits, plain_session, python
 
 every_case = pytest.mark.parametrize("case", families.CONFIGS)
 pytestmark = pytest.mark.usefixtures("float_activations")
-
-
-def export_case(root, case, weights=None, **options):
-    export(
-        families.write_checkpoint(root / "checkpoint", case, weights), root / "out", **{"float_type": "f32"} | options
-    )
-    return root / "out"
+export_case = partial(running.export_case, float_type="f32")
 
 
 def error_of(folder, case, open_session=plain_session):

@@ -23,7 +23,6 @@ _CPU_CHUNK, _GPU_CHUNK = 512, 4096
 class Progress:
     """Of a prompt. The first one of a request comes before any step."""
 
-    read: int
     unread: int
     scores: list[Draw] = field(default_factory=list)  # Of the tokens after those just read, if they were asked for.
 
@@ -115,11 +114,11 @@ class Engine:
         try:
             with self._step(scheduler):
                 reused = self._sequence_of(scheduler).begin(request, scheduler)
-            yield Progress(reused, len(request.prompt) - reused)
+            yield Progress(len(request.prompt) - reused)
             for chunk in scheduler.chunks(reused):
                 with self._step(scheduler):
                     scores = self._active[scheduler].read(chunk)
-                yield Progress(chunk.end, len(request.prompt) - chunk.end, scores)
+                yield Progress(len(request.prompt) - chunk.end, scores)
             is_finished = scheduler.max_tokens == 0
             while not is_finished:
                 with self._step(scheduler):

@@ -10,11 +10,11 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import DTypeLike, NDArray
-from onnx import helper
 
 from nibble_models.errors import ModelError
 
 from .. import _choose
+from ..nodes.graph import onnx_type
 
 _NVIDIA = 0x10DE
 _FLOATS: dict[str, type[np.generic]] = {
@@ -48,10 +48,6 @@ def float_type(declared: ort.NodeArg) -> np.dtype[Any]:
     if declared.type not in _FLOATS:
         raise ModelError(f"the model's {declared.name} is a {declared.type}; only f32, f16 and bf16 models can be run")
     return np.dtype(_FLOATS[declared.type])
-
-
-def onnx_type(dtype: DTypeLike) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
 @cache
@@ -110,5 +106,5 @@ class Buffer:
         self, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None, offset: int = 0
     ) -> tuple[Any, ...]:
         """What a binding takes after a name, for the whole or for a part. The buffer must outlive the binding's use."""
-        element = onnx_type(self.dtype if dtype is None else dtype)
+        element = onnx_type(self.dtype if dtype is None else np.dtype(dtype))
         return *self.place, element, self.shape if shape is None else shape, self.address + offset

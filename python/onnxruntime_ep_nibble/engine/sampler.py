@@ -13,7 +13,8 @@ from onnxruntime import SessionOptions
 from nibble_models.sampling import Sampler
 
 from .. import _open
-from .memory import HOST, Buffer, Place, onnx_type
+from ..nodes.graph import onnx_type
+from .memory import HOST, Buffer, Place
 from .runner import CURSOR, run_options
 
 MAX_ALTERNATIVES = 20

@@ -6,7 +6,8 @@ from onnxruntime import IOBinding, NodeArg, OrtValue
 from nibble_models.errors import ModelError
 from nibble_models.folder import Folder, StateNames
 
-from .memory import Buffer, Place, float_type, onnx_type
+from ..nodes.graph import onnx_type
+from .memory import Buffer, Place, float_type
 
 
 class SharedCache:
