@@ -3,6 +3,7 @@
 
 #include "nibble_attention.h"
 #include "nibble_decoder.h"
+#include "nibble_norm.h"
 #include "nibble_sampling.h"
 #include "simt.cuh"
 

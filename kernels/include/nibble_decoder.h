@@ -28,28 +28,6 @@ typedef struct NibbleMap {
   int32_t output_type;
 } NibbleMap;
 
-// sum = input * input_scale + skip * skip_scale + bias; output = sum / sqrt(mean(sum^2) + epsilon) * gain, by rows.
-// With a router, logits = output * weights^T + biases. Neither the sum nor the output is rounded before its use.
-typedef struct NibbleNorm {
-  const void* input;  // [rows][width]
-  const void* skip;   // [skip_rows][width], of which row r reads r % skip_rows; or null
-  const void* bias;   // [width], or null
-  const void* gain;   // [width]
-  void* output;
-  void* sum;            // or null
-  const float* router;  // weights [experts][width], then biases [experts]; or null
-  void* logits;         // [rows][experts], with a router
-  int64_t rows;
-  int64_t skip_rows;
-  int32_t width;
-  int32_t type;  // of every array but the router
-  float input_scale;
-  float skip_scale;
-  float epsilon;
-  int32_t experts;         // 0 without a router
-  int32_t precedes_layer;  // whether the next launch is a layer's first, which reads only its weights early
-} NibbleNorm;
-
 // output[outer][i] = table[outer][indices[i]], where each of those is `width` elements.
 //
 // With `bits`, the table's elements are unsigned codes, lowest first within a byte, and become (code - zero) * scale.
@@ -72,7 +50,6 @@ typedef struct NibbleGather {
 } NibbleGather;
 
 NIBBLE_EXPORT NibbleStatus nibble_map(NibbleQueue queue, const NibbleMap* map);
-NIBBLE_EXPORT NibbleStatus nibble_norm(NibbleQueue queue, const NibbleNorm* norm);
 NIBBLE_EXPORT NibbleStatus nibble_gather(NibbleQueue queue, const NibbleGather* gather);
 
 // From the first call to the second, which the same thread makes, launches and device-to-device copies on the stream

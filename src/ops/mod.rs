@@ -1,17 +1,19 @@
 //! The operators. Each checks its node when a model loads, and turns its inputs' shapes into launches.
 
-mod attention;
+pub mod attention;
 mod attributes;
 mod broadcast;
 mod gather;
+pub mod group_router;
 mod integers;
 pub mod layer;
 mod map;
 mod node;
-mod norm;
+pub mod norm;
 mod options;
 pub mod planner;
-mod router;
+pub mod recurrent;
+pub mod router;
 mod sample;
 mod schema;
 mod shape;
@@ -36,6 +38,12 @@ schema::operators! {
     MoE => layer::MOE,
     MatMul => layer::MATMUL,
     GroupQueryAttention => attention::SCHEMA,
+    MoEGroupRouter => group_router::SCHEMA,
+    CausalConvWithState => recurrent::CONVOLUTION,
+    GatedDeltaNet => recurrent::GATED_DELTA_NET,
+    LinearAttention => recurrent::LINEAR_ATTENTION,
+    LinearAttentionGate => recurrent::LINEAR_ATTENTION_GATE,
+    GatedRMSNorm => recurrent::GATED_NORM,
     SimplifiedLayerNormalization => norm::NORM,
     SkipSimplifiedLayerNormalization => norm::SKIP_NORM,
     Gather => gather::GATHER,

@@ -27,6 +27,8 @@ constexpr int kMaxRows = 1 << 20;
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
 
+inline bool is_type(int type) { return type == NIBBLE_F32 || type == NIBBLE_F16 || type == NIBBLE_BF16; }
+
 }  // namespace mock
 
 #endif  // NIBBLE_MOCK_RULES_H_

@@ -5,8 +5,10 @@
 
 mod attention;
 mod gather;
+mod group_router;
 mod map;
 mod norm;
+mod recurrent;
 mod sample;
 
 use std::any::Any;
@@ -20,18 +22,20 @@ use crate::error::Result;
 /// # Safety
 /// See above.
 pub unsafe fn run(kernel: &dyn Kernel, threads: &dyn Threads, variant: &Variant) -> Result<()> {
-    fn launch<T: Kernel>(kernel: &dyn Kernel) -> &T {
-        (kernel as &dyn Any).downcast_ref().expect("a kernel's name goes with its type")
-    }
     // SAFETY: the caller's promise.
     unsafe {
         match kernel.name() {
             "attention" => attention::run(launch(kernel), threads, variant),
             "gather" => gather::run(launch(kernel), threads, variant),
+            "group_router" => group_router::run(launch(kernel), threads, variant),
             "map" => map::run(launch(kernel), threads, variant),
             "norm" => norm::run(launch(kernel), threads, variant),
             "sample" => sample::run(launch(kernel), threads, variant),
-            name => unreachable!("the CPU has no kernel {name}"),
+            _ => recurrent::run(kernel, threads, variant),
         }
     }
+}
+
+fn launch<T: Kernel>(kernel: &dyn Kernel) -> &T {
+    (kernel as &dyn Any).downcast_ref().expect("a kernel's name goes with its type")
 }

@@ -3,9 +3,12 @@
 //!
 //! Those kernels are tested on little or none of their hardware, so a fault of a chip or its compiler must show here.
 
+mod attention;
 mod fp4;
 mod kernels;
 mod layers;
+mod norm;
+mod recurrent;
 mod trial;
 mod verdicts;
 mod weights;

@@ -1,91 +1,19 @@
-//! Merges a region's tasks where one launch can do the work of several.
+//! Fusions around layers and norms.
 
 use std::any::Any;
 
-use super::draft::Draft;
-use super::{Graph, Id};
-use crate::float::Floats;
+use super::Pass;
 use crate::ops::layer::Layer;
-use crate::ops::{Arithmetic, Element, LOGITS, Map, Norm, Op, Options, Router};
+use crate::ops::{Arithmetic, LOGITS, Map, Norm, Op, Router};
+use crate::program::Id;
+use crate::program::draft::Draft;
 
-/// `results` leave the region, so they must still be made. `log` gets a line for each fusion.
-pub fn fuse<'a>(
-    graph: &Graph<'a>,
-    drafts: Vec<Draft<'a>>,
-    results: &[Id],
-    options: &Options,
-    log: &dyn Fn(&str),
-) -> Vec<Draft<'a>> {
-    let mut makers = vec![None; graph.values.len()];
-    let mut readers = vec![0; graph.values.len()];
-    for (index, Draft { task, .. }) in drafts.iter().enumerate() {
-        task.outputs.iter().flatten().for_each(|&id| makers[id] = Some(index));
-        task.inputs.iter().flatten().for_each(|&id| readers[id] += 1);
-    }
-    results.iter().for_each(|&id| readers[id] += 1);
-    let drafts = drafts.into_iter().map(Some).collect();
-    let mut pass = Pass { graph, options, log, results, drafts, makers, readers };
-    for index in 0..pass.drafts.len() {
-        pass.bias(index).or_else(|| pass.scale(index)).or_else(|| pass.gate(index)).or_else(|| pass.router(index));
+impl Pass<'_, '_> {
+    pub(super) fn layer_rules(&mut self, index: usize) {
+        self.bias(index).or_else(|| self.scale(index)).or_else(|| self.gate(index)).or_else(|| self.router(index));
         for side in 0..2 {
-            pass.scale_norm(index, side);
+            self.scale_norm(index, side);
         }
-    }
-    pass.drafts.into_iter().flatten().collect()
-}
-
-/// Each rule looks back from the task at `index`, and gives `None` with nothing changed if it does not apply.
-struct Pass<'p, 'a> {
-    graph: &'p Graph<'a>,
-    options: &'p Options,
-    log: &'p dyn Fn(&str),
-    results: &'p [Id],
-    /// `None` once merged into another.
-    drafts: Vec<Option<Draft<'a>>>,
-    makers: Vec<Option<usize>>,
-    readers: Vec<usize>,
-}
-
-impl<'a> Pass<'_, 'a> {
-    fn draft(&self, index: usize) -> &Draft<'a> {
-        self.drafts[index].as_ref().expect("a merged task makes nothing that is read")
-    }
-
-    fn draft_mut(&mut self, index: usize) -> &mut Draft<'a> {
-        self.drafts[index].as_mut().expect("a merged task makes nothing that is read")
-    }
-
-    fn input(&self, index: usize, place: usize) -> Option<Id> {
-        *self.draft(index).task.inputs.get(place)?
-    }
-
-    /// The task that makes `id`, if that is read just `readers` times.
-    fn maker(&self, id: Id, readers: usize) -> Option<usize> {
-        self.makers[id].filter(|_| self.readers[id] == readers)
-    }
-
-    fn is_map(&self, index: usize, map: Map) -> bool {
-        self.draft(index).operator() == Some(&map)
-    }
-
-    /// Both orders of the inputs, if the task is `arithmetic` on floats.
-    fn operands(&self, index: usize, arithmetic: Arithmetic) -> Option<[(Id, Id); 2]> {
-        let (left, right) = (self.input(index, 0)?, self.input(index, 1)?);
-        self.is_map(index, Map::Binary(arithmetic)).then_some([(left, right), (right, left)])
-    }
-
-    /// Removes the task at `index`, whose work `heir` now does.
-    fn merge(&mut self, index: usize, heir: usize) -> Draft<'a> {
-        let draft = self.drafts[index].take().expect("a task is merged once");
-        (self.log)(&format!("fused {} into {}", draft.task.label, self.draft(heir).task.label));
-        draft
-    }
-
-    /// Likewise, and `heir` makes its output.
-    fn hand_over(&mut self, index: usize, heir: usize) {
-        let outputs = self.merge(index, heir).task.outputs;
-        outputs.iter().flatten().for_each(|&id| self.makers[id] = Some(heir));
-        self.draft_mut(heir).task.outputs = outputs;
     }
 
     /// `gemm(x) + constant`.
@@ -99,16 +27,6 @@ impl<'a> Pass<'_, 'a> {
         })?;
         self.hand_over(index, heir);
         Some(())
-    }
-
-    /// The tensor and the factor, if the task multiplies by a constant scalar.
-    fn scaling(&self, index: usize) -> Option<(Id, f32)> {
-        self.operands(index, Arithmetic::Mul)?.into_iter().find_map(|(source, factor)| {
-            let factor = &self.graph.values[factor];
-            let Element::Float(kind) = factor.known.element else { return None };
-            let is_scalar = matches!(factor.fixed_dims()?[..], [] | [1]);
-            is_scalar.then(|| (source, Floats { kind, bytes: factor.bytes() }.get(0)))
-        })
     }
 
     /// `gemm(x) * constant`.

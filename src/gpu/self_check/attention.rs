@@ -1,0 +1,74 @@
+//! The trials of the attention kernels.
+
+use super::kernels::{EPSILON, Form};
+use super::trial::Trial;
+use crate::backend::{Work, abi, type_code};
+use crate::error::Result;
+
+pub const TRIALS: &[Form] = &[
+    ("attention (decode, head size 64)", |trial| attention(trial, 1, 64), 1),
+    ("attention (decode, head size 128)", |trial| attention(trial, 1, 128), 1),
+    ("attention (prefill, head size 64)", |trial| attention(trial, 40, 64), 1),
+    ("attention (prefill, head size 128)", |trial| attention(trial, 40, 128), 1),
+    ("attention (long prefill, head size 64)", |trial| attention(trial, 140, 64), 1),
+    ("attention (long prefill, head size 128)", |trial| attention(trial, 140, 128), 1),
+    ("attention (replayed decode, head size 64)", |trial| attention(trial, 1, 64), 2),
+];
+
+/// One sequence with one key head, whose context spans several tiles. A decode step appends to a shared cache and splits
+/// its context. A prefill slides a window cache. A long one has no soft cap, so that it suits Hopper's kernel.
+fn attention(trial: &mut Trial, tokens: usize, head_dim: usize) -> Result<Work> {
+    const HEADS: usize = 2;
+    const LENGTH: usize = 150;
+    let is_decode = tokens == 1;
+    let capacity = if is_decode { LENGTH + 10 } else { 100 };
+    let mut cache = |name| {
+        let held = (LENGTH - tokens) * head_dim;
+        let past =
+            trial.random.floats(capacity * head_dim, |index, value| if index < held { 2.0 * value } else { f32::NAN });
+        match is_decode {
+            true => trial.updated(name, past, LENGTH, head_dim).map(|shared| (shared, shared)),
+            false => Ok((trial.upload(&past)?, trial.output(name, capacity, head_dim)?)),
+        }
+    };
+    let (past_key, present_key) = cache("keys")?;
+    let (past_value, present_value) = cache("values")?;
+    let stride = (HEADS + 2) * head_dim;
+    let query = trial.input(tokens * stride)?;
+    let head_bytes = head_dim * trial.float.bytes();
+    Ok(Work::Kernel(Box::new(abi::Attention {
+        query,
+        key: query.at(HEADS * head_bytes),
+        value: query.at((HEADS + 1) * head_bytes),
+        past_key,
+        past_value,
+        present_key,
+        present_value,
+        last_positions: trial.upload(&(LENGTH as i32 - 1).to_le_bytes())?,
+        cosines: trial.input(LENGTH * head_dim / 2)?,
+        sines: trial.input(LENGTH * head_dim / 2)?,
+        query_gain: trial.input(head_dim)?,
+        key_gain: trial.input(head_dim)?,
+        sinks: trial.input(HEADS)?,
+        output: trial.output("output", tokens * HEADS, head_dim)?,
+        query_stride: stride as i64,
+        key_stride: stride as i64,
+        type_: type_code(trial.float),
+        batch: 1,
+        tokens: tokens as i32,
+        heads: HEADS as i32,
+        kv_heads: 1,
+        head_dim: head_dim as i32,
+        past_capacity: capacity as i32,
+        capacity: capacity as i32,
+        max_length: LENGTH as i32,
+        window: capacity as i32,
+        window_cache: (!is_decode).into(),
+        rotary_size: head_dim as i32,
+        scale: 4.0 / (head_dim as f32).sqrt(),
+        softcap: if tokens < 128 { 8.0 } else { 0.0 },
+        query_epsilon: EPSILON,
+        key_epsilon: EPSILON,
+        ..abi::Attention::default()
+    })))
+}

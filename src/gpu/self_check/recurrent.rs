@@ -1,0 +1,5 @@
+//! The trials of the recurrent kernels.
+
+use super::kernels::Form;
+
+pub const TRIALS: &[Form] = &[];

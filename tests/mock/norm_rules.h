@@ -1,0 +1,18 @@
+// The rules of nibble_norm.h.
+#pragma once
+
+#include "nibble_norm.h"
+#include "rules.h"
+
+namespace mock {
+
+inline void check(const NibbleNorm& norm) {
+  REQUIRE(is_type(norm.type) && norm.rows >= 1 && norm.width >= 1);
+  REQUIRE(!norm.skip || norm.skip_rows >= 1);
+  REQUIRE(norm.output != norm.input && norm.output != norm.skip && norm.output != norm.sum);
+  REQUIRE(!norm.sum || (norm.sum != norm.input && norm.sum != norm.skip));
+  REQUIRE((norm.router != nullptr) == (norm.experts > 0) && (norm.logits != nullptr) == (norm.experts > 0));
+  REQUIRE(!norm.logits || (norm.logits != norm.input && norm.logits != norm.skip && norm.logits != norm.output));
+}
+
+}  // namespace mock
