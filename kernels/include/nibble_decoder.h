@@ -11,20 +11,45 @@
 extern "C" {
 #endif
 
-enum { NIBBLE_CAST = 0, NIBBLE_SIGMOID = 1, NIBBLE_ADD = 2, NIBBLE_SUB = 3, NIBBLE_MUL = 4 };
 #define NIBBLE_MAP_RANK 6
+#define NIBBLE_MAP_INPUTS 4
+#define NIBBLE_MAP_STEPS 16
+#define NIBBLE_MAP_DEPTH 4
 
-// output = function(left, right), element by element. The output is dense; a stride of 0 broadcasts an input.
+// A step below NIBBLE_MAP_INPUTS pushes that input onto a stack. The others replace its top one or two entries.
+enum {
+  NIBBLE_MAP_NEG = NIBBLE_MAP_INPUTS,
+  NIBBLE_MAP_RECIPROCAL,
+  NIBBLE_MAP_EXP,
+  NIBBLE_MAP_LOG,
+  NIBBLE_MAP_RELU,
+  NIBBLE_MAP_SIGMOID,
+  NIBBLE_MAP_SOFTPLUS,
+  NIBBLE_MAP_TANH,
+  NIBBLE_MAP_GELU,  // by tanh
+  NIBBLE_MAP_ADD,   // From here on they take two. The top is the right operand.
+  NIBBLE_MAP_SUB,
+  NIBBLE_MAP_MUL,
+  NIBBLE_MAP_DIV,
+  NIBBLE_MAP_AT_LEAST,  // These two keep a NaN on the left.
+  NIBBLE_MAP_AT_MOST,
+};
+
+typedef struct NibbleMapInput {
+  const void* array;                 // null from the first unused input on
+  int64_t strides[NIBBLE_MAP_RANK];  // one of 0 broadcasts
+  int32_t type;
+} NibbleMapInput;
+
+// Evaluates a formula element by element. Its steps leave one entry on the stack, and never more than NIBBLE_MAP_DEPTH.
 typedef struct NibbleMap {
-  const void* left;
-  const void* right;  // null for NIBBLE_CAST and NIBBLE_SIGMOID
-  void* output;
+  NibbleMapInput inputs[NIBBLE_MAP_INPUTS];
+  void* output;                    // rows of the last axis, `output_stride` apart
   int64_t sizes[NIBBLE_MAP_RANK];  // the first `rank` count, outermost first
-  int64_t left_strides[NIBBLE_MAP_RANK];
-  int64_t right_strides[NIBBLE_MAP_RANK];
-  int32_t rank;  // at least 1; the last axis has strides of 0 or 1
-  int32_t function;
-  int32_t input_type;
+  int64_t output_stride;
+  int32_t steps[NIBBLE_MAP_STEPS];
+  int32_t step_count;
+  int32_t rank;  // at least 1
   int32_t output_type;
 } NibbleMap;
 

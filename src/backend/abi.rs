@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 9273ffa64bbc57af.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers d793f15b34750b97.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -12,6 +12,9 @@ pub const PARTIAL_EXTRA: i32 = 4;
 pub const MAX_SPLITS: i32 = 32;
 pub const HOPPER_TILE: i32 = 128;
 pub const MAP_RANK: i32 = 6;
+pub const MAP_INPUTS: i32 = 4;
+pub const MAP_STEPS: i32 = 16;
+pub const MAP_DEPTH: i32 = 4;
 pub const TOKEN_BITS: i32 = 22;
 pub const MAX_ALTERNATIVES: i32 = 20;
 pub const SAMPLE_CHUNK: i32 = 256;
@@ -457,41 +460,115 @@ impl Default for Attention {
         }
     }
 }
-pub const CAST: i32 = 0;
-pub const SIGMOID: i32 = 1;
-pub const ADD: i32 = 2;
-pub const SUB: i32 = 3;
-pub const MUL: i32 = 4;
+pub const MAP_NEG: i32 = 4;
+pub const MAP_RECIPROCAL: i32 = 5;
+pub const MAP_EXP: i32 = 6;
+pub const MAP_LOG: i32 = 7;
+pub const MAP_RELU: i32 = 8;
+pub const MAP_SIGMOID: i32 = 9;
+pub const MAP_SOFTPLUS: i32 = 10;
+pub const MAP_TANH: i32 = 11;
+pub const MAP_GELU: i32 = 12;
+pub const MAP_ADD: i32 = 13;
+pub const MAP_SUB: i32 = 14;
+pub const MAP_MUL: i32 = 15;
+pub const MAP_DIV: i32 = 16;
+pub const MAP_AT_LEAST: i32 = 17;
+pub const MAP_AT_MOST: i32 = 18;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct MapInput {
+    pub array: Pointer,
+    pub strides: [i64; 6usize],
+    pub type_: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of MapInput"][::core::mem::size_of::<MapInput>() - 64usize];
+    ["Alignment of MapInput"][::core::mem::align_of::<MapInput>() - 8usize];
+    ["Offset of field: MapInput::array"][::core::mem::offset_of!(MapInput, array) - 0usize];
+    ["Offset of field: MapInput::strides"][::core::mem::offset_of!(MapInput, strides) - 8usize];
+    ["Offset of field: MapInput::type_"][::core::mem::offset_of!(MapInput, type_) - 56usize];
+};
+impl Default for MapInput {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Map {
-    pub left: Pointer,
-    pub right: Pointer,
+    pub inputs: [MapInput; 4usize],
     pub output: Pointer,
     pub sizes: [i64; 6usize],
-    pub left_strides: [i64; 6usize],
-    pub right_strides: [i64; 6usize],
+    pub output_stride: i64,
+    pub steps: [i32; 16usize],
+    pub step_count: i32,
     pub rank: i32,
-    pub function: i32,
-    pub input_type: i32,
     pub output_type: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Map"][::core::mem::size_of::<Map>() - 184usize];
+    ["Size of Map"][::core::mem::size_of::<Map>() - 400usize];
     ["Alignment of Map"][::core::mem::align_of::<Map>() - 8usize];
-    ["Offset of field: Map::left"][::core::mem::offset_of!(Map, left) - 0usize];
-    ["Offset of field: Map::right"][::core::mem::offset_of!(Map, right) - 8usize];
-    ["Offset of field: Map::output"][::core::mem::offset_of!(Map, output) - 16usize];
-    ["Offset of field: Map::sizes"][::core::mem::offset_of!(Map, sizes) - 24usize];
-    ["Offset of field: Map::left_strides"][::core::mem::offset_of!(Map, left_strides) - 72usize];
-    ["Offset of field: Map::right_strides"][::core::mem::offset_of!(Map, right_strides) - 120usize];
-    ["Offset of field: Map::rank"][::core::mem::offset_of!(Map, rank) - 168usize];
-    ["Offset of field: Map::function"][::core::mem::offset_of!(Map, function) - 172usize];
-    ["Offset of field: Map::input_type"][::core::mem::offset_of!(Map, input_type) - 176usize];
-    ["Offset of field: Map::output_type"][::core::mem::offset_of!(Map, output_type) - 180usize];
+    ["Offset of field: Map::inputs"][::core::mem::offset_of!(Map, inputs) - 0usize];
+    ["Offset of field: Map::output"][::core::mem::offset_of!(Map, output) - 256usize];
+    ["Offset of field: Map::sizes"][::core::mem::offset_of!(Map, sizes) - 264usize];
+    ["Offset of field: Map::output_stride"][::core::mem::offset_of!(Map, output_stride) - 312usize];
+    ["Offset of field: Map::steps"][::core::mem::offset_of!(Map, steps) - 320usize];
+    ["Offset of field: Map::step_count"][::core::mem::offset_of!(Map, step_count) - 384usize];
+    ["Offset of field: Map::rank"][::core::mem::offset_of!(Map, rank) - 388usize];
+    ["Offset of field: Map::output_type"][::core::mem::offset_of!(Map, output_type) - 392usize];
 };
 impl Default for Map {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Gather {
+    pub table: Pointer,
+    pub scales: Pointer,
+    pub zeros: Pointer,
+    pub indices: Pointer,
+    pub output: Pointer,
+    pub outer: i64,
+    pub entries: i64,
+    pub count: i64,
+    pub width: i64,
+    pub type_: i32,
+    pub bits: i32,
+    pub line: i32,
+    pub block: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Gather"][::core::mem::size_of::<Gather>() - 88usize];
+    ["Alignment of Gather"][::core::mem::align_of::<Gather>() - 8usize];
+    ["Offset of field: Gather::table"][::core::mem::offset_of!(Gather, table) - 0usize];
+    ["Offset of field: Gather::scales"][::core::mem::offset_of!(Gather, scales) - 8usize];
+    ["Offset of field: Gather::zeros"][::core::mem::offset_of!(Gather, zeros) - 16usize];
+    ["Offset of field: Gather::indices"][::core::mem::offset_of!(Gather, indices) - 24usize];
+    ["Offset of field: Gather::output"][::core::mem::offset_of!(Gather, output) - 32usize];
+    ["Offset of field: Gather::outer"][::core::mem::offset_of!(Gather, outer) - 40usize];
+    ["Offset of field: Gather::entries"][::core::mem::offset_of!(Gather, entries) - 48usize];
+    ["Offset of field: Gather::count"][::core::mem::offset_of!(Gather, count) - 56usize];
+    ["Offset of field: Gather::width"][::core::mem::offset_of!(Gather, width) - 64usize];
+    ["Offset of field: Gather::type_"][::core::mem::offset_of!(Gather, type_) - 72usize];
+    ["Offset of field: Gather::bits"][::core::mem::offset_of!(Gather, bits) - 76usize];
+    ["Offset of field: Gather::line"][::core::mem::offset_of!(Gather, line) - 80usize];
+    ["Offset of field: Gather::block"][::core::mem::offset_of!(Gather, block) - 84usize];
+};
+impl Default for Gather {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -544,50 +621,6 @@ const _: () = {
     ["Offset of field: Norm::precedes_layer"][::core::mem::offset_of!(Norm, precedes_layer) - 104usize];
 };
 impl Default for Norm {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Debug, Copy, Clone)]
-pub struct Gather {
-    pub table: Pointer,
-    pub scales: Pointer,
-    pub zeros: Pointer,
-    pub indices: Pointer,
-    pub output: Pointer,
-    pub outer: i64,
-    pub entries: i64,
-    pub count: i64,
-    pub width: i64,
-    pub type_: i32,
-    pub bits: i32,
-    pub line: i32,
-    pub block: i32,
-}
-#[allow(clippy::unnecessary_operation, clippy::identity_op)]
-const _: () = {
-    ["Size of Gather"][::core::mem::size_of::<Gather>() - 88usize];
-    ["Alignment of Gather"][::core::mem::align_of::<Gather>() - 8usize];
-    ["Offset of field: Gather::table"][::core::mem::offset_of!(Gather, table) - 0usize];
-    ["Offset of field: Gather::scales"][::core::mem::offset_of!(Gather, scales) - 8usize];
-    ["Offset of field: Gather::zeros"][::core::mem::offset_of!(Gather, zeros) - 16usize];
-    ["Offset of field: Gather::indices"][::core::mem::offset_of!(Gather, indices) - 24usize];
-    ["Offset of field: Gather::output"][::core::mem::offset_of!(Gather, output) - 32usize];
-    ["Offset of field: Gather::outer"][::core::mem::offset_of!(Gather, outer) - 40usize];
-    ["Offset of field: Gather::entries"][::core::mem::offset_of!(Gather, entries) - 48usize];
-    ["Offset of field: Gather::count"][::core::mem::offset_of!(Gather, count) - 56usize];
-    ["Offset of field: Gather::width"][::core::mem::offset_of!(Gather, width) - 64usize];
-    ["Offset of field: Gather::type_"][::core::mem::offset_of!(Gather, type_) - 72usize];
-    ["Offset of field: Gather::bits"][::core::mem::offset_of!(Gather, bits) - 76usize];
-    ["Offset of field: Gather::line"][::core::mem::offset_of!(Gather, line) - 80usize];
-    ["Offset of field: Gather::block"][::core::mem::offset_of!(Gather, block) - 84usize];
-};
-impl Default for Gather {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

@@ -59,10 +59,11 @@ fn binary(arithmetic: Arithmetic, left: &Integers, right: &Integers) -> Result<I
         Arithmetic::Add => i64::wrapping_add,
         Arithmetic::Sub => i64::wrapping_sub,
         Arithmetic::Mul => i64::wrapping_mul,
+        Arithmetic::Div => unreachable!("it is declined at load"),
     };
-    let broadcast = Broadcast::of([&left.dims, &right.dims])?;
+    let broadcast = Broadcast::of(&[&left.dims, &right.dims])?;
     Integers::from_fn(left.element, broadcast.dims.clone(), |index| {
-        let [from_left, from_right] = broadcast.sources(index);
+        let [from_left, from_right, ..] = broadcast.sources(index);
         apply(left.values[from_left], right.values[from_right])
     })
 }
@@ -71,7 +72,7 @@ fn sum(input: &Integers, is_summed: &[bool], keeps_dims: bool) -> Result<Integer
     let axes = || input.dims.iter().copied().zip(is_summed.iter().copied());
     let kept = Vec::from_iter(axes().map(|(size, is_summed)| if is_summed { 1 } else { size }));
     let mut totals = zeroed::<i128>(product("the output", &kept)?)?;
-    let broadcast = Broadcast::of([&input.dims, &kept])?;
+    let broadcast = Broadcast::of(&[&input.dims, &kept])?;
     // An attention mask is long, and its rows each go to one total.
     let run = broadcast.axes.last().filter(|axis| axis.strides[1] == 0).map_or(1, |axis| axis.size);
     for (index, values) in input.values.chunks(run).enumerate() {

@@ -1,55 +1,92 @@
-//! `Add`, `Sub`, `Mul`, `Sigmoid` and `Cast`. On floats they share one kernel.
+//! The element-wise operators. On floats, each is a [`Formula`].
 
-use super::broadcast::Broadcast;
 use super::integers::IntegerOperator;
 use super::planner::Planner;
 use super::schema::{Checked, Schema};
-use super::{Element, Node, Operator, Setup};
-use crate::backend::{Kernel, Pointer, abi, type_code};
+use super::{Element, Formula, Node, Operator, Setup};
+use crate::backend::abi;
 use crate::error::{Error, Result};
 use crate::float::Float;
 
 pub const ADD: Schema = Schema::onnx(7..=14, &["A", "B"], |node, _| check_binary(node, Arithmetic::Add));
 pub const SUB: Schema = Schema::onnx(7..=14, &["A", "B"], |node, _| check_binary(node, Arithmetic::Sub));
 pub const MUL: Schema = Schema::onnx(7..=14, &["A", "B"], |node, _| check_binary(node, Arithmetic::Mul));
-pub const SIGMOID: Schema = Schema::onnx(6..=13, &["X"], check_sigmoid);
+pub const DIV: Schema = Schema::onnx(7..=14, &["A", "B"], |node, _| check(node, Map::Binary(Arithmetic::Div)));
+pub const GATED_ADD: Schema = Schema::microsoft(&["X", "Y", "gate"], check_gated_add);
+pub const CLIP: Schema = Schema::onnx(11..=13, &["input", "min", "max"], check_clip);
+pub const NEG: Schema = Schema::onnx(6..=13, &["X"], |node, _| check(node, Map::Unary(Unary::Neg)));
+pub const RECIPROCAL: Schema = Schema::onnx(6..=13, &["X"], |node, _| check(node, Map::Unary(Unary::Reciprocal)));
+pub const EXP: Schema = Schema::onnx(6..=13, &["input"], |node, _| check(node, Map::Unary(Unary::Exp)));
+pub const LOG: Schema = Schema::onnx(6..=13, &["input"], |node, _| check(node, Map::Unary(Unary::Log)));
+pub const RELU: Schema = Schema::onnx(6..=14, &["X"], |node, _| check(node, Map::Unary(Unary::Relu)));
+pub const SIGMOID: Schema = Schema::onnx(6..=13, &["X"], |node, _| check(node, Map::Unary(Unary::Sigmoid)));
+pub const SOFTPLUS: Schema = Schema::onnx(1..=22, &["X"], |node, _| check(node, Map::Unary(Unary::Softplus)));
+pub const TANH: Schema = Schema::onnx(6..=13, &["input"], |node, _| check(node, Map::Unary(Unary::Tanh)));
+pub const GELU: Schema = Schema { attributes: &[&["approximate"]], ..Schema::onnx(20..=20, &["X"], check_gelu) };
 /// The last two attributes concern only 8-bit floats.
 pub const CAST: Schema =
     Schema { attributes: &[&["to", "saturate", "round_mode"]], ..Schema::onnx(6..=25, &["input"], check_cast) };
 
-// SAFETY: the header declares it so.
-#[allow(unsafe_code)]
-unsafe impl Kernel for abi::Map {
-    fn name(&self) -> &'static str {
-        "map"
-    }
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(i32)]
+pub enum Unary {
+    Neg = abi::MAP_NEG,
+    Reciprocal = abi::MAP_RECIPROCAL,
+    Exp = abi::MAP_EXP,
+    Log = abi::MAP_LOG,
+    Relu = abi::MAP_RELU,
+    Sigmoid = abi::MAP_SIGMOID,
+    Softplus = abi::MAP_SOFTPLUS,
+    Tanh = abi::MAP_TANH,
+    GeluTanh = abi::MAP_GELU,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(i32)]
 pub enum Arithmetic {
-    Add,
-    Sub,
-    Mul,
+    Add = abi::MAP_ADD,
+    Sub = abi::MAP_SUB,
+    Mul = abi::MAP_MUL,
+    Div = abi::MAP_DIV,
 }
 
-#[derive(PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Map {
+    Unary(Unary),
     Binary(Arithmetic),
-    Sigmoid,
+    /// `X + Y * gate`.
+    GatedAdd,
+    /// With which of its two bounds.
+    Clip([bool; 2]),
     Cast(Float),
+}
+
+fn check(node: &Node, map: Map) -> Checked {
+    node.float(&[0, 1, 2])?;
+    Ok(Box::new(map))
 }
 
 fn check_binary(node: &Node, arithmetic: Arithmetic) -> Checked {
     if node.integer(0).is_ok() {
         return Ok(Box::new(IntegerOperator::Binary(arithmetic)));
     }
-    node.float(&[0, 1])?;
-    Ok(Box::new(Map::Binary(arithmetic)))
+    check(node, Map::Binary(arithmetic))
 }
 
-fn check_sigmoid(node: &Node, _: Setup) -> Checked {
-    node.float(&[0])?;
-    Ok(Box::new(Map::Sigmoid))
+fn check_gated_add(node: &Node, _: Setup) -> Checked {
+    node.input(1).and(node.input(2))?;
+    check(node, Map::GatedAdd)
+}
+
+fn check_clip(node: &Node, _: Setup) -> Checked {
+    check(node, Map::Clip([1, 2].map(|place| node.at(place).is_some())))
+}
+
+fn check_gelu(node: &Node, _: Setup) -> Checked {
+    if node.attributes.text_among("approximate", "none", &["none", "tanh"])? == "none" {
+        return Err(Error::Unsupported("only the approximation by tanh is supported".into()));
+    }
+    check(node, Map::Unary(Unary::GeluTanh))
 }
 
 fn check_cast(node: &Node, _: Setup) -> Checked {
@@ -60,40 +97,29 @@ fn check_cast(node: &Node, _: Setup) -> Checked {
     }
 }
 
+impl Map {
+    /// `float` is the type of the inputs.
+    pub fn formula(self, float: Float) -> Formula {
+        let steps = match self {
+            Self::Unary(function) => vec![0, function as i32],
+            Self::Binary(arithmetic) => vec![0, 1, arithmetic as i32],
+            Self::GatedAdd => vec![1, 2, abi::MAP_MUL, 0, abi::MAP_ADD],
+            Self::Clip(has_bounds) => {
+                let bounds = [[1, abi::MAP_AT_LEAST], [2, abi::MAP_AT_MOST]].into_iter().zip(has_bounds);
+                [0].into_iter().chain(bounds.filter(|&(_, is_there)| is_there).flat_map(|(steps, _)| steps)).collect()
+            }
+            Self::Cast(to) => return Formula { steps: vec![0], float: to },
+        };
+        Formula { steps, float }
+    }
+}
+
 impl Operator for Map {
+    fn reads_rows(&self, _: usize) -> bool {
+        true
+    }
+
     fn plan(&self, planner: &mut Planner) -> Result<()> {
-        let left = planner.tensor(0)?;
-        let right = planner.optional(1);
-        let broadcast = Broadcast::of([&left.dims, &right.as_ref().unwrap_or(&left).dims])?;
-        let input = left.float();
-        let (function, float) = match *self {
-            Self::Cast(to) => (abi::CAST, to),
-            Self::Sigmoid => (abi::SIGMOID, input),
-            Self::Binary(Arithmetic::Add) => (abi::ADD, input),
-            Self::Binary(Arithmetic::Sub) => (abi::SUB, input),
-            Self::Binary(Arithmetic::Mul) => (abi::MUL, input),
-        };
-        let output = planner.output(0, float, &broadcast.dims)?;
-        // The kernel loops over a few axes. Each position on any others is a launch of its own.
-        let axes = &broadcast.axes[broadcast.axes.len().saturating_sub(abi::MAP_RANK as usize)..];
-        let each = |pick: &dyn Fn(usize) -> usize| {
-            std::array::from_fn(|axis| if axis < axes.len() { pick(axis) as i64 } else { 0 })
-        };
-        for first in (0..broadcast.count).step_by(axes.iter().map(|axis| axis.size).product()) {
-            let [from_left, from_right] = broadcast.sources(first).map(|source| source * input.bytes());
-            planner.launch(abi::Map {
-                left: left.address.at(from_left),
-                right: right.as_ref().map_or(Pointer::NULL, |right| right.address.at(from_right)),
-                output: output.at(first * float.bytes()),
-                sizes: each(&|axis| axes[axis].size),
-                left_strides: each(&|axis| axes[axis].strides[0]),
-                right_strides: each(&|axis| axes[axis].strides[1]),
-                rank: axes.len() as i32,
-                function,
-                input_type: type_code(input),
-                output_type: type_code(float),
-            });
-        }
-        Ok(())
+        self.formula(planner.tensor(0)?.float()).plan(planner)
     }
 }

@@ -3,6 +3,7 @@
 pub mod attention;
 mod attributes;
 mod broadcast;
+mod formula;
 mod gather;
 pub mod group_router;
 mod integers;
@@ -22,7 +23,8 @@ mod split;
 mod tensor;
 
 pub use attributes::{Attribute, Attributes};
-pub use map::{Arithmetic, Map};
+pub use formula::Formula;
+pub use map::{Arithmetic, Map, Unary};
 pub use node::{Input, Node};
 pub use norm::Norm;
 pub use options::{Options, SESSION_PREFIX};
@@ -51,7 +53,18 @@ schema::operators! {
     Add => map::ADD,
     Sub => map::SUB,
     Mul => map::MUL,
+    Div => map::DIV,
+    GatedAdd => map::GATED_ADD,
+    Clip => map::CLIP,
+    Neg => map::NEG,
+    Reciprocal => map::RECIPROCAL,
+    Exp => map::EXP,
+    Log => map::LOG,
+    Relu => map::RELU,
     Sigmoid => map::SIGMOID,
+    Softplus => map::SOFTPLUS,
+    Tanh => map::TANH,
+    Gelu => map::GELU,
     Cast => map::CAST,
     Reshape => shapes::RESHAPE,
     Shape => shapes::SHAPE,

@@ -21,6 +21,12 @@ pub trait Operator: Any + Send + Sync {
         false
     }
 
+    /// Whether it reads the floats at `place` through [`Planner::rows`] or [`Planner::strided`]. Otherwise it gets a
+    /// dense copy of a tensor whose rows lie apart.
+    fn reads_rows(&self, _place: usize) -> bool {
+        false
+    }
+
     /// Makes the outputs and asks for launches. It sees shapes and addresses, and no floats.
     fn plan(&self, planner: &mut Planner) -> Result<()>;
 }

@@ -20,6 +20,10 @@ fn check_shape(node: &Node, _: Setup) -> Checked {
 }
 
 impl Operator for Shape {
+    fn reads_rows(&self, _: usize) -> bool {
+        true
+    }
+
     fn plan(&self, planner: &mut Planner) -> Result<()> {
         let Self { start, end } = *self;
         let tensor = planner.optional(0);
@@ -49,6 +53,10 @@ fn check_reshape(node: &Node, _: Setup) -> Checked {
 }
 
 impl Operator for Reshape {
+    fn reads_rows(&self, _: usize) -> bool {
+        true
+    }
+
     fn plan(&self, planner: &mut Planner) -> Result<()> {
         let reshape = *self;
         let Some(tensor) = planner.optional(0) else {
@@ -60,7 +68,7 @@ impl Operator for Reshape {
         };
         let from = tensor.dims.clone();
         let dims = planner.depend_on(move |inputs| reshape.dims(&from, inputs.required(1)?))?;
-        planner.output_view(Tensor { dims, ..tensor })
+        planner.output_view(0, Tensor { dims, ..tensor }, planner.spacing(0))
     }
 }
 

@@ -1,10 +1,9 @@
-//! `Split` of floats. Each part is copied by the map kernel.
+//! `Split` of floats. Each part is a view of the input.
 
 use super::planner::Planner;
 use super::schema::{Checked, Schema};
 use super::shape::axis_of;
-use super::{Integers, Node, Operator, Setup, product};
-use crate::backend::{Pointer, abi, type_code};
+use super::{Integers, Node, Operator, Setup};
 use crate::error::{Error, Result};
 
 pub const SCHEMA: Schema =
@@ -29,31 +28,18 @@ fn check(node: &Node, _: Setup) -> Checked {
 }
 
 impl Operator for Split {
+    fn reads_rows(&self, _: usize) -> bool {
+        true
+    }
+
     fn plan(&self, planner: &mut Planner) -> Result<()> {
-        let input = planner.tensor(0)?;
-        let (float, axis) = (input.float(), axis_of(self.axis, input.dims.len())?);
-        let (outer, inner) =
-            (product("the input", &input.dims[..axis])?, product("the input", &input.dims[axis + 1..])?);
-        let (mut dims, mut start) = (input.dims.clone(), 0);
-        let (split, whole) = (*self, input.dims[axis]);
+        let dims = planner.tensor(0)?.dims;
+        let axis = axis_of(self.axis, dims.len())?;
+        let (split, whole) = (*self, dims[axis]);
         let sizes = planner.depend_on(move |inputs| split.sizes(inputs.optional(1), whole))?;
+        let mut start = 0;
         for (place, size) in sizes.into_iter().enumerate() {
-            dims[axis] = size;
-            let output = planner.output(place, float, &dims)?;
-            if output != Pointer::NULL && input.bytes > 0 && size > 0 {
-                planner.launch(abi::Map {
-                    left: input.address.at(start * inner * float.bytes()),
-                    right: Pointer::NULL,
-                    output,
-                    sizes: [outer as i64, (size * inner) as i64, 0, 0, 0, 0],
-                    left_strides: [(input.dims[axis] * inner) as i64, 1, 0, 0, 0, 0],
-                    right_strides: [0; _],
-                    rank: 2,
-                    function: abi::CAST,
-                    input_type: type_code(float),
-                    output_type: type_code(float),
-                });
-            }
+            planner.output_part(place, axis, start..start + size)?;
             start += size;
         }
         Ok(())

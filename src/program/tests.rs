@@ -86,16 +86,16 @@ impl Builder {
 fn no_path_leaves_a_region_and_comes_back() {
     let mut graph = Builder::default();
     let x = graph.input("x");
-    let early = graph.node("early", "Neg", &[x]);
+    let early = graph.node("early", "Abs", &[x]);
     let first = graph.dense("first", x);
     let sum = graph.node("sum", "Add", &[first, early]);
-    let outside = graph.node("outside", "Neg", &[sum]);
+    let outside = graph.node("outside", "Abs", &[sum]);
     let joined = graph.node("joined", "Add", &[outside, sum]);
     graph.dense("last", joined);
     graph.node("aside", "Sigmoid", &[first]);
     assert_eq!(graph.regions(true), ["first sum aside", "joined last"]);
     let declined = partition(&graph.0, setup(&Options::default()), true).declined;
-    assert!(declined.len() == 2 && declined[1].starts_with("Neg node 'outside': we have no kernel"), "{declined:?}");
+    assert!(declined.len() == 2 && declined[1].starts_with("Abs node 'outside': we have no kernel"), "{declined:?}");
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn quantized_nodes_alone_make_no_region_and_light_ones_only_if_they_must() {
     let mut graph = Builder::default();
     let x = graph.input("x");
     let dense = graph.dense("dense", x);
-    let outside = graph.node("outside", "Neg", &[dense]);
+    let outside = graph.node("outside", "Abs", &[dense]);
     graph.node("light", "Sigmoid", &[outside]);
     assert!(graph.regions(true).is_empty());
     assert_eq!(graph.regions(false), ["light"]);

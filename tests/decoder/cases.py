@@ -251,6 +251,6 @@ ANSWERS = {
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "ReduceSum": _reduce_sum,
     # Never ours.
-    "Neg": np.negative,
-    "Tanh": np.tanh,
+    "Abs": np.abs,
+    "Atan": np.arctan,
 }

@@ -49,23 +49,23 @@ def test_our_nodes_and_others_alternate(target):
     net = Net()
     x = net.input(3, WIDTH)
     for _ in range(3):
-        x = net.op("Add", net.dense(net.op("Tanh", x), WIDTH, WIDTH), x)
-    check(target, net.returning(net.op("Sigmoid", x)), elsewhere=["Tanh"] * 3)
+        x = net.op("Add", net.dense(net.op("Atan", x), WIDTH, WIDTH), x)
+    check(target, net.returning(net.op("Sigmoid", x)), elsewhere=["Atan"] * 3)
 
 
 @on_providers
 def test_light_nodes_between_others_are_not_worth_a_region(target):
     net = Net()
-    net.returning(net.op("Neg", net.op("Sigmoid", net.op("Tanh", net.input(3, WIDTH)))))
-    log = check_logged(target, net, elsewhere=["Tanh", "Sigmoid", "Neg"])
+    net.returning(net.op("Abs", net.op("Sigmoid", net.op("Atan", net.input(3, WIDTH)))))
+    log = check_logged(target, net, elsewhere=["Atan", "Sigmoid", "Abs"])
     assert_names(log, "declines Sigmoid node .*cost more")
 
 
 @on_providers
 def test_light_nodes_in_bf16_are_taken_because_the_cpu_provider_lacks_them(target):
     net = Net()
-    narrow = net.op("Cast", net.op("Tanh", net.input(3, WIDTH)), to=TensorProto.BFLOAT16)
-    check(target, net.returning(net.op("Sigmoid", narrow)), elsewhere=["Tanh"])
+    narrow = net.op("Cast", net.op("Atan", net.input(3, WIDTH)), to=TensorProto.BFLOAT16)
+    check(target, net.returning(net.op("Sigmoid", narrow)), elsewhere=["Atan"])
 
 
 @on_providers
@@ -77,16 +77,16 @@ def test_a_path_leaves_a_region_and_comes_back(target):
         return net.op(kind, near, net.dense(far, WIDTH, WIDTH))
 
     a, b = (net.op("Sigmoid", net.dense(net.input(3, WIDTH), WIDTH, WIDTH)) for _ in range(2))
-    left, right = mixed("Mul", a, net.op("Tanh", b)), mixed("Sub", b, net.op("Neg", a))
-    check(target, net.returning(mixed("Add", left, net.op("Tanh", right)), right), elsewhere=["Neg", "Tanh", "Tanh"])
+    left, right = mixed("Mul", a, net.op("Atan", b)), mixed("Sub", b, net.op("Abs", a))
+    check(target, net.returning(mixed("Add", left, net.op("Atan", right)), right), elsewhere=["Abs", "Atan", "Atan"])
 
 
 @on_providers
 def test_integers_cross_between_providers(target):
     net = Net()
-    indices = net.op("Sub", net.op("Neg", net.given([[3, 9, 1]])), net.constant(2))
+    indices = net.op("Sub", net.op("Abs", net.given([[3, 9, 1]])), net.constant(2))
     rows = net.dense(net.op("Gather", net.weight(11, WIDTH), indices), 40, WIDTH)
-    check(target, net.returning(rows, net.op("Neg", net.op("Shape", rows))), elsewhere=["Neg", "Neg"])
+    check(target, net.returning(rows, net.op("Abs", net.op("Shape", rows))), elsewhere=["Abs", "Abs"])
 
 
 @on_providers

@@ -18,14 +18,18 @@ template <class Arguments>
 void check(const Arguments&) {}
 
 inline void check(const NibbleMap& map) {
-  REQUIRE(is_type(map.input_type) && is_type(map.output_type));
-  REQUIRE(map.function >= NIBBLE_CAST && map.function <= NIBBLE_MUL);
-  REQUIRE((map.right != nullptr) == (map.function >= NIBBLE_ADD));
-  REQUIRE(map.output != map.left && map.output != map.right);
-  REQUIRE(map.rank >= 1 && map.rank <= NIBBLE_MAP_RANK);
+  REQUIRE(is_type(map.output_type) && map.rank >= 1 && map.rank <= NIBBLE_MAP_RANK);
   for (int axis = 0; axis < map.rank; ++axis) REQUIRE(map.sizes[axis] >= 1);
-  REQUIRE(map.left_strides[map.rank - 1] == 0 || map.left_strides[map.rank - 1] == 1);
-  REQUIRE(map.right_strides[map.rank - 1] == 0 || map.right_strides[map.rank - 1] == 1);
+  REQUIRE(map.output_stride >= map.sizes[map.rank - 1] && map.step_count <= NIBBLE_MAP_STEPS);
+  int depth = 0;
+  for (int index = 0; index < map.step_count; ++index) {
+    const int step = map.steps[index];
+    const bool is_input = step < NIBBLE_MAP_INPUTS;
+    REQUIRE(!is_input || (map.inputs[step].array && map.inputs[step].array != map.output));
+    depth += is_input - (step >= NIBBLE_MAP_ADD);
+    REQUIRE(step <= NIBBLE_MAP_AT_MOST && depth >= 1 && depth <= NIBBLE_MAP_DEPTH);
+  }
+  REQUIRE(depth == 1);
 }
 
 inline void check(const NibbleGather& gather) {

@@ -91,14 +91,14 @@ def test_host_arrays_around_an_operator_of_ort(target):
     graph.input("x", x)
     graph.input("logits", logits)
     graph.add("first", first, {"A": "x"}, "hidden")
-    graph.proto.node.append(helper.make_node("Neg", ["hidden"], ["negated"]))
-    graph.add("second", second, {"input": "negated", "router_probs": "logits"}, "y")
+    graph.proto.node.append(helper.make_node("Abs", ["hidden"], ["sizes"]))
+    graph.add("second", second, {"input": "sizes", "router_probs": "logits"}, "y")
     graph.output("y", F32)
     with captured_log() as log:
         session = target.session(graph.model(), fallback=True, log_level=VERBOSE)
         (found,) = session.run(None, {"x": x, "logits": logits})
     hidden = evaluate(fed(first, {"A": x}))
-    expected = evaluate(fed(second, {"input": -hidden, "router_probs": logits}))
+    expected = evaluate(fed(second, {"input": abs(hidden), "router_probs": logits}))
     assert_close(found, expected, tolerance(F32, on_gpu=target.on_gpu))
     assert log.variants(), "the log shows no kernel of ours"
 

@@ -66,8 +66,8 @@ fn run<'a>(loaded: &mut Loaded, feeds: impl Into<SessionInputs<'a, 'a>>, nodes: 
 
 #[test]
 fn nodes_share_weights_with_prepacking_on_or_off() {
-    let model = graph(weights(), vec![dense("x", "a"), node("Neg", &["a"], "c", &[]), dense("c", "y")]).into_model();
-    let expected: Vec<_> = multiply(&multiply(&rows(3), &codes(0)), &codes(0)).iter().map(|y| -y).collect();
+    let model = graph(weights(), vec![dense("x", "a"), node("Abs", &["a"], "c", &[]), dense("c", "y")]).into_model();
+    let expected = multiply(&Vec::from_iter(multiply(&rows(3), &codes(0)).iter().map(|a| a.abs())), &codes(0));
     for (route, off) in ROUTES.into_iter().flat_map(|route| [(route, "0"), (route, "1")]) {
         let mut loaded = route.load(&model, &[("session.disable_prepacking", off)]).unwrap();
         assert_eq!(run(&mut loaded, inputs!["x" => matrix(&rows(3))], 2), expected, "{route:?}");

@@ -36,18 +36,12 @@ pub fn check(gpu: &Gpu) -> Result<()> {
 }
 
 fn map(trial: &mut Trial) -> Result<Work> {
-    Ok(Work::Kernel(Box::new(abi::Map {
-        left: trial.input(ROWS * WIDTH)?,
-        right: trial.input(WIDTH)?,
-        output: trial.output("product", ROWS, WIDTH)?,
-        sizes: [ROWS as i64, WIDTH as i64, 0, 0, 0, 0],
-        left_strides: [WIDTH as i64, 1, 0, 0, 0, 0],
-        right_strides: [0, 1, 0, 0, 0, 0],
-        rank: 2,
-        function: abi::MUL,
-        input_type: type_code(trial.float),
-        output_type: type_code(trial.float),
-    })))
+    let output = trial.output("product", ROWS, WIDTH)?;
+    let steps = [0, 1, abi::MAP_SIGMOID, abi::MAP_MUL];
+    let mut map = abi::Map::new(&steps, &[ROWS, WIDTH], (output, trial.float));
+    map.inputs[0] = abi::MapInput::new(trial.input(ROWS * WIDTH)?, trial.float, [WIDTH, 1]);
+    map.inputs[1] = abi::MapInput::new(trial.input(WIDTH)?, trial.float, [0, 1]);
+    Ok(Work::Kernel(Box::new(map)))
 }
 
 fn gather(trial: &mut Trial) -> Result<Work> {

@@ -42,13 +42,13 @@ impl Ends<'_> {
     }
 
     /// The output at `place`. Of the arguments, it may lie only on `shared`.
-    pub(super) fn result(&self, place: usize, element: Element, dims: &[usize], shared: Option<Id>) -> Result<Tensor> {
+    pub(super) fn result(&self, place: usize, element: Element, dims: &[usize], shared: &[Id]) -> Result<Tensor> {
         let tensor = self.call.output(place, dims)?;
         if tensor.element != element {
             return Err(Error::Invalid(format!("output: expected {element}, found {}", tensor.element)));
         }
         self.expect_placed(&tensor)?;
-        let is_allowed = |id: Id, argument: &Tensor| Some(id) == shared && argument.address == tensor.address;
+        let is_allowed = |id: Id, argument: &Tensor| shared.contains(&id) && argument.address == tensor.address;
         if self.arguments.iter().any(|(id, argument)| tensor.overlaps(&argument.span()) && !is_allowed(*id, argument)) {
             return Err(Error::Invalid("the output shares memory with an input".into()));
         }

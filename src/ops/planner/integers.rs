@@ -59,7 +59,7 @@ impl IntegerSteps {
         let uploads = self.uploads.iter().map(|&(id, to)| Ok((to, value(id).encode(Element::I32)?)));
         let results = self.results.iter().map(|&(id, place)| {
             let Integers { element, dims, .. } = value(id);
-            Ok((ends.result(place, *element, dims, None)?.address, value(id).encode(*element)?))
+            Ok((ends.result(place, *element, dims, &[])?.address, value(id).encode(*element)?))
         });
         uploads.chain(results).collect()
     }

@@ -5,16 +5,18 @@
 
 mod call;
 mod integers;
+mod views;
 mod workspace;
 
 use std::sync::Arc;
 
 pub use call::{Call, Ends};
 pub use integers::{IntegerInputs, IntegerSteps};
+use views::Spacing;
 use workspace::{Block, Workspace};
 
 use super::{Dims, Element, Integers, Operator, Tensor, product};
-use crate::backend::{Kernel, Launch, Limits, Pointer, Transfer, Work};
+use crate::backend::{Kernel, Launch, Limits, Pointer, Work};
 use crate::error::{Error, Result};
 use crate::float::Float;
 
@@ -61,7 +63,9 @@ pub struct Planner<'a> {
     workspace: Workspace,
     /// The values that lie in the workspace.
     blocks: Vec<(Id, Block)>,
-    /// Those of the current task alone.
+    /// The values whose rows lie apart.
+    spacings: Vec<(Id, Spacing)>,
+    /// The blocks of the current task alone.
     scratch: Vec<Block>,
     task: Option<&'a Task>,
     plan: Plan,
@@ -71,13 +75,25 @@ impl<'a> Planner<'a> {
     /// `values` has the constants and the arguments. The working memory starts at `base`.
     pub fn new(ends: &'a Ends<'a>, values: Values<'a>, base: Pointer) -> Self {
         let workspace = Workspace::new(base);
-        Self { ends, values, workspace, blocks: Vec::new(), scratch: Vec::new(), task: None, plan: Plan::default() }
+        Self {
+            ends,
+            values,
+            workspace,
+            blocks: Vec::new(),
+            spacings: Vec::new(),
+            scratch: Vec::new(),
+            task: None,
+            plan: Plan::default(),
+        }
     }
 
     /// No later task needs the values in `spent`.
     pub fn add_task(&mut self, task: &'a Task, spent: &[Id]) -> Result<()> {
         self.task = Some(task);
-        task.operator.plan(self).map_err(|error| error.within(&task.label))?;
+        let mut dense = (0..task.inputs.len()).filter(|&place| !task.operator.reads_rows(place));
+        let planned = dense.try_for_each(|place| self.make_dense(place)).and_then(|()| task.operator.plan(self));
+        planned.map_err(|error| error.within(&task.label))?;
+        self.spacings.retain(|(id, _)| !spent.contains(id));
         let spent = self.blocks.extract_if(.., |(id, _)| spent.contains(id)).map(|(_, block)| block);
         spent.chain(self.scratch.drain(..)).for_each(|block| self.workspace.release(block));
         Ok(())
@@ -100,7 +116,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The runtime's tensor for `id`, if that leaves the program.
-    fn result(&mut self, id: Id, element: Element, dims: &[usize], shared: Option<Id>) -> Result<Option<Tensor>> {
+    fn result(&mut self, id: Id, element: Element, dims: &[usize], shared: &[Id]) -> Result<Option<Tensor>> {
         let Some(place) = self.ends.place_of(id) else { return Ok(None) };
         let tensor = self.ends.result(place, element, dims, shared)?;
         self.plan.results.push((place, tensor.clone()));
@@ -140,13 +156,13 @@ impl Planner<'_> {
         self.output_over(place, float, dims, None)
     }
 
-    /// Likewise, but the caller of the session may have given it the very address of the input at `shared`.
+    /// Likewise, but the caller of the session may have given it the very address of the input at any of `shared`.
     pub(super) fn output_over(
         &mut self,
         place: usize,
         float: Float,
         dims: &[usize],
-        shared: Option<usize>,
+        shared: impl IntoIterator<Item = usize>,
     ) -> Result<Pointer> {
         self.place_output(place, (Element::Float(float), float.bytes()), dims, shared)
     }
@@ -166,11 +182,12 @@ impl Planner<'_> {
         place: usize,
         (element, element_bytes): (Element, usize),
         dims: &[usize],
-        shared: Option<usize>,
+        shared: impl IntoIterator<Item = usize>,
     ) -> Result<Pointer> {
         let Some(id) = self.output_id(place) else { return Ok(Pointer::NULL) };
+        let shared = Vec::from_iter(shared.into_iter().filter_map(|place| self.input_id(place)));
         let bytes = product("the output", &[product("the output", dims)?, element_bytes])?;
-        let tensor = match self.result(id, element, dims, shared.and_then(|place| self.input_id(place)))? {
+        let tensor = match self.result(id, element, dims, &shared)? {
             Some(tensor) => tensor,
             None => {
                 let block = self.workspace.take(bytes)?;
@@ -185,20 +202,6 @@ impl Planner<'_> {
             }
         };
         Ok(self.values.tensors[id].insert(tensor).address)
-    }
-
-    /// Makes the first output `tensor`, which lies in the first input's memory.
-    pub(super) fn output_view(&mut self, tensor: Tensor) -> Result<()> {
-        let Some(id) = self.output_id(0) else { return Ok(()) };
-        if let Some(result) = self.result(id, tensor.element, &tensor.dims, None)?.filter(|_| tensor.bytes > 0) {
-            self.add_work(Work::Copy(Transfer { to: result.address, from: tensor.address, bytes: tensor.bytes }));
-        }
-        if let Some(&(_, block)) = self.blocks.iter().find(|(source, _)| Some(*source) == self.input_id(0)) {
-            self.workspace.hold(block);
-            self.blocks.push((id, block));
-        }
-        self.values.tensors[id] = Some(tensor);
-        Ok(())
     }
 
     pub(super) fn launch(&mut self, kernel: impl Kernel) {

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::Pass;
 use crate::ops::layer::Layer;
-use crate::ops::{Arithmetic, LOGITS, Map, Norm, Op, Router};
+use crate::ops::{Arithmetic, LOGITS, Map, Norm, Op, Router, Unary};
 use crate::program::Id;
 use crate::program::draft::Draft;
 
@@ -105,7 +105,7 @@ impl Pass<'_, '_> {
         self.operands(product, Arithmetic::Mul)?.into_iter().find_map(|(gates, sigmoids)| {
             let gate = self.maker(gates, 2)?;
             let sigmoid = self.maker(sigmoids, 1)?;
-            (self.is_map(sigmoid, Map::Sigmoid) && self.input(sigmoid, 0) == Some(gates))
+            (self.is_map(sigmoid, Map::Unary(Unary::Sigmoid)) && self.input(sigmoid, 0) == Some(gates))
                 .then_some([gate, sigmoid, product])
         })
     }

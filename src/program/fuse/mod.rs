@@ -2,6 +2,7 @@
 
 mod attention;
 mod layers;
+mod maps;
 mod recurrent;
 
 use super::draft::Draft;
@@ -26,7 +27,7 @@ pub fn fuse<'a>(
     results.iter().for_each(|&id| readers[id] += 1);
     let drafts = drafts.into_iter().map(Some).collect();
     let mut pass = Pass { graph, options, log, results, drafts, makers, readers };
-    for rules in [Pass::attention_rules, Pass::recurrent_rules, Pass::layer_rules] {
+    for rules in [Pass::attention_rules, Pass::recurrent_rules, Pass::layer_rules, Pass::map_rules] {
         for index in 0..pass.drafts.len() {
             if pass.drafts[index].is_some() {
                 rules(&mut pass, index);
