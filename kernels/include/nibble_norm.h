@@ -30,7 +30,25 @@ typedef struct NibbleNorm {
   int32_t precedes_layer;  // whether the next launch is a layer's first, which reads only its weights early
 } NibbleNorm;
 
+// An expert's score is sigmoid(logit) + bias, and a group's is the sum of its `group_top_k` best. A row chooses the
+// `top_k` best experts of its `top_groups` best groups, and ties go to the lower index. Those get
+// log(max(sigmoid(logit), 1e-20)), and the others `sentinel`. A NaN score makes the whole row NaN.
+typedef struct NibbleGroupRouter {
+  const void* logits;   // [rows][experts]
+  const float* biases;  // [experts]
+  void* output;         // [rows][experts]
+  int64_t rows;
+  int32_t type;
+  int32_t experts;  // at most 4,096
+  int32_t groups;   // of consecutive experts; it divides them
+  int32_t group_top_k;
+  int32_t top_groups;
+  int32_t top_k;  // those groups have as many
+  float sentinel;
+} NibbleGroupRouter;
+
 NIBBLE_EXPORT NibbleStatus nibble_norm(NibbleQueue queue, const NibbleNorm* norm);
+NIBBLE_EXPORT NibbleStatus nibble_group_router(NibbleQueue queue, const NibbleGroupRouter* router);
 
 #ifdef __cplusplus
 }

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers d793f15b34750b97.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 0b710c204531886d.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -621,6 +621,46 @@ const _: () = {
     ["Offset of field: Norm::precedes_layer"][::core::mem::offset_of!(Norm, precedes_layer) - 104usize];
 };
 impl Default for Norm {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct GroupRouter {
+    pub logits: Pointer,
+    pub biases: Pointer,
+    pub output: Pointer,
+    pub rows: i64,
+    pub type_: i32,
+    pub experts: i32,
+    pub groups: i32,
+    pub group_top_k: i32,
+    pub top_groups: i32,
+    pub top_k: i32,
+    pub sentinel: f32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of GroupRouter"][::core::mem::size_of::<GroupRouter>() - 64usize];
+    ["Alignment of GroupRouter"][::core::mem::align_of::<GroupRouter>() - 8usize];
+    ["Offset of field: GroupRouter::logits"][::core::mem::offset_of!(GroupRouter, logits) - 0usize];
+    ["Offset of field: GroupRouter::biases"][::core::mem::offset_of!(GroupRouter, biases) - 8usize];
+    ["Offset of field: GroupRouter::output"][::core::mem::offset_of!(GroupRouter, output) - 16usize];
+    ["Offset of field: GroupRouter::rows"][::core::mem::offset_of!(GroupRouter, rows) - 24usize];
+    ["Offset of field: GroupRouter::type_"][::core::mem::offset_of!(GroupRouter, type_) - 32usize];
+    ["Offset of field: GroupRouter::experts"][::core::mem::offset_of!(GroupRouter, experts) - 36usize];
+    ["Offset of field: GroupRouter::groups"][::core::mem::offset_of!(GroupRouter, groups) - 40usize];
+    ["Offset of field: GroupRouter::group_top_k"][::core::mem::offset_of!(GroupRouter, group_top_k) - 44usize];
+    ["Offset of field: GroupRouter::top_groups"][::core::mem::offset_of!(GroupRouter, top_groups) - 48usize];
+    ["Offset of field: GroupRouter::top_k"][::core::mem::offset_of!(GroupRouter, top_k) - 52usize];
+    ["Offset of field: GroupRouter::sentinel"][::core::mem::offset_of!(GroupRouter, sentinel) - 56usize];
+};
+impl Default for GroupRouter {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

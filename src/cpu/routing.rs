@@ -71,7 +71,7 @@ impl Routes {
 }
 
 /// The indices of the largest logits, best first. They are distinct whatever the logits are.
-fn pick(logits: &[f32], picks: &mut [usize]) {
+pub fn pick(logits: &[f32], picks: &mut [usize]) {
     for (expert, &logit) in logits.iter().enumerate() {
         let mut place = expert.min(picks.len());
         while place > 0 && logit > logits[picks[place - 1]] {
@@ -84,6 +84,10 @@ fn pick(logits: &[f32], picks: &mut [usize]) {
             picks[place] = expert;
         }
     }
+}
+
+pub fn sigmoid(logit: f32) -> f32 {
+    (1.0 + (-logit).exp()).recip()
 }
 
 fn weigh(routing: Routing, logits: &[f32], picks: &[usize], given: impl Fn(usize) -> f32, shares: &mut [f32]) {

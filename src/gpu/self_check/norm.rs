@@ -6,7 +6,11 @@ use crate::backend::{Work, abi, type_code};
 use crate::error::Result;
 use crate::float::Float;
 
-pub const TRIALS: &[Form] = &[("norm", |trial| norm(trial, 0), 1), ("norm with a router", |trial| norm(trial, 7), 1)];
+pub const TRIALS: &[Form] = &[
+    ("norm", |trial| norm(trial, 0), 1),
+    ("norm with a router", |trial| norm(trial, 7), 1),
+    ("group router", group_router, 1),
+];
 
 /// With any `experts`, it has a router.
 fn norm(trial: &mut Trial, experts: usize) -> Result<Work> {
@@ -32,4 +36,22 @@ fn norm(trial: &mut Trial, experts: usize) -> Result<Work> {
         norm.logits = trial.output("logits", ROWS, experts)?;
     }
     Ok(Work::Kernel(Box::new(norm)))
+}
+
+fn group_router(trial: &mut Trial) -> Result<Work> {
+    const EXPERTS: usize = 72;
+    let biases = Float::F32.encode((0..EXPERTS).map(|_| trial.random.number() / 4.0));
+    Ok(Work::Kernel(Box::new(abi::GroupRouter {
+        logits: trial.input(ROWS * EXPERTS)?,
+        biases: trial.upload(&biases)?,
+        output: trial.output("output", ROWS, EXPERTS)?,
+        rows: ROWS as i64,
+        type_: type_code(trial.float),
+        experts: EXPERTS as i32,
+        groups: 6,
+        group_top_k: 2,
+        top_groups: 3,
+        top_k: 5,
+        sentinel: 0.0,
+    })))
 }
