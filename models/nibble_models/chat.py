@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,14 @@ from tokenizers import Tokenizer
 from . import harmony
 from .encoding import Encoder
 from .errors import ModelError, PromptError
+from .thinking import find_tags
 from .tokenizer import load_tokenizer
+from .turns import TRIALS, Turns, common_length
 
 Message = Mapping[str, Any]  # As in OpenAI's chat API.
 
 _CHARACTERS_PER_COUNT = 1 << 16
+_REASONING_KEYS = ("reasoning_content", "reasoning")  # Templates read one or the other.
 
 
 class Chat:
@@ -24,6 +29,7 @@ class Chat:
         self.tokenizer: Tokenizer = self._loaded.backend_tokenizer
         self.class_name = type(self._loaded).__name__
         self.has_template: bool = self._loaded.chat_template is not None
+        self._templates = str(self._loaded.chat_template or "")
         self._encoder = Encoder(self.tokenizer, self._markup())
 
     @property
@@ -58,12 +64,51 @@ class Chat:
             if variables:
                 raise PromptError(f"{self._folder} has no chat template to take {', '.join(variables)}")
             return self.encode_text(lines)
-        masked = [self._masked(message, keep_markup=message["role"] == "assistant") for message in messages]
+        masked = list(map(self._masked_message, messages))
         variables = self._masked(variables, keep_markup=False)
         text = self._render(masked, variables)
         if tools and text == self._render(masked, variables | {"tools": None}):
             raise PromptError(f"the chat template in {self._folder} does not show tools to the model")
         return self._encoder.encode(text, add_special_tokens=False)  # The template has written them.
+
+    def turns(self, variables: Mapping[str, Any] | None = None) -> Turns:
+        """For a chat whose template gets these `variables`."""
+        return self._try_turns(variables) if variables else self._usual_turns
+
+    @cached_property
+    def _usual_turns(self) -> Turns:
+        return self._try_turns({})
+
+    def _try_turns(self, variables: Mapping[str, Any]) -> Turns:
+        texts, masked = ["", ""], self._masked(variables, keep_markup=False)
+        with suppress(ModelError):  # There is no template, or it insists on other messages.
+            texts = [self._render(list(messages), masked) for messages in TRIALS]
+        first, second = (self._encoder.encode(text, add_special_tokens=False) for text in texts)
+        tags = find_tags(lambda tag: tag in self._templates or self.tokenizer.token_to_id(tag) is not None, texts[1])
+        return Turns(first[common_length(first, second) :], tags)
+
+    def reasons(self, variables: Mapping[str, Any] | None = None) -> bool:
+        """Whether the model has a way to mark its reasoning."""
+        return bool(self.turns(variables).tags or harmony.Channels.after(self.tokenizer, ()))
+
+    def thinking_switch(self, is_on: bool) -> dict[str, bool]:
+        """The template's variables that turn reasoning on or off."""
+        for name in ("enable_thinking", "thinking"):
+            if self.has_template and len({self._render(list(TRIALS[0]), {name: each}) for each in (True, False)}) == 2:
+                return {name: is_on}
+        raise PromptError(f"the chat template in {self._folder} has no switch for reasoning")
+
+    def _masked_message(self, message: Message) -> Message:
+        """An assistant's reasoning reaches the template by either of its names, or in its tags before the answer."""
+        if message["role"] != "assistant":
+            return dict(self._masked(message, keep_markup=False))
+        masked, tags = dict(self._masked(message, keep_markup=True)), self._usual_turns.tags
+        if given := [masked[key] for key in _REASONING_KEYS if masked.get(key) is not None]:
+            return masked | {key: given[0] for key in _REASONING_KEYS if masked.get(key) is None}
+        if tags and message["content"].startswith(tags.opening) and tags.closing in message["content"]:
+            parts = self._masked(message["content"].removeprefix(tags.opening).split(tags.closing, 1), keep_markup=True)
+            return masked | {"content": tags.opening + tags.closing.join(parts)}
+        return masked
 
     def _checked_variables(self, tools: Any, variables: Any) -> dict[str, Any]:
         if not isinstance(variables or {}, Mapping) or not all(isinstance(name, str) for name in variables or ()):
@@ -102,9 +147,8 @@ class Chat:
         """The added tokens that are not special and still steer the model, such as <tool_call>."""
         if (listed := getattr(self._loaded, "chat_control_tokens", None)) is not None:
             return list(listed)
-        templates = str(self._loaded.chat_template or "")
         added = (token.content for token in self.tokenizer.get_added_tokens_decoder().values())
-        return [text for text in added if text.startswith(("<", "[")) and text in templates]
+        return [text for text in added if text.startswith(("<", "[")) and text in self._templates]
 
     def require_room(self, text: str, context_length: int) -> None:
         count = 0

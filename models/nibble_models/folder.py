@@ -3,7 +3,7 @@
 A folder from onnxruntime-genai's own builder has only the first, and is read too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -50,6 +50,9 @@ class StateNames:
     present: str
     is_cache: bool  # Keys or values.
     window: Window | None = None
+    # What the graph allows where Nibble runs the node that reads it. The engine finds these.
+    is_in_place: bool = False  # Of a recurrent state: its past and present may be one buffer.
+    same_as: str | None = None  # Of values: the cache of keys that may serve for them.
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,11 @@ class Folder:
             shares_cache=search.flag("past_present_share_buffer"),
             sampling=read_sampling(search),
         )
+
+    def cache_sizes(self, shape: Sequence[object]) -> tuple[int, int]:
+        """The heads, and their size, of a cache that the graph declares with `shape`. Layers may differ in both."""
+        heads, size = (shape[1], shape[3]) if len(shape) == 4 else (None, None)
+        return heads if isinstance(heads, int) else self.kv_heads, size if isinstance(size, int) else self.head_size
 
 
 def read_record(path: Path) -> Config:

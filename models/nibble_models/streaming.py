@@ -14,14 +14,14 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self.special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
         self._window: list[int] = []
         self._shown = 0  # How much of the window's text has been returned.
 
     def add(self, token: int) -> str:
         """The text that no later token can change."""
         spelling = self._tokenizer.id_to_token(token)
-        if spelling is None or token in self._special:
+        if spelling is None or token in self.special:
             return ""
         self._window.append(token)
         # A run of byte tokens is decoded as one: if any part of it is not UTF-8, each of its bytes becomes U+FFFD.

@@ -43,7 +43,7 @@ class Conversation:
         except _Stopped:
             report("Stopped. The message is not part of the chat.")
             return
-        self.turns += [turn, {"role": "assistant", "content": printer.finish()}]
+        self.turns += [turn, printer.finish()]
 
         report(f"\nPrompt: {_rate(reading.tokens, times[1] - times[0])}")
         if steps := len(times) - 2:
@@ -82,23 +82,24 @@ class _Reading(ExitStack):
 
 class _Printer:
     def __init__(self) -> None:
-        self._answer: list[str] = []
+        self._pieces: list[Answer] = []
         self._is_reasoning = False
 
     def show(self, piece: Answer) -> None:
+        self._pieces.append(piece)
         if piece.reasoning:
             self._switch(is_reasoning=True)
             print(piece.reasoning, end="", flush=True, file=sys.stderr)
         if piece.text:
             self._switch(is_reasoning=False)
             print(piece.text, end="", flush=True)
-            self._answer.append(piece.text)
 
-    def finish(self) -> str:
-        """Returns the answer."""
+    def finish(self) -> Message:
+        """Returns the reply. The template decides whether the model sees its reasoning again."""
         self._switch(is_reasoning=False)
         print(flush=True)
-        return "".join(self._answer)
+        answer, reasoning = "".join(p.text for p in self._pieces), "".join(p.reasoning for p in self._pieces)
+        return {"role": "assistant", "content": answer, "reasoning": reasoning}
 
     def _switch(self, is_reasoning: bool) -> None:
         if is_reasoning != self._is_reasoning:

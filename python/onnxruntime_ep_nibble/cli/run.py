@@ -7,6 +7,8 @@ import click
 
 from .shared import plugin_options, threads_option
 
+_TOKENS, _REASONING_TOKENS = 256, 8192
+
 
 def _finite(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
@@ -25,7 +27,14 @@ def _finite(_context: click.Context, _parameter: click.Parameter, value: float |
     help="UTF-8 text that goes before the prompt, in one message. May be repeated.",
 )
 @click.option("--system", help="A system message.")
-@click.option("--max-new-tokens", type=click.IntRange(1), default=256, help="The longest answer.")
+@click.option(
+    "--thinking/--no-thinking", default=None, help="Whether the model reasons first. Default: as its template."
+)
+@click.option(
+    "--max-new-tokens",
+    type=click.IntRange(1),
+    help=f"The longest answer. Default: {_TOKENS}, or {_REASONING_TOKENS} for a model that reasons.",
+)
 @click.option("--temperature", type=click.FloatRange(0), callback=_finite, help="0 takes the likeliest token.")
 @click.option("--top-k", type=click.IntRange(0), help="Sample among this many of the likeliest tokens; 0 for all.")
 @click.option(
@@ -55,7 +64,8 @@ def run(
     prompt: str | None,
     files: tuple[Path, ...],
     system: str | None,
-    max_new_tokens: int,
+    thinking: bool | None,
+    max_new_tokens: int | None,
     device: str,
     threads: int | None,
     options: dict[str, str],
@@ -77,7 +87,10 @@ def run(
     folder = find_folder(model, device)
     _require_temperature(sampling, sampling["temperature"] or folder.sampling["temperature"])
     opened = open_model(folder, device, threads, fast_options(device, options))
-    conversation = Conversation(opened, system, {"max_tokens": max_new_tokens, **sampling})
+    variables = {} if thinking is None else opened._chat.thinking_switch(thinking)
+    max_tokens = max_new_tokens or (_REASONING_TOKENS if opened._chat.reasons(variables) else _TOKENS)
+    settings = {"max_tokens": max_tokens, "chat_template_kwargs": variables, **sampling}
+    conversation = Conversation(opened, system, settings)
     if prompt is None and not files:
         chat(conversation)
     else:

@@ -45,9 +45,10 @@ class _Sequence:
         self._request, self._scheduler = request, scheduler
         slot = self.slot
         reused = slot.go_back(*scheduler.reusable(self._history))
+        slot.mark = scheduler.mark
         slot.reserve(scheduler.capacity(slot.capacity))
         self._after_prompt = scheduler.history_after_prompt(self._history, reused)
-        self._history = History(request.prompt[:reused], reused, min(reused, self._history.repeatable))
+        self._history = History(request.prompt[:reused], reused, reused, min(reused, self._history.repeatable))
         self._unread: int | None = None
         self._drawer = Drawer.of_answer(
             self._sampler, slot.last_logits, slot.cursor, request.sampler, request.prompt, request.logprobs or 0
@@ -100,7 +101,7 @@ class Engine:
 
     def __init__(self, runner: Runner, sampler: SamplerSession) -> None:
         chunk = _CPU_CHUNK if runner.place == HOST else _GPU_CHUNK
-        self._limits = Limits(runner.folder.context_length, chunk, runner.gives_every_row)
+        self._limits = Limits(runner.folder.context_length, chunk, runner.gives_every_row, runner.states.remembers)
         self._new_sequence: Callable[[], _Sequence] | None = lambda: _Sequence(runner, sampler)
         # Reentrant, since the garbage collector may close a stream in the middle of another's step.
         self._lock = threading.RLock()
@@ -154,7 +155,7 @@ class Engine:
         """Of all slots."""
         with self._lock:
             sequences = filter(None, [*self._active.values(), self._idle])
-            return sum(cache.buffer.size for each in sequences for cache in each.slot.caches if cache.buffer)
+            return sum(cache.buffer.size for each in sequences for cache in each.slot.buffered if cache.buffer)
 
     def close(self) -> None:
         with self._lock:

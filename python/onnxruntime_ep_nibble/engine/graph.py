@@ -1,18 +1,19 @@
 """Adapts a decoder's graph for generation, as it loads. The files stay as they are, and the result is plain ONNX."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from nibble_models.errors import ModelError
-from nibble_models.external import all_graphs
 from nibble_models.folder import Folder, Window
+
+from .links import LAST_POSITIONS, PAST_KEY, PAST_VALUE, TOTAL_LENGTH, attributes, reads, set_attribute
+from .rotary import fold_rotary
+from .sharing import mark_sharing
 
 # The new inputs. The first lists the step's tokens that get logits, counted from the end.
 ROWS, LAST_POSITION, LENGTH = "nibble.rows", "nibble.last_position", "nibble.length"
 
-_PAST_KEY, _PAST_VALUE, _LAST_POSITIONS, _TOTAL_LENGTH = 3, 4, 5, 6  # Among attention's inputs.
 _ELEMENTWISE = ("Add", "Cast", "Div", "Mul", "Tanh")
 # A window cache is allocated whole, so a longer one would cost a short sequence more than it saves a long one.
 _MAX_WINDOW = 8192
@@ -26,13 +27,14 @@ def adapt(graph: GraphProto, folder: Folder, keep_only_windows: bool) -> Folder:
         _take_lengths_as_inputs(graph, attentions)
         if keep_only_windows:
             folder = _use_window_caches(attentions, folder)
+        fold_rotary(graph, folder)
     _drop_unread(graph)
-    return folder
+    return mark_sharing(graph, folder)
 
 
 def _narrow_tokens(graph: GraphProto, name: str) -> None:
     """The sampler writes int32, which an embedding takes as well."""
-    readers = [node for node in graph.node if name in _reads(node)]
+    readers = [node for node in graph.node if name in reads(node)]
     if all(node.op_type in ("Gather", "GatherBlockQuantized") and node.input[0] != name for node in readers):
         for value in graph.input:
             if value.name == name:
@@ -76,7 +78,7 @@ def _select_rows(graph: GraphProto, folder: Folder) -> None:
 def _take_lengths_as_inputs(graph: GraphProto, attentions: list[NodeProto]) -> None:
     """In place of a mask, which grows with every step and would be summed on the host."""
     for node in attentions:
-        node.input[_LAST_POSITIONS], node.input[_TOTAL_LENGTH] = LAST_POSITION, LENGTH
+        node.input[LAST_POSITIONS], node.input[TOTAL_LENGTH] = LAST_POSITION, LENGTH
     graph.input.append(helper.make_tensor_value_info(LAST_POSITION, TensorProto.INT32, [1]))
     graph.input.append(helper.make_tensor_value_info(LENGTH, TensorProto.INT32, []))
 
@@ -85,12 +87,10 @@ def _use_window_caches(attentions: list[NodeProto], folder: Folder) -> Folder:
     """With room for two windows, such a cache moves its rows once in a window's steps, and in place."""
     windows: dict[str, Window] = {}
     for node in attentions:
-        attributes = {attribute.name: attribute for attribute in node.attribute}
-        size = attributes["local_window_size"].i if "local_window_size" in attributes else -1
+        size = attributes(node).get("local_window_size", -1)
         if 0 < size <= _MAX_WINDOW and 2 * size < folder.context_length:
-            _keep(node, "attribute", [each for each in node.attribute if each.name != "sliding_window_cache"])
-            node.attribute.append(helper.make_attribute("sliding_window_cache", 1))
-            windows |= dict.fromkeys(node.input[_PAST_KEY : _PAST_VALUE + 1], Window(size, 2 * size))
+            set_attribute(node, "sliding_window_cache", 1)
+            windows |= dict.fromkeys(node.input[PAST_KEY : PAST_VALUE + 1], Window(size, 2 * size))
     states = (replace(names, window=windows.get(names.past, names.window)) for names in folder.states)
     return replace(folder, states=tuple(states))
 
@@ -99,22 +99,14 @@ def _drop_unread(graph: GraphProto) -> None:
     needed, nodes = {value.name for value in graph.output}, []
     for node in reversed(graph.node):
         if not needed.isdisjoint(node.output):
-            needed.update(_reads(node))
+            needed.update(reads(node))
             nodes.append(node)
     _keep(graph, "node", nodes[::-1])
     for field in ("input", "initializer", "value_info"):
         _keep(graph, field, [value for value in getattr(graph, field) if value.name in needed])
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for graph in all_graphs(attribute.g) if attribute.HasField("g") else ():
-            yield from (name for inner in graph.node for name in inner.input)
-            yield from (value.name for value in graph.output)
-
-
-def _keep(message: GraphProto | NodeProto, field: str, entries: list[object]) -> None:
-    if len(entries) < len(getattr(message, field)):
-        del getattr(message, field)[:]
-        getattr(message, field).extend(entries)
+def _keep(graph: GraphProto, field: str, entries: list[object]) -> None:
+    if len(entries) < len(getattr(graph, field)):
+        del getattr(graph, field)[:]
+        getattr(graph, field).extend(entries)

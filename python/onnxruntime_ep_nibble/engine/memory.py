@@ -13,10 +13,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from nibble_models.errors import ModelError
 
-from .. import _choose
+from .. import _choose, get_ep_names
 from ..nodes.graph import onnx_type
 
 _NVIDIA = 0x10DE
+_FIRST_ZEROS = 1 << 18
 _FLOATS: dict[str, type[np.generic]] = {
     "tensor(float)": np.float32,
     "tensor(float16)": np.float16,
@@ -42,6 +43,12 @@ def places(session: ort.InferenceSession) -> dict[str, Place]:
         value.name: Place("cuda", memory.device_id) if memory.device_vendor_id == _NVIDIA else HOST
         for value, memory in zip(declared, memories, strict=True)
     }
+
+
+def inputs_of_nibble(session: ort.InferenceSession) -> set[str]:
+    """Those whose reader runs on one of the plugin's providers."""
+    devices = zip(session.get_inputs(), session.get_input_epdevices(), strict=True)
+    return {value.name for value, device in devices if device and device.ep_name in get_ep_names()}
 
 
 def float_type(declared: ort.NodeArg) -> np.dtype[Any]:
@@ -89,6 +96,14 @@ class Buffer:
         values = np.empty(self.shape, self.dtype)
         self._copy(values.ctypes.data, self.address, self.size, to_host=True)
         return values
+
+    def clear(self) -> None:
+        """Only the first zeros come from the host. Each copy on the device then doubles them."""
+        zeros = np.zeros(min(self.size, _FIRST_ZEROS), np.uint8)
+        self._copy(self.address, zeros.ctypes.data, done := zeros.size)
+        while done < self.size:
+            self._copy(self.address + done, self.address, min(done, self.size - done))
+            done *= 2
 
     def copy_rows(self, source: Self, rows: int = 1) -> None:
         """Each of `rows` equal parts of `source`, which is in the same place, goes to the start of that part here."""

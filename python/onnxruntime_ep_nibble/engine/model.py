@@ -68,7 +68,7 @@ class Model:
         return read_request(prompt, settings, self._folder, self._chat)
 
     def _answer(self, request: Request, on_progress: Callable[[Progress], object] = id) -> Generator[Answer]:
-        reply = Reply(self._chat.tokenizer, request.prompt, request.stop_texts)
+        reply = Reply(self._chat.tokenizer, request.prompt, request.stop_texts, request.tags)
         piece = Answer(prompt_token_ids=list(request.prompt))
         if request.prompt_logprobs is not None:
             piece.prompt_logprobs, piece.prompt_top_logprobs = [None], [None]

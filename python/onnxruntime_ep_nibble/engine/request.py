@@ -11,6 +11,7 @@ from nibble_models.chat import Chat
 from nibble_models.errors import PromptError
 from nibble_models.folder import Folder
 from nibble_models.sampling import Sampler, require_integer
+from nibble_models.thinking import Tags
 
 from .sampler import MAX_ALTERNATIVES
 
@@ -39,6 +40,8 @@ class Request:
     stop_texts: tuple[str, ...] = ()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    rewritten: int = 0  # The prompt's last tokens, which the template replaces in a chat's next turn.
+    tags: Tags | None = None  # Around the reasoning.
     tokens_per_step: int | None = None  # In place of the device's own number.
 
 
@@ -56,14 +59,18 @@ def read_request(prompt: Prompt, settings: Mapping[str, Any], folder: Folder, ch
     if not isinstance(ignore_eos := given.get("ignore_eos", False), bool):
         raise PromptError(f"ignore_eos must be True or False, and is {ignore_eos!r}")
     end_tokens = set() if ignore_eos else folder.stop_tokens.union(chat.end_tokens)
+    tokens = _prompt_tokens(prompt, given, folder, chat)
+    turns = chat.turns(given.get("chat_template_kwargs"))
     return Request(
-        _prompt_tokens(prompt, given, folder, chat),
+        tokens,
         sampler,
         given.get("max_tokens"),
         frozenset([*end_tokens, *_tokens("stop_token_ids", given.get("stop_token_ids", []), folder)]),
         _stop_texts(given.get("stop", [])),
         given.get("logprobs"),
         given.get("prompt_logprobs"),
+        turns.rewritten_of(tokens),
+        turns.tags,
     )
 
 

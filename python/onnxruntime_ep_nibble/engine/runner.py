@@ -10,8 +10,9 @@ from nibble_models.folder import GENAI_FILE, Folder
 
 from .._log import FATAL
 from .graph import LAST_POSITION, LENGTH, ROWS
-from .memory import HOST, Buffer, float_type, places
-from .state import CarriedState, SharedCache
+from .memory import HOST, Buffer, float_type, inputs_of_nibble, places
+from .sharing import sort_states
+from .state import CarriedState, RecurrentStates, SharedCache
 
 # As NibbleCursor of nibble_sampling.h.
 CURSOR = np.dtype([("token", "<i4"), ("last_position", "<i4"), ("length", "<i4")])
@@ -40,29 +41,29 @@ class Runner:
         self.logits_type = float_type(logits)
         self.vocabulary: int = logits.shape[2] if isinstance(logits.shape[2], int) else folder.vocab_size
         self.gives_every_row = ROWS in self.inputs
-        self.states = [names for names in folder.states if names.past in self.inputs]
+        self.states = sort_states(folder, self.places, self.place, inputs_of_nibble(session))
         self.reads_cursor = self._reads_only_the_cursor()
         # Then a step needs nothing from the host, and can be queued before the one before it has ended.
         self.runs_ahead = self.reads_cursor and {*self.places.values()} == {self.place} != {HOST}
         self.options = run_options(waits=not self.runs_ahead)
 
     def _require_known_inputs(self) -> None:
-        """Caches are allocated from the folder's settings, so those must be the graph's."""
+        """The folder's sizes stand in for those that the graph leaves open, so they must be those of some layer."""
         folder = self.folder
         known = {ROWS, LAST_POSITION, LENGTH, *folder.token_inputs.values(), *(names.past for names in folder.states)}
         if unknown := sorted(self.inputs.keys() - known):
             raise ModelError(f"{folder.graph} has inputs that Nibble cannot fill: {', '.join(unknown)}")
-        stated = {"num_key_value_heads": (1, folder.kv_heads), "head_size": (3, folder.head_size)}
-        for names in folder.states:
-            shape = self.inputs[names.past].shape if names.is_cache and names.past in self.inputs else []
-            for key, (axis, size) in stated.items():
-                if len(shape) == 4 and isinstance(shape[axis], int) and shape[axis] != size:
-                    raise ModelError(f"{GENAI_FILE}: {key} is {size}, but the graph's {names.past} has shape {shape}")
+        caches = [self.inputs[names.past] for names in folder.states if names.is_cache and names.past in self.inputs]
+        sizes = [folder.cache_sizes(cache.shape) for cache in caches]
+        for axis, (key, size) in enumerate([("num_key_value_heads", folder.kv_heads), ("head_size", folder.head_size)]):
+            if caches and all(each[axis] != size for each in sizes):
+                name, shape = caches[0].name, caches[0].shape
+                raise ModelError(f"{GENAI_FILE}: {key} is {size}, but the graph's {name} has shape {shape}")
 
     def _reads_only_the_cursor(self) -> bool:
-        shared = {names.past for names in self.states if names.is_cache and self.folder.shares_cache}
-        others = self.inputs.keys() - shared - {ROWS}
-        return others == {self.folder.token_inputs["input_ids"], LAST_POSITION, LENGTH} and all(
+        held = {names.past for states in (*self.states.caches.values(), self.states.in_place) for names in states}
+        others = self.inputs.keys() - held - {ROWS}
+        return others - {LAST_POSITION, LENGTH} == {self.folder.token_inputs["input_ids"]} and all(
             self.inputs[name].type == "tensor(int32)" and self.places[name] == self.place for name in others
         )
 
@@ -72,27 +73,23 @@ class Slot:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._binding = runner.session.io_binding()
+        self._binding = binding = runner.session.io_binding()
         self.length = self.capacity = 0
-        self._saved_length: int | None = None
+        # The state is saved before a step makes it forget this length. So a chat's next turn can go on from there.
+        self.mark = 0
+        self._saved_length = 0  # Of the sequence's start that the saved state stands for.
         self.cursor = Buffer(runner.place, CURSOR, [1])
         self.logits = self.last_logits = Buffer(runner.place, runner.logits_type, [1, 1, runner.vocabulary])
         self._rows = self._last_row = Buffer.holding(runner.places.get(ROWS, HOST), np.array([-1], np.int32))
         self._tokens = Buffer(runner.place, np.int32, [0])  # A prompt's.
         self._is_reading = False  # Whether the binding has those, and not the cursor's.
         self._bind_rows(1)  # The binding lists its outputs in the order in which they were first bound.
-        self.caches: list[SharedCache] = []
-        self._carried: list[CarriedState] = []
-        for names in runner.states:
-            state = self._binding, runner.inputs[names.past], runner.places[names.past], names, runner.folder
-            if names.is_cache and runner.folder.shares_cache:
-                self.caches.append(SharedCache(*state))
-            else:
-                self._carried.append(CarriedState(*state))
-        self._states: list[SharedCache | CarriedState] = [*self.caches, *self._carried]
-        # One of each kind answers for the others.
-        windows = {cache.window: cache for cache in self.caches}
-        self._witnesses: list[SharedCache | CarriedState] = [*windows.values(), *self._carried[:1]]
+        inputs, places, folder, states = runner.inputs, runner.places, runner.folder, runner.states
+        self._carried = [CarriedState(binding, inputs[n.past], places[n.past], n, folder) for n in states.carried]
+        self.caches = [SharedCache(binding, inputs[n], places[n], each, folder) for n, each in states.caches.items()]
+        recurrent = [RecurrentStates(binding, inputs, runner.place, states.in_place)] if states.in_place else []
+        self.buffered: list[SharedCache | RecurrentStates] = [*self.caches, *recurrent]
+        self._states: list[SharedCache | RecurrentStates | CarriedState] = [*self.buffered, *self._carried]
 
     def reserve(self, capacity: int) -> None:
         if capacity > self.capacity:
@@ -102,20 +99,19 @@ class Slot:
 
     def go_back(self, length: int, multiple_of: int = 1) -> int:
         """Cuts the sequence to `length`, or further if its state cannot go on from there. Returns its new length."""
-        if not self._remembers(length, self.length) and self._saved_length is not None:
+        remembers = self._runner.states.remembers
+        if not remembers(length, self.length):
+            length = min(length, self._saved_length) // multiple_of * multiple_of
+            length = length if remembers(length, self._saved_length) else 0
             for state in self._states:
-                state.restore()
-            self.length = self._saved_length
-            length = min(length, self.length) // multiple_of * multiple_of
-        if not self._remembers(length, self.length):
-            for state in self._carried:
-                state.start_over()
-            length = 0
-        self.length, self._saved_length = length, None
+                if length:
+                    state.restore()
+                else:
+                    state.start_over()
+        if length < self._saved_length:
+            self._saved_length = length if remembers(length, self._saved_length) else 0
+        self.length, self.mark = length, 0
         return length
-
-    def _remembers(self, earlier: int, length: int) -> bool:
-        return all(state.remembers(earlier, length) for state in self._witnesses)
 
     def read(self, tokens: Sequence[int], rows: int = 1) -> None:
         """Appends `tokens`. `logits` then follow each of the last `rows` of them."""
@@ -130,22 +126,16 @@ class Slot:
             self._binding.bind_input(
                 runner.folder.token_inputs["input_ids"], *self._tokens.tensor(shape=[1, len(tokens)])
             )
-            self._binding.bind_input(LAST_POSITION, *self.cursor.tensor(np.int32, [1], offset=4))
-            self._binding.bind_input(LENGTH, *self.cursor.tensor(np.int32, [], offset=8))
+            if LENGTH in runner.inputs:  # A model without attention has no use for it.
+                self._binding.bind_input(LAST_POSITION, *self.cursor.tensor(np.int32, [1], offset=4))
+                self._binding.bind_input(LENGTH, *self.cursor.tensor(np.int32, [], offset=8))
         else:
             self._bind_from_host(tokens)
         self._run(len(tokens))
 
     def advance(self, token: int | None = None) -> None:
-        """Appends the token that the sampler has put into the cursor. Unless the runner runs ahead, it must be given.
-
-        Before a state first forgets something, it is saved, so that a chat's next turn can go on from this prompt.
-        """
+        """Appends the token that the sampler has put into the cursor. Give it unless the runner runs ahead."""
         runner = self._runner
-        if self._saved_length is None and not self._remembers(self.length, self.length + 1):
-            for state in self._states:
-                state.save()
-            self._saved_length = self.length
         if not runner.reads_cursor:
             assert token is not None
             self._bind_from_host([token])
@@ -180,6 +170,11 @@ class Slot:
                 self._binding.bind_cpu_input(name, spread.astype(_INTEGERS[declared.type], order="C"))
 
     def _run(self, tokens: int) -> None:
+        is_unsaved = self._saved_length < self.mark <= self.length
+        if is_unsaved and not self._runner.states.remembers(self.mark, self.length + tokens):
+            for state in self._states:
+                state.save()
+            self._saved_length = self.length
         self._runner.session.run_with_iobinding(self._binding, self._runner.options)
         self.length += tokens
         if self._carried:

@@ -1,7 +1,10 @@
 """Decides which steps a request takes. It touches no session and no device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
+
+from nibble_models.turns import common_length
 
 from .request import Request
 
@@ -26,6 +29,7 @@ class History:
 
     tokens: list[int] = field(default_factory=list)
     prompt_length: int = 0
+    settled: int = 0  # How much of the prompt a chat's next turn starts with.
     # How many were read in whole chunks from the start. Reading them again would give the very same bits.
     repeatable: int = 0
 
@@ -35,6 +39,7 @@ class Limits:
     context: int
     chunk: int  # The most tokens of one step.
     scores_every_row: bool
+    remembers: Callable[[int, int], bool]  # Whether the state at the second length can go back to the first.
 
 
 class Scheduler:
@@ -47,6 +52,14 @@ class Scheduler:
         room = limits.context - len(request.prompt) + 1
         self.max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         self.drawn = 0
+        self._is_plain = request.prompt_logprobs is None and not request.tokens_per_step
+        length = len(request.prompt)
+        self._settled = length - request.rewritten if self._is_plain else length
+        # Where the next request is expected to go on. One with a seed can do so only after a whole chunk.
+        is_seeded = self._is_plain and request.sampler.seed is not None
+        self.mark = min(self._settled, length - 1) // self._chunk * self._chunk if is_seeded else self._settled
+        # A step must end there, if the state cannot go back to it afterwards.
+        self._cut = length if limits.remembers(self.mark, length) else self.mark
 
     def reusable(self, history: History) -> tuple[int, int]:
         """How many of a slot's tokens need not be read again, and what any smaller number must be a multiple of.
@@ -54,21 +67,21 @@ class Scheduler:
         Other kernels read a prompt than write an answer, and they round differently. So only the next turn of a chat
         takes all that it can. Any other request gives what it would in a new slot.
         """
-        request, prompt = self._request, self._request.prompt
-        if request.prompt_logprobs is not None or request.tokens_per_step:
+        if not self._is_plain:
             return 0, 1
-        pairs = enumerate(zip(history.tokens, prompt[:-1], strict=False))
-        common = next((index for index, (old, new) in pairs if old != new), min(len(history.tokens), len(prompt) - 1))
-        if request.sampler.seed is None and common >= history.prompt_length:
+        prompt = self._request.prompt
+        common = common_length(history.tokens, prompt[: min(self._cut, len(prompt) - 1)])
+        # A prompt that is cut where the last one was takes the same steps from there on.
+        goes_on = len(prompt) > history.prompt_length or self._cut == history.settled
+        if self._request.sampler.seed is None and common >= history.settled and goes_on:
             return common, 1
         return min(common, history.repeatable) // self._chunk * self._chunk, self._chunk
 
     def history_after_prompt(self, earlier: History, reused: int) -> History:
-        request = self._request
-        is_plain = request.prompt_logprobs is None and not request.tokens_per_step
-        is_repeatable = is_plain and reused <= earlier.repeatable and reused % self._chunk == 0
-        repeatable = len(request.prompt) if is_repeatable else min(reused, earlier.repeatable)
-        return History(list(request.prompt), len(request.prompt), repeatable)
+        prompt = self._request.prompt
+        is_repeatable = self._is_plain and reused <= earlier.repeatable and reused % self._chunk == 0
+        repeatable = self._cut if is_repeatable else min(reused, earlier.repeatable)
+        return History(list(prompt), len(prompt), self._settled, repeatable)
 
     def chunks(self, reused: int) -> Iterator[Chunk]:
         length = len(self._request.prompt)
@@ -76,7 +89,8 @@ class Scheduler:
             step = (self._request.tokens_per_step or _SCORED_PER_STEP) if self._limits.scores_every_row else 1
             yield from (Chunk(start, min(start + step, length - 1), True) for start in range(0, length - 1, step))
             reused = length - 1
-        yield from (Chunk(start, min(start + self._chunk, length)) for start in range(reused, length, self._chunk))
+        for first, end in pairwise([reused, self._cut, length]):
+            yield from (Chunk(start, min(start + self._chunk, end)) for start in range(first, end, self._chunk))
 
     def capacity(self, held: int) -> int:
         """For the next step, of caches that have room for `held` positions. They double when they are full."""

@@ -12,6 +12,8 @@ from nibble_models.external import all_graphs, follow_links, read_graph
 from nibble_models.folder import Folder
 from nibble_models.hub import find_export
 
+from ..engine.links import Links
+from ..engine.sharing import mark_sharing
 from ..nodes.reference import INPUT_NAMES
 
 
@@ -65,7 +67,9 @@ class Model:
     def cache_bytes_per_token(self) -> int | None:
         if self.folder is None:
             return None
-        growing = {names.past for names in self.folder.states if names.is_cache and names.window is None}
-        types = [value.type.tensor_type.elem_type for value in self.proto.graph.input if value.name in growing]
-        itemsizes: int = sum(onnx.helper.tensor_dtype_to_np_dtype(kind).itemsize for kind in types)
-        return itemsizes * self.folder.kv_heads * self.folder.head_size
+        links, total = Links(self.proto.graph), 0
+        for names in mark_sharing(self.proto.graph, self.folder).states:
+            if names.is_cache and not (names.window or names.same_as) and (cache := links.inputs.get(names.past)):
+                sizes = self.folder.cache_sizes([dim.dim_value or None for dim in cache.shape.dim])
+                total += math.prod(sizes) * onnx.helper.tensor_dtype_to_np_dtype(cache.elem_type).itemsize
+        return total
