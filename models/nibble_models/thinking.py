@@ -25,7 +25,7 @@ def find_tags(knows: Callable[[str], bool], conversation: str) -> Tags | None:
         return _PHRASES
     if knows(_GEMMA.closing):
         return _GEMMA
-    if knows(_THINK.closing):
+    if knows(_THINK.opening) or knows(_THINK.closing):
         return replace(_THINK, around_answer=_RESPONSE) if _RESPONSE[0] in conversation else _THINK
     return None
 

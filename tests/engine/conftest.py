@@ -1,3 +1,6 @@
+import tarfile
+from pathlib import Path
+
 import pytest
 
 from nibble_models.export import export
@@ -16,3 +19,12 @@ def windowed(tmp_path_factory):
         tiny.write_checkpoint(root / "checkpoint", families.tensors_of(config), config), root / "out", float_type="f32"
     )
     return root / "out"
+
+
+@pytest.fixture(scope="session")
+def genai_exports(tmp_path_factory):
+    """The folders FAMILY-FORM that write_genai_exports.py has made. Tests must not change them."""
+    root = tmp_path_factory.mktemp("genai")
+    with tarfile.open(Path(__file__).with_name("genai_exports.tar.xz")) as archive:
+        archive.extractall(root, filter="data")
+    return root

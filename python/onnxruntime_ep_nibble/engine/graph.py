@@ -23,7 +23,9 @@ def adapt(graph: GraphProto, folder: Folder, keep_only_windows: bool) -> Folder:
     """Changes `graph` in place, and returns the folder as it then is."""
     _narrow_tokens(graph, folder.token_inputs["input_ids"])
     _select_rows(graph, folder)
-    if folder.shares_cache and (attentions := [node for node in graph.node if node.op_type == "GroupQueryAttention"]):
+    attentions = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
+    folder = _without_false_windows(attentions, folder)
+    if folder.shares_cache and attentions:
         _take_lengths_as_inputs(graph, attentions)
         if keep_only_windows:
             folder = _use_window_caches(attentions, folder)
@@ -81,6 +83,14 @@ def _take_lengths_as_inputs(graph: GraphProto, attentions: list[NodeProto]) -> N
         node.input[LAST_POSITIONS], node.input[TOTAL_LENGTH] = LAST_POSITION, LENGTH
     graph.input.append(helper.make_tensor_value_info(LAST_POSITION, TensorProto.INT32, [1]))
     graph.input.append(helper.make_tensor_value_info(LENGTH, TensorProto.INT32, []))
+
+
+def _without_false_windows(attentions: list[NodeProto], folder: Folder) -> Folder:
+    """onnxruntime-genai's builder lists a window for Mistral, and gives its attention a cache of every position."""
+    whole = (node for node in attentions if not attributes(node).get("sliding_window_cache"))
+    pasts = {name for node in whole for name in node.input[PAST_KEY : PAST_VALUE + 1]}
+    states = (replace(names, window=None) if names.past in pasts else names for names in folder.states)
+    return replace(folder, states=tuple(states))
 
 
 def _use_window_caches(attentions: list[NodeProto], folder: Folder) -> Folder:
