@@ -26,6 +26,11 @@ __device__ __forceinline__ float load_float(const void* array, int type, int64_t
   return to_float(fetch_one(array, type, index), type);
 }
 
+__device__ __forceinline__ void store_float(void* array, int type, int64_t index, float value) {
+  if (type == NIBBLE_F32) return store(static_cast<float*>(array) + index, value);
+  store(static_cast<uint16_t*>(array) + index, static_cast<uint16_t>(to_pair(value, 0, type)));
+}
+
 __device__ __forceinline__ void prefetch(const void* array, int type, int64_t index) {
   if (array) prefetch(static_cast<const char*>(array) + index * bytes_of(type));
 }

@@ -74,6 +74,73 @@ typedef struct NibbleGather {
   int32_t block;  // a power of two from 16 up
 } NibbleGather;
 
+enum {
+  NIBBLE_ROW_SOFTMAX,
+  NIBBLE_ROW_UNIT,     // divides by the L2 norm; a row of zeros stays one
+  NIBBLE_ROW_SUM,      // gives one element
+  NIBBLE_ROW_TOP,      // the `count` largest in order. NaN is the largest, and of equals the first comes first
+  NIBBLE_ROW_GATHER,   // the `count` that the indices name
+  NIBBLE_ROW_SCATTER,  // the row, with the updates where the indices say. Of equal indices the last counts
+};
+
+// A function of each row. A negative index counts from the end; one outside the row gives NaN.
+typedef struct NibbleRowwise {
+  const void* input;       // [rows] rows of `width`, `input_stride` apart
+  const int32_t* indices;  // [index_rows][count], `index_step` apart
+  const void* updates;     // [index_rows][count]
+  void* output;            // dense; NIBBLE_ROW_TOP's may be null
+  int64_t* positions;      // [rows][count], where NIBBLE_ROW_TOP found its elements; or null
+  int64_t rows;
+  int64_t index_rows;  // later rows have no updates
+  int64_t input_stride;
+  int32_t width;
+  int32_t count;
+  int32_t index_step;  // 2 for the lower halves of int64
+  int32_t function;
+  int32_t type;
+} NibbleRowwise;
+
+// Rotates the first 2 * pairs elements of each head. A pair's angle is that of its token's position in one of three
+// streams. Those have `sections` pairs each: one after another or, with `take_turns`, pair i in stream i % 3 while that
+// lasts and else in the first. Every position lies within the tables.
+typedef struct NibbleRotary {
+  const void* input;         // [batch][tokens][heads][head_dim]; with `heads_first`, [batch][heads][tokens][head_dim]
+  const int32_t* positions;  // [stream][batch][tokens]; with `is_offset`, only that of every sequence's first token
+  const void* cosines;       // [position][columns]
+  const void* sines;         // the same
+  void* output;
+  int32_t batch;
+  int32_t tokens;
+  int32_t heads;
+  int32_t head_dim;
+  int32_t pairs;
+  int32_t columns;
+  int32_t sections[3];
+  int32_t take_turns;
+  int32_t interleaved;  // whether neighbours rotate together, rather than the two halves
+  int32_t heads_first;
+  int32_t is_offset;
+  int32_t type;
+} NibbleRotary;
+
+#define NIBBLE_HEAD_PADDING 64
+
+// output[token][head] = weights[head] * input[token][head]. A GPU multiplies f32 in TF32.
+typedef struct NibbleHeadProduct {
+  const void* input;    // [tokens][heads] rows of `depth`, `input_stride` apart
+  const void* weights;  // [heads][width][depth], with zeros that pad both to multiples of NIBBLE_HEAD_PADDING
+  void* output;         // [tokens][heads][width]
+  int64_t input_stride;
+  int32_t tokens;
+  int32_t heads;
+  int32_t depth;
+  int32_t width;
+  int32_t type;
+} NibbleHeadProduct;
+
+NIBBLE_EXPORT NibbleStatus nibble_rowwise(NibbleQueue queue, const NibbleRowwise* rowwise);
+NIBBLE_EXPORT NibbleStatus nibble_rotary(NibbleQueue queue, const NibbleRotary* rotary);
+NIBBLE_EXPORT NibbleStatus nibble_head_product(NibbleQueue queue, const NibbleHeadProduct* product);
 NIBBLE_EXPORT NibbleStatus nibble_map(NibbleQueue queue, const NibbleMap* map);
 NIBBLE_EXPORT NibbleStatus nibble_gather(NibbleQueue queue, const NibbleGather* gather);
 

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 0b710c204531886d.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 3fca760e01f90f25.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -15,6 +15,7 @@ pub const MAP_RANK: i32 = 6;
 pub const MAP_INPUTS: i32 = 4;
 pub const MAP_STEPS: i32 = 16;
 pub const MAP_DEPTH: i32 = 4;
+pub const HEAD_PADDING: i32 = 64;
 pub const TOKEN_BITS: i32 = 22;
 pub const MAX_ALTERNATIVES: i32 = 20;
 pub const SAMPLE_CHUNK: i32 = 256;
@@ -569,6 +570,144 @@ const _: () = {
     ["Offset of field: Gather::block"][::core::mem::offset_of!(Gather, block) - 84usize];
 };
 impl Default for Gather {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const ROW_SOFTMAX: i32 = 0;
+pub const ROW_UNIT: i32 = 1;
+pub const ROW_SUM: i32 = 2;
+pub const ROW_TOP: i32 = 3;
+pub const ROW_GATHER: i32 = 4;
+pub const ROW_SCATTER: i32 = 5;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Rowwise {
+    pub input: Pointer,
+    pub indices: Pointer,
+    pub updates: Pointer,
+    pub output: Pointer,
+    pub positions: Pointer,
+    pub rows: i64,
+    pub index_rows: i64,
+    pub input_stride: i64,
+    pub width: i32,
+    pub count: i32,
+    pub index_step: i32,
+    pub function: i32,
+    pub type_: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Rowwise"][::core::mem::size_of::<Rowwise>() - 88usize];
+    ["Alignment of Rowwise"][::core::mem::align_of::<Rowwise>() - 8usize];
+    ["Offset of field: Rowwise::input"][::core::mem::offset_of!(Rowwise, input) - 0usize];
+    ["Offset of field: Rowwise::indices"][::core::mem::offset_of!(Rowwise, indices) - 8usize];
+    ["Offset of field: Rowwise::updates"][::core::mem::offset_of!(Rowwise, updates) - 16usize];
+    ["Offset of field: Rowwise::output"][::core::mem::offset_of!(Rowwise, output) - 24usize];
+    ["Offset of field: Rowwise::positions"][::core::mem::offset_of!(Rowwise, positions) - 32usize];
+    ["Offset of field: Rowwise::rows"][::core::mem::offset_of!(Rowwise, rows) - 40usize];
+    ["Offset of field: Rowwise::index_rows"][::core::mem::offset_of!(Rowwise, index_rows) - 48usize];
+    ["Offset of field: Rowwise::input_stride"][::core::mem::offset_of!(Rowwise, input_stride) - 56usize];
+    ["Offset of field: Rowwise::width"][::core::mem::offset_of!(Rowwise, width) - 64usize];
+    ["Offset of field: Rowwise::count"][::core::mem::offset_of!(Rowwise, count) - 68usize];
+    ["Offset of field: Rowwise::index_step"][::core::mem::offset_of!(Rowwise, index_step) - 72usize];
+    ["Offset of field: Rowwise::function"][::core::mem::offset_of!(Rowwise, function) - 76usize];
+    ["Offset of field: Rowwise::type_"][::core::mem::offset_of!(Rowwise, type_) - 80usize];
+};
+impl Default for Rowwise {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Rotary {
+    pub input: Pointer,
+    pub positions: Pointer,
+    pub cosines: Pointer,
+    pub sines: Pointer,
+    pub output: Pointer,
+    pub batch: i32,
+    pub tokens: i32,
+    pub heads: i32,
+    pub head_dim: i32,
+    pub pairs: i32,
+    pub columns: i32,
+    pub sections: [i32; 3usize],
+    pub take_turns: i32,
+    pub interleaved: i32,
+    pub heads_first: i32,
+    pub is_offset: i32,
+    pub type_: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Rotary"][::core::mem::size_of::<Rotary>() - 96usize];
+    ["Alignment of Rotary"][::core::mem::align_of::<Rotary>() - 8usize];
+    ["Offset of field: Rotary::input"][::core::mem::offset_of!(Rotary, input) - 0usize];
+    ["Offset of field: Rotary::positions"][::core::mem::offset_of!(Rotary, positions) - 8usize];
+    ["Offset of field: Rotary::cosines"][::core::mem::offset_of!(Rotary, cosines) - 16usize];
+    ["Offset of field: Rotary::sines"][::core::mem::offset_of!(Rotary, sines) - 24usize];
+    ["Offset of field: Rotary::output"][::core::mem::offset_of!(Rotary, output) - 32usize];
+    ["Offset of field: Rotary::batch"][::core::mem::offset_of!(Rotary, batch) - 40usize];
+    ["Offset of field: Rotary::tokens"][::core::mem::offset_of!(Rotary, tokens) - 44usize];
+    ["Offset of field: Rotary::heads"][::core::mem::offset_of!(Rotary, heads) - 48usize];
+    ["Offset of field: Rotary::head_dim"][::core::mem::offset_of!(Rotary, head_dim) - 52usize];
+    ["Offset of field: Rotary::pairs"][::core::mem::offset_of!(Rotary, pairs) - 56usize];
+    ["Offset of field: Rotary::columns"][::core::mem::offset_of!(Rotary, columns) - 60usize];
+    ["Offset of field: Rotary::sections"][::core::mem::offset_of!(Rotary, sections) - 64usize];
+    ["Offset of field: Rotary::take_turns"][::core::mem::offset_of!(Rotary, take_turns) - 76usize];
+    ["Offset of field: Rotary::interleaved"][::core::mem::offset_of!(Rotary, interleaved) - 80usize];
+    ["Offset of field: Rotary::heads_first"][::core::mem::offset_of!(Rotary, heads_first) - 84usize];
+    ["Offset of field: Rotary::is_offset"][::core::mem::offset_of!(Rotary, is_offset) - 88usize];
+    ["Offset of field: Rotary::type_"][::core::mem::offset_of!(Rotary, type_) - 92usize];
+};
+impl Default for Rotary {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct HeadProduct {
+    pub input: Pointer,
+    pub weights: Pointer,
+    pub output: Pointer,
+    pub input_stride: i64,
+    pub tokens: i32,
+    pub heads: i32,
+    pub depth: i32,
+    pub width: i32,
+    pub type_: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HeadProduct"][::core::mem::size_of::<HeadProduct>() - 56usize];
+    ["Alignment of HeadProduct"][::core::mem::align_of::<HeadProduct>() - 8usize];
+    ["Offset of field: HeadProduct::input"][::core::mem::offset_of!(HeadProduct, input) - 0usize];
+    ["Offset of field: HeadProduct::weights"][::core::mem::offset_of!(HeadProduct, weights) - 8usize];
+    ["Offset of field: HeadProduct::output"][::core::mem::offset_of!(HeadProduct, output) - 16usize];
+    ["Offset of field: HeadProduct::input_stride"][::core::mem::offset_of!(HeadProduct, input_stride) - 24usize];
+    ["Offset of field: HeadProduct::tokens"][::core::mem::offset_of!(HeadProduct, tokens) - 32usize];
+    ["Offset of field: HeadProduct::heads"][::core::mem::offset_of!(HeadProduct, heads) - 36usize];
+    ["Offset of field: HeadProduct::depth"][::core::mem::offset_of!(HeadProduct, depth) - 40usize];
+    ["Offset of field: HeadProduct::width"][::core::mem::offset_of!(HeadProduct, width) - 44usize];
+    ["Offset of field: HeadProduct::type_"][::core::mem::offset_of!(HeadProduct, type_) - 48usize];
+};
+impl Default for HeadProduct {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

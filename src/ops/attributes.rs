@@ -4,13 +4,17 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::error::{Error, Result};
+use crate::float::Float;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Attribute {
     Int(i64),
     Float(f32),
     Text(String),
-    /// A list, a tensor or a graph.
+    Ints(Vec<i64>),
+    /// A tensor of one float.
+    Element(Float, f32),
+    /// Any other list or tensor, or a graph.
     Other,
 }
 
@@ -23,6 +27,14 @@ impl Attributes {
             None => Ok(None),
             Some(&Attribute::Int(value)) => Ok(Some(value)),
             Some(other) => Err(mismatch(name, "an integer", other)),
+        }
+    }
+
+    pub fn ints(&self, name: &str) -> Result<Option<&[i64]>> {
+        match self.0.get(name) {
+            None => Ok(None),
+            Some(Attribute::Ints(values)) => Ok(Some(values)),
+            Some(other) => Err(mismatch(name, "a list of integers", other)),
         }
     }
 
@@ -78,7 +90,7 @@ impl fmt::Display for Attribute {
             Self::Int(value) => write!(f, "the integer {value}"),
             Self::Float(value) => write!(f, "the float {value}"),
             Self::Text(value) => write!(f, "the string {value:?}"),
-            Self::Other => f.write_str("a value of another type"),
+            Self::Ints(_) | Self::Element(..) | Self::Other => f.write_str("a value of another type"),
         }
     }
 }

@@ -58,6 +58,10 @@ pub struct Formula {
 }
 
 impl Formula {
+    pub(super) fn copy(float: Float) -> Self {
+        Self { steps: vec![0], float }
+    }
+
     /// The place that a step pushes, if it is an input's.
     pub fn place(step: i32) -> Option<usize> {
         (step < abi::MAP_INPUTS).then_some(step as usize)

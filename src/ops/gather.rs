@@ -86,7 +86,7 @@ impl Operator for Gather {
             let indices = inputs.required(1)?;
             // The quantized operator's schema answers an index out of range with zeros.
             if quantization.is_none() {
-                expect_within(indices, entries)?;
+                indices.expect_within(entries)?;
             }
             Ok(indices.dims.clone())
         })?;
@@ -117,17 +117,10 @@ impl Operator for Gather {
     }
 }
 
-fn expect_within(indices: &Integers, entries: usize) -> Result<()> {
-    match indices.values.iter().find(|&&index| Integers::position(index, entries).is_none()) {
-        Some(index) => Err(Error::Invalid(format!("index {index} is out of range for an axis of size {entries}"))),
-        None => Ok(()),
-    }
-}
-
 fn gather_integers(table: &Integers, indices: &Integers, axis: i64) -> Result<Integers> {
     let axis = axis_of(axis, table.dims.len())?;
     let (before, entries, after) = (&table.dims[..axis], table.dims[axis], &table.dims[axis + 1..]);
-    expect_within(indices, entries)?;
+    indices.expect_within(entries)?;
     let width = product("the data", after)?;
     let count = indices.values.len();
     Integers::from_fn(table.element, [before, &indices.dims, after].concat(), |index| {

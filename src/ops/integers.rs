@@ -2,31 +2,33 @@
 //! around.
 
 use super::broadcast::Broadcast;
+use super::layout::joined_dims;
 use super::planner::{IntegerInputs, Planner};
 use super::schema::{Checked, Schema};
-use super::shape::axis_of;
+use super::shape::{axis_of, within};
 use super::tensor::saturate;
 use super::{Arithmetic, Element, Integers, Node, Operator, Setup, product};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::quant::zeroed;
 
-pub const REDUCE_SUM: Schema = Schema {
-    attributes: &[&["keepdims", "noop_with_empty_axes"]],
-    ..Schema::onnx(13..=13, &["data", "axes"], check_sum)
-};
+pub const SLICE: Schema = Schema::onnx(10..=13, &["data", "starts", "ends", "axes"], check_slice);
 
 #[derive(Clone, Copy)]
 pub enum IntegerOperator {
     Binary(Arithmetic),
     Cast(Element),
     Sum { keeps_dims: bool, needs_axes: bool },
+    Concat { axis: i64, parts: usize },
+    Slice,
 }
 
-fn check_sum(node: &Node, _: Setup) -> Checked {
+/// Only a list, such as a shape.
+fn check_slice(node: &Node, _: Setup) -> Checked {
     node.integer(0)?;
-    let keeps_dims = node.attributes.int_among("keepdims", 1, &[0, 1])? == 1;
-    let needs_axes = node.attributes.flag("noop_with_empty_axes")?;
-    Ok(Box::new(IntegerOperator::Sum { keeps_dims, needs_axes }))
+    if node.input(0)?.input.shape.as_ref().is_none_or(|shape| shape.0.len() != 1) {
+        return Err(Error::Unsupported("the data is not known to have one axis".into()));
+    }
+    Ok(Box::new(IntegerOperator::Slice))
 }
 
 impl Operator for IntegerOperator {
@@ -42,6 +44,22 @@ impl IntegerOperator {
         match self {
             Self::Cast(to) => Integers::from_fn(to, input.dims.clone(), |index| input.values[index]),
             Self::Binary(arithmetic) => binary(arithmetic, input, inputs.required(1)?),
+            Self::Concat { axis, parts } => {
+                let parts: Vec<_> = (0..parts).map(|place| inputs.required(place)).collect::<Result<_>>()?;
+                concat(axis_of(axis, input.dims.len())?, &parts)
+            }
+            Self::Slice => {
+                let (&[start], &[end]) = (&inputs.required(1)?.values[..], &inputs.required(2)?.values[..]) else {
+                    return Err(Error::Invalid("a list has one start and one end".into()));
+                };
+                inputs
+                    .optional(3)
+                    .iter()
+                    .flat_map(|axes| &axes.values)
+                    .try_for_each(|&axis| axis_of(axis, 1).map(drop))?;
+                let part = &input.values[within(start, end, input.values.len())];
+                Integers::from_fn(input.element, vec![part.len()], |index| part[index])
+            }
             Self::Sum { keeps_dims, needs_axes } => {
                 let axes = inputs.optional(1).map_or(&[][..], |axes| &axes.values);
                 let mut is_summed = vec![axes.is_empty() && !needs_axes; input.dims.len()];
@@ -66,6 +84,18 @@ fn binary(arithmetic: Arithmetic, left: &Integers, right: &Integers) -> Result<I
         let [from_left, from_right, ..] = broadcast.sources(index);
         apply(left.values[from_left], right.values[from_right])
     })
+}
+
+fn concat(axis: usize, parts: &[&Integers]) -> Result<Integers> {
+    let dims = joined_dims(axis, parts.iter().map(|part| &part.dims[..]))?;
+    let rows = if dims.contains(&0) { 0 } else { product("the output", &dims[..axis])? };
+    let row_of = |row: usize| {
+        parts.iter().flat_map(move |part| {
+            let width = part.values.len() / rows;
+            &part.values[row * width..][..width]
+        })
+    };
+    Ok(Integers { element: parts[0].element, dims, values: (0..rows).flat_map(row_of).copied().collect() })
 }
 
 fn sum(input: &Integers, is_summed: &[bool], keeps_dims: bool) -> Result<Integers> {

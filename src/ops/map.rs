@@ -108,7 +108,7 @@ impl Map {
                 let bounds = [[1, abi::MAP_AT_LEAST], [2, abi::MAP_AT_MOST]].into_iter().zip(has_bounds);
                 [0].into_iter().chain(bounds.filter(|&(_, is_there)| is_there).flat_map(|(steps, _)| steps)).collect()
             }
-            Self::Cast(to) => return Formula { steps: vec![0], float: to },
+            Self::Cast(to) => return Formula::copy(to),
         };
         Formula { steps, float }
     }

@@ -6,15 +6,19 @@ mod broadcast;
 mod formula;
 mod gather;
 pub mod group_router;
+mod head_product;
 mod integers;
 pub mod layer;
+pub mod layout;
 mod map;
 mod node;
 pub mod norm;
 mod options;
 pub mod planner;
 pub mod recurrent;
+mod rotary;
 pub mod router;
+mod rowwise;
 mod sample;
 mod schema;
 mod shape;
@@ -69,6 +73,19 @@ schema::operators! {
     Reshape => shapes::RESHAPE,
     Shape => shapes::SHAPE,
     Split => split::SCHEMA,
-    ReduceSum => integers::REDUCE_SUM,
+    Unsqueeze => shapes::UNSQUEEZE,
+    Slice => integers::SLICE,
+    Transpose => layout::TRANSPOSE,
+    Concat => layout::CONCAT,
+    ConstantOfShape => layout::CONSTANT_OF_SHAPE,
+    Softmax => rowwise::SOFTMAX,
+    LpNormalization => rowwise::LP_NORM,
+    ReduceSum => rowwise::REDUCE_SUM,
+    TopK => rowwise::TOP_K,
+    GatherElements => rowwise::GATHER_ELEMENTS,
+    ScatterElements => rowwise::SCATTER_ELEMENTS,
+    RotaryEmbedding => rotary::ROTARY,
+    MRotaryEmbedding => rotary::MULTIMODAL,
+    Einsum => head_product::SCHEMA,
     NibbleSample => sample::SCHEMA,
 }

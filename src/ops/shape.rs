@@ -1,6 +1,7 @@
 //! Shapes as far as they are known, and sizes that cannot overflow.
 
 use std::fmt;
+use std::ops::Range;
 
 use smallvec::SmallVec;
 
@@ -68,6 +69,13 @@ pub fn at_most(what: &str, found: usize, limit: usize) -> Result<()> {
 /// An axis, which counts from the end if it is negative.
 pub fn axis_of(axis: i64, rank: usize) -> Result<usize> {
     Integers::position(axis, rank).ok_or_else(|| Error::Invalid(format!("axis {axis} is not within rank {rank}")))
+}
+
+/// What ONNX's two bounds leave of `count` things. A negative one counts from the end.
+pub fn within(start: i64, end: i64, count: usize) -> Range<usize> {
+    let count = count as i64;
+    let [start, end] = [start, end].map(|at| if at < 0 { at + count } else { at }.clamp(0, count) as usize);
+    start..end.max(start)
 }
 
 pub fn expect_dims(name: &str, found: &[usize], expected: &[usize]) -> Result<()> {

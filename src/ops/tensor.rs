@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{Dims, product};
 use crate::backend::Pointer;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::quant::zeroed;
 
@@ -121,6 +121,14 @@ impl Integers {
     /// Where `index` points among `count` things, if it does. A negative one counts from the end.
     pub fn position(index: i64, count: usize) -> Option<usize> {
         usize::try_from(if index < 0 { index + count as i64 } else { index }).ok().filter(|&position| position < count)
+    }
+
+    /// Of indices into an axis.
+    pub fn expect_within(&self, count: usize) -> Result<()> {
+        match self.values.iter().find(|&&index| Self::position(index, count).is_none()) {
+            Some(index) => Err(Error::Invalid(format!("index {index} is out of range for an axis of size {count}"))),
+            None => Ok(()),
+        }
     }
 }
 

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::ptr;
 
 use super::value::{declared, weight};
-use super::{Api, call, fetch, sys, text};
+use super::{Api, Owned, call, fetch, function, sys, text};
 use crate::error::Result;
-use crate::ops::Attribute;
+use crate::float::Floats;
+use crate::ops::{Attribute, Element, Input};
 use crate::program::{Graph, Id, Value, Vertex};
 
 /// Reads a list that the API gives through one function for its length and one for its elements.
@@ -117,6 +118,14 @@ impl GraphReader<'_> {
         // SAFETY: `attribute` is this node's, and each read is given the length of its buffer.
         unsafe {
             let kind = fetch!(api, OpAttr_GetType(attribute))?;
+            let all_bytes = || {
+                // With no room this fails, but it gives the length.
+                let mut length = 0;
+                let _ = call!(api, ReadOpAttr(attribute, kind, ptr::null_mut(), 0, &mut length));
+                let mut words = vec![0_u64; length.div_ceil(8)];
+                let read = fetch!(api, ReadOpAttr(attribute, kind, words.as_mut_ptr().cast(), length));
+                read.map(|_| bytemuck::cast_slice::<_, u8>(&words)[..length].to_vec())
+            };
             Ok(match kind {
                 sys::ORT_OP_ATTR_INT => {
                     let mut value = 0_i64;
@@ -128,13 +137,19 @@ impl GraphReader<'_> {
                     fetch!(api, ReadOpAttr(attribute, kind, (&raw mut value).cast(), size_of::<f32>()))?;
                     Attribute::Float(value)
                 }
-                sys::ORT_OP_ATTR_STRING => {
-                    // With no room this fails, but it gives the length.
-                    let mut length = 0;
-                    let _ = call!(api, ReadOpAttr(attribute, kind, ptr::null_mut(), 0, &mut length));
-                    let mut bytes = vec![0_u8; length];
-                    fetch!(api, ReadOpAttr(attribute, kind, bytes.as_mut_ptr().cast(), length))?;
-                    Attribute::Text(String::from_utf8_lossy(&bytes).into_owned())
+                sys::ORT_OP_ATTR_STRING => Attribute::Text(String::from_utf8_lossy(&all_bytes()?).into_owned()),
+                sys::ORT_OP_ATTR_INTS => Attribute::Ints(bytemuck::pod_collect_to_vec(&all_bytes()?)),
+                sys::ORT_OP_ATTR_TENSOR => {
+                    let value = fetch!(api, OpAttr_GetTensorAttributeAsOrtValue(attribute))?;
+                    let _release = Owned::new(value, function!(api, ReleaseValue));
+                    match weight(api, value)? {
+                        Input { element: Element::Float(kind), bytes: Some(bytes), .. }
+                            if bytes.len() == kind.bytes() =>
+                        {
+                            Attribute::Element(kind, Floats { kind, bytes }.get(0))
+                        }
+                        _ => Attribute::Other,
+                    }
                 }
                 _ => Attribute::Other,
             })

@@ -30,13 +30,17 @@ pub fn partition(graph: &Graph, setup: Setup, fallback: bool) -> Claims {
             Err(_) => fits[index] = true,
         }
     }
+    decline_rankings(graph, &mut fits, &mut claims);
     for region in stages(graph, &fits) {
         if region.iter().all(|&index| is_quantized(index)) {
             continue;
         }
         let is_heavy = |index: usize| {
             is_quantized(index)
-                || matches!(graph.vertices[index].op(), Some(Op::GroupQueryAttention | Op::NibbleSample))
+                || matches!(
+                    graph.vertices[index].op(),
+                    Some(Op::GroupQueryAttention | Op::GatedDeltaNet | Op::LinearAttention | Op::NibbleSample)
+                )
         };
         let is_worthwhile = region.iter().any(|&index| is_heavy(index));
         // The runtime has few bf16 kernels, and without one the model would not load.
@@ -51,6 +55,22 @@ pub fn partition(graph: &Graph, setup: Setup, fallback: bool) -> Claims {
         }
     }
     claims
+}
+
+/// A `TopK` leaves its indices in the back end's memory, where only two operators of ours can read them.
+fn decline_rankings(graph: &Graph, fits: &mut [bool], claims: &mut Claims) {
+    let mut is_read_on_host = vec![false; graph.values.len()];
+    for (vertex, _) in graph.vertices.iter().zip(&*fits).filter(|(_, fits)| **fits) {
+        if !matches!(vertex.op(), Some(Op::GatherElements | Op::ScatterElements)) {
+            vertex.inputs.iter().flatten().for_each(|&id| is_read_on_host[id] = true);
+        }
+    }
+    for (vertex, fits) in graph.vertices.iter().zip(fits).filter(|(vertex, _)| vertex.op() == Some(Op::TopK)) {
+        if *fits && vertex.outputs.iter().skip(1).flatten().any(|&id| is_read_on_host[id]) {
+            *fits = false;
+            claims.declined.push(format!("{vertex}: its indices are needed on the host"));
+        }
+    }
 }
 
 /// Groups the nodes that fit by how often a path to them has left such nodes. No path leaves a group and comes back.

@@ -21,8 +21,15 @@ from .reference import answers
 
 on_providers = pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
 each_float = pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
-_MICROSOFT = ("SkipSimplifiedLayerNormalization", "GatherBlockQuantized")
+_MICROSOFT = (
+    "SkipSimplifiedLayerNormalization",
+    "GatherBlockQuantized",
+    "GatedAdd",
+    "RotaryEmbedding",
+    "MRotaryEmbedding",
+)
 _SUMS = ("MatMul", "MatMulNBits", "QMoE", "MoE", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
+_SUMS += ("Einsum", "RotaryEmbedding", "MRotaryEmbedding")
 
 
 class Net:
@@ -99,6 +106,7 @@ class Net:
             dtype, results = answers(node, values)
             for name, result in zip(node.output, results, strict=False):
                 if name:
+                    dtype = np.dtype(np.int64) if node.op_type == "TopK" and name != node.name else dtype
                     with np.errstate(all="ignore"):
                         exact[name], values[name] = (dtype, np.asarray(result)), np.asarray(result).astype(dtype)
         return {name: exact[name] for name in self.outputs}
@@ -115,7 +123,7 @@ class Net:
                 limits = ml_dtypes.finfo(dtype)
                 # Half a unit in the last place, after f32 arithmetic with a fast exponential.
                 relative = float(limits.eps) / 2 + 2e-6
-                absolute = 2e-7 if kinds == ["Sigmoid"] else float(limits.smallest_subnormal)
+                absolute = 2e-7 if kinds in (["Sigmoid"], ["Gelu"]) else float(limits.smallest_subnormal)
                 np.testing.assert_allclose(got.astype(np.float64), expected, relative, absolute, err_msg=name)
             elif expected.size:
                 multiplies = target.on_gpu and any(not kind.endswith("Normalization") for kind in {*kinds} & {*_SUMS})

@@ -19,6 +19,8 @@ def answers(node, values):
         found = ANSWERS[node.op_type](*widened, **attributes)
     if node.op_type == "Cast":
         dtype = helper.tensor_dtype_to_np_dtype(attributes["to"])
+    elif node.op_type == "ConstantOfShape":
+        dtype = helper.tensor_dtype_to_np_dtype(attributes["value"].data_type)
     else:
         dtype = np.int64 if node.op_type == "Shape" else inputs[2 * (node.op_type == "GatherBlockQuantized")].dtype
     return np.dtype(dtype), list(found) if isinstance(found, tuple) else [found]

@@ -58,6 +58,12 @@ BAD_INPUTS = {
     "skip rows": (cases.skip_norm, [(2, 3, 40)], {"x1": zeros(2, 7, 40)}, "7"),
     "depth": (cases.matmul, [(5, 37), 7], {"x0": zeros(5, 41)}, "41"),
     "split": (cases.split, [(10, 2), [4, 6]], {"x0": zeros(11, 2)}, "11"),
+    "concat": (cases.concat, [[(2, 3), (2, 5)], 1], {"x1": zeros(7, 5)}, "7"),
+    "position too large": (cases.rotary, [(2, 5, 32), 16], {"x1": np.full((2, 5), 20)}, "20"),
+    "offset too large": (cases.rotary, [(2, 5, 32), 16, (1,)], {"x1": np.array([16])}, "16"),
+    "part of a head": (cases.rotary, [(2, 5, 32), 16], {"x0": zeros(2, 5, 41)}, "41"),
+    "element index": (cases.pick, ["ScatterElements", [[1, 2]]], {"x1": np.array([[1, 38]])}, "38"),
+    "negative size": (cases.filling, [[3, 4]], {"x0": np.array([3, -4])}, "-4"),
     "reshape": (cases.reshape, [(2, 3, 10), [-1, 10]], {"x0": zeros(1, 3, 7)}, "10"),
 }
 
@@ -82,7 +88,13 @@ DECLINED = {
     "a scale that broadcasts": lambda net: net.op("SimplifiedLayerNormalization", net.input(3, 8), net.weight(1)),
     "float to integer": lambda net: net.op("Cast", net.given(net.normal(3, 8) * 9), to=TensorProto.INT32),
     "integer to float": lambda net: net.op("Cast", net.given([1, -5]), to=TensorProto.FLOAT),
-    "sum of floats": lambda net: net.op("ReduceSum", net.given(abs(net.normal(3, 8))), net.constant([1])),
+    "sum of columns": lambda net: net.op("ReduceSum", net.given(abs(net.normal(3, 8))), net.constant([0])),
+    "softmax of columns": lambda net: net.op("Softmax", net.input(3, 8), axis=0),
+    "L1 norm": lambda net: net.op("LpNormalization", net.input(3, 8), p=1),
+    "top of rows that may be long": lambda net: net.op("TopK", net.input(3, 8), net.constant([2]), more=["positions"]),
+    "another equation": lambda net: net.op(
+        "Einsum", net.given(abs(net.normal(3, 1))), net.weight(1, 5), equation="ab,bc->ac"
+    ),
     "float64": lambda net: net.op("Add", net.given([1.5, 2.5]), net.given([0.25])),
     "bytes": lambda net: net.op("Gather", net.constant([1, 2, 3], np.uint8), net.given([2, 0])),
 }

@@ -6,9 +6,12 @@
 mod attention;
 mod gather;
 mod group_router;
+mod head_product;
 mod map;
 mod norm;
 mod recurrent;
+mod rotary;
+mod rowwise;
 mod sample;
 
 use std::any::Any;
@@ -28,8 +31,11 @@ pub unsafe fn run(kernel: &dyn Kernel, threads: &dyn Threads, variant: &Variant)
             "attention" => attention::run(launch(kernel), threads, variant),
             "gather" => gather::run(launch(kernel), threads, variant),
             "group_router" => group_router::run(launch(kernel), threads, variant),
+            "head_product" => head_product::run(launch(kernel), threads, variant),
             "map" => map::run(launch(kernel), threads, variant),
             "norm" => norm::run(launch(kernel), threads, variant),
+            "rotary" => rotary::run(launch(kernel), threads, variant),
+            "rowwise" => rowwise::run(launch(kernel), threads, variant),
             "sample" => sample::run(launch(kernel), threads, variant),
             _ => recurrent::run(kernel, threads, variant),
         }

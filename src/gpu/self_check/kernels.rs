@@ -16,7 +16,14 @@ pub const EPSILON: f32 = 0.1;
 /// A name, the launch, and its number of runs.
 pub type Form = (&'static str, fn(&mut Trial) -> Result<Work>, usize);
 
-const TRIALS: &[Form] = &[("map", map, 1), ("gather", gather, 1)];
+const TRIALS: &[Form] = &[
+    ("map", map, 1),
+    ("gather", gather, 1),
+    ("softmax", softmax, 1),
+    ("rotary", rotary, 1),
+    ("head product (decode)", |trial| head_product(trial, 1), 1),
+    ("head product (prefill)", |trial| head_product(trial, 40), 1),
+];
 
 pub fn check(gpu: &Gpu) -> Result<()> {
     for float in [Float::F16, Float::Bf16, Float::F32] {
@@ -62,5 +69,54 @@ fn gather(trial: &mut Trial) -> Result<Work> {
         bits: 4,
         line: WIDTH as i32,
         block: BLOCK as i32,
+    })))
+}
+
+fn softmax(trial: &mut Trial) -> Result<Work> {
+    Ok(Work::Kernel(Box::new(abi::Rowwise {
+        input: trial.input(ROWS * WIDTH)?,
+        output: trial.output("output", ROWS, WIDTH)?,
+        rows: ROWS as i64,
+        input_stride: WIDTH as i64,
+        width: WIDTH as i32,
+        function: abi::ROW_SOFTMAX,
+        type_: type_code(trial.float),
+        ..Default::default()
+    })))
+}
+
+fn rotary(trial: &mut Trial) -> Result<Work> {
+    const PAIRS: i32 = 16;
+    const POSITIONS: [i32; ROWS] = [2, 0, 1];
+    Ok(Work::Kernel(Box::new(abi::Rotary {
+        input: trial.input(ROWS * WIDTH)?,
+        positions: trial.upload(bytemuck::cast_slice(&POSITIONS))?,
+        cosines: trial.input(ROWS * PAIRS as usize)?,
+        sines: trial.input(ROWS * PAIRS as usize)?,
+        output: trial.output("output", ROWS, WIDTH)?,
+        batch: 1,
+        tokens: ROWS as i32,
+        heads: 2,
+        head_dim: WIDTH as i32 / 2,
+        pairs: PAIRS,
+        columns: PAIRS,
+        sections: [PAIRS, 0, 0],
+        type_: type_code(trial.float),
+        ..Default::default()
+    })))
+}
+
+fn head_product(trial: &mut Trial, tokens: usize) -> Result<Work> {
+    const SIZE: usize = abi::HEAD_PADDING as usize;
+    Ok(Work::Kernel(Box::new(abi::HeadProduct {
+        input: trial.input(tokens * 2 * SIZE)?,
+        weights: trial.input(2 * SIZE * SIZE)?,
+        output: trial.output("output", tokens, 2 * SIZE)?,
+        input_stride: SIZE as i64,
+        tokens: tokens as i32,
+        heads: 2,
+        depth: SIZE as i32,
+        width: SIZE as i32,
+        type_: type_code(trial.float),
     })))
 }

@@ -172,6 +172,11 @@ impl Planner<'_> {
         self.place_output(place, (Element::U8, 1), dims, shared)
     }
 
+    /// Room for int64 that only kernels read.
+    pub(super) fn index_output(&mut self, place: usize, dims: &[usize]) -> Result<Pointer> {
+        self.place_output(place, (Element::I64, size_of::<i64>()), dims, None)
+    }
+
     /// Lets the host read the output at `address` as soon as this run has ended.
     pub(super) fn publish(&mut self, address: Pointer) {
         self.plan.published.push(address);
