@@ -71,6 +71,26 @@ def test_a_template_that_rewrites_the_last_turn_does_not_have_the_history_read_a
         assert model.generate([messages[:-1]], **EXACT) == [answer] and sizes == [len("<think>")], sizes
 
 
+@each_family
+def test_a_changed_message_and_the_end_of_tool_calls_go_on_from_an_earlier_turn(family, genai_exports, tmp_path):
+    """The template shows reasoning only after the user's last message."""
+    folder = shutil.copytree(genai_exports / f"{family}-cpu", tmp_path / "copy")
+    shown = "{{ m.reasoning if 'user' not in messages[loop.index :] | map(attribute='role') }}{{ m.content }}"
+    (folder / "chat_template.jinja").write_text(REWRITING.replace("{{ m.content }}", shown))
+    first, reply = [{"role": "user", "content": "Who is it?"}], {"role": "assistant", "content": "f", "reasoning": "hm"}
+    calls = [reply, {"role": "tool", "content": "7"}]
+    prompts = [first, first + calls, first + calls * 2, first + calls * 3]
+    prompts += [[*prompts[-1], reply, {"role": "user", "content": text}] for text in ("Why?", "How?")]
+    with small_steps() as sizes:
+        model, settled = load(folder), []
+        for prompt, earlier in zip(prompts, (None, 0, 1, 2, 0, 0), strict=True):
+            sizes.clear()
+            [answer] = model.generate([prompt], **EXACT)
+            assert sum(sizes) == len(answer.prompt_token_ids) - (0 if earlier is None else settled[earlier]), sizes
+            settled.append(len(answer.prompt_token_ids) - len("<think>"))
+            assert_near(answer, fresh(folder, None, answer.prompt_token_ids, seed=1))
+
+
 @on_providers
 @each_family
 def test_a_seed_repeats_to_the_bit_and_keeps_its_whole_chunks(target, family, genai_exports):

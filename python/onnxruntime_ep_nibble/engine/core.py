@@ -45,10 +45,10 @@ class _Sequence:
         self._request, self._scheduler = request, scheduler
         slot = self.slot
         reused = slot.go_back(*scheduler.reusable(self._history))
-        slot.mark = scheduler.mark
+        slot.copies.wanted = scheduler.mark
         slot.reserve(scheduler.capacity(slot.capacity))
-        self._after_prompt = scheduler.history_after_prompt(self._history, reused)
-        self._history = History(request.prompt[:reused], reused, reused, min(reused, self._history.repeatable))
+        self._history = self._history.cut_to(reused)
+        self._after_prompt = scheduler.history_after_prompt(self._history)
         self._unread: int | None = None
         self._drawer = Drawer.of_answer(
             self._sampler, slot.last_logits, slot.cursor, request.sampler, request.prompt, request.logprobs or 0

@@ -105,6 +105,12 @@ class Buffer:
             self._copy(self.address + done, self.address, min(done, self.size - done))
             done *= 2
 
+    def copied(self, into: Self | None) -> Self:
+        """Into a new buffer, unless one is given."""
+        into = into or type(self)(self.place, self.dtype, self.shape)
+        into.copy_rows(self)
+        return into
+
     def copy_rows(self, source: Self, rows: int = 1) -> None:
         """Each of `rows` equal parts of `source`, which is in the same place, goes to the start of that part here."""
         size = source.size // rows

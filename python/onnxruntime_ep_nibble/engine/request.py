@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     rewritten: int = 0  # The prompt's last tokens, which the template replaces in a chat's next turn.
+    last_role: str | None = None  # Of a chat's messages.
     tags: Tags | None = None  # Around the reasoning.
     tokens_per_step: int | None = None  # In place of the device's own number.
 
@@ -70,12 +71,13 @@ def read_request(prompt: Prompt, settings: Mapping[str, Any], folder: Folder, ch
         given.get("logprobs"),
         given.get("prompt_logprobs"),
         turns.rewritten_of(tokens),
+        prompt[-1]["role"] if _is_chat(prompt) else None,
         turns.tags,
     )
 
 
 def _prompt_tokens(prompt: Any, given: Mapping[str, Any], folder: Folder, chat: Chat) -> list[int]:
-    is_chat = _is_list(prompt) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    is_chat = _is_chat(prompt)
     if not is_chat and (misplaced := [name for name in _TEMPLATE if given.get(name)]):
         raise PromptError(f"{misplaced[0]} needs a prompt that is a list of messages")
     if is_chat:
@@ -91,6 +93,10 @@ def _prompt_tokens(prompt: Any, given: Mapping[str, Any], folder: Folder, chat: 
     if len(prompt) > folder.context_length:
         raise PromptError(f"{len(prompt)} tokens do not fit the model's context of {folder.context_length}")
     return _tokens("the prompt", prompt, folder)
+
+
+def _is_chat(prompt: Any) -> TypeGuard[Sequence[Mapping[str, Any]]]:
+    return _is_list(prompt) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def _is_list(value: Any) -> bool:

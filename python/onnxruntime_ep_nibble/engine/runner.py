@@ -11,6 +11,7 @@ from nibble_models.folder import GENAI_FILE, Folder
 from .._log import FATAL
 from .graph import LAST_POSITION, LENGTH, ROWS
 from .memory import HOST, Buffer, float_type, inputs_of_nibble, places
+from .saving import Copies
 from .sharing import sort_states
 from .state import CarriedState, RecurrentStates, SharedCache
 
@@ -75,9 +76,6 @@ class Slot:
         self._runner = runner
         self._binding = binding = runner.session.io_binding()
         self.length = self.capacity = 0
-        # The state is saved before a step makes it forget this length. So a chat's next turn can go on from there.
-        self.mark = 0
-        self._saved_length = 0  # Of the sequence's start that the saved state stands for.
         self.cursor = Buffer(runner.place, CURSOR, [1])
         self.logits = self.last_logits = Buffer(runner.place, runner.logits_type, [1, 1, runner.vocabulary])
         self._rows = self._last_row = Buffer.holding(runner.places.get(ROWS, HOST), np.array([-1], np.int32))
@@ -89,7 +87,7 @@ class Slot:
         self.caches = [SharedCache(binding, inputs[n], places[n], each, folder) for n, each in states.caches.items()]
         recurrent = [RecurrentStates(binding, inputs, runner.place, states.in_place)] if states.in_place else []
         self.buffered: list[SharedCache | RecurrentStates] = [*self.caches, *recurrent]
-        self._states: list[SharedCache | RecurrentStates | CarriedState] = [*self.buffered, *self._carried]
+        self.copies = Copies([*self.buffered, *self._carried], states.remembers)
 
     def reserve(self, capacity: int) -> None:
         if capacity > self.capacity:
@@ -99,19 +97,8 @@ class Slot:
 
     def go_back(self, length: int, multiple_of: int = 1) -> int:
         """Cuts the sequence to `length`, or further if its state cannot go on from there. Returns its new length."""
-        remembers = self._runner.states.remembers
-        if not remembers(length, self.length):
-            length = min(length, self._saved_length) // multiple_of * multiple_of
-            length = length if remembers(length, self._saved_length) else 0
-            for state in self._states:
-                if length:
-                    state.restore()
-                else:
-                    state.start_over()
-        if length < self._saved_length:
-            self._saved_length = length if remembers(length, self._saved_length) else 0
-        self.length, self.mark = length, 0
-        return length
+        self.length = self.copies.go_back(self.length, length, multiple_of)
+        return self.length
 
     def read(self, tokens: Sequence[int], rows: int = 1) -> None:
         """Appends `tokens`. `logits` then follow each of the last `rows` of them."""
@@ -170,11 +157,7 @@ class Slot:
                 self._binding.bind_cpu_input(name, spread.astype(_INTEGERS[declared.type], order="C"))
 
     def _run(self, tokens: int) -> None:
-        is_unsaved = self._saved_length < self.mark <= self.length
-        if is_unsaved and not self._runner.states.remembers(self.mark, self.length + tokens):
-            for state in self._states:
-                state.save()
-            self._saved_length = self.length
+        self.copies.before_step(self.length, tokens)
         self._runner.session.run_with_iobinding(self._binding, self._runner.options)
         self.length += tokens
         if self._carried:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from nibble_models.turns import common_length
 
 from .request import Request
+from .saving import Mark
 
 # Room for an answer, so that the caches are not copied right after its prompt.
 _SPARE_POSITIONS = 512
@@ -32,6 +33,11 @@ class History:
     settled: int = 0  # How much of the prompt a chat's next turn starts with.
     # How many were read in whole chunks from the start. Reading them again would give the very same bits.
     repeatable: int = 0
+    turns: tuple[int, ...] = ()  # Of a chat, `settled` as it was when each of its last two turns began.
+
+    def cut_to(self, length: int) -> "History":
+        turns = tuple(start for start in self.turns if start <= length)
+        return History(self.tokens[:length], length, length, min(length, self.repeatable), turns)
 
 
 @dataclass(frozen=True)
@@ -57,9 +63,10 @@ class Scheduler:
         self._settled = length - request.rewritten if self._is_plain else length
         # Where the next request is expected to go on. One with a seed can do so only after a whole chunk.
         is_seeded = self._is_plain and request.sampler.seed is not None
-        self.mark = min(self._settled, length - 1) // self._chunk * self._chunk if is_seeded else self._settled
+        mark = min(self._settled, length - 1) // self._chunk * self._chunk if is_seeded else self._settled
+        self.mark = Mark(mark, begins_turn=request.last_role != "tool")
         # A step must end there, if the state cannot go back to it afterwards.
-        self._cut = length if limits.remembers(self.mark, length) else self.mark
+        self._cut = length if limits.remembers(mark, length) else mark
 
     def reusable(self, history: History) -> tuple[int, int]:
         """How many of a slot's tokens need not be read again, and what any smaller number must be a multiple of.
@@ -69,19 +76,23 @@ class Scheduler:
         """
         if not self._is_plain:
             return 0, 1
-        prompt = self._request.prompt
-        common = common_length(history.tokens, prompt[: min(self._cut, len(prompt) - 1)])
+        request, length = self._request, len(self._request.prompt)
+        common = common_length(history.tokens, request.prompt[: (most := min(self._cut, length - 1))])
         # A prompt that is cut where the last one was takes the same steps from there on.
-        goes_on = len(prompt) > history.prompt_length or self._cut == history.settled
-        if self._request.sampler.seed is None and common >= history.settled and goes_on:
+        goes_on = common >= history.settled and (length > history.prompt_length or self._cut == history.settled)
+        # The user has changed the last message, or the template has rewritten a reply.
+        branches = request.last_role is not None and any(start <= common < most for start in history.turns)
+        if request.sampler.seed is None and (goes_on or branches):
             return common, 1
         return min(common, history.repeatable) // self._chunk * self._chunk, self._chunk
 
-    def history_after_prompt(self, earlier: History, reused: int) -> History:
-        prompt = self._request.prompt
-        is_repeatable = self._is_plain and reused <= earlier.repeatable and reused % self._chunk == 0
-        repeatable = self._cut if is_repeatable else min(reused, earlier.repeatable)
-        return History(list(prompt), len(prompt), self._settled, repeatable)
+    def history_after_prompt(self, kept: History) -> History:
+        """`kept` is what was reused."""
+        prompt, reused, turns = self._request.prompt, len(kept.tokens), kept.turns
+        is_repeatable = self._is_plain and reused == kept.repeatable and reused % self._chunk == 0
+        if self._request.last_role not in (None, "tool") and self._settled not in turns:
+            turns = (*turns[-1:], self._settled)
+        return History(list(prompt), len(prompt), self._settled, self._cut if is_repeatable else kept.repeatable, turns)
 
     def chunks(self, reused: int) -> Iterator[Chunk]:
         length = len(self._request.prompt)

@@ -26,7 +26,7 @@ class SharedCache:
         self._dtype, self._window = float_type(declared), names[0].window
         self._heads, self._head_size = folder.cache_sizes(declared.shape)
         self.buffer: Buffer | None = None
-        self._saved: Buffer | None = None
+        self._saved: dict[int, Buffer] = {}
 
     def reserve(self, capacity: int) -> None:
         """Keeps the contents. A window cache has one size."""
@@ -44,14 +44,13 @@ class SharedCache:
     def start_over(self) -> None:
         """No row past the sequence's length is read."""
 
-    def save(self) -> None:
+    def save(self, copy: int) -> None:
         if self._window and self.buffer is not None:
-            self._saved = self._saved or Buffer(self._place, self._dtype, self.buffer.shape)
-            self._saved.copy_rows(self.buffer)
+            self._saved[copy] = self.buffer.copied(self._saved.get(copy))
 
-    def restore(self) -> None:
-        if self._saved is not None and self.buffer is not None:
-            self.buffer.copy_rows(self._saved)
+    def restore(self, copy: int) -> None:
+        if self._window and self.buffer is not None:
+            self.buffer.copy_rows(self._saved[copy])
 
 
 class RecurrentStates:
@@ -66,7 +65,7 @@ class RecurrentStates:
             parts.append((dtype, shape, size))
             size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         self.buffer = Buffer(place, np.uint8, [size])
-        self._saved: Buffer | None = None
+        self._saved: dict[int, Buffer] = {}
         for names, part in zip(states, parts, strict=True):
             binding.bind_input(names.past, *self.buffer.tensor(*part))
             binding.bind_output(names.present, *self.buffer.tensor(*part))
@@ -75,13 +74,11 @@ class RecurrentStates:
     def start_over(self) -> None:
         self.buffer.clear()
 
-    def save(self) -> None:
-        self._saved = self._saved or Buffer(self.buffer.place, np.uint8, self.buffer.shape)
-        self._saved.copy_rows(self.buffer)
+    def save(self, copy: int) -> None:
+        self._saved[copy] = self.buffer.copied(self._saved.get(copy))
 
-    def restore(self) -> None:
-        assert self._saved is not None
-        self.buffer.copy_rows(self._saved)
+    def restore(self, copy: int) -> None:
+        self.buffer.copy_rows(self._saved[copy])
 
 
 class CarriedState:
@@ -94,7 +91,8 @@ class CarriedState:
         shape = [1, heads, rows, head_size] if names.is_cache else _fixed_shape(declared)
         dtype = float_type(declared)
         zeros = np.zeros(shape, f"u{dtype.itemsize}")
-        self._first = self._saved = OrtValue.ortvalue_from_numpy_with_onnx_type(zeros, onnx_type(dtype))
+        self._saved: dict[int, OrtValue] = {}
+        self._first = OrtValue.ortvalue_from_numpy_with_onnx_type(zeros, onnx_type(dtype))
         self.carry(self._first)
 
     def carry(self, value: OrtValue) -> None:
@@ -105,11 +103,14 @@ class CarriedState:
     def start_over(self) -> None:
         self.carry(self._first)
 
-    def save(self) -> None:
-        self._saved = self._value
+    def save(self, copy: int) -> None:
+        self._saved[copy] = self._value
 
-    def restore(self) -> None:
-        self.carry(self._saved)
+    def restore(self, copy: int) -> None:
+        self.carry(self._saved[copy])
+
+
+State = SharedCache | RecurrentStates | CarriedState
 
 
 def _fixed_shape(declared: NodeArg) -> list[int]:
