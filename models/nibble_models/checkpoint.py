@@ -1,98 +1,131 @@
-"""Reads a safetensors checkpoint a tensor at a time, and keeps track of what was read."""
+"""Reads a safetensors checkpoint some rows at a time, and keeps track of which tensors were asked for."""
 
-from collections.abc import Iterator, Sequence
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import ml_dtypes  # noqa: F401 (gives NumPy the bfloat16 that safetensors asks it for)
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from .errors import ModelError
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-_VALUES_PER_PASS = 1 << 22
+_FLOAT_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+_TYPES = _FLOAT_TYPES | {"U8": np.uint8, "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64}
 # Early releases of transformers saved these. It computes them now, and skips them.
 _OLD_BUFFERS = ("rotary_emb.inv_freq", ".position_ids")
+# A model that was saved without its head has no prefix on its names.
+_HEADLESS = {r"^(?=(embed_tokens|layers|norm)\.)": "model."}
 
 
-class _Stored(NamedTuple):
+@dataclass(frozen=True)
+class Tensor:
+    name: str  # As the file spells it.
+    type_name: str
+    shape: list[int]
     shard: Path
-    file: Any
-    key: str
+    descriptor: int
+    offset: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(_TYPES[self.type_name])
+
+    def read(self) -> NDArray[Any]:
+        return self._checked(self._values(0, math.prod(self.shape))).reshape(self.shape)
+
+    def rows(self, rows: NDArray[np.intp], width: int) -> NDArray[Any]:
+        """Of the tensor as a matrix of this width. The rows should lie close together."""
+        first = int(rows.min())
+        found = self._values(first * width, (int(rows.max()) + 1 - first) * width).reshape(-1, width)
+        return self._checked(
+            found if np.array_equal(rows, np.arange(first, first + len(found))) else found[rows - first]
+        )
+
+    def _values(self, start: int, count: int) -> NDArray[Any]:
+        """Not mapped, so that memory follows the values in hand. The library would read a whole tensor for a slice."""
+        values = np.empty(count, self.dtype)
+        with _reading(self.shard):
+            done = os.preadv(self.descriptor, [values.view(np.uint8).data], self.offset + start * values.itemsize)
+        if done != values.nbytes:
+            raise ModelError(f"{self.shard} is truncated: tensor {self.name} is cut short")
+        return values
+
+    def _checked(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Floats become f32."""
+        if self.type_name in _FLOAT_TYPES:
+            values = values.astype(np.float32, copy=False)
+            if not np.isfinite(values).all():
+                raise ModelError(f"tensor {self.name} holds NaN or infinite values")
+        return values
 
 
 class Checkpoint:
-    def __init__(self, shards: Sequence[Path], files: ExitStack) -> None:
-        """The shards stay open until `files` closes: a header can list tens of thousands of tensors."""
-        self._tensors: dict[str, _Stored] = {}
-        for shard in shards:
-            with _reading(shard):
-                # Not mapped, so that memory follows the tensor in hand rather than the file.
-                file = files.enter_context(safe_open(shard, "numpy", backend="pread"))
-            for key in file.offset_keys():
-                # A model that was saved without its head has no prefix on its names.
-                name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
-                if name in self:
-                    raise ModelError(f"tensor {name} is in both {self._tensors[name].shard} and {shard}")
-                self._tensors[name] = _Stored(shard, file, key)
+    def __init__(self, shards: Sequence[Path], files: ExitStack, renames: Mapping[str, str] | None = None) -> None:
+        """The shards stay open until `files` closes. `renames` has patterns of other spellings, with replacements."""
+        rules = [(re.compile(pattern), new) for pattern, new in {**(renames or {}), **_HEADLESS}.items()]
+        self._tensors: dict[str, Tensor] = {}
+        for tensor in (tensor for shard in shards for tensor in _tensors_of(shard, files)):
+            name = tensor.name
+            for pattern, new in rules:
+                name = pattern.sub(new, name)
+            if name in self:
+                raise ModelError(f"tensor {name} is in both {self._tensors[name].shard} and {tensor.shard}")
+            self._tensors[name] = tensor
         self._unused = {name for name in self._tensors if not name.endswith(_OLD_BUFFERS)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def dtype(self, name: str) -> str:
-        return str(self._header(name).get_dtype())
-
-    def require_shape(self, name: str, *shape: int) -> None:
-        if self.shape(name) != list(shape):
-            raise ModelError(f"tensor {name} has shape {self.shape(name)}, but config.json implies {list(shape)}")
-
-    def shape(self, name: str) -> list[int]:
-        return list(self._header(name).get_shape())
-
-    def take(self, name: str, *shape: int) -> NDArray[np.float32]:
-        """The tensor `name`, which must have this shape and finite values."""
-        return np.asarray(self.take_as_stored(name, *shape), np.float32)
-
-    def take_as_stored(self, name: str, *shape: int) -> NDArray[Any]:
-        """As `take`, in the tensor's own float type: for those too large to hold twice."""
-        tensor = self._read(name, _FLOAT_TYPES, shape)
-        values = tensor.reshape(-1)
-        for start in range(0, values.size, _VALUES_PER_PASS):
-            if not np.isfinite(values[start : start + _VALUES_PER_PASS].astype(np.float32)).all():
-                raise ModelError(f"tensor {name} holds NaN or infinite values")
-        return tensor
-
-    def take_integers(self, name: str, dtype: str, *shape: int) -> NDArray[Any]:
-        return self._read(name, (dtype,), shape)
-
-    def require_all_used(self, prefix: str = "") -> None:
-        if names := sorted(name for name in self._unused if name.startswith(prefix)):
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            raise ModelError(f"the export would drop tensors that it does not know: {', '.join(names[:5])}{more}")
-
-    def _header(self, name: str) -> Any:
+    def header(self, name: str) -> Tensor:
         if name not in self:
             raise ModelError(f"tensor {name} is missing from the checkpoint")
-        return self._tensors[name].file.get_slice(self._tensors[name].key)
+        return self._tensors[name]
 
-    def _read(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> NDArray[Any]:
-        if self.dtype(name) not in dtypes:
-            raise ModelError(f"tensor {name} has type {self.dtype(name)}, not {' or '.join(dtypes)}")
-        self.require_shape(name, *shape)
+    def floats(self, name: str, *shape: int) -> Tensor:
+        return self._take(name, tuple(_FLOAT_TYPES), shape)
+
+    def integers(self, name: str, type_name: str, *shape: int) -> Tensor:
+        return self._take(name, (type_name,), shape)
+
+    def unused(self, prefix: str = "") -> list[str]:
+        return sorted(self._tensors[name].name for name in self._unused if name.startswith(prefix))
+
+    def skip(self, *prefixes: str) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+
+    def _take(self, name: str, types: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
+        tensor = self.header(name)
+        if tensor.type_name not in types:
+            raise ModelError(f"tensor {tensor.name} has type {tensor.type_name}, not {' or '.join(types)}")
+        if tensor.shape != list(shape):
+            raise ModelError(f"tensor {tensor.name} has shape {tensor.shape}, but config.json implies {list(shape)}")
         self._unused.discard(name)
-        shard, file, key = self._tensors[name]
-        with _reading(shard):
-            return np.asarray(file.get_tensor(key))
+        return tensor
+
+
+def _tensors_of(shard: Path, files: ExitStack) -> list[Tensor]:
+    if not shard.is_file():
+        raise ModelError(f"{shard} is missing")
+    with _reading(shard), safe_open(shard, "numpy", backend="pread"):  # It checks the header, and hides the offsets.
+        file = files.enter_context(shard.open("rb"))
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    header.pop("__metadata__", None)
+    descriptor, start = file.fileno(), file.tell()
+    return [
+        Tensor(k, x["dtype"], x["shape"], shard, descriptor, start + x["data_offsets"][0]) for k, x in header.items()
+    ]
 
 
 @contextmanager
 def _reading(shard: Path) -> Iterator[None]:
-    if not shard.is_file():
-        raise ModelError(f"{shard} is missing")
     try:
         yield
     except SafetensorError as error:

@@ -35,6 +35,10 @@ class Config:
     def with_defaults(self, **defaults: Any) -> Self:
         return type(self)(self.path, self.values | {key: x for key, x in defaults.items() if not self.has(key)})
 
+    def with_aliases(self, aliases: dict[str, str]) -> Self:
+        """The value of an alias, if it has one, becomes that of the key which it stands for."""
+        return type(self)(self.path, self.values | {key: self.values[x] for x, key in aliases.items() if self.has(x)})
+
     def flag(self, key: str) -> bool:
         """False if absent."""
         if self.has(key) and self.values[key] not in (False, True):
@@ -60,6 +64,9 @@ class Config:
         if value > at_most:
             raise self._wrong(key, f"at most {at_most}")
         return value
+
+    def count_or_zero(self, key: str) -> int:
+        return self.count(key) if self.has(key) and self.values[key] != 0 else 0
 
     def number(self, key: str, above: float = _SMALLEST) -> float:
         value = self.values.get(key)

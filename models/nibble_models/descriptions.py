@@ -3,16 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from .architecture import Settings
+from .architecture import Decoder
 from .files import write_json
 from .folder import FORMAT_VERSION, GENAI_FILE, GRAPH_FILE, RECORD_FILE, cache_names
 from .record import list_files
 from .sampling_defaults import GENAI_KEYS, as_search
+from .scope import STATE_NAMES, Shared
 
 
 def write_descriptions(
     folder: Path,
-    settings: Settings,
+    settings: Decoder,
+    built: Shared,
     tokens: dict[str, int | list[int]],
     sampling: dict[str, Any],
     record: dict[str, Any],
@@ -21,21 +23,29 @@ def write_descriptions(
     (past_key, present_key), (past_value, present_value) = (
         [name.replace(".0.", ".%d.") for name in names] for names in cache_names(0)
     )
+    heads, kv_heads, head_size = built.heads[0]  # Where layers differ, the graph has each one's.
+    states = {kind: names for kind, names in STATE_NAMES.items() if kind in built.states}
     decoder = {
         "filename": GRAPH_FILE,
         "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
-        "head_size": settings.head_size,
+        "head_size": head_size,
         "hidden_size": settings.hidden_size,
-        "num_attention_heads": settings.heads,
-        "num_hidden_layers": settings.layers,
-        "num_key_value_heads": settings.kv_heads,
+        "num_attention_heads": heads,
+        "num_hidden_layers": len(settings.layers),
+        "num_key_value_heads": kv_heads,
         "inputs": {
             "input_ids": "input_ids",
             "attention_mask": "attention_mask",
             "past_key_names": past_key,
             "past_value_names": past_value,
+            **{f"past_{kind}_names": past for kind, (past, _) in states.items()},
         },
-        "outputs": {"logits": "logits", "present_key_names": present_key, "present_value_names": present_value},
+        "outputs": {
+            "logits": "logits",
+            "present_key_names": present_key,
+            "present_value_names": present_value,
+            **{f"present_{kind}_names": present for kind, (_, present) in states.items()},
+        },
     }
     model = {"type": settings.genai_type, "vocab_size": settings.vocab_size, "context_length": settings.context_length}
     # onnxruntime-genai allocates the cache for max_length at once: 13 GB for Granite's whole context.

@@ -24,10 +24,10 @@ from .sampling_defaults import read_sampling
 from .shards import find_shards
 from .special_ids import GENERATION_FILE, read_special_ids
 from .tokenizer import CLASS_KEYS, copy_tokenizer, describe_choice
-from .weights import Weights
+from .weights import CheckpointWeights
 
 # Raise it when the same checkpoint and options would give another export, so that cached ones are made again.
-RECIPE = 6
+RECIPE = 7
 FLOAT_TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
 _MXFP4_TENSOR = "model.layers.0.mlp.experts.gate_up_proj_blocks"
 
@@ -68,23 +68,24 @@ def export(
 def _write(source: Path, destination: Path, bits: int, native_mxfp4: bool, overwrite: bool, float_type: str) -> None:
     require_destination(destination, overwrite)
     config = Config.read(source / "config.json")
-    settings, packing = family_of(config).settings(config), read_packing(config)
+    family = family_of(config)
+    model, packing = family.decoder(config), read_packing(config)
     sampling = read_sampling(Config.read(source / GENERATION_FILE) if (source / GENERATION_FILE).exists() else config)
     with ExitStack() as files:
-        checkpoint = Checkpoint(find_shards(config), files)
+        checkpoint = Checkpoint(find_shards(config), files, family.renames)
+        family.skip_other_parts(checkpoint, len(model.layers))
         if native_mxfp4 and _MXFP4_TENSOR not in checkpoint:
             raise ModelError(f"{source} has no MXFP4 experts to keep in their native form")
-        weights = Weights(checkpoint, settings, packing, bits)
+        weights = CheckpointWeights(checkpoint, packing, bits)
         chat = Chat(source)
-        tokens = read_special_ids(config, chat, settings.vocab_size)
+        tokens = read_special_ids(config, chat, model.vocab_size)
         with new_export(destination, overwrite) as folder:
             copy_tokenizer(source, folder)
-            write_decoder(weights, folder, native_mxfp4, FLOAT_TYPES[float_type])
-            checkpoint.require_all_used()
+            built = write_decoder(model, weights, folder, native_mxfp4, FLOAT_TYPES[float_type])
             names = {key: config.values[key] for key in CLASS_KEYS if config.has(key)}
             names |= describe_choice(folder, chat.class_name)
             options = {"bits": bits, "block_size": BLOCK_SIZE, "native_mxfp4": native_mxfp4, "float": float_type}
-            write_descriptions(folder, settings, tokens, sampling, {"recipe": RECIPE, **names, **options})
+            write_descriptions(folder, model, built, tokens, sampling, {"recipe": RECIPE, **names, **options})
 
 
 def has_mxfp4(source: Path) -> bool:

@@ -34,7 +34,7 @@ def find_checkpoint(model: str) -> Path:
     download = _Download(_hub_name(model))
     # The settings come first, so that an unsupported model is refused before gigabytes are fetched.
     config = Config.read(download.fetch(["config.json", *QUANTIZER_FILES]) / "config.json")
-    family_of(config).settings(config)
+    family_of(config).decoder(config)
     read_packing(config)
     print(f"Downloading {model}", file=sys.stderr)
     download.fetch([GENERATION_FILE, *TOKENIZER_FILES])

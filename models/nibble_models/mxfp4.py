@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .checkpoint import Checkpoint
+from .checkpoint import Tensor
 from .errors import ModelError
-from .quantized import Bytes, Quantized, unpack
+from .quantized import Bytes, Form, Quantized, unpack
 
-_BLOCK_SIZE = 32
+MXFP4_BLOCK_SIZE = 32
+MXFP4_FORM = Form(8, MXFP4_BLOCK_SIZE)  # As integers.
 _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 _EXPONENT_BIAS = 127
 _MAX_EXPONENT = 252  # Above it a code of 6 overflows f32, and 255 is NaN.
@@ -32,10 +34,8 @@ class Mxfp4:
         return packed.reshape(-1, len(even))
 
 
-def read_mxfp4(checkpoint: Checkpoint, name: str, experts: int, n: int, k: int) -> list[Mxfp4]:
-    blocks = (experts, n, k // _BLOCK_SIZE)
-    codes = checkpoint.take_integers(f"{name}_blocks", "U8", *blocks, _BLOCK_SIZE // 2)
-    exponents = checkpoint.take_integers(f"{name}_scales", "U8", *blocks)
-    if exponents.max() > _MAX_EXPONENT:
-        raise ModelError(f"tensor {name}_scales holds NaN or infinite values")
-    return [Mxfp4(codes[expert].reshape(n, -1), exponents[expert]) for expert in range(experts)]
+def read_mxfp4(codes: Tensor, exponents: Tensor, rows: NDArray[np.intp], k: int) -> Mxfp4:
+    found = Mxfp4(codes.rows(rows, k // 2), exponents.rows(rows, k // MXFP4_BLOCK_SIZE))
+    if found.exponents.max() > _MAX_EXPONENT:
+        raise ModelError(f"tensor {exponents.name} holds NaN or infinite values")
+    return found

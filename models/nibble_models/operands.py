@@ -1,15 +1,18 @@
-"""Stores quantized matrices in a graph, in the shapes that MatMulNBits and QMoE take."""
+"""Stores matrices in a graph, in the shapes that MatMulNBits and QMoE take."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
-from .architecture import Experts
 from .graph import Graph
-from .mxfp4 import Mxfp4
-from .quantized import Quantized, in_one_form, pack
+from .matrix import Indices, Matrix, Table
+from .mxfp4 import MXFP4_BLOCK_SIZE, Mxfp4
+from .quantized import Form, common_form, pack
 
 
 @dataclass(frozen=True)
@@ -20,56 +23,79 @@ class Operands:
     attributes: dict[str, Any]
 
 
-def store_matrix(graph: Graph, name: str, matrix: Quantized) -> Operands:
-    n, k = matrix.shape
-    inputs = [
-        graph.weight(f"{name}.qweight", matrix.codes.reshape(*matrix.scales.shape, -1)),
-        graph.floats(f"{name}.scales", matrix.scales),
-        "" if matrix.zeros is None else graph.weight(f"{name}.zero_points", pack(matrix.zeros, matrix.bits)),
-    ]
-    return Operands(inputs, {"K": k, "N": n, "bits": matrix.bits, "block_size": matrix.block_size})
+def store_table(graph: Graph, name: str, table: Table, dtype: DTypeLike, factor: float = 1.0) -> str:
+    graph.defer([graph.reserve(name, table.shape, dtype)], table.shape, lambda rows: [table.read(rows) * factor])
+    return name
 
 
-def store_experts(graph: Graph, projections: dict[str, Experts], router_weights: str, native_mxfp4: bool) -> Operands:
+def store_matrix(graph: Graph, name: str, matrix: Matrix) -> Operands:
+    (n, k), form = matrix.shape, matrix.form
+    inputs = _store_integers(graph, name, [matrix], form, [n], [k // form.block_size, form.block_size * form.bits // 8])
+    return Operands(inputs, {"K": k, "N": n, "bits": form.bits, "block_size": form.block_size})
+
+
+def store_experts(
+    graph: Graph, projections: dict[str, list[Matrix]], router_weights: str, native_mxfp4: bool
+) -> Operands:
     """`projections` holds FC1 and FC2 by name."""
-    matrices: list[Quantized | Mxfp4] = [m for experts in projections.values() for m in experts.matrices]
-    mxfp4 = [m for m in matrices if isinstance(m, Mxfp4)]
+    matrices = [matrix for experts in projections.values() for matrix in experts]
     attributes: dict[str, Any]
-    if native_mxfp4 and len(mxfp4) == len(matrices):
-        stored = [_store_mxfp4(graph, name, part) for name, part in zip(projections, _halves(mxfp4), strict=True)]
-        attributes = {"quant_type": "fp4", "expert_weight_bits": 4, "block_size": 32}
+    if native_mxfp4 and all(matrix.mxfp4 for matrix in matrices):
+        stored = [_store_mxfp4(graph, name, experts) for name, experts in projections.items()]
+        attributes = {"quant_type": "fp4", "expert_weight_bits": 4, "block_size": MXFP4_BLOCK_SIZE}
     else:
-        ints = in_one_form([m.as_int8() if isinstance(m, Mxfp4) else m for m in matrices])
-        stored = [_store_integers(graph, name, part) for name, part in zip(projections, _halves(ints), strict=True)]
-        attributes = {"expert_weight_bits": ints[0].bits, "block_size": ints[0].block_size}
+        form, stored = common_form([matrix.form for matrix in matrices]), []
+        for name, experts in projections.items():
+            n, k = experts[0].shape
+            stored.append([*_store_integers(graph, name, experts, form, [len(experts), n], [k * form.bits // 8]), ""])
+        attributes = {"expert_weight_bits": form.bits, "block_size": form.block_size}
     codes, scales, zeros, global_scales = zip(*stored, strict=True)
-    biases = [
-        "" if e.bias is None else graph.floats(f"{name}.bias", e.bias, is_added=True) for name, e in projections.items()
-    ]
+    biases = [_store_biases(graph, name, experts) for name, experts in projections.items()]
     fc1, fc2 = zip(codes, scales, biases, strict=True)
     fc3, fc3_zeros = ("", "", ""), ""
     inputs = [*fc1, *fc2, *fc3, *zeros, fc3_zeros, router_weights, *global_scales]
     return Operands(inputs, attributes | {"weights_prepacked": 0})
 
 
-def _halves(matrices: list[Any]) -> tuple[list[Any], list[Any]]:
-    return matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
+def _store_biases(graph: Graph, name: str, experts: list[Matrix]) -> str:
+    biases = [matrix.bias for matrix in experts if matrix.bias is not None]
+    return graph.floats(f"{name}.bias", np.stack(biases), is_added=True) if biases else ""
 
 
-def _store_integers(graph: Graph, name: str, experts: list[Quantized]) -> tuple[str, str, str, str]:
-    zeros = [pack(m.zeros, m.bits) for m in experts if m.zeros is not None]
-    return (
-        graph.stack(f"{name}.qweight", [m.codes for m in experts]),
-        graph.floats(f"{name}.scales", np.stack([m.scales for m in experts])),
-        graph.stack(f"{name}.zero_points", zeros) if zeros else "",
-        "",
-    )
+def _store_integers(
+    graph: Graph, name: str, matrices: Sequence[Matrix], form: Form, rows_shape: list[int], codes_shape: list[int]
+) -> list[str]:
+    """The codes, the scales and the zero points. `codes_shape` is that of a row."""
+    n, k = matrices[0].shape
+    blocks = k // form.block_size
+    places = [
+        graph.reserve(f"{name}.qweight", [*rows_shape, *codes_shape], np.uint8),
+        graph.reserve(f"{name}.scales", [*rows_shape, blocks], graph.float_type),
+    ]
+    if form.has_zeros:
+        places.append(graph.reserve(f"{name}.zero_points", [*rows_shape, -(-blocks * form.bits // 8)], np.uint8))
+
+    def compute(matrix: Matrix, rows: Indices) -> list[NDArray[Any]]:
+        found = matrix.read(rows).converted(form)
+        return [found.codes, found.scales, *([] if found.zeros is None else [pack(found.zeros, form.bits)])]
+
+    for index, matrix in enumerate(matrices):
+        graph.defer(places, matrix.shape, partial(compute, matrix), first_row=index * n)
+    return [place.name for place in places] + [""] * (not form.has_zeros)
 
 
-def _store_mxfp4(graph: Graph, name: str, experts: list[Mxfp4]) -> tuple[str, str, str, str]:
-    return (
-        graph.stack(f"{name}.qweight", [m.codes_packed_along_n() for m in experts]),
-        graph.stack(f"{name}.scales", [m.exponents.view(ml_dtypes.float8_e8m0fnu) for m in experts]),
-        "",
-        graph.weight(f"{name}.global_scales", np.ones(len(experts), np.float32)),
-    )
+def _store_mxfp4(graph: Graph, name: str, experts: list[Matrix]) -> list[str]:
+    (n, k), readers = experts[0].shape, [matrix.mxfp4 for matrix in experts if matrix.mxfp4]
+    places = [
+        graph.reserve(f"{name}.qweight", [len(experts), k, n // 2], np.uint8),
+        graph.reserve(f"{name}.scales", [len(experts), n, k // MXFP4_BLOCK_SIZE], ml_dtypes.float8_e8m0fnu),
+    ]
+
+    def compute(read: Callable[[], Mxfp4], _rows: Indices) -> list[NDArray[Any]]:
+        found = read()
+        return [found.codes_packed_along_n()[None], found.exponents[None]]
+
+    for index, read in enumerate(readers):  # Here a row is a whole expert.
+        graph.defer(places, (1, n * k), partial(compute, read), first_row=index)
+    global_scales = graph.weight(f"{name}.global_scales", np.ones(len(experts), np.float32))
+    return [*(place.name for place in places), "", global_scales]

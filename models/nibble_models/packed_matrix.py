@@ -9,55 +9,68 @@ from numpy.typing import NDArray
 
 from .checkpoint import Checkpoint
 from .errors import ModelError
+from .matrix import Indices, Matrix
 from .packed import Layout, Packing
-from .quantized import Bytes, Quantized, pack, unpack
+from .quantized import Bytes, Form, Quantized, pack, unpack
 
 _MIN_BLOCK_SIZE, _MAX_BLOCK_SIZE = 16, 128
 _AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in its word each of eight channels is.
 _WORD_BITS = {"I8": 8, "I16": 16, "I32": 32, "I64": 64}
 
 
-def read_packed(checkpoint: Checkpoint, packing: Packing, module: str, n: int, k: int) -> Quantized:
+def read_packed(checkpoint: Checkpoint, packing: Packing, module: str, n: int, k: int) -> Matrix:
     """The width and the group size come from the shapes, since a config can override them module by module."""
-    word = checkpoint.dtype(f"{module}.qweight")
+    word = checkpoint.header(f"{module}.qweight").type_name
     if word not in _WORD_BITS or (packing.layout is Layout.AWQ and word != "I32"):
         raise ModelError(f"tensor {module}.qweight has type {word}, not I32")
     bits = _bits(checkpoint, f"{module}.qweight", packing, n, k)
     group_size = _group_size(checkpoint, module, packing, k)
     groups, words = -(-k // group_size), -(-n * bits // _WORD_BITS[word])
-    scales = checkpoint.take(f"{module}.scales", groups, n)
-    stored_zeros = checkpoint.take_integers(f"{module}.qzeros", word, groups, words)
-    if packing.layout is Layout.AWQ:
-        codes = _awq_codes(checkpoint.take_integers(f"{module}.qweight", word, k, words)).T
-        zeros = _awq_codes(stored_zeros)
-    else:
-        stored_codes = checkpoint.take_integers(f"{module}.qweight", word, k * bits // _WORD_BITS[word], n)
-        codes = _gptq_codes(stored_codes.T, bits, packing)
-        zeros = _gptq_zeros(stored_zeros, bits, packing, f"{module}.qzeros")[:, :n]
+    is_awq = packing.layout is Layout.AWQ
+    scales = checkpoint.floats(f"{module}.scales", groups, n)
+    stored_zeros = checkpoint.integers(f"{module}.qzeros", word, groups, words)
+    shape = (k, words) if is_awq else (k * bits // _WORD_BITS[word], n)
+    stored_codes = checkpoint.integers(f"{module}.qweight", word, *shape)
+
+    def read_zeros() -> Bytes:
+        found = stored_zeros.read()
+        return _awq_codes(found) if is_awq else _gptq_zeros(found, bits, packing, f"{module}.qzeros")[:, :n]
+
+    def read_codes(rows: Indices) -> Bytes:
+        if not is_awq:
+            return _gptq_codes(stored_codes.read().T[rows], bits, packing)
+        first = rows.min() // 8
+        return np.asarray(_awq_codes(stored_codes.read()[:, first : rows.max() // 8 + 1]).T[rows - 8 * first])
 
     # The operators take powers of two that divide a row. Any other group becomes several blocks with one scale.
     block_size = math.gcd(group_size, k, _MAX_BLOCK_SIZE)
     if block_size < _MIN_BLOCK_SIZE:
         raise ModelError(f"tensor {module}.scales has groups of {group_size}, not a multiple of {_MIN_BLOCK_SIZE}")
-    group_of_block = np.arange(0, k, block_size) // group_size
     width = 4 if bits <= 4 else 8
     shift = np.uint8((1 << (width - 1)) - (1 << (bits - 1)))  # Keeps symmetric codes symmetric at the wider width.
+    zeros = read_zeros()
     offsets = {int(zeros.min()) - (1 << (bits - 1)), int(zeros.max()) - (1 << (bits - 1))}
     if packing.symmetric and offsets in ({-1}, {1}):
         raise ModelError(f"tensor {module}.qzeros is off by one for sym=true: the config confuses gptq and gptq_v2")
     if packing.symmetric and len(offsets) == 1 and offsets != {0}:
         raise ModelError(f"tensor {module}.qzeros is not the middle code, as sym=true needs: its packing is unknown")
-    zero_points = None if offsets == {0} else zeros[group_of_block].T + shift
-    return Quantized(width, pack(codes + shift, width), scales[group_of_block].T, zero_points)
+    form = Form(width, block_size, has_zeros=offsets != {0})
+
+    def read(rows: Indices) -> Quantized:
+        places = np.ix_(rows, np.arange(0, k, block_size) // group_size)
+        zero_points = read_zeros().T[places] + shift if form.has_zeros else None
+        return Quantized(width, pack(read_codes(rows) + shift, width), scales.read().T[places], zero_points)
+
+    return Matrix((n, k), form, read)
 
 
 def _bits(checkpoint: Checkpoint, name: str, packing: Packing, n: int, k: int) -> int:
-    is_awq = packing.layout is Layout.AWQ
-    bits, rest = divmod(_WORD_BITS[checkpoint.dtype(name)] * math.prod(checkpoint.shape(name)), n * k)
+    is_awq, tensor = packing.layout is Layout.AWQ, checkpoint.header(name)
+    bits, rest = divmod(_WORD_BITS[tensor.type_name] * math.prod(tensor.shape), n * k)
     if rest or bits not in ((4,) if is_awq else range(2, 9)):
         widths = "4" if is_awq else "2 to 8"
-        raise ModelError(f"tensor {name} has shape {checkpoint.shape(name)}: not {n} by {k} codes of {widths} bits")
-    if 8 % bits and (checkpoint.dtype(name) != "I32" or (bits in packing.planar_bits and n % 32)):
+        raise ModelError(f"tensor {name} has shape {tensor.shape}: not {n} by {k} codes of {widths} bits")
+    if 8 % bits and (tensor.type_name != "I32" or (bits in packing.planar_bits and n % 32)):
         raise ModelError(f"tensor {name} has codes of {bits} bits, which come in runs of 32, in words of type I32")
     return bits
 
@@ -67,13 +80,13 @@ def _group_size(checkpoint: Checkpoint, module: str, packing: Packing, k: int) -
 
     def fitting(sizes: Iterable[int | None]) -> list[int]:
         whole = dict.fromkeys(min(size or k, k) for size in sizes)
-        return [size for size in whole if [-(-k // size)] == checkpoint.shape(f"{module}.scales")[:1]]
+        return [size for size in whole if [-(-k // size)] == checkpoint.header(f"{module}.scales").shape[:1]]
 
     own = packing.own_group_sizes
     sizes = fitting([own[module]] if module in own else [packing.group_size, *own.values()])
     sizes = sizes or fitting([k, *(1 << power for power in range(k.bit_length()))]) or [packing.group_size or k]
     if f"{module}.g_idx" in checkpoint or packing.act_order:
-        stated = checkpoint.take_integers(f"{module}.g_idx", "I32", k)
+        stated = checkpoint.integers(f"{module}.g_idx", "I32", k).read()
         sizes = [size for size in sizes if np.array_equal(stated, np.arange(k) // size)]
     if not sizes:  # Each expert has an order of its own, and QMoE gives all experts the same input.
         raise ModelError(

@@ -11,6 +11,18 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
+class Form:
+    bits: int
+    block_size: int
+    has_zeros: bool = False
+
+
+def common_form(forms: Sequence[Form]) -> Form:
+    """The least that holds the weights of all, as one node needs them."""
+    return Form(max(f.bits for f in forms), min(f.block_size for f in forms), any(f.has_zeros for f in forms))
+
+
+@dataclass(frozen=True)
 class Quantized:
     """A matrix of N outputs and K inputs, whose weights are `(code - zero point) * scale`."""
 
@@ -34,6 +46,24 @@ class Quantized:
         codes = unpack(self.codes, self.bits).reshape(*self.scales.shape, -1).astype(np.float32)
         return np.asarray((codes - self.zero_points()[..., None]) * self.scales[..., None]).reshape(self.shape)
 
+    def converted(self, form: Form) -> "Quantized":
+        codes, scales, zeros = self.codes, self.scales, self.zero_points() if form.has_zeros else None
+        if form.bits != self.bits:
+            shift = np.uint8(128 - 8)  # From one width's default zero point to the other's.
+            codes, zeros = unpack(codes, self.bits) + shift, None if zeros is None else zeros + shift
+        if (parts := self.block_size // form.block_size) > 1:
+            scales, zeros = scales.repeat(parts, axis=1), None if zeros is None else zeros.repeat(parts, axis=1)
+        return Quantized(form.bits, codes, scales, zeros)
+
+    def rows(self, order: NDArray[np.intp]) -> "Quantized":
+        zeros = None if self.zeros is None else self.zeros[order]
+        return Quantized(self.bits, self.codes[order], self.scales[order], zeros)
+
+    def blocks(self, order: NDArray[np.intp]) -> "Quantized":
+        """With each row's blocks in this order."""
+        codes = self.codes.reshape(*self.scales.shape, -1)[:, order].reshape(self.codes.shape)
+        return Quantized(self.bits, codes, self.scales[:, order], None if self.zeros is None else self.zeros[:, order])
+
 
 def pack(codes: Bytes, bits: int) -> Bytes:
     """Along the last axis. Two 4-bit codes share a byte, the first in the low nibble, and an odd row is padded."""
@@ -54,30 +84,8 @@ def unpack(packed: Bytes, bits: int) -> Bytes:
     return codes.reshape(*packed.shape[:-1], -1)
 
 
-def in_one_form(matrices: Sequence[Quantized]) -> list[Quantized]:
-    """The same weights at one width and block size, all with zero points or none, as one node needs them."""
-    bits, block_size = max(m.bits for m in matrices), min(m.block_size for m in matrices)
-    with_zeros = any(m.zeros is not None for m in matrices)
-    return [_converted(m, bits, block_size, with_zeros) for m in matrices]
-
-
-def _converted(matrix: Quantized, bits: int, block_size: int, with_zeros: bool) -> Quantized:
-    codes, scales, zeros = matrix.codes, matrix.scales, matrix.zero_points() if with_zeros else None
-    if bits != matrix.bits:
-        shift = np.uint8(128 - 8)  # From one width's default zero point to the other's.
-        codes, zeros = unpack(codes, matrix.bits) + shift, None if zeros is None else zeros + shift
-    if (parts := matrix.block_size // block_size) > 1:
-        scales, zeros = scales.repeat(parts, axis=1), None if zeros is None else zeros.repeat(parts, axis=1)
-    return Quantized(bits, codes, scales, zeros)
-
-
-def joined(matrices: Sequence[Quantized], *, alternate: bool = False) -> Quantized:
-    """One matrix with the rows of all: each one's after the last's, or one row of each in turn."""
-
-    def join(arrays: list[NDArray[np.generic]]) -> NDArray[np.generic]:
-        return np.stack(arrays, axis=1).reshape(-1, arrays[0].shape[1]) if alternate else np.concatenate(arrays)
-
-    parts = in_one_form(matrices)
-    zeros = None if parts[0].zeros is None else np.asarray(join([m.zero_points() for m in parts]), np.uint8)
-    codes, scales = join([m.codes for m in parts]), join([m.scales for m in parts])
-    return Quantized(parts[0].bits, np.asarray(codes, np.uint8), np.asarray(scales, np.float32), zeros)
+def concatenated(parts: Sequence[Quantized]) -> Quantized:
+    """They must have one form."""
+    zeros = None if parts[0].zeros is None else np.concatenate([part.zero_points() for part in parts])
+    codes, scales = np.concatenate([part.codes for part in parts]), np.concatenate([part.scales for part in parts])
+    return Quantized(parts[0].bits, codes, scales, zeros)

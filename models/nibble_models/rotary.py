@@ -1,7 +1,6 @@
 """Rotary position embeddings: a config's settings, as the tables that attention takes."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,46 +8,80 @@ from numpy.typing import NDArray
 
 from .config import MAX_POSITIONS, Config
 from .errors import ModelError
+from .matrix import Indices, Table
+from .quantize import BLOCK_SIZE
 from .quantized import Floats
 
-_VALUES_PER_PIECE = 1 << 20
+_CHANNELS_PER_STEP = 16  # GroupQueryAttention rotates a multiple of this.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rotary:
-    frequencies: NDArray[np.float64]  # Radians per position, for each pair of a head's channels.
+    """Attention rotates a head's leading channels, each of their first half with one of their second."""
+
+    frequencies: NDArray[np.float64]  # Radians per position, for each pair.
     positions: int
     amplitude: float = 1.0
+    order: Indices | None = None  # A head's channels as attention needs them, where the checkpoint's differ.
 
-    @property
-    def table_shape(self) -> tuple[int, int]:
-        return self.positions, len(self.frequencies)
+    def table(self, function: np.ufunc) -> Table:
+        """The cosines or the sines."""
 
-    def table(self, function: np.ufunc) -> Iterator[Floats]:
-        """The cosines or the sines, some positions at a time."""
-        step = _VALUES_PER_PIECE // len(self.frequencies)
-        for start in range(0, self.positions, step):
-            angles = np.outer(np.arange(start, min(start + step, self.positions)), self.frequencies)
-            yield (self.amplitude * function(angles)).astype(np.float32)
+        def read(positions: Indices) -> Floats:
+            return np.asarray(self.amplitude * function(np.outer(positions, self.frequencies)), np.float32)
+
+        return Table((self.positions, len(self.frequencies)), np.dtype(np.float32), read)
+
+    def interleaved(self) -> "Rotary":
+        """For heads whose neighbouring channels are the pairs."""
+        return replace(self, order=np.arange(2 * len(self.frequencies)).reshape(-1, 2).T.reshape(-1))
 
 
-def read_rotary(config: Config, head_size: int) -> Rotary:
+def rope_settings(config: Config) -> Config:
     # transformers 5 merged rope_theta and rope_scaling into rope_parameters, and still lets rope_scaling win.
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     section = config.with_defaults(rope_parameters={}).section(key)
     inherited = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    rope = section.with_defaults(**inherited, rope_type=section.values.get("type", "default"))
-    rope.require("partial_rotary_factor", 1)
-    kind = rope.choice("rope_type", ("default", "linear", "yarn"))
-    frequencies = rope.number("rope_theta", above=1) ** -(np.arange(0, head_size, 2) / head_size)
+    return section.with_defaults(**inherited, rope_type=section.values.get("type", "default"))
+
+
+def read_rotary(config: Config, head_size: int, may_be_partial: bool = False) -> Rotary:
+    rope = rope_settings(config).with_defaults(partial_rotary_factor=1)
+    kind = rope.choice("rope_type", ("default", "linear", "yarn", "llama3", "proportional"))
     positions = config.count("max_position_embeddings", at_most=MAX_POSITIONS)
-    if kind == "yarn":
-        key = "original_max_position_embeddings"
-        trained = (config if config.has(key) else rope.with_defaults(**{key: positions})).count(
-            key, at_most=MAX_POSITIONS
-        )
-        return _yarn(rope, frequencies, trained, positions)
-    return Rotary(frequencies / rope.number("factor") if kind == "linear" else frequencies, positions)
+    if not may_be_partial and kind != "proportional":
+        rope.require("partial_rotary_factor", 1)
+    size = int(head_size * rope.number("partial_rotary_factor"))
+    if not 0 < size <= head_size or (size % _CHANNELS_PER_STEP and kind != "proportional"):
+        raise ModelError(f"{config.path}: {size} of a head's {head_size} channels rotate, not a multiple of 16 of them")
+    if kind == "proportional":
+        return _proportional(rope.with_defaults(factor=1), head_size, size // 2, positions)
+    frequencies = rope.number("rope_theta", above=1) ** -(np.arange(0, size, 2) / size)
+    if kind in ("default", "linear"):
+        return Rotary(frequencies / rope.number("factor") if kind == "linear" else frequencies, positions)
+    key = "original_max_position_embeddings"
+    trained = (config if config.has(key) else rope.with_defaults(**{key: positions})).count(key, at_most=MAX_POSITIONS)
+    return (_yarn if kind == "yarn" else _llama3)(rope, frequencies, trained, positions)
+
+
+def _proportional(rope: Config, head_size: int, turning: int, positions: int) -> Rotary:
+    """Each channel of a head's first half is paired with one of its second, and only the first pairs turn.
+
+    Those move to the front, in whole blocks of a matrix, so that the tables need no columns for the others.
+    """
+    half = head_size // 2
+    pairs = half if half % BLOCK_SIZE else min(turning + -turning % BLOCK_SIZE, half)
+    frequencies = rope.number("rope_theta", above=1) ** -(np.arange(pairs) / half) / rope.number("factor")
+    frequencies[turning:] = 0
+    order = np.r_[:pairs, half : half + pairs, pairs:half, half + pairs : head_size]
+    return Rotary(frequencies, positions, order=order)
+
+
+def _llama3(rope: Config, frequencies: NDArray[np.float64], trained: int, positions: int) -> Rotary:
+    low = rope.number("low_freq_factor")
+    high = rope.number("high_freq_factor", above=low)
+    kept = ((trained * frequencies / (2 * math.pi) - low) / (high - low)).clip(0, 1)
+    return Rotary(frequencies * (kept + (1 - kept) / rope.number("factor")), positions)
 
 
 def _yarn(rope: Config, frequencies: NDArray[np.float64], trained: int, positions: int) -> Rotary:

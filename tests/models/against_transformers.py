@@ -27,15 +27,15 @@ SAME_WEIGHTS_TOLERANCE = 1e-3
 INT8_SHARE = 0.1
 
 
-def load(checkpoint):
-    model, loading = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, output_loading_info=True)
+def load(checkpoint, kind=AutoModelForCausalLM):
+    model, loading = kind.from_pretrained(checkpoint, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading
     return model
 
 
 @torch.no_grad()
 def logits_of(model, tokens):
-    return model(torch.tensor([tokens])).logits[0].numpy()
+    return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 @torch.no_grad()

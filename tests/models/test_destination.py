@@ -128,7 +128,7 @@ def test_a_file_that_is_saved_during_the_export_stays(default_export, checkpoint
     out, write = tmp_path / "out", exporter.write_decoder
     if exists:
         out.mkdir()
-    monkeypatch.setattr(exporter, "write_decoder", lambda *all: (fill(out, {name: b"mine"}), write(*all)))
+    monkeypatch.setattr(exporter, "write_decoder", lambda *all: (fill(out, {name: b"mine"}), write(*all))[1])
     status = main(["export", str(checkpoint), str(out), "--overwrite"])
     assert (status, contents(out)) == (
         (1, {name: b"mine"}) if name == GRAPH_FILE else (0, contents(default_export) | {name: b"mine"})
@@ -196,7 +196,7 @@ import signal, sys
 from nibble_models import weights
 from onnxruntime_ep_nibble import cli
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
-weights.Weights.final_norm = lambda self: signal.raise_signal(int(sys.argv[1]))
+weights.CheckpointWeights.require_all_used = lambda self: signal.raise_signal(int(sys.argv[1]))
 sys.exit(cli.main(sys.argv[2:]))
 """
 

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from nibble_models.chat import Chat
 from nibble_models.errors import ModelError
 from nibble_models.folder import GRAPH_FILE, RECORD_FILE, WEIGHTS_FILE, Folder
-from nibble_models.rotary import Rotary
+from nibble_models.graph import Graph
 from onnxruntime_ep_nibble.cli import main
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
@@ -123,11 +123,9 @@ SIZES = [key for key, value in tiny.CONFIG.items() if type(value) in (int, float
 @pytest.mark.parametrize("key", [*SIZES, "head_dim"])
 @pytest.mark.parametrize("value", [2**24, 2**40, 10**400])
 def test_an_absurd_size_is_named_before_anything_is_built(tmp_path, monkeypatch, key, value):
-    monkeypatch.setattr(Rotary, "table", None)
+    monkeypatch.setattr(Graph, "write_deferred", None)
     if isinstance(tiny.CONFIG.get(key), float) and value < 1e38:
         value = 1e300
-    if key in ("intermediate_size", "num_local_experts") and value == 2**24:
-        monkeypatch.undo()  # Nothing is built from these before their tensors are read.
     assert_refused(
         tiny.write_checkpoint(tmp_path / "checkpoint", **{key: value}), rf"{key}|shape \[|num_attention_heads"
     )
@@ -136,9 +134,9 @@ def test_an_absurd_size_is_named_before_anything_is_built(tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "llama"}, "cannot export model_type llama, only granitemoe"),
+        ({"model_type": "dbrx"}, "cannot export model_type dbrx, only deepseek_v2"),
         ({"hidden_act": "gelu"}, "hidden_act must be silu or swish, and is 'gelu'"),
-        ({"rope_scaling": {"type": "dynamic"}}, "rope_type must be default or linear or yarn, and is 'dynamic'"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope_type must be default or linear or .*, and is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "factor must be a positive number"),
         ({"rope_scaling": {"type": "yarn", "factor": 1e30}}, "factor of 1e\\+30 gives more than"),
         ({"rope_theta": 1}, "rope_theta must be between 1 and"),

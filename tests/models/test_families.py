@@ -149,8 +149,8 @@ def test_every_tensor_is_needed(tmp_path, case):
 @pytest.mark.parametrize(
     ("case", "changes", "cause"),
     [
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3_moe", {"mlp_only_layers": 3}, "mlp_only_layers must be a list"),
+        ("qwen3_moe", {"decoder_sparse_step": 2}, "layers.0.mlp.gate_proj.weight is missing"),
         ("qwen3_moe_options", {"attention_bias": False}, "would drop .*k_proj.bias"),
         ("gpt_oss", {"layer_types": ["full_attention"]}, "layer_types must give"),
         ("gpt_oss", {"sliding_window": None}, "sliding_window must be"),

@@ -116,7 +116,7 @@ def test_the_hub_gives_the_files_that_a_folder_does_and_no_others(tmp_path, publ
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(tmp_path, publish):
-    snapshot = publish(tiny.write_checkpoint(tmp_path / "source", model_type="llama"))
-    with pytest.raises(ModelError, match="cannot export model_type llama"):
+    snapshot = publish(tiny.write_checkpoint(tmp_path / "source", model_type="dbrx"))
+    with pytest.raises(ModelError, match=r"cannot export model_type dbrx, only .*qwen3_next\. Try onnxruntime-genai"):
         hub.find_export("owner/tiny")
     assert list(contents(snapshot)) == ["config.json"]

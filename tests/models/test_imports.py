@@ -134,7 +134,7 @@ def test_a_matrix_that_autoround_packed_reads_as_autoround_reads_it(tmp_path, mo
     expected, packing = tensors[f"{module}.dequantized"], read_packing(Config.read(folder / "config.json"))
     with ExitStack() as files:
         matrix = read_packed(Checkpoint([folder / "model.safetensors"], files), packing, module, *expected.shape)
-    assert np.array_equal(matrix.dequantize(), expected)
+        assert np.array_equal(matrix.dequantize(), expected)
 
 
 @pytest.mark.parametrize(("layout", "settings"), FORMATS.values(), ids=FORMATS)

@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from onnxruntime_ep_nibble.bench.decoder_floor import Work
+from onnxruntime_ep_nibble.bench.random_export import write_random_export
+from onnxruntime_ep_nibble.bench.shapes import SHAPES, TINY
 from onnxruntime_ep_nibble.cli import main
 
 from .command import assert_refused, nibble, output
@@ -11,7 +14,9 @@ from .command import assert_refused, nibble, output
 
 @pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
 def test_every_step_gets_a_row(target):
-    printed = output(nibble("bench", "--decoder", "--tiny", f"--device={target.kind}", "--decode-steps=20"))
+    printed = output(
+        nibble("bench", "--decoder", "--tiny", "--peer=nibble", f"--device={target.kind}", "--decode-steps=20")
+    )
     load, *speeds, memory = map(json.loads, printed.splitlines())
     steps = [(row["step"], row["context"]) for row in speeds if row["tokens_per_s"] > 0]
     assert steps == [("prefill", 8), ("decode", 8), ("prefill", 40), ("decode", 40)], speeds
@@ -20,17 +25,36 @@ def test_every_step_gets_a_row(target):
 
 def test_a_model_of_ones_own(exported, capsys):
     assert main(["bench", str(exported), "--decoder", "--device=cpu", "--tokens=5", "--decode-steps=1"]) == 0
+    rates, _, prefill, decode, _ = map(json.loads, capsys.readouterr().out.splitlines())
+    assert prefill["context"] == decode["context"] == 5 and prefill["floor_tokens_per_s"] > 0
+    assert decode["floor_tokens_per_s"] == pytest.approx(1e12 * rates["memory_tb_s"] / decode["bytes"], rel=1e-3)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_generates(capsys, shape):
+    flags = ["--tiny", "--peer=nibble", "--device=cpu", "--tokens=5", "--decode-steps=1"]
+    assert main(["bench", "--decoder", f"--shape={shape}", *flags]) == 0
     assert [json.loads(line).get("context") for line in capsys.readouterr().out.splitlines()] == [None, 5, 5, None]
 
 
+def test_the_floor_counts_the_chosen_experts_the_caches_and_the_state(tmp_path):
+    write_random_export(SHAPES["qwen3.5-35b-a3b"] | TINY, tmp_path)
+    work = Work(tmp_path / "model.onnx", 256)
+    rounded = 64 * (136 + 2 * (8 + 1) * 3 * 64 + (768 + 256) + (1536 + 512))  # Head, experts, delta, attention.
+    floats, state = 64 * (2 * (256 + 1) + 4), 2 * 128 * 128
+    assert work.decode(10) == {"bytes": rounded * 9 // 16 + 2 * floats + 2 * 4 * state + 10 * 2 * 256 * 2}
+    assert work.prefill(3)["ops"] == 2 * (3 * (rounded + floats) - 2 * 64 * 136 + (1 + 2 + 3) * 2 * 2 * 256)
+
+
 def test_a_failure_is_reported():
-    assert_refused(nibble("bench", "--decoder", "--tiny", "--option=speed=11"), "speed")
+    assert_refused(nibble("bench", "--decoder", "--tiny", "--peer=nibble", "--option=speed=11"), "speed")
 
 
 @pytest.mark.parametrize(
     ("flags", "status", "cause"),
     [
         (["--decoder", "--only=x"], 2, "'--only' does not go with --decoder"),
+        (["--decoder", "--shape=glm-4.7-flash", "folder"], 2, "'--shape' does not go with MODEL"),
         (["--decode-steps=4"], 2, "'--decode-steps' needs --decoder"),
         (["--decoder", "--peer=humming"], 2, "times nibble alone"),
     ],

@@ -47,16 +47,19 @@ def _lack(peer: str, backend: str) -> str | None:
     return next((f"{name} is not installed" for name in packages if not importlib.util.find_spec(name)), None)
 
 
+def can_time(peer: str, backend: str) -> bool:
+    """Says why not, if not."""
+    if lack := _lack(peer, backend):
+        _report(f"Skipped {peer}: {lack}")
+    return lack is None
+
+
 def choose_peers(backend: str, asked: Sequence[str]) -> list[str]:
-    chosen = []
-    for peer in [peer for peer in PEERS if (peer in asked if asked else backend in PEERS[peer].backends)]:
-        if (lack := _lack(peer, backend)) is None:
-            chosen.append(peer)
-        elif asked:
+    for peer in asked:
+        if lack := _lack(peer, backend):
             raise UnavailableError(f"cannot time {peer}: {lack}")
-        else:
-            _report(f"Skipped {peer}: {lack}")
-    return chosen
+    wanted = [peer for peer in PEERS if (peer in asked if asked else backend in PEERS[peer].backends)]
+    return [peer for peer in wanted if can_time(peer, backend)]
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,11 @@ def _call(module: str, function: str, *arguments: object) -> Any:
 
 def _rates(backend: str) -> list[Row]:
     return [_call("cublas" if backend == "cuda" else "cpu_floor", "rates")]
+
+
+def device_rates(backend: str) -> Row:
+    with children(1) as child:
+        return child.submit(_rates, backend).result()[0]
 
 
 def _report(line: str) -> None:

@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 import onnxruntime_ep_nibble as nibble
+from nibble_models.folder import Folder
+from nibble_models.hub import find_export
 
 from ..engine.model import Model
+from .decoder_floor import Work, tokens_per_second
 from .driver import device_bytes
 from .figures import Row
 from .process import resident_bytes
-from .random_export import GPT_OSS_20B, TINY, write_random_export
+from .random_export import write_random_export
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 0}
 _CONTEXTS, _TINY_CONTEXTS = (512, 2048, 32000), (8, 40)
@@ -39,22 +42,38 @@ def speeds(model: Model, context: int, new_tokens: int, **sampling: Any) -> dict
 
 
 def measure(
-    name: str | None, device: str, options: Mapping[str, Any], contexts: Sequence[int], tiny: bool, steps: int | None
+    source: str | Mapping[str, Any],
+    device: str,
+    options: Mapping[str, Any],
+    contexts: Sequence[int],
+    tiny: bool,
+    steps: int | None,
+    rates: Row | None,
 ) -> Iterator[Row]:
-    """Without a `name`, on gpt-oss-20b's shape."""
-    with tempfile.TemporaryDirectory(prefix="nibble-bench-") as folder:
-        if name is None:
-            write_random_export(TINY if tiny else GPT_OSS_20B, Path(folder))
+    """`source` is a model, or the config of one with random weights. With `rates`, each speed has its floor."""
+    with tempfile.TemporaryDirectory(prefix="nibble-bench-") as temporary:
+        if not isinstance(source, str):
+            write_random_export(source, Path(temporary))
+        folder = Folder.open(find_export(source) if isinstance(source, str) else Path(temporary))
+        work = Work(folder.graph, folder.head_size)
         empty, start = device_bytes(), time.perf_counter()
-        with nibble.load(name or folder, device, **options) as model:
+        with nibble.load(str(folder.path), device, **options) as model:
             yield {"load_s": round(time.perf_counter() - start, 1), "loaded_bytes": _rise(empty, device_bytes())}
             new_tokens = 8 if tiny else _NEW_TOKENS
             usual = [size for size in (_TINY_CONTEXTS if tiny else _CONTEXTS) if size < model.context_length]
             for context in contexts or usual:
                 turns = [speeds(model, context, new_tokens, **SAMPLING) for _ in range(_TURNS)]
                 for step in turns[0]:
-                    yield {"step": step, "context": context, "tokens_per_s": round(max(t[step] for t in turns), 1)}
+                    row = {"step": step, "context": context, "tokens_per_s": round(max(t[step] for t in turns), 1)}
+                    yield row | _floor(work, step, context, new_tokens, rates)
             yield _memory(model, steps or (40 if tiny else 10_000), new_tokens)
+
+
+def _floor(work: Work, step: str, context: int, new_tokens: int, rates: Row | None) -> Row:
+    least, tokens = (
+        (work.prefill(context), context) if step == "prefill" else (work.decode(context + new_tokens // 2), 1)
+    )
+    return least | ({"floor_tokens_per_s": round(tokens_per_second(least, tokens, rates), 1)} if rates else {})
 
 
 def _memory(model: Model, steps: int, new_tokens: int) -> Row:

@@ -1,107 +1,108 @@
-"""An export of a well-known shape with random weights, written by the exporter's own builder."""
+"""An export with random weights, written by the exporter's own builder."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 from tokenizers import Tokenizer, models
 
-from nibble_models.architecture import Attention, Experts, Linear, Mixture, Settings, SwiGlu
+from nibble_models.architecture import Decoder
 from nibble_models.builder import write_decoder
+from nibble_models.config import Config
 from nibble_models.descriptions import write_descriptions
-from nibble_models.mxfp4 import Mxfp4
+from nibble_models.families import family_of
+from nibble_models.matrix import Indices, Matrix, Table
+from nibble_models.mxfp4 import MXFP4_BLOCK_SIZE, MXFP4_FORM, Mxfp4
 from nibble_models.quantize import BLOCK_SIZE
-from nibble_models.quantized import Floats, Quantized
-from nibble_models.rotary import Rotary
+from nibble_models.quantized import Floats, Form, Quantized
 from nibble_models.tokenizer import describe_choice
 
-GPT_OSS_20B = Settings(
-    genai_type="gptoss",
-    layers=24,
-    hidden_size=2880,
-    vocab_size=201088,
-    context_length=131072,
-    heads=64,
-    kv_heads=8,
-    head_size=64,
-    experts=32,
-    experts_per_token=4,
-    expert_width=2880,
-    norm_epsilon=1e-5,
-    rotary=Rotary(150000 ** -(np.arange(32) / 32), 131072),
-    tied_embedding=False,
-    attention_scale=0.125,
-    attention_bias=True,
-    attention_sinks=True,
-    window=128,
-    full_attention_layers=frozenset(range(1, 24, 2)),
-    moe_bias=True,
-    activation=SwiGlu(1.702, 1.0, 7.0),
-)
-TINY = replace(GPT_OSS_20B, layers=2, hidden_size=64, vocab_size=136, heads=2, kv_heads=1, expert_width=64, window=4)
-
-_RANDOM = np.random.default_rng(0)
-# Of a prime length, so that no two rows repeat each other.
-_POOL = 1_000_003
+_POOL = 1 << 20
+_STARTS = 1_000_003  # A prime, so that no two rows of a matrix are the same.
 
 
-def write_random_export(settings: Settings, folder: Path) -> None:
-    write_decoder(_RandomWeights(settings), folder, native_mxfp4=True, float_type=np.float16)
-    Tokenizer(models.WordLevel({f"w{id}": id for id in range(settings.vocab_size)}, "w0")).save(
-        f"{folder}/tokenizer.json"
-    )
+def write_random_export(settings: Mapping[str, Any], folder: Path) -> None:
+    """`settings` are those of a config.json."""
+    config = Config(folder / "config.json", dict(settings))
+    model = family_of(config).decoder(config)
+    has_mxfp4 = settings["model_type"] == "gpt_oss"
+    built = write_decoder(model, _RandomWeights(), folder, has_mxfp4, np.float16)
+    Tokenizer(models.WordLevel({f"w{id}": id for id in range(model.vocab_size)}, "w0")).save(f"{folder}/tokenizer.json")
     record = describe_choice(folder, "TokenizersBackend")
-    write_descriptions(folder, settings, {"eos_token_id": [0]}, {"temperature": 0.0}, record)
+    write_descriptions(folder, model, built, {"eos_token_id": [0]}, {"temperature": 0.0}, record)
 
 
-def _floats(*shape: int, spread: float, mean: float = 0.0) -> Floats:
-    return np.asarray(np.resize(_RANDOM.normal(mean, spread, _POOL).astype(np.float32), shape))
-
-
-def _int4(n: int, k: int, spread: float) -> Quantized:
-    """Scales have both signs, or the codes' mean would give every token the same experts."""
-    codes = np.resize(_RANDOM.integers(256, size=_POOL, dtype=np.uint8), (n, k // 2))
-    sizes = _floats(n, k // BLOCK_SIZE, spread=1)
-    return Quantized(4, codes, ((np.sign(sizes) + sizes / 4) * (spread / 5 / k**0.5)).astype(np.float32))
-
-
-@cache
-def _mxfp4(experts: int, n: int, k: int) -> Experts:
-    codes = np.resize(_RANDOM.integers(256, size=_POOL, dtype=np.uint8), (experts, n, k // 2))
-    exponents = _RANDOM.integers(118, 120, (experts, n, k // BLOCK_SIZE), np.uint8)
-    return Experts(list(map(Mxfp4, codes, exponents)), _floats(experts, n, spread=0.02))
+def _rows(pool: NDArray[Any], first: int, rows: Indices, width: int) -> NDArray[Any]:
+    return sliding_window_view(pool, width)[(first + rows * 7919) % _STARTS]
 
 
 class _RandomWeights:
     """The embedding outweighs the layers, so routing follows the token and is close to uniform."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self._hidden = settings, settings.hidden_size
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._bytes = self._random.integers(256, size=_POOL, dtype=np.uint8)
+        self._normal = self._random.standard_normal(_POOL, np.float32)
+        # Scales have both signs, or the codes' mean would give every token the same experts.
+        self._signed = np.sign(self._normal) + self._normal / 4
 
-    def head(self) -> Quantized:
-        return _int4(self.settings.vocab_size, self._hidden, spread=3)
+    def has(self, _name: str) -> bool:
+        """So experts are stacked, and in MXFP4 where the family has that."""
+        return True
 
-    def embedding(self) -> np.ndarray:
-        values = _RANDOM.normal(0, 4, _POOL).astype(ml_dtypes.bfloat16)
-        return np.resize(values, (self.settings.vocab_size, self._hidden))
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self._random.standard_normal(shape, np.float32) * np.float32(0.002 if "bias" in name else 0.5)
 
-    def final_norm(self) -> Floats:
-        return _floats(self._hidden, spread=0.02, mean=1)
+    def factors(self, _name: str, size: int, _offset: float = 0.0) -> Floats:
+        """With both signs, or a head that is the embedding too would repeat its input."""
+        return self._random.choice(np.array([-1, 1], np.float32), size) * np.float32(0.98)
 
-    def attention(self, _index: int) -> Attention:
-        sizes = self.settings.qkv_sizes
-        qkv, out = (
-            Linear(_int4(n, k, spread=0.5), _floats(n, spread=0.02))
-            for n, k in ((sum(sizes), self._hidden), (self._hidden, sizes[0]))
-        )
-        return Attention(self.final_norm(), qkv, out, None, _floats(self.settings.heads, spread=1))
+    def dense(self, _module: str, n: int, k: int, _bias: bool) -> Floats:
+        return _rows(self._normal, self._first(), np.arange(n), k) * np.float32(k**-0.5)
 
-    def mixture(self, _index: int) -> Mixture:
-        experts, width = self.settings.experts, self.settings.expert_width
-        router, bias = _floats(experts, self._hidden, spread=0.01), _floats(experts, spread=0.001)
-        gate_up, down = _mxfp4(experts, 2 * width, self._hidden), _mxfp4(experts, self._hidden, width)
-        return Mixture(self.final_norm(), router, bias, gate_up, down)
+    def matrix(self, module: str, n: int, k: int, bias: bool, _input_sizes: Floats | None = None) -> Matrix:
+        return replace(self._int4(n, k, spread=0.5), bias=self.floats(f"{module}.bias", n) if bias else None)
+
+    def stacked(self, _name: str, count: int, n: int, k: int, transposed: bool = False) -> list[Matrix]:
+        return self._int4(count * n, k, spread=0.5).parts(count)
+
+    def mxfp4(self, _name: str, count: int, n: int, k: int) -> list[Matrix]:
+        def matrix(first: int) -> Matrix:
+            def read(rows: Indices) -> Mxfp4:
+                exponents = _rows(self._bytes, first, rows, k // MXFP4_BLOCK_SIZE) % 2 + 118
+                return Mxfp4(_rows(self._bytes, first, rows, k // 2), exponents)
+
+            return Matrix((n, k), MXFP4_FORM, lambda rows: read(rows).as_int8(), mxfp4=lambda: read(np.arange(n)))
+
+        return [matrix(self._first()) for _ in range(count)]
+
+    def ends(self, model: Decoder) -> tuple[Matrix, Table | None]:
+        shape, first = (model.vocab_size, model.hidden_size), self._first()
+        table = Table(shape, np.dtype(ml_dtypes.bfloat16), lambda rows: 4 * _rows(self._normal, first, rows, shape[1]))
+        return self._int4(*shape, spread=3), None if model.tied_embedding else table
+
+    def require_layers(self, _count: int) -> None:
+        """It has as many as are asked for."""
+
+    def require_all_used(self) -> None:
+        """It has only what is asked for."""
+
+    def _first(self) -> int:
+        return int(self._random.integers(_STARTS))
+
+    def _int4(self, n: int, k: int, spread: float) -> Matrix:
+        """`spread` is that of the outputs, for inputs of 1."""
+        first, unit = self._first(), np.float32(spread / 5 / k**0.5)
+
+        def read(rows: Indices) -> Quantized:
+            scales = _rows(self._signed, first, rows, k // BLOCK_SIZE) * unit
+            return Quantized(4, _rows(self._bytes, first, rows, k // 2), scales)
+
+        return Matrix((n, k), Form(4, BLOCK_SIZE), read)

@@ -8,6 +8,7 @@ import click
 from click.core import ParameterSource
 
 from ..bench.peers import PEERS
+from ..bench.shapes import SHAPES, TINY
 from .shared import plugin_options, report
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -53,7 +54,8 @@ tiny_option = click.option("--tiny", is_flag=True, help="Shrink the workloads, t
 @click.option("--save", type=_FILE, help="Append each figure to this file, as a line of JSON.")
 @click.option("--load", type=_FILE, multiple=True, help="Show saved figures, and time nothing.")
 @click.option("--plot", type=_FILE, default="nibble-bench.png", help="Where the plot goes: .png, .svg or .pdf.")
-@click.option("--decoder", is_flag=True, help="Time generation with MODEL, or else with gpt-oss-20b's shape.")
+@click.option("--decoder", is_flag=True, help="Time generation with MODEL, or else with random weights.")
+@click.option("--shape", type=click.Choice(list(SHAPES)), default="gpt-oss-20b", help="Of --decoder's random weights.")
 @click.option("--decode-steps", type=click.IntRange(1), help="With --decoder, watch memory this long. Default: 10000.")
 @plugin_options
 def bench(
@@ -69,6 +71,7 @@ def bench(
     load: tuple[Path, ...],
     plot: Path,
     decoder: bool,
+    shape: str,
     decode_steps: int | None,
     options: dict[str, str],
 ) -> None:
@@ -79,15 +82,24 @@ def bench(
     """
     if decoder:
         _refuse("does not go with --decoder", "groups", "only", "save", "load", "plot")
-        if others := [peer for peer in peers if peer != "nibble"]:
+        if model:
+            _refuse("does not go with MODEL", "shape")
+        if others := [peer for peer in peers if peer not in ("nibble", "floor")]:
             raise click.UsageError(f"--decoder times nibble alone, and not --peer {others[0]}")
+        from ..bench import contest
         from ..bench.decoder import measure
 
         options |= {"variant": variant} if variant else {}
-        for row in measure(model, device, options, tokens, tiny, decode_steps):
+        backend = contest.choose_backend(device)
+        has_floor = "floor" in contest.choose_peers(backend, peers) if peers else contest.can_time("floor", backend)
+        rates = contest.device_rates(backend) if has_floor else None
+        if rates:
+            click.echo(json.dumps(rates))
+        source = model or SHAPES[shape] | (TINY if tiny else {})
+        for row in measure(source, device, options, tokens, tiny, decode_steps, rates):
             click.echo(json.dumps({"peer": "nibble"} | row))
         return
-    _refuse("needs --decoder", "decode_steps", "options")
+    _refuse("needs --decoder", "shape", "decode_steps", "options")
     from ..bench import contest, figures, table, workloads
     from ..bench.plot import check_path, draw
 
