@@ -1,7 +1,9 @@
-// Writes attention's caches. A thread takes a vector of a row.
+// Writes attention's caches. Neighbouring threads share out the vectors of a row.
 #include "attention_heads.cuh"
 
 namespace nibble::attending {
+
+constexpr int kFillThreads = 128;
 
 struct Filling {
   Cache from;
@@ -9,42 +11,48 @@ struct Filling {
   Fill fill;
   int rows;   // for each head
   int lanes;  // for each row
+  int parts;  // keys, and values unless the keys stand for them
 };
 
-template <int kType>
-__global__ void __launch_bounds__(kThreads)
+template <int kType, int kVecs>
+__global__ void __launch_bounds__(kFillThreads)
     fill_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Filling filling) {
   follow_previous();
-  const int block_rows = kThreads / filling.lanes, blocks_per_head = ceil_div(filling.rows, block_rows);
-  const bool is_value = blockIdx.x % 2 != 0;
-  const int cache_head = blockIdx.x / 2 / blocks_per_head, batch = cache_head / a.kv_heads;
-  const int index = blockIdx.x / 2 % blocks_per_head * block_rows + threadIdx.x / filling.lanes;
-  const int column = threadIdx.x % filling.lanes * kVecSize;
+  const int block_rows = kFillThreads / filling.lanes, blocks_per_head = ceil_div(filling.rows, block_rows);
+  const bool is_value = blockIdx.x % filling.parts != 0;
+  const int block = blockIdx.x / filling.parts, cache_head = block / blocks_per_head, batch = cache_head / a.kv_heads;
+  const int index = block % blocks_per_head * block_rows + threadIdx.x / filling.lanes;
   const Sequence sequence = find_sequence(a, batch);
-  const bool inside = index < filling.rows && column < a.head_dim;
   const int row = filling.fill == Fill::kAppend ? sequence.held + index : index, token = row - sequence.held;
-
-  const bool is_new = filling.fill != Fill::kEvict && token >= 0 && token < sequence.fresh;
-  const Head head = cached_head(a, sequence, batch, token, cache_head % a.kv_heads, is_value);
-  Vec vec = prepare_vec<kType>(a, head, column, filling.lanes, inside && is_new);
-  if (!inside || (filling.fill == Fill::kAppend && !is_new)) return;
-
-  const bool evicts = filling.fill == Fill::kEvict;
+  const bool evicts = filling.fill == Fill::kEvict, is_inside = index < filling.rows;
+  const bool is_new = is_inside && !evicts && token >= 0 && token < sequence.fresh;
   const int kept = evicts ? rows_held(a, sequence.past + sequence.fresh) : sequence.held;
-  if (row < kept) {
-    const int dropped = evicts ? sequence.held + sequence.fresh - kept : 0;
-    const int64_t from_row = int64_t{cache_head} * filling.from.capacity + dropped + row;
-    vec = fetch(is_value ? filling.from.values : filling.from.keys, kType, from_row * a.head_dim + column);
-  }
+  const int dropped = evicts ? sequence.held + sequence.fresh - kept : 0;
+  const int64_t from_row = int64_t{cache_head} * filling.from.capacity + dropped + row;
   const int64_t to_row = int64_t{cache_head} * filling.to.capacity + row;
-  put(is_value ? filling.to.values : filling.to.keys, kType, to_row * a.head_dim + column, vec);
+
+  // An old row is a head that is neither normalized nor rotated.
+  const Head old{is_value ? filling.from.values : filling.from.keys, from_row * a.head_dim, nullptr, 0, 0, 0};
+  const Head head = is_new ? cached_head(a, sequence, batch, token, cache_head % a.kv_heads, is_value) : old;
+  const bool is_written = is_new || (is_inside && filling.fill != Fill::kAppend);
+  void* const to = is_value ? filling.to.values : filling.to.keys;
+  prepare_head<kType, kVecs>(a, head, filling.lanes, is_new || (is_inside && row < kept),
+                             [&](int column, const Vec& vec) {
+                               if (is_written && column < a.head_dim) put(to, kType, to_row * a.head_dim + column, vec);
+                             });
 }
 
 cudaError_t launch_fill(const NibbleAttention& a, Fill fill, const Cache& from, const Cache& to, const Target& target) {
-  const Filling filling{from, to, fill, fill == Fill::kAppend ? a.tokens : to.capacity, a.head_dim <= 64 ? 8 : 16};
-  const int64_t blocks = int64_t{2} * a.batch * a.kv_heads * ceil_div(filling.rows, kThreads / filling.lanes);
+  constexpr int kMostVecs = ceil_div(NIBBLE_MAX_HEAD_DIM, 32 * kVecSize);
+  const int rows = fill == Fill::kAppend ? a.tokens : to.capacity, vecs = a.head_dim <= 128 ? 1 : kMostVecs;
+  int lanes = 8;
+  while (lanes * vecs * kVecSize < a.head_dim) lanes *= 2;
+  const Filling filling{from, to, fill, rows, lanes, to.has_keys_only() ? 1 : 2};
+  const int64_t blocks = int64_t{filling.parts} * a.batch * a.kv_heads * ceil_div(rows, kFillThreads / lanes);
   return with_type(a.type, [&](auto type) {
-    return launch<fill_kernel<decltype(type)::value>>(target, blocks, kThreads, 0, a, filling);
+    constexpr int kType = decltype(type)::value;
+    return vecs == 1 ? launch<fill_kernel<kType, 1>>(target, blocks, kFillThreads, 0, a, filling)
+                     : launch<fill_kernel<kType, kMostVecs>>(target, blocks, kFillThreads, 0, a, filling);
   });
 }
 

@@ -6,7 +6,14 @@
 
 namespace nibble::attending {
 
-constexpr int kThreads = 128;
+// Calls `work` with the smallest size that kernels exist for and that holds the head, as a compile-time constant.
+template <class Work>
+cudaError_t with_head(int head_dim, Work work) {
+  if (head_dim <= 64) return work(std::integral_constant<int, 64>{});
+  if (head_dim <= 128) return work(std::integral_constant<int, 128>{});
+  if (head_dim <= 256) return work(std::integral_constant<int, 256>{});
+  return work(std::integral_constant<int, NIBBLE_MAX_HEAD_DIM>{});
+}
 
 struct Sequence {
   int past;   // positions before this step
@@ -31,7 +38,24 @@ struct Cache {
   void* keys;
   void* values;
   int capacity;
+
+  __host__ __device__ bool has_keys_only() const { return keys == values; }
 };
+
+// The rows of the cache that some queries see.
+struct Visible {
+  int first;
+  int end;
+};
+
+// Those of a tile's queries, whose rows count through [token][head of the group].
+__device__ __forceinline__ Visible visible_to_tile(const NibbleAttention& a, const Sequence& sequence, int first_row,
+                                                   int rows) {
+  const int group = a.heads / a.kv_heads;
+  const int first_token = first_row / group, end_token = min((first_row + rows - 1) / group + 1, sequence.fresh);
+  const int first = max(sequence.held + first_token + 1 - a.window, 0);
+  return {first, first_token < end_token ? sequence.held + end_token : first};
+}
 
 // One head of one new token.
 struct Head {
@@ -51,64 +75,97 @@ __device__ __forceinline__ Head query_head(const NibbleAttention& a, const Seque
 
 __device__ __forceinline__ Head cached_head(const NibbleAttention& a, const Sequence& sequence, int batch, int token,
                                             int head, bool is_value) {
-  const int64_t first = (int64_t{batch} * a.tokens + token) * a.key_stride + int64_t{head} * a.head_dim;
-  if (is_value) return {a.value, first, nullptr, 0, 0, 0};
+  const int64_t stride = is_value ? a.value_stride : a.key_stride;
+  const int64_t first = (int64_t{batch} * a.tokens + token) * stride + int64_t{head} * a.head_dim;
+  if (is_value) return {a.value, first, a.value_gain, a.value_epsilon, 0, 0};
   return {a.key, first, a.key_gain, a.key_epsilon, a.rotary_size, sequence.past + token};
 }
 
-// The head's vector at `column`, or zeros unless `wanted`. A whole warp must call it, `lanes` consecutive ones for each
-// head.
+// A vector of a head, with all that it takes to normalize and rotate it.
 template <int kType>
-__device__ __forceinline__ Vec prepare_vec(const NibbleAttention& a, const Head& head, int column, int lanes,
-                                           bool wanted) {
-  const int half = head.rotary_size / 2;
-  const bool rotates = wanted && column < head.rotary_size, in_first_half = column < half;
-  const int partner = in_first_half ? column + half : column - half;
-  Vec own_bits = {}, own_gain = {}, other_bits = {}, other_gain = {}, cosine_bits = {}, sine_bits = {};
-  if (wanted) own_bits = fetch(head.array, kType, head.first + column);
-  if (wanted && head.gain) own_gain = fetch(head.gain, kType, column);
-  if (rotates) {
+class RawVec {
+ public:
+  // It stays zero unless this is called.
+  __device__ __forceinline__ void start(const NibbleAttention& a, const Head& head, int column) {
+    own_ = fetch(head.array, kType, head.first + column);
+    if (head.gain) own_gain_ = fetch(head.gain, kType, column);
+    if (column >= head.rotary_size) return;
+    const int half = head.rotary_size / 2, partner = column < half ? column + half : column - half;
     // Interleaved, two lanes share a vector of angles.
     const int angle = a.interleaved ? column / (2 * kVecSize) * kVecSize : min(column, partner);
-    cosine_bits = fetch(a.cosines, kType, int64_t{head.position} * half + angle);
-    sine_bits = fetch(a.sines, kType, int64_t{head.position} * half + angle);
-    if (!a.interleaved) other_bits = fetch(head.array, kType, head.first + partner);
-    if (!a.interleaved && head.gain) other_gain = fetch(head.gain, kType, partner);
+    cosines_ = fetch(a.cosines, kType, int64_t{head.position} * half + angle);
+    sines_ = fetch(a.sines, kType, int64_t{head.position} * half + angle);
+    if (!a.interleaved) other_ = fetch(head.array, kType, head.first + partner);
+    if (!a.interleaved && head.gain) other_gain_ = fetch(head.gain, kType, partner);
   }
 
-  float own[kVecSize], other[kVecSize];
-  widen(own_bits, kType, own);
-  widen(other_bits, kType, other);
-  if (a.key_gain) {
-    float squares = 0, own_gains[kVecSize], other_gains[kVecSize];
+  __device__ __forceinline__ float squares() const {
+    float own[kVecSize], sum = 0;
+    widen(own_, kType, own);
 #pragma unroll
-    for (const float value : own) squares += value * value;
-    squares = sum_over_lanes(squares, lanes);
-    if (wanted && head.gain) {
-      const float factor = 1.0f / sqrtf(squares / a.head_dim + head.epsilon);
-      widen(own_gain, kType, own_gains);
-      widen(other_gain, kType, other_gains);
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i) own[i] *= factor * own_gains[i], other[i] *= factor * other_gains[i];
-    }
+    for (const float value : own) sum += value * value;
+    return sum;
   }
-  if (!rotates) return narrow(own, kType);
 
-  float cosines[kVecSize], sines[kVecSize], rotated[kVecSize];
-  widen(cosine_bits, kType, cosines);
-  widen(sine_bits, kType, sines);
-  const bool is_second = column / kVecSize % 2 != 0;
+  // `factor` is the norm's.
+  __device__ __forceinline__ Vec finish(const NibbleAttention& a, const Head& head, int column, float factor) const {
+    if (!head.gain && column >= head.rotary_size) return own_;
+    float own[kVecSize], other[kVecSize], cosines[kVecSize], sines[kVecSize], rotated[kVecSize];
+    normalize(head, own_, own_gain_, factor, own);
+    if (column >= head.rotary_size) return narrow(own, kType);
+    normalize(head, other_, other_gain_, factor, other);
+    widen(cosines_, kType, cosines);
+    widen(sines_, kType, sines);
+    const bool is_second = column / kVecSize % 2 != 0, in_first_half = column < head.rotary_size / 2;
 #pragma unroll
-  for (int i = 0; i < kVecSize; ++i) {
-    if (a.interleaved) {
-      const float cosine = is_second ? cosines[4 + i / 2] : cosines[i / 2];
-      const float sine = is_second ? sines[4 + i / 2] : sines[i / 2];
-      rotated[i] = own[i] * cosine + own[i ^ 1] * (i % 2 ? sine : -sine);
-    } else {
-      rotated[i] = own[i] * cosines[i] + other[i] * (in_first_half ? -sines[i] : sines[i]);
+    for (int i = 0; i < kVecSize; ++i) {
+      if (a.interleaved) {
+        const float cosine = is_second ? cosines[4 + i / 2] : cosines[i / 2];
+        const float sine = is_second ? sines[4 + i / 2] : sines[i / 2];
+        rotated[i] = own[i] * cosine + own[i ^ 1] * (i % 2 ? sine : -sine);
+      } else {
+        rotated[i] = own[i] * cosines[i] + other[i] * (in_first_half ? -sines[i] : sines[i]);
+      }
     }
+    return narrow(rotated, kType);
   }
-  return narrow(rotated, kType);
+
+ private:
+  static __device__ __forceinline__ void normalize(const Head& head, const Vec& vec, const Vec& gain, float factor,
+                                                   float (&values)[kVecSize]) {
+    widen(vec, kType, values);
+    if (!head.gain) return;
+    float gains[kVecSize];
+    widen(gain, kType, gains);
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) values[i] *= factor * gains[i];
+  }
+
+  Vec own_ = {}, own_gain_ = {}, other_ = {}, other_gain_ = {}, cosines_ = {}, sines_ = {};
+};
+
+// Calls `take(column, vec)` for this lane's kVecs vectors of a head, which `lanes` consecutive ones share out. They are
+// zero past the head's end, and unless `wanted`. A whole warp must call it.
+template <int kType, int kVecs, class Take>
+__device__ __forceinline__ void prepare_head(const NibbleAttention& a, const Head& head, int lanes, bool wanted,
+                                             Take take) {
+  const auto column = [&](int i) -> int { return (i * lanes + threadIdx.x % lanes) * kVecSize; };
+  RawVec<kType> raw[kVecs];
+#pragma unroll
+  for (int i = 0; i < kVecs; ++i) {
+    if (wanted && column(i) < a.head_dim) raw[i].start(a, head, column(i));
+  }
+  float factor = 0;
+  if (a.query_gain || a.key_gain || a.value_gain) {
+    float squares = 0;
+#pragma unroll
+    for (const RawVec<kType>& vec : raw) squares += vec.squares();
+    factor = rsqrtf(sum_over_lanes(squares, lanes) / a.head_dim + head.epsilon);
+  }
+#pragma unroll
+  for (int i = 0; i < kVecs; ++i) {
+    take(column(i), raw[i].finish(a, head, column(i), wanted && column(i) < a.head_dim ? factor : 0));
+  }
 }
 
 enum class Fill {

@@ -44,6 +44,12 @@ struct Partial {
   }
 };
 
+// The keys of each split of a tile's context. With this floor they are cut alike whatever the capacity, which the
+// number of splits follows.
+__device__ __forceinline__ int keys_per_split(const NibbleAttention& a, const Visible& context, int tile_keys) {
+  return max(ceil_div(ceil_div(context.end - context.first, tile_keys), a.splits) * tile_keys, a.split_keys);
+}
+
 // A `query` counts through [batch][tokens][heads].
 __device__ __forceinline__ float* partial_of(const NibbleAttention& a, int64_t query, int split) {
   return a.partials + (query * a.splits + split) * (a.head_dim + NIBBLE_PARTIAL_EXTRA);
@@ -56,11 +62,28 @@ __device__ __forceinline__ Partial sink_of(const NibbleAttention& a, float score
   return sink;
 }
 
+// Where a head's gates start. A `token` counts through [batch][tokens].
+__device__ __forceinline__ int64_t gates_of(const NibbleAttention& a, int64_t token, int head) {
+  return token * a.gate_stride + int64_t{head} * a.head_dim;
+}
+
+__device__ __forceinline__ void apply_gates(const Vec& vec, int type, float (&values)[kVecSize]) {
+  float gates[kVecSize];
+  widen(vec, type, gates);
+#pragma unroll
+  for (int i = 0; i < kVecSize; ++i) {
+    const float root = rsqrtf(1 + power_of_two(-kLog2E * gates[i]));  // One instruction, where a division is many.
+    values[i] *= root * root;
+  }
+}
+
+// `gates` count only if the launch has them, and are zero for the padding.
 __device__ __forceinline__ void write_output(const NibbleAttention& a, int type, int64_t query, int column,
-                                             Partial whole) {
+                                             Partial whole, const Vec& gates) {
   const float factor = whole.weight == 0 ? 0.0f : 1.0f / whole.weight;
 #pragma unroll
   for (float& sum : whole.sums) sum *= factor;
+  if (a.gate) apply_gates(gates, type, whole.sums);
   put(a.output, type, query * a.head_dim + column, narrow(whole.sums, type));
 }
 

@@ -1,4 +1,4 @@
-// One warp's share of flash attention: 16 queries against tiles of keys and values in shared memory.
+// One warp's share of flash attention: some columns of 16 queries, against tiles of keys and values in shared memory.
 //
 // In the result of a matrix multiplication, lane 4g + t holds columns 2t and 2t + 1 of rows g and g + 8.
 #pragma once
@@ -7,26 +7,19 @@
 
 namespace nibble::attending {
 
-// Rows in shared memory are 16 bytes longer than a head, which spreads eight of them over all banks.
-template <int kType, int kHeadDim>
-constexpr int kPitch = kHeadDim * bytes_of(kType) + 16;
-
-// The rows of the cache that a query sees.
-struct Visible {
-  int first;
-  int end;
-};
-
-template <int kType, int kHeadDim, int kKeys>
+template <class Form>
 class WarpAttention {
- public:
-  // Of the partial results that write() leaves.
-  static constexpr int kPartialPitch = (kHeadDim + 8) * sizeof(float);
+  static constexpr int kType = Form::kType, kKeys = Form::kWarpKeys, kRowBytes = Form::kRowBytes;
+  static constexpr int kColumns = Form::kHeadDim / Form::kColumnWarps;
+  // A multiplication takes 32 bytes of depth in every type, and its operands have the same layout in bytes.
+  static constexpr int kSteps = kColumns * bytes_of(kType) / 32;
+  using Scores = float[kKeys / 8][4];
 
+ public:
   __device__ __forceinline__ explicit WarpAttention(int queries_at) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      load_matrices(queries_[step], queries_at + lane_ % 16 * kRowBytes + step * 32 + lane_ / 16 * 16);
+      load_matrices(queries_[step], queries_at + columns_at() + lane_ % 16 * kRowBytes + step * 32 + lane_ / 16 * 16);
       round_operands(queries_[step]);
     }
   }
@@ -34,36 +27,36 @@ class WarpAttention {
   // Takes in kKeys rows of the cache, from `first_key` on. `visible` is for this lane's two queries.
   __device__ __forceinline__ void attend(const NibbleAttention& a, int keys_at, int values_at, int first_key,
                                          const Visible (&visible)[2]) {
-    float scores[kKeys / 8][4] = {};
-    multiply_keys(keys_at, scores);
+    Scores scores = {};
+    multiply_keys(keys_at + columns_at(), scores);
+    if constexpr (Form::kColumnWarps > 1) add_other_columns(scores);
     scale(a, scores);
     mask(first_key, visible, scores);
     to_weights(scores);
     if constexpr (kType == NIBBLE_F32) {
-      add_wide_values(values_at, scores);
+      add_wide_values(values_at + columns_at(), scores);
     } else {
-      add_narrow_values(values_at, scores);
+      add_narrow_values(values_at + columns_at(), scores);
     }
   }
 
   __device__ __forceinline__ void write(int partials_at) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row_at = partials_at + (lane_ / 4 + half * 8) * kPartialPitch;
+      const int row_at = partials_at + (lane_ / 4 + half * 8) * Form::kPartialPitch;
+      const int sums_at = row_at + column_warp() * kColumns * 4 + lane_ % 4 * 8;
 #pragma unroll
-      for (int block = 0; block < kHeadDim / 8; ++block) {
-        shared<float2>(row_at + block * 32 + lane_ % 4 * 8) = {sums_[block][2 * half], sums_[block][2 * half + 1]};
+      for (int block = 0; block < kColumns / 8; ++block) {
+        shared<float2>(sums_at + block * 32) = {sums_[block][2 * half], sums_[block][2 * half + 1]};
       }
       const float weight = sum_over_lanes(weights_[half], 4);
-      if (lane_ % 4 == 0) shared<float2>(row_at + kHeadDim * sizeof(float)) = {largest_[half], weight};
+      if (lane_ % 4 == 0 && column_warp() == 0) shared<float2>(row_at + Form::kHeadDim * 4) = {largest_[half], weight};
     }
   }
 
  private:
-  using Scores = float[kKeys / 8][4];
-  static constexpr int kRowBytes = kPitch<kType, kHeadDim>;
-  // A multiplication takes 32 bytes of depth in every type, and its operands have the same layout in bytes.
-  static constexpr int kSteps = kHeadDim * bytes_of(kType) / 32;
+  static __device__ __forceinline__ int column_warp() { return threadIdx.x / 32 % Form::kColumnWarps; }
+  static __device__ __forceinline__ int columns_at() { return column_warp() * kColumns * bytes_of(kType); }
 
   // Tensor cores would truncate f32.
   static __device__ __forceinline__ void round_operands(uint32_t (&words)[4]) {
@@ -73,16 +66,46 @@ class WarpAttention {
     }
   }
 
+  // One load serves two steps of the depth, or where those are odd in number, two blocks of keys.
   __device__ __forceinline__ void multiply_keys(int keys_at, Scores& scores) const {
+    constexpr int kNextBlock = kSteps % 2, kNextStep = 1 - kNextBlock;
+    const int lane_at = lane_ % 8 * kRowBytes + lane_ / 8 % 2 * 16 + lane_ / 16 * (kNextStep ? 32 : 8 * kRowBytes);
 #pragma unroll
-    for (int step = 0; step < kSteps; step += 2) {
+    for (int step = 0; step < kSteps; step += 1 + kNextStep) {
 #pragma unroll
-      for (int block = 0; block < kKeys / 8; ++block) {
+      for (int block = 0; block < kKeys / 8; block += 1 + kNextBlock) {
         uint32_t keys[4];
-        load_matrices(keys, keys_at + (block * 8 + lane_ % 8) * kRowBytes + step * 32 + lane_ / 8 * 16);
+        load_matrices(keys, keys_at + lane_at + block * 8 * kRowBytes + step * 32);
         round_operands(keys);
         multiply_add<kType>(scores[block], queries_[step], keys[0], keys[1]);
-        multiply_add<kType>(scores[block], queries_[step + 1], keys[2], keys[3]);
+        multiply_add<kType>(scores[block + kNextBlock], queries_[step + kNextStep], keys[2], keys[3]);
+      }
+    }
+  }
+
+  // The warps that share out a head pass their scores through the rows of the queries, which are in registers by now.
+  // All add in one order, so they agree to the bit.
+  __device__ __forceinline__ void add_other_columns(Scores& scores) const {
+    static_assert(Form::kThreads / 32 * kKeys / 8 <= Form::kRows && Form::kHeadDim * bytes_of(kType) >= 32 * 16);
+    const auto slot = [&](int warp, int block) -> uint4& {
+      return shared<uint4>(Form::kQueriesAt + (warp * kKeys / 8 + block) * kRowBytes + lane_ * 16);
+    };
+    const int warp = threadIdx.x / 32;
+#pragma unroll
+    for (int block = 0; block < kKeys / 8; ++block) {
+      const float (&own)[4] = scores[block];
+      slot(warp, block) = {__float_as_uint(own[0]), __float_as_uint(own[1]), __float_as_uint(own[2]),
+                           __float_as_uint(own[3])};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int block = 0; block < kKeys / 8; ++block) {
+#pragma unroll
+      for (int other = 0; other < Form::kColumnWarps; ++other) {
+        const uint4 part = slot(warp - column_warp() + other, block);
+        const uint32_t words[4] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) scores[block][i] = __uint_as_float(words[i]) + (other > 0 ? scores[block][i] : 0);
       }
     }
   }
@@ -139,7 +162,7 @@ class WarpAttention {
       const uint32_t left[4] = {to_pair(low[0], low[1], kType), to_pair(low[2], low[3], kType),
                                 to_pair(high[0], high[1], kType), to_pair(high[2], high[3], kType)};
 #pragma unroll
-      for (int block = 0; block < kHeadDim / 8; block += 2) {
+      for (int block = 0; block < kColumns / 8; block += 2) {
         uint32_t values[4];
         load_matrices<true>(values, values_at + (step * 16 + lane_ % 16) * kRowBytes + (block + lane_ / 16) * 16);
         multiply_add<kType>(sums_[block], left, values[0], values[1]);
@@ -155,7 +178,7 @@ class WarpAttention {
       const float (&own)[4] = weights[step];
       const uint32_t left[4] = {to_tf32(own[0]), to_tf32(own[2]), to_tf32(own[1]), to_tf32(own[3])};
 #pragma unroll
-      for (int block = 0; block < kHeadDim / 8; ++block) {
+      for (int block = 0; block < kColumns / 8; ++block) {
         const int at = values_at + (step * 8 + lane_ % 4 * 2) * kRowBytes + (block * 8 + lane_ / 4) * 4;
         multiply_add<kType>(sums_[block], left, to_tf32(shared<float>(at)), to_tf32(shared<float>(at + kRowBytes)));
       }
@@ -164,7 +187,7 @@ class WarpAttention {
 
   const int lane_ = threadIdx.x % 32;
   uint32_t queries_[kSteps][4];
-  float sums_[kHeadDim / 8][4] = {};
+  float sums_[kColumns / 8][4] = {};
   float largest_[2] = {kNoScore, kNoScore};
   float weights_[2] = {};  // of this lane's keys only
 };

@@ -1,5 +1,7 @@
 // Attention for prompts on Hopper: 16-bit, without a soft cap. A block takes a tile of the queries that read one key
 // head. One thread has TMA fill a ring of stages with keys and values, and each other warpgroup has 64 of the rows.
+// Of the widest heads a warpgroup's registers hold only half the sums, so two take the same rows, and compute the same
+// scores.
 #include "hopper_attention.cuh"
 #include "row_loader.cuh"
 #include "tensor_map.cuh"
@@ -13,19 +15,22 @@ namespace nibble::attending {
 struct HopperCaches {
   CUtensorMap keys, values;
   int capacity;
+  bool has_keys_only;
 };
 
 template <int kElementType, int kHeadSize>
 struct HopperShape {
   static constexpr int kType = kElementType, kHeadDim = kHeadSize;
   // A head of 64 has as much softmax as products, so it takes a third warpgroup to keep the tensor cores busy.
-  static constexpr int kGroups = kHeadDim == 64 ? 3 : 2, kRows = 64 * kGroups, kThreads = 128 * (kGroups + 1);
-  static constexpr int kKeys = 128, kStages = kHeadDim == 64 ? 4 : 2;
-  // A box is 64 columns of a tile's keys or values. A stage has the keys' boxes, then the values'.
-  static constexpr int kBoxes = kHeadDim / 64, kBoxBytes = kKeys * kRowBytes, kStageBytes = 2 * kBoxes * kBoxBytes;
-  // Then come the queries, also by 64 columns, and the barriers.
+  static constexpr int kGroups = kHeadDim == 64 ? 3 : 2, kThreads = 128 * (kGroups + 1);
+  static constexpr int kColumnGroups = kHeadDim > 256 ? 2 : 1, kRows = 64 * kGroups / kColumnGroups;
+  static constexpr int kKeys = kHeadDim <= 128 ? 128 : kHeadDim == 256 ? 80 : 32, kStages = kHeadDim == 64 ? 8 : 4;
+  // A stage has a tile's keys, or its values, in boxes of 64 columns.
+  static constexpr int kBoxes = kHeadDim / 64, kBoxBytes = kKeys * kRowBytes, kStageBytes = kBoxes * kBoxBytes;
+  // Then come the queries, also by 64 columns, which the output replaces in the end; and the barriers.
   static constexpr int kQueriesAt = kStages * kStageBytes, kQueryBoxBytes = kRows * kRowBytes;
-  static constexpr int kBarriersAt = kQueriesAt + kBoxes * kQueryBoxBytes, kSharedBytes = kBarriersAt + 4 * kStages * 8;
+  static constexpr int kBarriersAt = kQueriesAt + kBoxes * kQueryBoxBytes, kSharedBytes = kBarriersAt + 2 * kStages * 8;
+  static_assert(kSharedBytes <= 227 << 10);
 
   static __host__ __device__ int count_tiles(const NibbleAttention& a) {
     return ceil_div(a.tokens * (a.heads / a.kv_heads), kRows);
@@ -37,7 +42,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     hopper_attention_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ HopperCaches caches) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char attention_shared[];
-  const Stages<Shape> stages(attention_shared);
+  const Stages<Shape> stages(attention_shared, caches.has_keys_only);
   if (threadIdx.x == 0) stages.init();
   __syncthreads();
   follow_previous();
@@ -61,7 +66,7 @@ cudaError_t launch_on_hopper(const NibbleAttention& a, const Cache& cache, const
   const int64_t rows = int64_t{a.batch} * a.kv_heads * cache.capacity;
   if (rows > INT_MAX) return cudaErrorInvalidConfiguration;
   HopperCaches caches{};
-  caches.capacity = cache.capacity;
+  caches.capacity = cache.capacity, caches.has_keys_only = cache.has_keys_only();
   NIBBLE_TRY(describe({cache.keys, rows, a.head_dim / 2, Shape::kKeys, 32, true}, caches.keys));
   NIBBLE_TRY(describe({cache.values, rows, a.head_dim / 2, Shape::kKeys, 32, true}, caches.values));
   const int64_t blocks = int64_t{Shape::count_tiles(a)} * a.batch * a.kv_heads;
@@ -69,9 +74,11 @@ cudaError_t launch_on_hopper(const NibbleAttention& a, const Cache& cache, const
 }
 
 cudaError_t attend_on_hopper(const NibbleAttention& a, const Cache& cache, const Target& target) {
-  const auto small = a.type == NIBBLE_F16 ? launch_on_hopper<NIBBLE_F16, 64> : launch_on_hopper<NIBBLE_BF16, 64>;
-  const auto large = a.type == NIBBLE_F16 ? launch_on_hopper<NIBBLE_F16, 128> : launch_on_hopper<NIBBLE_BF16, 128>;
-  return (a.head_dim <= 64 ? small : large)(a, cache, target);
+  return with_head(a.head_dim, [&](auto head) {
+    constexpr int kHeadDim = decltype(head)::value;
+    return a.type == NIBBLE_F16 ? launch_on_hopper<NIBBLE_F16, kHeadDim>(a, cache, target)
+                                : launch_on_hopper<NIBBLE_BF16, kHeadDim>(a, cache, target);
+  });
 }
 
 }  // namespace nibble::attending

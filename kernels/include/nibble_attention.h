@@ -8,30 +8,35 @@
 extern "C" {
 #endif
 
-#define NIBBLE_MAX_HEAD_DIM 128
+#define NIBBLE_MAX_HEAD_DIM 576
 // No length or capacity is larger, and neither is tokens * heads.
 #define NIBBLE_MAX_POSITIONS (1 << 29)
 // A partial result has this many floats more than a head.
 #define NIBBLE_PARTIAL_EXTRA 4
-#define NIBBLE_MAX_SPLITS 32
-// Asks for the sm_90a kernel, whose tiles have at least this many rows. It takes one split of a 16-bit type, a positive
+#define NIBBLE_MAX_SPLITS 64
+// Tiles of 64 rows take heads up to this many bytes.
+#define NIBBLE_TALL_TILE_BYTES 512
+// Asks for the sm_90a kernel, whose tiles have about this many rows. It takes one split of a 16-bit type, a positive
 // scale and no soft cap, with the output and the present caches aligned to 16 bytes.
 #define NIBBLE_HOPPER_TILE 128
 
 // A sequence of length T = last_positions[b] + 1 brings Q = min(tokens, T) new tokens, at positions from T - Q on. Its
 // other tokens are padding: they are not read, and their output is zero. Each head of a query or a new key is
-// normalized, then rotated, then rounded. A query sees its own position and the `window` - 1 before it.
+// normalized, then rotated, then rounded; a value is not rotated. A query sees its own position and the `window` - 1
+// before it.
 //
 // Row i of a cache holds position i. With `window_cache` it holds position T - L + i, for i below
 // L = T - G * ceil(max(T - capacity, 0) / G), where G = capacity - window + 1. Rows that no query sees may hold
 // anything. A past and its present are the same buffer, with one capacity, or do not overlap.
+//
+// If the two presents are one buffer, so are the two pasts. Then only keys are written, and they serve as values too.
 //
 // The launches depend on this structure alone, so a recording of them serves any lengths. On a CPU the caller makes
 // sure that those fit the caches and the rotary tables. A GPU takes the nearest length from 1 to `max_length`.
 typedef struct NibbleAttention {
   const void* query;              // [batch][tokens] rows, `query_stride` apart, of [heads][head_dim]
   const void* key;                // likewise, `key_stride` apart, of [kv_heads][head_dim]
-  const void* value;              // as the key
+  const void* value;              // likewise, `value_stride` apart
   const void* past_key;           // [batch][kv_heads][past_capacity][head_dim]; may be null if that is empty
   const void* past_value;         // the same
   void* present_key;              // [batch][kv_heads][capacity][head_dim]
@@ -40,14 +45,18 @@ typedef struct NibbleAttention {
   const void* cosines;            // [position][rotary_size / 2]; null if that size is 0
   const void* sines;              // the same
   const void* query_gain;         // [head_dim], or null for no normalization
-  const void* key_gain;           // null if the query's is
+  const void* key_gain;           // the same
+  const void* value_gain;         // the same
   const void* sinks;              // [heads], or null: one more score in each softmax, which has no value
+  const void* gate;               // as the query, `gate_stride` apart, or null: its sigmoid multiplies the output
   void* output;                   // [batch][tokens][heads][head_dim]
-  // Scratch, aligned to 16 bytes.
+  // Scratch, aligned to 16 bytes. With several splits, the output has under 2^31 elements.
   void* staged;     // with `window_cache`: [2][batch][kv_heads][capacity + tokens][head_dim]
   float* partials;  // with several splits: [batch][tokens][heads][splits][head_dim + NIBBLE_PARTIAL_EXTRA]
   int64_t query_stride;
   int64_t key_stride;
+  int64_t value_stride;
+  int64_t gate_stride;
   int32_t type;  // of every array of floats but `partials`
   int32_t batch;
   int32_t tokens;
@@ -64,12 +73,13 @@ typedef struct NibbleAttention {
   int32_t smooth;         // whether the sinks, where null, are 0
   int32_t tile_rows;      // 16 or 64: the queries of one key head that a block takes; or NIBBLE_HOPPER_TILE
   int32_t splits;         // the most blocks that share those queries' context
-  int32_t split_keys;     // the fewest keys that one of them takes, but for the last; a multiple of 64
+  int32_t split_keys;     // the fewest keys that one of them takes, but for the last; a positive multiple of 32
   int32_t past_is_older;  // than the previous launch
   float scale;
   float softcap;  // a score s becomes softcap * tanh(s / softcap); or 0
   float query_epsilon;
   float key_epsilon;
+  float value_epsilon;
   int32_t rounds_products;  // whether f32 operands may be rounded to 12 bits. A GPU always rounds them
 } NibbleAttention;
 

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 3fca760e01f90f25.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 1a2c7d1cf6f00fb2.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -6,10 +6,11 @@ pub const ABI_VERSION: i32 = 6;
 pub const INT8_GROUP: i32 = 128;
 pub const SELF_ROUTED_TOKENS: i32 = 16;
 pub const SELF_ROUTED_EXPERTS: i32 = 256;
-pub const MAX_HEAD_DIM: i32 = 128;
+pub const MAX_HEAD_DIM: i32 = 576;
 pub const MAX_POSITIONS: i32 = 536870912;
 pub const PARTIAL_EXTRA: i32 = 4;
-pub const MAX_SPLITS: i32 = 32;
+pub const MAX_SPLITS: i32 = 64;
+pub const TALL_TILE_BYTES: i32 = 512;
 pub const HOPPER_TILE: i32 = 128;
 pub const MAP_RANK: i32 = 6;
 pub const MAP_INPUTS: i32 = 4;
@@ -376,12 +377,16 @@ pub struct Attention {
     pub sines: Pointer,
     pub query_gain: Pointer,
     pub key_gain: Pointer,
+    pub value_gain: Pointer,
     pub sinks: Pointer,
+    pub gate: Pointer,
     pub output: Pointer,
     pub staged: Pointer,
     pub partials: Pointer,
     pub query_stride: i64,
     pub key_stride: i64,
+    pub value_stride: i64,
+    pub gate_stride: i64,
     pub type_: i32,
     pub batch: i32,
     pub tokens: i32,
@@ -404,11 +409,12 @@ pub struct Attention {
     pub softcap: f32,
     pub query_epsilon: f32,
     pub key_epsilon: f32,
+    pub value_epsilon: f32,
     pub rounds_products: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Attention"][::core::mem::size_of::<Attention>() - 240usize];
+    ["Size of Attention"][::core::mem::size_of::<Attention>() - 272usize];
     ["Alignment of Attention"][::core::mem::align_of::<Attention>() - 8usize];
     ["Offset of field: Attention::query"][::core::mem::offset_of!(Attention, query) - 0usize];
     ["Offset of field: Attention::key"][::core::mem::offset_of!(Attention, key) - 8usize];
@@ -422,35 +428,40 @@ const _: () = {
     ["Offset of field: Attention::sines"][::core::mem::offset_of!(Attention, sines) - 72usize];
     ["Offset of field: Attention::query_gain"][::core::mem::offset_of!(Attention, query_gain) - 80usize];
     ["Offset of field: Attention::key_gain"][::core::mem::offset_of!(Attention, key_gain) - 88usize];
-    ["Offset of field: Attention::sinks"][::core::mem::offset_of!(Attention, sinks) - 96usize];
-    ["Offset of field: Attention::output"][::core::mem::offset_of!(Attention, output) - 104usize];
-    ["Offset of field: Attention::staged"][::core::mem::offset_of!(Attention, staged) - 112usize];
-    ["Offset of field: Attention::partials"][::core::mem::offset_of!(Attention, partials) - 120usize];
-    ["Offset of field: Attention::query_stride"][::core::mem::offset_of!(Attention, query_stride) - 128usize];
-    ["Offset of field: Attention::key_stride"][::core::mem::offset_of!(Attention, key_stride) - 136usize];
-    ["Offset of field: Attention::type_"][::core::mem::offset_of!(Attention, type_) - 144usize];
-    ["Offset of field: Attention::batch"][::core::mem::offset_of!(Attention, batch) - 148usize];
-    ["Offset of field: Attention::tokens"][::core::mem::offset_of!(Attention, tokens) - 152usize];
-    ["Offset of field: Attention::heads"][::core::mem::offset_of!(Attention, heads) - 156usize];
-    ["Offset of field: Attention::kv_heads"][::core::mem::offset_of!(Attention, kv_heads) - 160usize];
-    ["Offset of field: Attention::head_dim"][::core::mem::offset_of!(Attention, head_dim) - 164usize];
-    ["Offset of field: Attention::past_capacity"][::core::mem::offset_of!(Attention, past_capacity) - 168usize];
-    ["Offset of field: Attention::capacity"][::core::mem::offset_of!(Attention, capacity) - 172usize];
-    ["Offset of field: Attention::max_length"][::core::mem::offset_of!(Attention, max_length) - 176usize];
-    ["Offset of field: Attention::window"][::core::mem::offset_of!(Attention, window) - 180usize];
-    ["Offset of field: Attention::window_cache"][::core::mem::offset_of!(Attention, window_cache) - 184usize];
-    ["Offset of field: Attention::rotary_size"][::core::mem::offset_of!(Attention, rotary_size) - 188usize];
-    ["Offset of field: Attention::interleaved"][::core::mem::offset_of!(Attention, interleaved) - 192usize];
-    ["Offset of field: Attention::smooth"][::core::mem::offset_of!(Attention, smooth) - 196usize];
-    ["Offset of field: Attention::tile_rows"][::core::mem::offset_of!(Attention, tile_rows) - 200usize];
-    ["Offset of field: Attention::splits"][::core::mem::offset_of!(Attention, splits) - 204usize];
-    ["Offset of field: Attention::split_keys"][::core::mem::offset_of!(Attention, split_keys) - 208usize];
-    ["Offset of field: Attention::past_is_older"][::core::mem::offset_of!(Attention, past_is_older) - 212usize];
-    ["Offset of field: Attention::scale"][::core::mem::offset_of!(Attention, scale) - 216usize];
-    ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 220usize];
-    ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 224usize];
-    ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 228usize];
-    ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 232usize];
+    ["Offset of field: Attention::value_gain"][::core::mem::offset_of!(Attention, value_gain) - 96usize];
+    ["Offset of field: Attention::sinks"][::core::mem::offset_of!(Attention, sinks) - 104usize];
+    ["Offset of field: Attention::gate"][::core::mem::offset_of!(Attention, gate) - 112usize];
+    ["Offset of field: Attention::output"][::core::mem::offset_of!(Attention, output) - 120usize];
+    ["Offset of field: Attention::staged"][::core::mem::offset_of!(Attention, staged) - 128usize];
+    ["Offset of field: Attention::partials"][::core::mem::offset_of!(Attention, partials) - 136usize];
+    ["Offset of field: Attention::query_stride"][::core::mem::offset_of!(Attention, query_stride) - 144usize];
+    ["Offset of field: Attention::key_stride"][::core::mem::offset_of!(Attention, key_stride) - 152usize];
+    ["Offset of field: Attention::value_stride"][::core::mem::offset_of!(Attention, value_stride) - 160usize];
+    ["Offset of field: Attention::gate_stride"][::core::mem::offset_of!(Attention, gate_stride) - 168usize];
+    ["Offset of field: Attention::type_"][::core::mem::offset_of!(Attention, type_) - 176usize];
+    ["Offset of field: Attention::batch"][::core::mem::offset_of!(Attention, batch) - 180usize];
+    ["Offset of field: Attention::tokens"][::core::mem::offset_of!(Attention, tokens) - 184usize];
+    ["Offset of field: Attention::heads"][::core::mem::offset_of!(Attention, heads) - 188usize];
+    ["Offset of field: Attention::kv_heads"][::core::mem::offset_of!(Attention, kv_heads) - 192usize];
+    ["Offset of field: Attention::head_dim"][::core::mem::offset_of!(Attention, head_dim) - 196usize];
+    ["Offset of field: Attention::past_capacity"][::core::mem::offset_of!(Attention, past_capacity) - 200usize];
+    ["Offset of field: Attention::capacity"][::core::mem::offset_of!(Attention, capacity) - 204usize];
+    ["Offset of field: Attention::max_length"][::core::mem::offset_of!(Attention, max_length) - 208usize];
+    ["Offset of field: Attention::window"][::core::mem::offset_of!(Attention, window) - 212usize];
+    ["Offset of field: Attention::window_cache"][::core::mem::offset_of!(Attention, window_cache) - 216usize];
+    ["Offset of field: Attention::rotary_size"][::core::mem::offset_of!(Attention, rotary_size) - 220usize];
+    ["Offset of field: Attention::interleaved"][::core::mem::offset_of!(Attention, interleaved) - 224usize];
+    ["Offset of field: Attention::smooth"][::core::mem::offset_of!(Attention, smooth) - 228usize];
+    ["Offset of field: Attention::tile_rows"][::core::mem::offset_of!(Attention, tile_rows) - 232usize];
+    ["Offset of field: Attention::splits"][::core::mem::offset_of!(Attention, splits) - 236usize];
+    ["Offset of field: Attention::split_keys"][::core::mem::offset_of!(Attention, split_keys) - 240usize];
+    ["Offset of field: Attention::past_is_older"][::core::mem::offset_of!(Attention, past_is_older) - 244usize];
+    ["Offset of field: Attention::scale"][::core::mem::offset_of!(Attention, scale) - 248usize];
+    ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 252usize];
+    ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 256usize];
+    ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 260usize];
+    ["Offset of field: Attention::value_epsilon"][::core::mem::offset_of!(Attention, value_epsilon) - 264usize];
+    ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 268usize];
 };
 impl Default for Attention {
     fn default() -> Self {

@@ -7,8 +7,6 @@ use super::plan::tile::Machine;
 use crate::backend::{Buffer, Launch, Pointer, abi, float_of_code};
 use crate::error::{Error, Result};
 
-/// About as many blocks as one multiprocessor holds at once.
-const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 /// Hopper's kernel does not split a context. Up to this window, that does not matter however few its blocks are.
 const SHORT_WINDOW: i32 = 1024;
 
@@ -33,18 +31,27 @@ pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Opti
 fn choose_tiles(a: &mut abi::Attention, machine: &Machine) {
     let (rows, multiprocessors) = ((a.tokens * (a.heads / a.kv_heads)) as usize, machine.multiprocessors);
     let hopper_tiles = rows / abi::HOPPER_TILE as usize;
-    let fills_gpu = 2 * (a.batch * a.kv_heads) as usize * hopper_tiles >= multiprocessors;
+    let has_tall_tile = a.head_dim * float_of_code(a.type_).bytes() as i32 <= abi::TALL_TILE_BYTES;
+    // The other kernel is the slower by far where it has only short tiles.
+    let enough_tiles = multiprocessors.div_ceil(if has_tall_tile { 2 } else { 8 });
+    let fills_gpu = (a.batch * a.kv_heads) as usize * hopper_tiles >= enough_tiles;
     if machine.has_sm90a && suits_hopper(a) && hopper_tiles > 0 && (fills_gpu || a.window <= SHORT_WINDOW) {
         (a.tile_rows, a.splits) = (abi::HOPPER_TILE, 1);
         return;
     }
-    let (tile_rows, keys_worth_a_block) = if rows <= 16 { (16, 128) } else { (64, 256) };
+    // A decode step's shortest split fits its block's stages, which fill while the previous launch ends.
+    let (tile_rows, keys_worth_a_block, blocks_per_multiprocessor) = match a.head_dim {
+        _ if rows > 16 && has_tall_tile => (64, 256, 4),
+        ..=128 => (16, 128, 2),
+        129..=256 => (16, 64, 1),
+        _ => (16, 32, 1),
+    };
     let blocks = (a.batch * a.kv_heads) as usize * rows.div_ceil(tile_rows);
     let wanted = (a.capacity.min(a.window) as usize).div_ceil(keys_worth_a_block);
     a.tile_rows = tile_rows as i32;
     a.split_keys = keys_worth_a_block as i32;
     a.splits =
-        wanted.min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors / blocks).clamp(1, abi::MAX_SPLITS as usize) as i32;
+        wanted.min(blocks_per_multiprocessor * multiprocessors / blocks).clamp(1, abi::MAX_SPLITS as usize) as i32;
 }
 
 fn suits_hopper(a: &abi::Attention) -> bool {
@@ -61,8 +68,9 @@ fn scratch_sizes(a: &abi::Attention) -> Result<[usize; 2]> {
         bytes.map(isize::cast_unsigned).ok_or_else(|| Error::OutOfMemory("attention's scratch is too large".into()))
     };
     let element = float_of_code(a.type_).bytes() as i32;
+    let caches = if a.present_key == a.present_value { 1 } else { 2 };
     Ok([
-        bytes(a.window_cache != 0, &[2, a.batch, a.capacity + a.tokens, a.kv_heads, a.head_dim, element])?,
+        bytes(a.window_cache != 0, &[caches, a.batch, a.capacity + a.tokens, a.kv_heads, a.head_dim, element])?,
         bytes(a.splits > 1, &[a.batch, a.tokens, a.heads, a.splits, a.head_dim + abi::PARTIAL_EXTRA, 4])?,
     ])
 }

@@ -222,6 +222,7 @@ CPU_SHAPES = [
     Case(tokens=131, lengths=(400,), heads=3, kv_heads=3, head_size=40, capacity=99, more=window(97, cache=1)),
     Case(tokens=35, lengths=(90,), heads=2, kv_heads=1, head_size=256, norm=True, rotary=128),
     Case(lengths=(90,), heads=2, kv_heads=1, head_size=512),
+    Case(tokens=33, lengths=(70,), heads=2, kv_heads=1, head_size=576, rotary=64),
 ]
 
 

@@ -43,18 +43,11 @@ DECLINED = {
     "v_scale": {"inputs": {"v_scale": zeros(1)}},
     "query_seqlens": {"inputs": {"query_seqlens": np.ones(1, np.int32)}},
     "input past_key is": {"inputs": dict.fromkeys(CACHES, np.zeros((1, 2, 7, 16), np.int8))},
-    "head size is 520": {"case": replace(CASE, head_size=520)},
+    "head size is 584, above the limit of 576": {"case": replace(CASE, head_size=584)},
     "head size 20": {"case": replace(CASE, head_size=20)},
     "key without tokens": {"inputs": dict.fromkeys(["key", "value"], zeros(1, 0, 32)), "stated": ["query", "key"]},
     "states the head size": {"stated": ()},
 }
-
-
-@pytest.mark.targets("cuda-ep", "mock-ep")
-def test_a_gpu_declines_heads_over_128(target):
-    with captured_log() as log, pytest.raises(ORT_ERRORS):
-        target.session(model(case=replace(CASE, head_size=136)), log_level=INFO)
-    assert_names(log.text, f"declines .*{NODE_NAME}.*head size is 136, above the limit of 128")
 
 
 @on_providers
@@ -67,7 +60,7 @@ def test_declined_with_its_reason(target, cause):
 
 @on_providers
 def test_a_declined_node_stays_right_on_the_cpu_provider(target):
-    case = replace(CASE, head_size=256)
+    case = replace(CASE, head_size=592)
     inputs = case.inputs(F32)
     session = target.session(model_of(case.attributes, inputs), fallback=True)
     judge(target, case.attributes, inputs, session.run(None, inputs))

@@ -5,6 +5,9 @@ use super::trial::Trial;
 use crate::backend::{Work, abi, type_code};
 use crate::error::Result;
 
+/// A head of this size has one cache for its keys and its values.
+const LATENT: usize = 576;
+
 pub const TRIALS: &[Form] = &[
     ("attention (decode, head size 64)", |trial| attention(trial, 1, 64), 1),
     ("attention (decode, head size 128)", |trial| attention(trial, 1, 128), 1),
@@ -12,63 +15,72 @@ pub const TRIALS: &[Form] = &[
     ("attention (prefill, head size 128)", |trial| attention(trial, 40, 128), 1),
     ("attention (long prefill, head size 64)", |trial| attention(trial, 140, 64), 1),
     ("attention (long prefill, head size 128)", |trial| attention(trial, 140, 128), 1),
+    ("attention (decode, head size 256)", |trial| attention(trial, 1, 256), 1),
+    ("attention (decode, head size 512)", |trial| attention(trial, 1, 512), 1),
+    ("attention (prefill, head size 256)", |trial| attention(trial, 10, 256), 1),
+    ("attention (long prefill, head size 256)", |trial| attention(trial, 33, 256), 1),
+    ("attention (long prefill, latent)", |trial| attention(trial, 33, LATENT), 1),
     ("attention (replayed decode, head size 64)", |trial| attention(trial, 1, 64), 2),
 ];
 
 /// One sequence with one key head, whose context spans several tiles. A decode step appends to a shared cache and splits
 /// its context. A prefill slides a window cache. A long one has no soft cap, so that it suits Hopper's kernel.
 fn attention(trial: &mut Trial, tokens: usize, head_dim: usize) -> Result<Work> {
-    const HEADS: usize = 2;
-    const LENGTH: usize = 150;
+    let (heads, length, rotary_size) = if head_dim <= 128 { (2, 150, head_dim) } else { (4, 72, 64) };
     let is_decode = tokens == 1;
-    let capacity = if is_decode { LENGTH + 10 } else { 100 };
+    let capacity = if is_decode { length + 10 } else { length * 2 / 3 };
     let mut cache = |name| {
-        let held = (LENGTH - tokens) * head_dim;
+        let held = (length - tokens) * head_dim;
         let past =
             trial.random.floats(capacity * head_dim, |index, value| if index < held { 2.0 * value } else { f32::NAN });
         match is_decode {
-            true => trial.updated(name, past, LENGTH, head_dim).map(|shared| (shared, shared)),
+            true => trial.updated(name, past, length, head_dim).map(|shared| (shared, shared)),
             false => Ok((trial.upload(&past)?, trial.output(name, capacity, head_dim)?)),
         }
     };
     let (past_key, present_key) = cache("keys")?;
-    let (past_value, present_value) = cache("values")?;
-    let stride = (HEADS + 2) * head_dim;
+    let (past_value, present_value) = if head_dim == LATENT { (past_key, present_key) } else { cache("values")? };
+    let stride = (heads + 2) * head_dim;
     let query = trial.input(tokens * stride)?;
     let head_bytes = head_dim * trial.float.bytes();
     Ok(Work::Kernel(Box::new(abi::Attention {
         query,
-        key: query.at(HEADS * head_bytes),
-        value: query.at((HEADS + 1) * head_bytes),
+        key: query.at(heads * head_bytes),
+        value: query.at((heads + 1) * head_bytes),
         past_key,
         past_value,
         present_key,
         present_value,
-        last_positions: trial.upload(&(LENGTH as i32 - 1).to_le_bytes())?,
-        cosines: trial.input(LENGTH * head_dim / 2)?,
-        sines: trial.input(LENGTH * head_dim / 2)?,
+        last_positions: trial.upload(&(length as i32 - 1).to_le_bytes())?,
+        cosines: trial.input(length * rotary_size / 2)?,
+        sines: trial.input(length * rotary_size / 2)?,
         query_gain: trial.input(head_dim)?,
         key_gain: trial.input(head_dim)?,
-        sinks: trial.input(HEADS)?,
-        output: trial.output("output", tokens * HEADS, head_dim)?,
+        value_gain: trial.input(head_dim)?,
+        gate: query.at(head_bytes),
+        sinks: trial.input(heads)?,
+        output: trial.output("output", tokens * heads, head_dim)?,
         query_stride: stride as i64,
         key_stride: stride as i64,
+        value_stride: stride as i64,
+        gate_stride: stride as i64,
         type_: type_code(trial.float),
         batch: 1,
         tokens: tokens as i32,
-        heads: HEADS as i32,
+        heads: heads as i32,
         kv_heads: 1,
         head_dim: head_dim as i32,
         past_capacity: capacity as i32,
         capacity: capacity as i32,
-        max_length: LENGTH as i32,
+        max_length: length as i32,
         window: capacity as i32,
         window_cache: (!is_decode).into(),
-        rotary_size: head_dim as i32,
+        rotary_size: rotary_size as i32,
         scale: 4.0 / (head_dim as f32).sqrt(),
-        softcap: if tokens < 128 { 8.0 } else { 0.0 },
+        softcap: if tokens * heads < abi::HOPPER_TILE as usize { 8.0 } else { 0.0 },
         query_epsilon: EPSILON,
         key_epsilon: EPSILON,
+        value_epsilon: EPSILON,
         ..abi::Attention::default()
     })))
 }

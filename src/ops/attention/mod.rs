@@ -1,5 +1,6 @@
 //! `GroupQueryAttention`: what a node asks for, and whether we run it. See `docs/attention.md`.
 
+mod fusion;
 mod plan;
 mod sizes;
 
@@ -12,9 +13,9 @@ use crate::float::Float;
 pub const SCHEMA: Schema = Schema { attributes: &[ATTRIBUTES], ..Schema::microsoft(&INPUTS, check) };
 
 const MAX_POSITIONS: usize = abi::MAX_POSITIONS as usize;
-const QUERY: usize = 0;
-const KEY: usize = 1;
-const VALUE: usize = 2;
+pub const QUERY: usize = 0;
+pub const KEY: usize = 1;
+pub const VALUE: usize = 2;
 const PAST_KEY: usize = 3;
 const PAST_VALUE: usize = 4;
 const LAST_POSITIONS: usize = 5;
@@ -24,6 +25,9 @@ const SINES: usize = 8;
 const SINKS: usize = 11;
 const QUERY_GAIN: usize = 14;
 const KEY_GAIN: usize = 15;
+/// Only a fusion gives these two.
+const VALUE_GAIN: usize = INPUTS.len();
+const GATE: usize = VALUE_GAIN + 1;
 const UNSUPPORTED_INPUTS: [usize; 5] = [9, 10, 12, 13, 16];
 
 #[rustfmt::skip]
@@ -41,7 +45,7 @@ const ATTRIBUTES: &[&str] = &[
 ];
 
 #[derive(Clone, Copy)]
-struct Attention {
+pub struct Attention {
     float: Float,
     heads: usize,
     kv_heads: usize,
@@ -58,8 +62,8 @@ struct Attention {
     rounds_products: bool,
     scale: f32,
     softcap: f32,
-    query_epsilon: f32,
-    key_epsilon: f32,
+    /// Of the query's norm, the key's and the value's.
+    epsilons: [f32; 3],
 }
 
 fn check(node: &Node, setup: Setup) -> Checked {
@@ -110,8 +114,7 @@ fn check(node: &Node, setup: Setup) -> Checked {
         rounds_products: setup.options.accuracy_level == Some(4),
         scale: if scale == 0.0 { (head_dim as f32).sqrt().recip() } else { scale },
         softcap: number(node, "softcap", 0.0, |softcap| softcap >= 0.0)?,
-        query_epsilon: epsilon("q_norm_epsilon", both_epsilons)?,
-        key_epsilon: epsilon("k_norm_epsilon", both_epsilons)?,
+        epsilons: [epsilon("q_norm_epsilon", both_epsilons)?, epsilon("k_norm_epsilon", both_epsilons)?, 0.0],
     }))
 }
 

@@ -2,8 +2,8 @@
 
 use super::sizes::Sizes;
 use super::{
-    Attention, COSINES, KEY, KEY_GAIN, LAST_POSITIONS, PAST_KEY, PAST_VALUE, QUERY, QUERY_GAIN, SINES, SINKS,
-    TOTAL_LENGTH, VALUE,
+    Attention, COSINES, GATE, KEY, KEY_GAIN, LAST_POSITIONS, PAST_KEY, PAST_VALUE, QUERY, QUERY_GAIN, SINES, SINKS,
+    TOTAL_LENGTH, VALUE, VALUE_GAIN,
 };
 use crate::backend::{Kernel, Pointer, abi, type_code};
 use crate::error::{Error, Result};
@@ -23,24 +23,27 @@ impl Operator for Attention {
         self.has_past && [LAST_POSITIONS, TOTAL_LENGTH].contains(&place)
     }
 
+    fn reads_rows(&self, place: usize) -> bool {
+        [QUERY, KEY, VALUE, GATE].contains(&place)
+    }
+
     fn plan(&self, planner: &mut Planner) -> Result<()> {
         let sizes = self.sizes(planner)?;
         let Sizes { batch, tokens, past_capacity, capacity, rotary_size, max_length } = sizes;
-        let output = planner.output(0, self.float, &[batch, tokens, self.heads * self.head_dim])?;
+        let (query, query_stride) = planner.rows(QUERY, self.query_width())?;
+        let after_heads = |heads: usize| (query.at(heads * self.head_dim * self.float.bytes()), query_stride);
+        let key_width = self.kv_heads * self.head_dim;
+        let [(key, key_stride), (value, value_stride)] = match self.is_packed {
+            true => [after_heads(self.heads), after_heads(self.heads + self.kv_heads)],
+            false => [planner.rows(KEY, key_width)?, planner.rows(VALUE, key_width)?],
+        };
+        let (gate, gate_stride) = planner.rows(GATE, self.output_width())?;
+        let output = planner.output(0, self.float, &[batch, tokens, self.output_width()])?;
         let present_key = self.present(planner, 1, &sizes)?;
         let present_value = self.present(planner, 2, &sizes)?;
         if batch == 0 {
             return Ok(());
         }
-        if present_key == present_value {
-            return Err(Error::Invalid("outputs present_key and present_value share memory".into()));
-        }
-        let (query, key_width) = (planner.address(QUERY), self.kv_heads * self.head_dim);
-        let after_heads = |heads: usize| query.at(heads * self.head_dim * self.float.bytes());
-        let (key, value, key_stride) = match self.is_packed {
-            true => (after_heads(self.heads), after_heads(self.heads + self.kv_heads), self.query_width()),
-            false => (planner.address(KEY), planner.address(VALUE), key_width),
-        };
         let attention = abi::Attention {
             query,
             key,
@@ -54,10 +57,14 @@ impl Operator for Attention {
             sines: if self.rotates { planner.address(SINES) } else { Pointer::NULL },
             query_gain: planner.address(QUERY_GAIN),
             key_gain: planner.address(KEY_GAIN),
+            value_gain: planner.address(VALUE_GAIN),
+            gate,
             sinks: planner.address(SINKS),
             output,
-            query_stride: self.query_width() as i64,
+            query_stride: query_stride as i64,
             key_stride: key_stride as i64,
+            value_stride: value_stride as i64,
+            gate_stride: gate_stride as i64,
             type_: type_code(self.float),
             batch: batch as i32,
             tokens: tokens as i32,
@@ -75,23 +82,25 @@ impl Operator for Attention {
             rounds_products: self.rounds_products.into(),
             scale: self.scale,
             softcap: self.softcap,
-            query_epsilon: self.query_epsilon,
-            key_epsilon: self.key_epsilon,
+            query_epsilon: self.epsilons[QUERY],
+            key_epsilon: self.epsilons[KEY],
+            value_epsilon: self.epsilons[VALUE],
             // The back end chooses its tiles and its scratch.
             ..abi::Attention::default()
         };
+        expect_caches_apart_or_one(&attention)?;
         planner.launch(attention);
         Ok(())
     }
 }
 
 impl Attention {
-    /// The cache at output `place`. It may be its past's own buffer, and is scratch if the node omits it.
+    /// The cache at output `place`. It may be a past's own buffer, and is scratch if the node omits it.
     fn present(&self, planner: &mut Planner, place: usize, sizes: &Sizes) -> Result<Pointer> {
         let Sizes { batch, past_capacity, capacity, .. } = *sizes;
-        let (dims, past) = ([batch, self.kv_heads, capacity, self.head_dim], [PAST_KEY, PAST_VALUE][place - 1]);
+        let dims = [batch, self.kv_heads, capacity, self.head_dim];
         let grows = capacity > past_capacity;
-        match planner.output_over(place, self.float, &dims, (!grows).then_some(past)) {
+        match planner.output_over(place, self.float, &dims, [PAST_KEY, PAST_VALUE].into_iter().filter(|_| !grows)) {
             Ok(Pointer::NULL) if batch > 0 => {
                 planner.scratch(product("the cache", &[product("the cache", &dims)?, self.float.bytes()])?)
             }
@@ -101,4 +110,21 @@ impl Attention {
             present => present,
         }
     }
+}
+
+/// One buffer may be both caches only where the key is also the value, as in latent attention.
+fn expect_caches_apart_or_one(a: &abi::Attention) -> Result<()> {
+    let is_one = a.present_key == a.present_value;
+    let cause = if !is_one && (a.present_key == a.past_value || a.present_value == a.past_key) {
+        "an output shares memory with an input that is not its own past"
+    } else if is_one
+        && ((a.key, a.key_stride) != (a.value, a.value_stride) || [a.key_gain, a.value_gain] != [Pointer::NULL; 2])
+    {
+        "outputs present_key and present_value share memory, but the key and the value differ"
+    } else if is_one && a.past_key != a.past_value {
+        "outputs present_key and present_value share memory, but inputs past_key and past_value do not"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Invalid(cause.into()))
 }

@@ -1,7 +1,90 @@
 //! Fusions around attention.
 
 use super::Pass;
+use crate::ops::attention::{Attention, KEY, QUERY, VALUE};
+use crate::ops::{Arithmetic, Element, Map, Op, Unary};
+use crate::program::Id;
 
 impl Pass<'_, '_> {
-    pub(super) fn attention_rules(&mut self, _index: usize) {}
+    pub(super) fn attention_rules(&mut self, index: usize) {
+        for place in [QUERY, KEY, VALUE] {
+            self.head_norm(index, place);
+        }
+        self.output_gate(index);
+    }
+
+    /// `attention(norm(x))`, where the norm spans a head and may be reshaped. The `Reshape`s stay, and launch nothing.
+    fn head_norm(&mut self, index: usize, place: usize) -> Option<()> {
+        self.draft(index).operator::<Attention>().filter(|_| self.input(index, Attention::GAINS[place]).is_none())?;
+        let maker = self.maker(self.input(index, place)?, 1)?;
+        let (reader, read_place) = if self.is_node(maker, Op::Reshape) { (maker, 0) } else { (index, place) };
+        let norm = self.maker(self.input(reader, read_place)?, 1)?;
+        let norm = Some(norm).filter(|&norm| self.is_node(norm, Op::SimplifiedLayerNormalization))?;
+        let (source, gain) = (self.input(norm, 0)?, self.input(norm, 1)?);
+        // The norm's check has made sure that a gain of one axis is for the last.
+        let size = self.stated_dims(source)?.last().copied()??;
+        self.graph.values[gain].fixed_dims().filter(|dims| *dims == [size])?;
+        let epsilon = self.draft(norm).nodes[0].attributes.float("epsilon", 1e-5).ok()?;
+        self.draft_mut(index).parts::<Attention>()?.0.take_norm(place, size, epsilon).then_some(())?;
+        self.merge(norm, index);
+        self.connect(reader, read_place, source);
+        self.connect(index, Attention::GAINS[place], gain);
+        Some(())
+    }
+
+    /// `attention(query, ..) * sigmoid(gate)`, where the query and the gate are parts of one tensor.
+    fn output_gate(&mut self, index: usize) -> Option<()> {
+        let (heir, sigmoid, gate) = self.operands(index, Arithmetic::Mul)?.into_iter().find_map(|(output, factors)| {
+            let (heir, sigmoid) = (self.maker(output, 1)?, self.maker(factors, 1)?);
+            let (attention, gate) = (self.draft(heir).operator::<Attention>()?, self.input(sigmoid, 0)?);
+            let is_gate = self.is_map(sigmoid, Map::Unary(Unary::Sigmoid))
+                && self.draft(heir).task.outputs[0] == Some(output)
+                && self.input(heir, Attention::GATE).is_none();
+            // Else the product might broadcast.
+            let has_its_shape = matches!(self.stated_dims(gate)?, &[_, _, Some(width)] if width == attention.output_width())
+                && self.source_of_tokens(gate) == self.source_of_tokens(self.input(heir, QUERY)?);
+            (is_gate && has_its_shape && self.makers[gate] < Some(heir)).then_some((heir, sigmoid, gate))
+        })?;
+        self.merge(sigmoid, heir);
+        let product = self.merge(index, heir).task.outputs[0];
+        product.iter().for_each(|&id| self.makers[id] = Some(heir));
+        self.draft_mut(heir).task.outputs[0] = product;
+        self.connect(heir, Attention::GATE, gate);
+        Some(())
+    }
+
+    /// The earliest tensor whose first two sizes are certainly those of `id`.
+    fn source_of_tokens(&self, id: Id) -> Id {
+        let keeps_them = |&task: &usize| {
+            let int = |name| self.draft(task).nodes[0].attributes.int(name).ok().flatten();
+            let copies_two_sizes = |shape: Id| {
+                let shape = &self.graph.values[shape];
+                shape.known.element == Element::I64 && shape.bytes().starts_with(&[0; 2 * size_of::<i64>()])
+            };
+            match self.draft(task).nodes[0].op {
+                Op::Split => matches!(int("axis"), Some(-1 | 2..)),
+                Op::Reshape => int("allowzero") != Some(1) && self.input(task, 1).is_some_and(copies_two_sizes),
+                op => op == Op::SimplifiedLayerNormalization,
+            }
+        };
+        self.makers[id]
+            .filter(keeps_them)
+            .and_then(|task| self.input(task, 0))
+            .map_or(id, |id| self.source_of_tokens(id))
+    }
+
+    fn is_node(&self, index: usize, op: Op) -> bool {
+        self.draft(index).nodes[0].op == op
+    }
+
+    fn stated_dims(&self, id: Id) -> Option<&[Option<usize>]> {
+        Some(&self.graph.values[id].known.shape.as_ref()?.0)
+    }
+
+    /// Gives the task at `index` an input that a merged one has read.
+    fn connect(&mut self, index: usize, place: usize, id: Id) {
+        let inputs = &mut self.draft_mut(index).task.inputs;
+        inputs.resize(inputs.len().max(place + 1), None);
+        inputs[place] = Some(id);
+    }
 }

@@ -49,7 +49,7 @@ impl Sequence {
     }
 }
 
-/// Keys and values, each `[batch][kv_heads][capacity][head_dim]`.
+/// Keys and values, each `[batch][kv_heads][capacity][head_dim]`. Where they are one array, it holds the keys.
 pub struct Cache {
     arrays: [Pointer; 2],
     capacity: usize,
@@ -82,6 +82,12 @@ impl Cache {
         let offset = self.offset(a, batch, kv_head, positions.start);
         // SAFETY: the caller's promise.
         self.arrays.map(|array| unsafe { bytes(array.at(offset), positions.len() * row_bytes(a)) })
+    }
+
+    /// The number of distinct arrays.
+    #[inline(always)]
+    fn parts(&self) -> usize {
+        1 + usize::from(self.arrays[0] != self.arrays[1])
     }
 
     #[inline(always)]
@@ -131,10 +137,11 @@ pub unsafe fn update(
     // The step reads rows that it evicts.
     let capacity = (a.window + a.tokens) as usize;
     let array_bytes = (sequences.len() * a.kv_heads as usize * capacity).saturating_mul(row_bytes(a));
-    let mut memory = zeroed::<u8>(array_bytes.saturating_mul(2))?;
+    let mut memory = zeroed::<u8>(array_bytes.saturating_mul(present.parts()))?;
     let start = Pointer::of(&raw mut memory[..]);
     let first_positions = sequences.iter().map(|sequence| sequence.first_seen).collect();
-    let staged = Cache { arrays: [start, start.at(array_bytes)], capacity, first_positions, _memory: memory };
+    let values = start.at(array_bytes * (present.parts() - 1));
+    let staged = Cache { arrays: [start, values], capacity, first_positions, _memory: memory };
     fill(&staged)?;
     fill(&present)?;
     Ok(staged)
@@ -153,7 +160,7 @@ unsafe fn fill_head<V: Lanes>(
     let row = |array: Pointer, position: usize| array.at(to.offset(a, batch, kv_head, position));
     // SAFETY: the caller's promise. A cache never starts before the past does, nor after the sequence's end.
     unsafe {
-        for (from, array) in past.arrays.into_iter().zip(to.arrays) {
+        for (from, array) in past.arrays.into_iter().zip(to.arrays).take(to.parts()) {
             let kept_bytes = past_length.saturating_sub(first) * row_bytes(a);
             let source = from.at(past.offset(a, batch, kv_head, first));
             if kept_bytes > 0 && source != row(array, first) {
@@ -164,13 +171,16 @@ unsafe fn fill_head<V: Lanes>(
                 bytes_mut(row(array, sequence.length), (first + to.capacity - sequence.length) * row_bytes(a)).fill(0);
             }
         }
-        let mut key = [0.0; MAX_HEAD_DIM];
-        let key = &mut key[..a.head_dim as usize];
+        let mut head = [0.0; MAX_HEAD_DIM];
+        let head = &mut head[..a.head_dim as usize];
         for position in first.max(past_length)..sequence.length {
             let place = [batch, position - past_length, kv_head];
-            heads.key(v, place, position, key);
-            narrow(v, float_of_code(a.type_), key, bytes_mut(row(to.arrays[0], position), row_bytes(a)));
-            bytes_mut(row(to.arrays[1], position), row_bytes(a)).copy_from_slice(heads.value(place));
+            heads.key(v, place, position, head);
+            narrow(v, float_of_code(a.type_), head, bytes_mut(row(to.arrays[0], position), row_bytes(a)));
+            if to.parts() == 2 {
+                heads.value(v, place, head);
+                narrow(v, float_of_code(a.type_), head, bytes_mut(row(to.arrays[1], position), row_bytes(a)));
+            }
         }
     }
 }

@@ -1,9 +1,10 @@
-//! Reads a head of a query or of a new key: normalized, then rotated.
+//! Reads a head of a new token: normalized, then rotated unless it is a value.
 
 use std::f32::consts::LOG2_E;
 
 use super::MAX_HEAD_DIM;
 use crate::backend::{Pointer, abi, float_of_code};
+use crate::cpu::activation::exp;
 use crate::cpu::convert::widen;
 use crate::cpu::isa::Lanes;
 use crate::cpu::kernels::norm::dot;
@@ -18,6 +19,7 @@ pub struct Heads<'a> {
     /// These are empty where the launch has none.
     query_gain: Vec<f32>,
     key_gain: Vec<f32>,
+    value_gain: Vec<f32>,
     sinks: Vec<f32>,
 }
 
@@ -34,6 +36,7 @@ impl<'a> Heads<'a> {
             a,
             query_gain: read(a.query_gain, a.head_dim),
             key_gain: read(a.key_gain, a.head_dim),
+            value_gain: read(a.value_gain, a.head_dim),
             sinks: read(a.sinks, a.heads),
         }
     }
@@ -71,9 +74,26 @@ impl<'a> Heads<'a> {
     }
 
     #[inline(always)]
-    pub unsafe fn value(&self, place: Place) -> &'a [u8] {
+    pub unsafe fn value<V: Lanes>(&self, v: V, place: Place, out: &mut [f32]) {
+        let a = self.a;
         // SAFETY: the caller's promise.
-        unsafe { self.stored(self.a.value, self.a.key_stride, place) }
+        widen(v, float_of_code(a.type_), unsafe { self.stored(a.value, a.value_stride, place) }, out);
+        normalize(v, out, &self.value_gain, a.value_epsilon);
+    }
+
+    /// Multiplies a head of the output by the sigmoid of its gate, if the launch has one.
+    #[inline(always)]
+    pub unsafe fn gate<V: Lanes>(&self, v: V, place: Place, output: &mut [f32]) {
+        let a = self.a;
+        if a.gate == Pointer::NULL {
+            return;
+        }
+        let mut gates = [0.0; MAX_HEAD_DIM];
+        // SAFETY: the caller's promise.
+        widen(v, float_of_code(a.type_), unsafe { self.stored(a.gate, a.gate_stride, place) }, &mut gates);
+        for (value, gate) in output.iter_mut().zip(gates) {
+            *value /= 1.0 + exp(-gate);
+        }
     }
 
     #[inline(always)]

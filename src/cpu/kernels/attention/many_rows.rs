@@ -134,7 +134,10 @@ impl<V: Lanes> Products<V> for FloatProducts<'_, V> {
     ) {
         let (v, piece) = (self.v, self.piece);
         let row_bytes = piece.head_dim * piece.float.bytes();
-        widen(v, piece.float, &piece.values[keys.start * row_bytes..keys.end * row_bytes], self.widened);
+        // Keys that serve as values are still there.
+        if !std::ptr::eq(piece.keys, piece.values) {
+            widen(v, piece.float, &piece.values[keys.start * row_bytes..keys.end * row_bytes], self.widened);
+        }
         for (strip, sums) in sums.as_chunks_mut::<STRIP>().0.iter_mut().enumerate() {
             multiply::<V, _, _, USED>(
                 (&weights[..keys.len()], &self.widened[strip * STRIP..], [piece.head_dim, 1]),

@@ -28,7 +28,7 @@ use crate::error::Result;
 use crate::float::Float;
 use crate::quant::zeroed;
 
-pub const MAX_HEAD_DIM: usize = 512;
+pub const MAX_HEAD_DIM: usize = abi::MAX_HEAD_DIM as usize;
 const BLOCK_ROWS: usize = 64;
 /// With fewer blocks than this, each one's keys are split among several pieces. It does not follow the number of threads,
 /// so that the result does not.
@@ -200,10 +200,14 @@ impl Work<'_> {
             let index = (batch * a.tokens as usize + token) * a.heads as usize + head;
             // SAFETY: the caller's promise, and only the block's last piece gets here.
             let output = unsafe { bytes_mut(a.output.at(index * head_dim * float.bytes()), head_dim * float.bytes()) };
-            match rows.contains(&row) {
-                true => narrow(v, float, partials.finish(row - first_row, self.heads.sink(head)), output),
-                false => output.fill(0),
+            if !rows.contains(&row) {
+                output.fill(0);
+                continue;
             }
+            let result = partials.finish(row - first_row, self.heads.sink(head));
+            // SAFETY: the caller's promise.
+            unsafe { self.heads.gate(v, [batch, token, head], result) };
+            narrow(v, float, result, output);
         }
     }
 

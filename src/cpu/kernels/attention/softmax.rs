@@ -55,7 +55,7 @@ impl<'a> Partials<'a> {
 
     /// A row's output. A `sink` is one more score, which has no value.
     #[inline(always)]
-    pub fn finish(&mut self, row: usize, sink: Option<f32>) -> &[f32] {
+    pub fn finish(&mut self, row: usize, sink: Option<f32>) -> &mut [f32] {
         let total = self.totals[row] + sink.map_or(0.0, |sink| (sink - self.largest[row]).exp2());
         let factor = total.recip();
         let sums = &mut self.sums[row * self.head_dim..][..self.head_dim];
