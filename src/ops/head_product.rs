@@ -12,7 +12,7 @@ use crate::quant::zeroed;
 pub const SCHEMA: Schema = Schema {
     attributes: &[&["equation"]],
     activations: Some(&[0]),
-    ..Schema::onnx(12..=12, &["input", "weights"], check)
+    ..Schema::onnx(12..=28, &["input", "weights"], check)
 };
 const EQUATION: &str = "bthk,hkn->bthn";
 

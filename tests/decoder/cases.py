@@ -40,8 +40,8 @@ def extreme_sigmoid(net):
 
 
 def unary(net, kind, **attributes):
-    x = net.normal(3, 343) * np.geomspace(1e-3, 3, 343).astype(net.dtype)
-    return net.op(kind, net.given(abs(x) if kind == "Log" else x), **attributes)
+    sizes = np.geomspace(1e-4, 3 if kind == "Gelu" else 9, 343).astype(net.dtype)
+    return net.op(kind, net.given([sizes, sizes if kind == "Log" else -sizes]), **attributes)
 
 
 def far_from_zero(net, kind):

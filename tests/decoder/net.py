@@ -4,6 +4,7 @@ import re
 
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
@@ -28,6 +29,7 @@ _MICROSOFT = (
     "RotaryEmbedding",
     "MRotaryEmbedding",
 )
+_BF16_OPSETS = {"Softplus": 22, "LpNormalization": 22, "TopK": 24, "Einsum": 28}
 _SUMS = ("MatMul", "MatMulNBits", "QMoE", "MoE", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
 _SUMS += ("Einsum", "RotaryEmbedding", "MRotaryEmbedding")
 
@@ -91,7 +93,10 @@ class Net:
         return self._graph.proto
 
     def model(self):
-        return self._graph.model()
+        model = onnx.load_from_string(self._graph.model())
+        if self.dtype == BF16:
+            model.opset_import[0].version = max(_BF16_OPSETS.get(node.op_type, 21) for node in self.proto.node)
+        return model.SerializeToString()
 
     def like_feeds(self):
         """New floats in the same shapes."""

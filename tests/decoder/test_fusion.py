@@ -69,7 +69,8 @@ def ids(value):
 
 def fusions_and_launches(target, net, **options):
     log = check_logged(target, net, **options)
-    return len(re.findall(r"fused \w+ node", log)), sum(n for n, _ in launches(log))
+    # Element-wise nodes join one another anywhere: test_formulas.py has those.
+    return len(re.findall(r"fused \w+ node \S+ into (?!Mul |Sub )", log)), sum(n for n, _ in launches(log))
 
 
 @on_providers

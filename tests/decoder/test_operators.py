@@ -62,7 +62,7 @@ BAD_INPUTS = {
     "position too large": (cases.rotary, [(2, 5, 32), 16], {"x1": np.full((2, 5), 20)}, "20"),
     "offset too large": (cases.rotary, [(2, 5, 32), 16, (1,)], {"x1": np.array([16])}, "16"),
     "part of a head": (cases.rotary, [(2, 5, 32), 16], {"x0": zeros(2, 5, 41)}, "41"),
-    "element index": (cases.pick, ["ScatterElements", [[1, 2]]], {"x1": np.array([[1, 38]])}, "38"),
+    "element index": (cases.pick, ["ScatterElements", [[1, 2]]], {"x2": np.array([[1, 38]])}, "38"),
     "negative size": (cases.filling, [[3, 4]], {"x0": np.array([3, -4])}, "-4"),
     "reshape": (cases.reshape, [(2, 3, 10), [-1, 10]], {"x0": zeros(1, 3, 7)}, "10"),
 }

@@ -27,7 +27,7 @@ const TRIALS: &[Form] = &[
 
 pub fn check(gpu: &Gpu) -> Result<()> {
     for float in [Float::F16, Float::Bf16, Float::F32] {
-        for (name, setup, runs) in [TRIALS, norm::TRIALS, attention::TRIALS, recurrent::TRIALS].concat() {
+        for (name, setup, runs) in [attention::TRIALS, recurrent::TRIALS, norm::TRIALS, TRIALS].concat() {
             let run = |backend: &dyn Backend, stream: Stream| {
                 let mut trial = Trial::new(backend, Context::on(stream), float)?;
                 let work = setup(&mut trial)?;
