@@ -9,7 +9,7 @@
 
 namespace nibble {
 
-// Every access to global memory goes through these four.
+// Every access to global memory goes through these five.
 template <class T>
 __device__ __forceinline__ T load(const T* from) {
   return __ldcg(from);
@@ -18,6 +18,11 @@ __device__ __forceinline__ T load(const T* from) {
 template <class T>
 __device__ __forceinline__ void store(T* to, const T& value) {
   *to = value;
+}
+
+// Adds one to a counter, which starts again from zero at `period`. Gives what it was.
+__device__ __forceinline__ uint32_t count_up(uint32_t* counter, uint32_t period) {
+  return atomicInc(counter, period - 1);
 }
 
 // For what is older than the previous launch. It may come before follow_previous().
@@ -46,6 +51,8 @@ __device__ __forceinline__ float power_of_two(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
   return power;
 }
+
+__device__ __forceinline__ float fast_log(float value) { return __logf(value); }
 
 __device__ __forceinline__ uint32_t to_tf32(float value) {
   uint32_t bits;

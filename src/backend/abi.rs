@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 1a2c7d1cf6f00fb2.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 566531d37aabbcee.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -17,6 +17,11 @@ pub const MAP_INPUTS: i32 = 4;
 pub const MAP_STEPS: i32 = 16;
 pub const MAP_DEPTH: i32 = 4;
 pub const HEAD_PADDING: i32 = 64;
+pub const MAX_TAPS: i32 = 4;
+pub const MAX_KEY_SIZE: i32 = 128;
+pub const CHUNK_TOKENS: i32 = 32;
+pub const CHUNK_FLOATS: i32 = 1408;
+pub const COUNTERS_PER_KEY_HEAD: i32 = 8;
 pub const TOKEN_BITS: i32 = 22;
 pub const MAX_ALTERNATIVES: i32 = 20;
 pub const SAMPLE_CHUNK: i32 = 256;
@@ -811,6 +816,243 @@ const _: () = {
     ["Offset of field: GroupRouter::sentinel"][::core::mem::offset_of!(GroupRouter, sentinel) - 56usize];
 };
 impl Default for GroupRouter {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ByToken {
+    pub data: Pointer,
+    pub stride: i64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of ByToken"][::core::mem::size_of::<ByToken>() - 16usize];
+    ["Alignment of ByToken"][::core::mem::align_of::<ByToken>() - 8usize];
+    ["Offset of field: ByToken::data"][::core::mem::offset_of!(ByToken, data) - 0usize];
+    ["Offset of field: ByToken::stride"][::core::mem::offset_of!(ByToken, stride) - 8usize];
+};
+impl Default for ByToken {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Convolution {
+    pub input: ByToken,
+    pub factor: ByToken,
+    pub gate: ByToken,
+    pub table: Pointer,
+    pub past: Pointer,
+    pub present: Pointer,
+    pub output: Pointer,
+    pub type_: i32,
+    pub batch: i32,
+    pub tokens: i32,
+    pub channels: i32,
+    pub taps: i32,
+    pub channels_last: i32,
+    pub state_channels_last: i32,
+    pub silu: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Convolution"][::core::mem::size_of::<Convolution>() - 112usize];
+    ["Alignment of Convolution"][::core::mem::align_of::<Convolution>() - 8usize];
+    ["Offset of field: Convolution::input"][::core::mem::offset_of!(Convolution, input) - 0usize];
+    ["Offset of field: Convolution::factor"][::core::mem::offset_of!(Convolution, factor) - 16usize];
+    ["Offset of field: Convolution::gate"][::core::mem::offset_of!(Convolution, gate) - 32usize];
+    ["Offset of field: Convolution::table"][::core::mem::offset_of!(Convolution, table) - 48usize];
+    ["Offset of field: Convolution::past"][::core::mem::offset_of!(Convolution, past) - 56usize];
+    ["Offset of field: Convolution::present"][::core::mem::offset_of!(Convolution, present) - 64usize];
+    ["Offset of field: Convolution::output"][::core::mem::offset_of!(Convolution, output) - 72usize];
+    ["Offset of field: Convolution::type_"][::core::mem::offset_of!(Convolution, type_) - 80usize];
+    ["Offset of field: Convolution::batch"][::core::mem::offset_of!(Convolution, batch) - 84usize];
+    ["Offset of field: Convolution::tokens"][::core::mem::offset_of!(Convolution, tokens) - 88usize];
+    ["Offset of field: Convolution::channels"][::core::mem::offset_of!(Convolution, channels) - 92usize];
+    ["Offset of field: Convolution::taps"][::core::mem::offset_of!(Convolution, taps) - 96usize];
+    ["Offset of field: Convolution::channels_last"][::core::mem::offset_of!(Convolution, channels_last) - 100usize];
+    ["Offset of field: Convolution::state_channels_last"]
+        [::core::mem::offset_of!(Convolution, state_channels_last) - 104usize];
+    ["Offset of field: Convolution::silu"][::core::mem::offset_of!(Convolution, silu) - 108usize];
+};
+impl Default for Convolution {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct GatedNorm {
+    pub input: Pointer,
+    pub gate: ByToken,
+    pub gain: Pointer,
+    pub output: Pointer,
+    pub rows: i64,
+    pub groups: i32,
+    pub width: i32,
+    pub type_: i32,
+    pub sigmoid: i32,
+    pub epsilon: f32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of GatedNorm"][::core::mem::size_of::<GatedNorm>() - 72usize];
+    ["Alignment of GatedNorm"][::core::mem::align_of::<GatedNorm>() - 8usize];
+    ["Offset of field: GatedNorm::input"][::core::mem::offset_of!(GatedNorm, input) - 0usize];
+    ["Offset of field: GatedNorm::gate"][::core::mem::offset_of!(GatedNorm, gate) - 8usize];
+    ["Offset of field: GatedNorm::gain"][::core::mem::offset_of!(GatedNorm, gain) - 24usize];
+    ["Offset of field: GatedNorm::output"][::core::mem::offset_of!(GatedNorm, output) - 32usize];
+    ["Offset of field: GatedNorm::rows"][::core::mem::offset_of!(GatedNorm, rows) - 40usize];
+    ["Offset of field: GatedNorm::groups"][::core::mem::offset_of!(GatedNorm, groups) - 48usize];
+    ["Offset of field: GatedNorm::width"][::core::mem::offset_of!(GatedNorm, width) - 52usize];
+    ["Offset of field: GatedNorm::type_"][::core::mem::offset_of!(GatedNorm, type_) - 56usize];
+    ["Offset of field: GatedNorm::sigmoid"][::core::mem::offset_of!(GatedNorm, sigmoid) - 60usize];
+    ["Offset of field: GatedNorm::epsilon"][::core::mem::offset_of!(GatedNorm, epsilon) - 64usize];
+};
+impl Default for GatedNorm {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct DecayGate {
+    pub decay_input: Pointer,
+    pub rate_input: Pointer,
+    pub biases: Pointer,
+    pub scales: Pointer,
+    pub decay: Pointer,
+    pub rate: Pointer,
+    pub rows: i64,
+    pub heads: i32,
+    pub type_: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of DecayGate"][::core::mem::size_of::<DecayGate>() - 64usize];
+    ["Alignment of DecayGate"][::core::mem::align_of::<DecayGate>() - 8usize];
+    ["Offset of field: DecayGate::decay_input"][::core::mem::offset_of!(DecayGate, decay_input) - 0usize];
+    ["Offset of field: DecayGate::rate_input"][::core::mem::offset_of!(DecayGate, rate_input) - 8usize];
+    ["Offset of field: DecayGate::biases"][::core::mem::offset_of!(DecayGate, biases) - 16usize];
+    ["Offset of field: DecayGate::scales"][::core::mem::offset_of!(DecayGate, scales) - 24usize];
+    ["Offset of field: DecayGate::decay"][::core::mem::offset_of!(DecayGate, decay) - 32usize];
+    ["Offset of field: DecayGate::rate"][::core::mem::offset_of!(DecayGate, rate) - 40usize];
+    ["Offset of field: DecayGate::rows"][::core::mem::offset_of!(DecayGate, rows) - 48usize];
+    ["Offset of field: DecayGate::heads"][::core::mem::offset_of!(DecayGate, heads) - 56usize];
+    ["Offset of field: DecayGate::type_"][::core::mem::offset_of!(DecayGate, type_) - 60usize];
+};
+impl Default for DecayGate {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const DECAY_GIVEN: i32 = 0;
+pub const DECAY_SCALED: i32 = 1;
+pub const DECAY_LOG_SCALED: i32 = 2;
+pub const RATE_GIVEN: i32 = 0;
+pub const RATE_SIGMOID: i32 = 1;
+pub const RATE_SOFTPLUS: i32 = 2;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Recurrence {
+    pub convolution: Convolution,
+    pub norm: GatedNorm,
+    pub query: ByToken,
+    pub key: ByToken,
+    pub value: ByToken,
+    pub decay: ByToken,
+    pub rate: ByToken,
+    pub scales: Pointer,
+    pub biases: Pointer,
+    pub skips: Pointer,
+    pub past: Pointer,
+    pub present: Pointer,
+    pub output: Pointer,
+    pub records: Pointer,
+    pub counters: Pointer,
+    pub type_: i32,
+    pub gate_type: i32,
+    pub state_type: i32,
+    pub batch: i32,
+    pub tokens: i32,
+    pub heads: i32,
+    pub query_heads: i32,
+    pub key_heads: i32,
+    pub key_size: i32,
+    pub value_size: i32,
+    pub key_major: i32,
+    pub corrects: i32,
+    pub decay_form: i32,
+    pub rate_form: i32,
+    pub shares_rate: i32,
+    pub past_is_older: i32,
+    pub epsilon: f32,
+    pub key_scale: f32,
+    pub scale: f32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Recurrence"][::core::mem::size_of::<Recurrence>() - 408usize];
+    ["Alignment of Recurrence"][::core::mem::align_of::<Recurrence>() - 8usize];
+    ["Offset of field: Recurrence::convolution"][::core::mem::offset_of!(Recurrence, convolution) - 0usize];
+    ["Offset of field: Recurrence::norm"][::core::mem::offset_of!(Recurrence, norm) - 112usize];
+    ["Offset of field: Recurrence::query"][::core::mem::offset_of!(Recurrence, query) - 184usize];
+    ["Offset of field: Recurrence::key"][::core::mem::offset_of!(Recurrence, key) - 200usize];
+    ["Offset of field: Recurrence::value"][::core::mem::offset_of!(Recurrence, value) - 216usize];
+    ["Offset of field: Recurrence::decay"][::core::mem::offset_of!(Recurrence, decay) - 232usize];
+    ["Offset of field: Recurrence::rate"][::core::mem::offset_of!(Recurrence, rate) - 248usize];
+    ["Offset of field: Recurrence::scales"][::core::mem::offset_of!(Recurrence, scales) - 264usize];
+    ["Offset of field: Recurrence::biases"][::core::mem::offset_of!(Recurrence, biases) - 272usize];
+    ["Offset of field: Recurrence::skips"][::core::mem::offset_of!(Recurrence, skips) - 280usize];
+    ["Offset of field: Recurrence::past"][::core::mem::offset_of!(Recurrence, past) - 288usize];
+    ["Offset of field: Recurrence::present"][::core::mem::offset_of!(Recurrence, present) - 296usize];
+    ["Offset of field: Recurrence::output"][::core::mem::offset_of!(Recurrence, output) - 304usize];
+    ["Offset of field: Recurrence::records"][::core::mem::offset_of!(Recurrence, records) - 312usize];
+    ["Offset of field: Recurrence::counters"][::core::mem::offset_of!(Recurrence, counters) - 320usize];
+    ["Offset of field: Recurrence::type_"][::core::mem::offset_of!(Recurrence, type_) - 328usize];
+    ["Offset of field: Recurrence::gate_type"][::core::mem::offset_of!(Recurrence, gate_type) - 332usize];
+    ["Offset of field: Recurrence::state_type"][::core::mem::offset_of!(Recurrence, state_type) - 336usize];
+    ["Offset of field: Recurrence::batch"][::core::mem::offset_of!(Recurrence, batch) - 340usize];
+    ["Offset of field: Recurrence::tokens"][::core::mem::offset_of!(Recurrence, tokens) - 344usize];
+    ["Offset of field: Recurrence::heads"][::core::mem::offset_of!(Recurrence, heads) - 348usize];
+    ["Offset of field: Recurrence::query_heads"][::core::mem::offset_of!(Recurrence, query_heads) - 352usize];
+    ["Offset of field: Recurrence::key_heads"][::core::mem::offset_of!(Recurrence, key_heads) - 356usize];
+    ["Offset of field: Recurrence::key_size"][::core::mem::offset_of!(Recurrence, key_size) - 360usize];
+    ["Offset of field: Recurrence::value_size"][::core::mem::offset_of!(Recurrence, value_size) - 364usize];
+    ["Offset of field: Recurrence::key_major"][::core::mem::offset_of!(Recurrence, key_major) - 368usize];
+    ["Offset of field: Recurrence::corrects"][::core::mem::offset_of!(Recurrence, corrects) - 372usize];
+    ["Offset of field: Recurrence::decay_form"][::core::mem::offset_of!(Recurrence, decay_form) - 376usize];
+    ["Offset of field: Recurrence::rate_form"][::core::mem::offset_of!(Recurrence, rate_form) - 380usize];
+    ["Offset of field: Recurrence::shares_rate"][::core::mem::offset_of!(Recurrence, shares_rate) - 384usize];
+    ["Offset of field: Recurrence::past_is_older"][::core::mem::offset_of!(Recurrence, past_is_older) - 388usize];
+    ["Offset of field: Recurrence::epsilon"][::core::mem::offset_of!(Recurrence, epsilon) - 392usize];
+    ["Offset of field: Recurrence::key_scale"][::core::mem::offset_of!(Recurrence, key_scale) - 396usize];
+    ["Offset of field: Recurrence::scale"][::core::mem::offset_of!(Recurrence, scale) - 400usize];
+};
+impl Default for Recurrence {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

@@ -5,7 +5,7 @@ use std::ptr;
 use super::backend::Pooled;
 use super::library::KernelFunction;
 use super::recording::Recording;
-use super::{Device, attention, overlap};
+use super::{Device, attention, overlap, recurrent};
 use crate::backend::{Context, Executable, Launch, Transfer, Work};
 use crate::error::Result;
 
@@ -24,13 +24,13 @@ pub struct GpuExecutable {
     replay: Replay,
     /// Each with its function, if it is a kernel.
     launches: Vec<(Launch, Option<KernelFunction>)>,
-    _scratch: Option<Pooled>,
+    _scratch: [Option<Pooled>; 2],
 }
 
 impl GpuExecutable {
     pub fn new(device: &'static Device, mut launches: Vec<Launch>, replay: bool) -> Result<Self> {
         overlap::mark(&mut launches);
-        let _scratch = attention::complete(device, &mut launches)?;
+        let _scratch = [attention::complete(device, &mut launches)?, recurrent::complete(device, &mut launches)?];
         let is_large = |launch: &Launch| matches!(launch.work, Work::Layer { rows, .. } if rows > MAX_RECORDED_ROWS);
         let replay = replay && !launches.is_empty() && !launches.iter().any(is_large);
         let with_function = |launch: Launch| match &launch.work {

@@ -16,6 +16,7 @@ mod pool;
 mod pool_guard;
 mod readback;
 mod recording;
+mod recurrent;
 mod relay;
 mod rows;
 mod scratch;

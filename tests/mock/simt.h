@@ -44,6 +44,9 @@ struct [[gnu::may_alias]] uint4 {
 struct [[gnu::may_alias]] float2 {
   float x, y;
 };
+struct [[gnu::may_alias]] float4 {
+  float x, y, z, w;
+};
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
@@ -64,6 +67,8 @@ inline float __uint_as_float(uint32_t bits) { return mock::bit_cast<float>(bits)
 }
 
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float fast_log(float value) { return std::log(value); }
 
 inline float power_of_two(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
 
@@ -110,6 +115,12 @@ void store(T* to, const T& value) {
   std::memcpy(mock::Grid::get().global(to, sizeof(T)), &value, sizeof(T));
 }
 
+inline uint32_t count_up(uint32_t* counter, uint32_t period) {
+  const uint32_t before = load(counter);
+  store(counter, before + 1 < period ? before + 1 : 0);
+  return before;
+}
+
 template <class T>
 T& shared(int offset) {
   return *reinterpret_cast<T*>(mock::Grid::get().shared(offset, sizeof(T)));
@@ -117,20 +128,25 @@ T& shared(int offset) {
 
 inline void __syncthreads(int line = __builtin_LINE()) { mock::Grid::get().meet({nullptr, line}); }
 
-inline float __shfl_xor_sync(unsigned mask, float value, int distance, int line = __builtin_LINE()) {
+inline float __shfl_sync(unsigned mask, float value, int source, int line = __builtin_LINE()) {
   struct Operands {
     float value, result;
-    int distance;
-  } mine{value, 0, distance};
-  REQUIRE(mask == kAllLanes && distance > 0 && distance < mock::kLanes);
+    int source;
+  } mine{value, 0, source};
+  REQUIRE(mask == kAllLanes && source >= 0 && source < mock::kLanes);
   const mock::Collective exchange = [](void* const(&lanes)[mock::kLanes]) {
-    for (int lane = 0; lane < mock::kLanes; ++lane) {
-      Operands& operands = *static_cast<Operands*>(lanes[lane]);
-      operands.result = static_cast<Operands*>(lanes[lane ^ operands.distance])->value;
+    for (void* lane : lanes) {
+      Operands& operands = *static_cast<Operands*>(lane);
+      operands.result = static_cast<Operands*>(lanes[operands.source])->value;
     }
   };
   mock::Grid::get().meet({exchange, line}, &mine);
   return mine.result;
+}
+
+inline float __shfl_xor_sync(unsigned mask, float value, int distance, int line = __builtin_LINE()) {
+  REQUIRE(distance > 0);
+  return __shfl_sync(mask, value, (threadIdx.x % mock::kLanes) ^ distance, line);
 }
 
 }  // namespace

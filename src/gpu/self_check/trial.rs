@@ -23,6 +23,7 @@ pub struct Trial<'a> {
 
 pub struct Output {
     name: &'static str,
+    float: Float,
     width: usize,
     values: Vec<f32>,
 }
@@ -53,8 +54,20 @@ impl<'a> Trial<'a> {
 
     /// Likewise, but it starts as `bytes`, which may have more rows than are compared.
     pub fn updated(&mut self, name: &'static str, bytes: Vec<u8>, rows: usize, width: usize) -> Result<Pointer> {
+        self.updated_as(self.float, name, bytes, rows, width)
+    }
+
+    /// Likewise, in another type than the trial's.
+    pub fn updated_as(
+        &mut self,
+        float: Float,
+        name: &'static str,
+        bytes: Vec<u8>,
+        rows: usize,
+        width: usize,
+    ) -> Result<Pointer> {
         let address = self.upload(&bytes)?;
-        self.outputs.push((Output { name, width, values: vec![0.0; rows * width] }, address, bytes));
+        self.outputs.push((Output { name, float, width, values: vec![0.0; rows * width] }, address, bytes));
         Ok(address)
     }
 
@@ -75,7 +88,7 @@ impl<'a> Trial<'a> {
         let read = |(mut output, address, before): (Output, Pointer, Vec<u8>)| {
             let mut bytes = zeroed::<u8>(before.len())?;
             self.copy(Pointer::of(&raw mut bytes[..]), address, before.len())?;
-            Floats { kind: self.float, bytes: &bytes }.read(0, &mut output.values);
+            Floats { kind: output.float, bytes: &bytes }.read(0, &mut output.values);
             Ok(output)
         };
         outputs.into_iter().map(read).collect()
@@ -94,7 +107,7 @@ pub fn bound_of(float: Float) -> f32 {
 
 /// Judges as the tests do, by each row's relative error.
 pub fn compare(found: &[Output], expected: &[Output], bound: f32) -> Result<()> {
-    for (found, Output { name, width, values }) in found.iter().zip(expected) {
+    for (found, Output { name, width, values, .. }) in found.iter().zip(expected) {
         for (row, (found, expected)) in found.values.chunks(*width).zip(values.chunks(*width)).enumerate() {
             let distance: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
             let error = (distance / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();

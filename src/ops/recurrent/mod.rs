@@ -1,15 +1,48 @@
-//! Operators that carry a state of fixed size from token to token.
+//! Operators that carry a state of fixed size from token to token, and their gates. See `docs/recurrent.md`.
 
-use super::schema::{Checked, Schema};
-use super::{Node, Setup};
-use crate::error::Error;
+pub mod convolution;
+mod gates;
+mod plan;
+pub mod recurrence;
 
-pub const CONVOLUTION: Schema = Schema::microsoft(&[], check);
-pub const GATED_DELTA_NET: Schema = Schema::microsoft(&[], check);
-pub const LINEAR_ATTENTION: Schema = Schema::microsoft(&[], check);
-pub const LINEAR_ATTENTION_GATE: Schema = Schema::microsoft(&[], check);
-pub const GATED_NORM: Schema = Schema::microsoft(&[], check);
+pub use convolution::{CONVOLUTION, Convolution};
+pub use gates::{GATED_NORM, GatedNorm, LINEAR_ATTENTION_GATE};
+pub use recurrence::{GATED_DELTA_NET, LINEAR_ATTENTION, Recurrence};
 
-fn check(_: &Node, _: Setup) -> Checked {
-    Err(Error::Unsupported("we have no kernel for this operator".into()))
+use super::planner::Planner;
+use super::{Element, Node};
+use crate::backend::{Kernel, abi};
+use crate::error::{Error, Result};
+use crate::float::Float;
+
+macro_rules! kernels {
+    ($($launch:ident => $name:literal,)*) => {$(
+        // SAFETY: the header declares it so.
+        #[allow(unsafe_code)]
+        unsafe impl Kernel for abi::$launch {
+            fn name(&self) -> &'static str {
+                $name
+            }
+        }
+    )*};
+}
+
+kernels! {
+    Convolution => "convolution",
+    DecayGate => "decay_gate",
+    GatedNorm => "gated_norm",
+    Recurrence => "recurrence",
+}
+
+/// The input at `place`, as a row of `width` for each token.
+fn by_token(planner: &mut Planner, place: usize, width: usize) -> Result<abi::ByToken> {
+    planner.rows(place, width).map(|(data, stride)| abi::ByToken { data, stride: stride as i64 })
+}
+
+fn expect_f32(node: &Node, places: &[usize]) -> Result<()> {
+    places.iter().try_for_each(|&place| node.input(place)?.expect_element(Element::Float(Float::F32)))
+}
+
+fn wrong_rank(name: &str, expected: &str, found: &[usize]) -> Error {
+    Error::Invalid(format!("input {name}: expected rank {expected}, found shape {found:?}"))
 }

@@ -1,9 +1,121 @@
 //! The kernels of `nibble_recurrent.h`.
 
-use crate::backend::{Kernel, Threads};
+mod chunks;
+mod convolution;
+mod gates;
+mod head;
+mod steps;
+
+use super::launch;
+use crate::backend::{Kernel, Pointer, Threads, abi, float_of_code};
+use crate::cpu::activation::exp;
+use crate::cpu::convert::{narrow, widen};
+use crate::cpu::isa::Lanes;
+use crate::cpu::memory::{bytes, bytes_mut};
 use crate::cpu::variant::Variant;
 use crate::error::Result;
+use crate::float::Floats;
 
-pub unsafe fn run(kernel: &dyn Kernel, _: &dyn Threads, _: &Variant) -> Result<()> {
-    unreachable!("the CPU has no kernel {}", kernel.name())
+pub unsafe fn run(kernel: &dyn Kernel, threads: &dyn Threads, variant: &Variant) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match kernel.name() {
+            "convolution" => convolution::run(launch(kernel), threads, variant),
+            "decay_gate" => gates::run_decay_gate(launch(kernel), threads, variant),
+            "gated_norm" => gates::run_norm(launch(kernel), threads, variant),
+            _ => run_recurrence(launch(kernel), threads, variant),
+        }
+    }
+}
+
+unsafe fn run_recurrence(r: &abi::Recurrence, threads: &dyn Threads, variant: &Variant) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if r.convolution.table != Pointer::NULL {
+            convolution::run(&r.convolution, threads, variant)?;
+        }
+        if steps::suits(r) { steps::run(r, threads, variant) } else { chunks::run(r, threads, variant) }?;
+        if r.norm.gate.data != Pointer::NULL { gates::run_norm(&r.norm, threads, variant) } else { Ok(()) }
+    }
+}
+
+/// Floats of one of the header's types, from some element on. An access is unsafe unless the array has those elements.
+#[derive(Clone, Copy)]
+struct Array {
+    address: Pointer,
+    code: i32,
+}
+
+impl Array {
+    #[inline(always)]
+    fn new(address: Pointer, code: i32) -> Self {
+        Self { address, code }
+    }
+
+    /// `None` for a null address.
+    #[inline(always)]
+    fn optional(address: Pointer, code: i32) -> Option<Self> {
+        (address != Pointer::NULL).then_some(Self { address, code })
+    }
+
+    /// One token's row.
+    #[inline(always)]
+    fn row(array: abi::ByToken, code: i32, row: usize) -> Option<Self> {
+        Some(Self::optional(array.data, code)?.skip(row * array.stride as usize))
+    }
+
+    #[inline(always)]
+    fn bytes_of(self, count: usize) -> usize {
+        count * float_of_code(self.code).bytes()
+    }
+
+    #[inline(always)]
+    fn skip(self, count: usize) -> Self {
+        Self { address: self.address.at(self.bytes_of(count)), ..self }
+    }
+
+    #[inline(always)]
+    unsafe fn get(self, index: usize) -> f32 {
+        // SAFETY: the caller's promise.
+        Floats { kind: float_of_code(self.code), bytes: unsafe { bytes(self.skip(index).address, self.bytes_of(1)) } }
+            .get(0)
+    }
+
+    /// Fills `out` with elements that lie `step` apart.
+    #[inline(always)]
+    unsafe fn read<V: Lanes>(self, v: V, step: usize, out: &mut [f32]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match step {
+                1 => widen(v, float_of_code(self.code), bytes(self.address, self.bytes_of(out.len())), out),
+                _ => self.read_apart(step, out),
+            }
+        }
+    }
+
+    unsafe fn read_apart(self, step: usize, out: &mut [f32]) {
+        for (index, out) in out.iter_mut().enumerate() {
+            // SAFETY: the caller's promise.
+            *out = unsafe { self.get(index * step) };
+        }
+    }
+
+    /// Likewise the other way. Nothing else may touch those elements meanwhile.
+    #[inline(always)]
+    unsafe fn write<V: Lanes>(self, v: V, step: usize, values: &[f32]) {
+        for (index, values) in values.chunks(if step == 1 { usize::MAX } else { 1 }).enumerate() {
+            // SAFETY: the caller's promise.
+            let out = unsafe { bytes_mut(self.skip(index * step).address, self.bytes_of(values.len())) };
+            narrow(v, float_of_code(self.code), values, out);
+        }
+    }
+}
+
+#[inline(always)]
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+fn softplus(x: f32) -> f32 {
+    x.max(0.0) + exp(-x.abs()).ln_1p()
 }

@@ -1,0 +1,68 @@
+//! Chooses each recurrence's kernels, and lays out their scratch.
+
+use super::Device;
+use super::backend::Pooled;
+use super::overlap::kernel_as;
+use crate::backend::{Buffer, Launch, Pointer, Transfer, abi, float_of_code};
+use crate::error::{Error, Result};
+use crate::quant::zeroed;
+
+/// Fewer go token by token, in less time than the two launches of the chunks take.
+const MIN_CHUNKED_TOKENS: i32 = 12;
+
+/// Fills in what the operator has left open. The launches share the scratch that this gives, if they need any.
+pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Option<Pooled>> {
+    // The launch before the first is the last run's, which wrote the past.
+    if let Some(first) = launches.first_mut().and_then(kernel_as::<abi::Recurrence>) {
+        first.past_is_older = 0;
+    }
+    let launches = Vec::from_iter(launches.iter_mut().filter_map(kernel_as::<abi::Recurrence>));
+    let (mut counters, mut records) = (0, 0);
+    for launch in &launches {
+        let sizes = scratch_sizes(launch)?;
+        (counters, records) = (counters.max(sizes[0]), records.max(sizes[1]));
+    }
+    if counters + records == 0 {
+        return Ok(None);
+    }
+    let scratch = Pooled::new(device, counters + records)?;
+    if counters > 0 {
+        let zeros = zeroed::<u8>(counters)?;
+        let clearing = Transfer { to: scratch.pointer(), from: Pointer::of(&zeros[..]), bytes: counters };
+        // SAFETY: both sides have that many bytes, and the pool's blocks are free in this stream's order.
+        unsafe { device.copy_and_wait(device.stream()?, &[clearing]) }?;
+    }
+    for launch in launches {
+        let [counts, is_chunked] = scratch_sizes(launch)?.map(|bytes| bytes > 0);
+        launch.counters = if counts { scratch.pointer() } else { Pointer::NULL };
+        launch.records = if is_chunked { scratch.pointer().at(counters) } else { Pointer::NULL };
+    }
+    Ok(Some(scratch))
+}
+
+fn convolves_in_step(r: &abi::Recurrence) -> bool {
+    r.convolution.table != Pointer::NULL
+        && r.tokens == 1
+        && r.query_heads == r.key_heads
+        && r.value_size <= abi::MAX_KEY_SIZE
+}
+
+fn suits_chunks(r: &abi::Recurrence) -> bool {
+    let element = float_of_code(r.type_).bytes();
+    let is_aligned = |array: &abi::ByToken| (array.data.0 | (array.stride as usize * element)).is_multiple_of(16);
+    let are_aligned = [r.query, r.key, r.value].iter().all(is_aligned) && r.output.0.is_multiple_of(16);
+    r.tokens >= MIN_CHUNKED_TOKENS && are_aligned && r.key_size % 8 == 0 && r.value_size % 8 == 0
+}
+
+/// The bytes of `counters` and of `records`. Each is a multiple of 16.
+fn scratch_sizes(r: &abi::Recurrence) -> Result<[usize; 2]> {
+    let bytes = |is_needed: bool, factors: &[i32]| {
+        let bytes =
+            factors.iter().try_fold(4 * isize::from(is_needed), |bytes, &factor| bytes.checked_mul(factor as isize));
+        bytes.map(isize::cast_unsigned).ok_or_else(|| Error::OutOfMemory("a recurrence's scratch is too large".into()))
+    };
+    Ok([
+        bytes(convolves_in_step(r), &[r.batch, r.key_heads, abi::COUNTERS_PER_KEY_HEAD])?,
+        bytes(suits_chunks(r), &[r.batch, r.heads, (r.tokens - 1) / abi::CHUNK_TOKENS + 1, abi::CHUNK_FLOATS])?,
+    ])
+}
