@@ -1,4 +1,4 @@
-"""Keeps a decoder's residual stream within f16's range.
+"""Keeps a decoder's residual stream, and the values inside its dense MLPs, within f16's range.
 
 In many models it grows to a million times its first size. A norm hides the stream's scale, so a model with large
 embeddings can carry it divided by a power of two, and give the same logits.
@@ -10,6 +10,8 @@ import numpy as np
 
 from .matrix import Matrix, Table
 
+# An MLP's inner values are carried divided by this, which its last matrix undoes. In granite-4.0-350m they pass 67,000.
+MLP_HEADROOM = 16
 # An embedding's typical value is brought down to this, or up to twice as much. That leaves room for values 2^21 times
 # as large, and full precision down to 2^-8 times.
 _TYPICAL_EXPONENT = -6

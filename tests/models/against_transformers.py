@@ -1,7 +1,8 @@
-"""Compares Granite's export with transformers. Opt-in, since it needs torch: docs/models.md has the commands."""
+"""Compares a real model's export with transformers. Opt-in, since it needs torch: docs/models.md has the commands."""
 
 import argparse
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -16,7 +17,7 @@ from nibble_models.hub import DEFAULT_MODEL, find_checkpoint, find_export
 from nibble_models.quantize import quantize
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
-from .running import all_logits, plain_session
+from .running import all_logits, export_f32, plain_session
 
 # Not a famous text, which the model could recite however it was rounded.
 PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
@@ -88,8 +89,9 @@ def int8_is_close(logits, exported, original, tokens):
     return added < INT8_SHARE * divergence(exported, original)
 
 
-def check(device):
-    checkpoint, folder = find_checkpoint(DEFAULT_MODEL), find_export(DEFAULT_MODEL)
+def check(name, device, short, folder):
+    """For a model whose every layer has attention. `folder` gets its export in f32."""
+    export_f32(checkpoint := find_checkpoint(name), folder)
     chat = Chat(folder)
     theirs = AutoTokenizer.from_pretrained(checkpoint).apply_chat_template(
         [{"role": "user", "content": PROSE}], add_generation_prompt=True, return_dict=False
@@ -100,7 +102,7 @@ def check(device):
     def on_texts(model):
         return [logits_of(model, tokens) for tokens in texts]
 
-    texts = [chat.tokenizer.encode(text).ids[:MAX_TOKENS] for text in (PROSE, MANUAL)]
+    texts = [chat.tokenizer.encode(text).ids[:MAX_TOKENS] for text in ([PROSE] if short else [PROSE, MANUAL])]
     open_session = plain_session if device is None else partial(onnxruntime_ep_nibble.session, device=device)
     exported = [all_logits(folder, tokens, open_session) for tokens in texts]
     error = worst_row_error(exported[0], logits_of(rounded(checkpoint, our_rounding), texts[0]))
@@ -110,6 +112,7 @@ def check(device):
         print(f"{len(tokens)} tokens")
         report("Unquantized", original, original, tokens)
         passed &= report("Plain rounding", plain, original, tokens) > report("Export", ours, original, tokens)
+        report("Export in f16", all_logits(find_export(name), tokens, open_session).astype(np.float32), original, tokens)
         if device == "cpu":
             int8 = all_logits(folder, tokens, partial(open_session, accuracy_level=4))
             passed &= int8_is_close(int8, ours, original, tokens)
@@ -119,4 +122,8 @@ def check(device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="run the export on this device of the plugin, not on plain ONNX Runtime")
-    sys.exit(0 if check(parser.parse_args().device) else 1)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--short", action="store_true", help="take only the first text")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root:
+        sys.exit(0 if check(given.model, given.device, given.short, Path(root, "f32")) else 1)

@@ -12,7 +12,7 @@ from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE, Folder
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
-from . import families, tiny
+from . import families, saved, tiny
 from .running import Steps, all_logits, export_case, export_f32
 
 every_case = pytest.mark.parametrize("case", families.CONFIGS)
@@ -67,6 +67,26 @@ def test_a_residual_stream_past_f16_s_range_gives_the_same_logits(tmp_path):
     assert error(found, all_logits(tmp_path / "f32", tiny.TOKENS)) < TOLERANCES["f16"]
     # ONNX Runtime alone rounds a block's output before it is scaled down. That shows, and is no wrong number.
     assert np.isnan(all_logits(tmp_path / "f16", tiny.TOKENS)[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("case", "factors"),
+    [
+        ("llama_tiny", {"0.mlp.up_proj.weight": 2**13, "0.mlp.down_proj.weight": 2**-6}),  # Inside an MLP.
+        ("gemma4_dense_tiny", {"0.post_attention_layernorm.weight": 2**16}),  # In a norm's output, and in the stream.
+    ],
+)
+def test_other_values_past_f16_s_range_give_the_same_logits(tmp_path, case, factors):
+    weights = saved.Saved.read(case).tensors()
+    for name, factor in factors.items():
+        weights[f"model.layers.{name}"] *= factor
+    checkpoint = saved.write_checkpoint(tmp_path / "checkpoint", case, weights)
+    found = {}
+    for float_type in ("f16", "f32"):
+        export(checkpoint, tmp_path / float_type, float_type=float_type)
+        steps = Steps(Folder.open(tmp_path / float_type), lambda model: nibble.session(model, "cpu"))
+        found[float_type] = steps.feed(tiny.TOKENS, rows=len(tiny.TOKENS))
+    assert error(found["f16"], found["f32"]) < TOLERANCES["f16"]
 
 
 def test_a_weight_past_f16_s_range_makes_the_export_f32(tmp_path, capsys):

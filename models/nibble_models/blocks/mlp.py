@@ -1,8 +1,11 @@
 """A feed-forward network that every token goes through."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
+from ..headroom import MLP_HEADROOM
 from ..scope import Scope
 
 # As QMoE names them. The last has no gate.
@@ -22,15 +25,18 @@ class Mlp:
     def build(self, scope: Scope, x: str) -> str:
         scope, (gate, up, down) = scope.within("mlp", self.module), self.projections
         width, hidden = self.width, scope.hidden_size
+        room = MLP_HEADROOM if scope.graph.float_type == np.float16 else 1
         if self.activation == "relu2":
-            x = scope.op("Relu", scope.linear("up_proj", x, scope.matrix(up, width, hidden, self.bias)))
+            matrix = scope.matrix(up, width, hidden, self.bias).scaled(room**-0.5)
+            x = scope.op("Relu", scope.linear("up_proj", x, matrix))
             x = scope.op("Mul", x, x)
         else:
             if gate == up:
                 matrices = scope.matrix(gate, 2 * width, hidden, self.bias).parts(2)
             else:
                 matrices = [scope.matrix(module, width, hidden, self.bias) for module in (gate, up)]
-            gates, ups = scope.linear("gate_proj", x, matrices[0]), scope.linear("up_proj", x, matrices[1])
+            gates, ups = scope.linear("gate_proj", x, matrices[0]), scope.linear("up_proj", x, matrices[1].scaled(1 / room))
             gates = scope.silu(gates) if self.activation == "swiglu" else scope.op("Gelu", gates, approximate="tanh")
             x = scope.op("Mul", gates, ups)
-        return scope.linear("down_proj", x, scope.matrix(down, hidden, width, self.bias))
+        matrix = scope.matrix(down, hidden, width, self.bias)
+        return scope.linear("down_proj", x, replace(matrix.scaled(room), bias=matrix.bias))
