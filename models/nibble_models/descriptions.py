@@ -47,6 +47,10 @@ def write_descriptions(
             **{f"present_{kind}_names": present for kind, (_, present) in states.items()},
         },
     }
+    if list(states) == ["conv"]:  # onnxruntime-genai finds such a state by these, and any other by the graph.
+        shapes = built.states["conv"]
+        decoder["layer_types"] = ["conv" if i in shapes else "full_attention" for i in range(len(settings.layers))]
+        decoder["conv_cache_size"] = shapes[min(shapes)][0]
     model = {"type": settings.genai_type, "vocab_size": settings.vocab_size, "context_length": settings.context_length}
     # onnxruntime-genai allocates the cache for max_length at once: 13 GB for Granite's whole context.
     search = as_search(sampling) | {"max_length": min(settings.context_length, 4096), "past_present_share_buffer": True}

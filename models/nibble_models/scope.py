@@ -27,7 +27,7 @@ class Shared:
     native_mxfp4: bool
     tables: dict[Rotary, list[str]] = field(default_factory=dict)
     heads: list[tuple[int, int, int]] = field(default_factory=list)  # Of each cache: queries, keys and their size.
-    states: set[str] = field(default_factory=set)
+    states: dict[str, dict[int, tuple[int, ...]]] = field(default_factory=dict)  # Shapes, by kind and layer.
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Scope:
         element_type = TensorProto.FLOAT if kind == "recurrent" else self.graph.element_type
         self.graph.input(past, element_type, ["batch_size", *shape])
         self.graph.output(present, element_type, ["batch_size", *shape])
-        self.shared.states.add(kind)
+        self.shared.states.setdefault(kind, {})[self.layer] = shape
         return past, present
 
     def caches(self, heads: int, kv_heads: int, size: int) -> tuple[list[str], list[str]]:

@@ -112,7 +112,9 @@ def check(name, device, short, folder):
         print(f"{len(tokens)} tokens")
         report("Unquantized", original, original, tokens)
         passed &= report("Plain rounding", plain, original, tokens) > report("Export", ours, original, tokens)
-        report("Export in f16", all_logits(find_export(name), tokens, open_session).astype(np.float32), original, tokens)
+        report(
+            "Export in f16", all_logits(find_export(name), tokens, open_session).astype(np.float32), original, tokens
+        )
         if device == "cpu":
             int8 = all_logits(folder, tokens, partial(open_session, accuracy_level=4))
             passed &= int8_is_close(int8, ours, original, tokens)

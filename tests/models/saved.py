@@ -64,5 +64,6 @@ def _values(name, shape, has_sharp_attention):
     if name.endswith(_ROUTERS):  # Off the int4 grid, so that quantizing it would show.
         return random.normal(0, 8 if "router.proj" in name else 1, shape) / shape[-1] ** 0.5
     if shape[-1] % 32:
-        return random.normal(0, 0.5, shape)
+        # Large taps make queries and keys mostly positive. A product of theirs near 0 would magnify rounding.
+        return random.normal(0, 2 if "linear_attn" in name else 0.5, shape)
     return tiny.exact_matrix(random, *shape) / 2 ** round(np.log2(shape[-1] / 64) / 2)

@@ -1,5 +1,7 @@
 """Each family, from a checkpoint as transformers saves it, against transformers' stored logits."""
 
+import re
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -7,15 +9,17 @@ import onnx
 import pytest
 
 import onnxruntime_ep_nibble as nibble
+from nibble_models.errors import ModelError
 from nibble_models.export import export
-from nibble_models.folder import GRAPH_FILE, Folder
+from nibble_models.folder import GRAPH_FILE, WEIGHTS_FILE, Folder
 from nibble_models.placement import nodes_elsewhere
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
-from . import cases, saved, tiny
-from .running import Steps, plain_session
+from . import cases, families, saved, tiny
+from .running import Steps, export_f32, plain_session
 from .saved import COLUMNS, PIECES
 from .test_16_bits import TOLERANCES
+from .test_imports import AWQ, GPTQ, packed
 
 pytestmark = pytest.mark.usefixtures("float_activations")
 ON_GPU = 1e-2  # A GPU multiplies f32 with a 10-bit mantissa.
@@ -93,3 +97,64 @@ def test_onnxruntime_genai_matches_transformers(exports):
     for piece in parts(exports / "f32"):
         generator.append_tokens(piece)
     assert_matches(generator.get_logits()[0], exports.name)
+
+
+@pytest.mark.parametrize("case", [case for case in cases.CONFIGS if case.endswith("_tiny")])
+def test_nibble_runs_all_of_it_in_bf16(tmp_path, case):
+    export(saved.write_checkpoint(tmp_path / "checkpoint", case), tmp_path / "out", float_type="bf16")
+    steps, stored = Steps(Folder.open(tmp_path / "out"), partial(nibble.session, device="cpu")), saved.Saved.read(case)
+    assert not nodes_elsewhere(steps.runner.session)
+    found = steps.feed(stored.tokens[:32], rows=32)[:, COLUMNS]
+    # So few bits do change some choices of experts.
+    errors = [worst_row_error(row[None], expected[None]) for row, expected in zip(found, stored.logits, strict=False)]
+    assert np.median(errors) < TOLERANCES["bf16"] / 2
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_moe_real", "gemma4_real"])
+def test_the_text_only_form_gives_the_same_weights(tmp_path, case):
+    stored = saved.Saved.read(case)
+    weights = {name.replace("language_model.", ""): x for name, x in stored.tensors().items() if "vis" not in name}
+    assert len(weights) < len(stored.shapes)
+    export(tiny.write_checkpoint(tmp_path / "text", weights, stored.config["text_config"]), tmp_path / "one")
+    export(saved.write_checkpoint(tmp_path / "whole", case), tmp_path / "other")
+    assert (tmp_path / "one" / WEIGHTS_FILE).read_bytes() == (tmp_path / "other" / WEIGHTS_FILE).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("qwen3_5_moe_tiny", "model.layers.0.linear_attn.conv1d.bias"),
+        ("qwen3_next_tiny", "model.visual.merger.norm.weight"),  # It has no vision.
+        ("gemma4_tiny", "model.layers.1.self_attn.v_norm.weight"),
+        ("deepseek_v3_tiny", "model.layers.2.input_layernorm.weight"),  # A layer that is not for prediction.
+    ],
+)
+def test_any_other_tensor_is_an_error(tmp_path, case, name):
+    weights = saved.Saved.read(case).tensors() | {name: np.ones(4, np.float32)}
+    with pytest.raises(ModelError, match=f"would drop .*{name}"):
+        export(saved.write_checkpoint(tmp_path / "checkpoint", case, weights), tmp_path / "out")
+
+
+@pytest.mark.parametrize("layout", ["v2", "awq"])
+@pytest.mark.parametrize("case", ["qwen3_next_tiny", "gemma4_real", "deepseek_v2_tiny", "granitemoehybrid_tiny"])
+def test_quantized_matrices_are_reordered_as_floats_are(tmp_path, case, layout):
+    """Their groups of 128 are wider than the runs of channels that Gemma's rotary moves."""
+    floats, random, weights = saved.Saved.read(case).tensors(), np.random.default_rng(0), {}
+    for name, tensor in list(floats.items()):
+        is_chosen = re.search(r"model\.layers\.\d\.(self_attn|linear_attn|mamba|shared_mlp)\.", name)
+        if not is_chosen or tensor.ndim != 2 or len(tensor) % 8:
+            weights[name] = tensor
+            continue
+        codes = random.integers(1, 16, tensor.shape)
+        codes[:, ::32] = 0  # So that rounding the same weights is exact.
+        scales = random.choice([2.0**-6, -(2.0**-6), 2.0**-7], (len(codes), -(-codes.shape[1] // 128)))
+        parts = codes, np.full(scales.shape, 8), scales.astype(np.float16)
+        floats[name] = families.dequantized(*parts, 128)
+        weights = packed(name.removesuffix(".weight"), layout, *parts, group_size=128) | weights  # Real biases stay.
+    settings = (AWQ if layout == "awq" else GPTQ | {"checkpoint_format": "gptq_v2"}) | {"group_size": 128}
+    export_f32(saved.write_checkpoint(tmp_path / "floats", case, floats), tmp_path / "one")
+    export_f32(
+        saved.write_checkpoint(tmp_path / "packed", case, weights, quantization_config=settings), tmp_path / "other"
+    )
+    found = [Steps(Folder.open(tmp_path / x), partial(nibble.session, device="cpu")) for x in ("one", "other")]
+    assert worst_row_error(*(steps.feed(tiny.TOKENS, rows=12) for steps in found)) < tiny.TOLERANCE

@@ -35,7 +35,10 @@ class Mlp:
                 matrices = scope.matrix(gate, 2 * width, hidden, self.bias).parts(2)
             else:
                 matrices = [scope.matrix(module, width, hidden, self.bias) for module in (gate, up)]
-            gates, ups = scope.linear("gate_proj", x, matrices[0]), scope.linear("up_proj", x, matrices[1].scaled(1 / room))
+            gates, ups = (
+                scope.linear("gate_proj", x, matrices[0]),
+                scope.linear("up_proj", x, matrices[1].scaled(1 / room)),
+            )
             gates = scope.silu(gates) if self.activation == "swiglu" else scope.op("Gelu", gates, approximate="tanh")
             x = scope.op("Mul", gates, ups)
         matrix = scope.matrix(down, hidden, width, self.bias)

@@ -87,7 +87,8 @@ class Mamba2:
         x = scope.linear("in_proj", x, scope.input_matrix("in_proj", sum(sizes), self.bias))
         gate, x, step = scope.split(x, sizes)
         x = _convolved(scope, x, "conv1d", sizes[1], self.taps, self.conv_bias, activation="silu")
-        x = scope.as_channels(self._scan(scope, *scope.split(x, [size, keys, keys]), step), size)
+        x, key, query = scope.split(x, [size, keys, keys])
+        x = scope.as_channels(self._scan(scope, x, key, query, step), size)
         x = self._normalized(scope.within("norm"), scope.op("Mul", x, scope.silu(gate)), size)
         return scope.linear("out_proj", x, scope.matrix("out_proj", scope.hidden_size, size, self.bias))
 

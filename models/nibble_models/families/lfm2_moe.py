@@ -32,7 +32,7 @@ def describe(config: Config) -> Decoder:
         ]
         for index, kind in enumerate(common.layer_types(config, ("conv", FULL), []))
     ]
-    return common.decoder(config, "decoder", layers, final_norm=Norm("embedding_norm", epsilon))
+    return common.decoder(config, "lfm2_moe", layers, final_norm=Norm("embedding_norm", epsilon))
 
 
 # fmt: off

@@ -62,10 +62,10 @@ class _RandomWeights:
 
     def factors(self, _name: str, size: int, _offset: float = 0.0) -> Floats:
         """With both signs, or a head that is the embedding too would repeat its input."""
-        return self._random.choice(np.array([-1, 1], np.float32), size) * np.float32(0.98)
+        return np.asarray(self._random.choice([-0.98, 0.98], size), np.float32)
 
     def dense(self, _module: str, n: int, k: int, _bias: bool) -> Floats:
-        return _rows(self._normal, self._first(), np.arange(n), k) * np.float32(k**-0.5)
+        return np.asarray(_rows(self._normal, self._first(), np.arange(n), k) * k**-0.5, np.float32)
 
     def matrix(self, module: str, n: int, k: int, bias: bool, _input_sizes: Floats | None = None) -> Matrix:
         return replace(self._int4(n, k, spread=0.5), bias=self.floats(f"{module}.bias", n) if bias else None)
