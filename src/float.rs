@@ -17,6 +17,15 @@ impl Float {
         }
     }
 
+    /// The nearest value of this type.
+    pub fn round(self, value: f32) -> f32 {
+        match self {
+            Self::F32 => value,
+            Self::F16 => f16::from_f32(value).to_f32(),
+            Self::Bf16 => bf16::from_f32(value).to_f32(),
+        }
+    }
+
     /// The little-endian bytes of `values`, each rounded to this type.
     pub fn encode(self, values: impl Iterator<Item = f32>) -> Vec<u8> {
         match self {

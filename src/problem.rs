@@ -31,6 +31,30 @@ pub struct Moe {
     pub activation: Activation,
     /// `accuracy_level=4`: a back end may quantize activations to int8.
     pub int8_activations: bool,
+    pub shared: Shared,
+}
+
+impl Moe {
+    /// How many experts a token goes through.
+    pub const fn ranks(&self) -> usize {
+        self.top_k + self.shared.experts
+    }
+
+    pub const fn all_experts(&self) -> usize {
+        self.experts + self.shared.experts
+    }
+}
+
+/// Experts that every token goes through. They have no logits, and their weights follow the others'.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Shared {
+    pub experts: usize,
+    /// Of each. A run that has shared logits multiplies it by their sigmoid.
+    pub weight: f32,
+}
+
+impl Shared {
+    pub const NONE: Self = Self { experts: 0, weight: 0.0 };
 }
 
 /// How the `top_k` largest logits become weights.
@@ -45,6 +69,8 @@ pub enum Routing {
     /// Phi-MoE's rule. Each of the two picks, with logit `m`, gets its softmax share among the experts `j`
     /// with `m - l_j <= 0.02 * max(|l_j|, m)`; the first pick is left out of the second round.
     SparseMixer,
+    /// Chooses by `sigmoid(logit) + bias` instead. The weights are the sigmoids, at least 1e-20, divided by their sum.
+    Sigmoid,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

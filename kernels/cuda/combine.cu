@@ -16,6 +16,7 @@ struct Term {
 };
 
 // All that this reads is older than the previous launch.
+template <int kPerLane>
 __device__ __forceinline__ void find_terms(const NibbleCombine& combine, int token, Term* terms) {
   const int first = token * combine.choice.top_k;
   if (combine.weights) {
@@ -23,19 +24,19 @@ __device__ __forceinline__ void find_terms(const NibbleCombine& combine, int tok
     if (threadIdx.x >= combine.choice.top_k) return;
     terms[threadIdx.x] = {__ldcg(combine.rows_of_routes + route), __ldcg(combine.weights + route)};
   } else if (threadIdx.x < 32) {
-    choose_experts<NIBBLE_SELF_ROUTED_EXPERTS / 32>(
-        combine.choice, token, [&](int rank, int, float weight) { terms[rank] = {first + rank, weight}; });
+    const auto emit = [&](int rank, int, float weight) { terms[rank] = {first + rank, weight}; };
+    choose_experts<kPerLane>(combine.choice, token, emit);
   }
 }
 
-template <class T>
+template <class T, int kPerLane>
 __global__ void __launch_bounds__(kThreads, 8) combine_kernel(const __grid_constant__ NibbleCombine combine) {
   __shared__ Term terms[kMaxRanks];
   const int blocks_per_token = ceil_div(combine.width, kBlockColumns), top_k = combine.choice.top_k;
   const int token = blockIdx.x / blocks_per_token;
   const int column = blockIdx.x % blocks_per_token * kBlockColumns + threadIdx.x * 4;
   release_next();  // FC2 writes only the layer's scratch.
-  find_terms(combine, token, terms);
+  find_terms<kPerLane>(combine, token, terms);
   __syncthreads();
   follow_previous();
   if (column >= combine.width) return;
@@ -64,7 +65,11 @@ __global__ void __launch_bounds__(kThreads, 8) combine_kernel(const __grid_const
 template <class T>
 cudaError_t launch_as(const NibbleCombine& combine, const Target& target) {
   const int64_t blocks = int64_t{combine.choice.tokens} * ceil_div(combine.width, kBlockColumns);
-  return launch<combine_kernel<T>>(target, blocks, kThreads, 0, combine);
+  const int experts = combine.weights ? 0 : combine.choice.experts;
+  if (experts <= 4 * 32) return launch<combine_kernel<T, 4>>(target, blocks, kThreads, 0, combine);
+  if (experts <= 8 * 32) return launch<combine_kernel<T, 8>>(target, blocks, kThreads, 0, combine);
+  if (experts <= 16 * 32) return launch<combine_kernel<T, 16>>(target, blocks, kThreads, 0, combine);
+  return launch<combine_kernel<T, NIBBLE_LONE_TOKEN_EXPERTS / 32>>(target, blocks, kThreads, 0, combine);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// RMS normalization of a residual sum. A block takes a row; with a router, one logit of a row.
+// RMS normalization of a residual sum. A block takes a row; with projections, a few of a row's channels.
 #include "decoder.cuh"
 #include "vec.cuh"
 
@@ -6,116 +6,286 @@ namespace nibble {
 namespace normalizing {
 
 constexpr int kMaxWarps = 16;
+constexpr int kBlockChannels = 4;
 
-// Where a row starts in the input and in the skip.
-struct Row {
-  int64_t input;
-  int64_t skip;
+// The sums over a block. Each has a float of shared memory for every warp.
+enum Total { kOfTerm, kOfInner = kOfTerm + 2, kOfSum, kOfChannel, kTotals = kOfChannel + kBlockChannels };
+
+__device__ __forceinline__ float& part_of(int total, unsigned warp) {
+  return shared<float>((total * kMaxWarps + warp) * sizeof(float));
+}
+
+__device__ __forceinline__ float part_or_zero(int total, unsigned warp) {
+  return warp < blockDim.x / 32 ? part_of(total, warp) : 0;
+}
+
+__device__ __forceinline__ void contribute(int total, float own) {
+  own = sum_over_lanes(own, 32);
+  if (threadIdx.x % 32 == 0) part_of(total, threadIdx.x / 32) = own;
+}
+
+// Each quarter of a warp sums one channel, so that all four take six shuffles.
+__device__ __forceinline__ void contribute(const float (&own)[kBlockChannels]) {
+  const auto exchange = [](float low, float high, int distance) {
+    const bool is_high = threadIdx.x & distance;
+    return (is_high ? high : low) + __shfl_xor_sync(kAllLanes, is_high ? low : high, distance);
+  };
+  const float even = exchange(own[0], own[2], 16), odd = exchange(own[1], own[3], 16);
+  const float sum = sum_over_lanes(exchange(even, odd, 8), 8);
+  if (threadIdx.x % 8 == 0) part_of(kOfChannel + threadIdx.x % 32 / 8, threadIdx.x / 32) = sum;
+}
+
+__device__ __forceinline__ float dot(const float (&left)[kVecSize], const float (&right)[kVecSize]) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kVecSize; ++i) sum += left[i] * right[i];
+  return sum;
+}
+
+__device__ __forceinline__ Vec vec_of(const uint4& low, const uint4& high) {
+  return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+}
+
+// One thread's part of a row: eight columns at a time, which it holds in registers unless the row is wider than the
+// block. Unless `kChained`, the launch has no norm but that of its first output. If `kSnug`, each thread has at most
+// one vector, which is whole and aligned in every array.
+template <int kType, bool kChained, bool kSnug>
+class Row {
+ public:
+  static constexpr int kTerms = kChained ? 3 : 2, kOutputs = kChained ? NIBBLE_NORM_OUTPUTS : 1;
+
+  __device__ Row(const NibbleNorm& norm, unsigned index) : norm_(norm), share_(1.0f / norm.width) {
+    const int64_t first = threadIdx.x * kVecSize;
+#pragma unroll
+    for (int i = 0; i < kTerms; ++i) {
+      const NibbleTerm& term = norm.terms[i];
+      starts_[i] = term.values ? index % static_cast<unsigned>(term.rows) * term.stride : 0;
+      factors_[i] = term.values ? term.scaling.factor : 0;
+    }
+    if (first >= norm.width) return;
+    // A layer's weights have pushed these out of the cache since their last use.
+    prefetch(norm.bias, kType, first);
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) prefetch(norm.gains[i], kType, first);
+    if (!kChained) return;
+    prefetch(norm.terms[0].scaling.gain, kType, first);
+    prefetch(norm.terms[1].scaling.gain, kType, first);
+    prefetch(norm.inner.gain, kType, first);
+  }
+
+  // Calls `work(column)` with each of the thread's vectors in turn.
+  template <class Work>
+  __device__ __forceinline__ void sweep(Work work) {
+#pragma unroll 1
+    for (int64_t column = threadIdx.x * kVecSize; column < norm_.width; column += blockDim.x * kVecSize) {
+      if (!kSnug && column != held_) hold(column);
+      work(column);
+      if (kSnug) break;
+    }
+  }
+
+  // Reads the first vector, and finds the factors of the norms inside the sum.
+  __device__ __forceinline__ void start() {
+    hold(threadIdx.x * kVecSize);
+    if (!kChained) return;
+    float values[kVecSize], squares[3] = {};
+    if (norm_.terms[0].scaling.gain || norm_.terms[1].scaling.gain) {
+      sweep([&](int64_t) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) widen(terms_[i], kType, values), squares[i] += dot(values, values);
+      });
+      contribute(kOfTerm, squares[0]), contribute(kOfTerm + 1, squares[1]);
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float factor = factor_of(kOfTerm + i, norm_.terms[i].scaling.epsilon);
+        if (norm_.terms[i].scaling.gain) factors_[i] *= factor;
+      }
+    }
+    if (norm_.inner.gain) {
+      sweep([&](int64_t) { add_pair(values), squares[2] += dot(values, values); });
+      contribute(kOfInner, squares[2]);
+      __syncthreads();
+      inner_factor_ = factor_of(kOfInner, norm_.inner.epsilon) * norm_.inner.factor;
+    }
+  }
+
+  // What normalizes the row whose squares are in `total`. A whole warp must call it.
+  __device__ __forceinline__ float factor_of(int total, float epsilon) const {
+    return rsqrtf(sum_over_lanes(part_or_zero(total, threadIdx.x % kMaxWarps), kMaxWarps) * share_ + epsilon);
+  }
+
+  // These are of the vector that is held, and zero past the row's end.
+  __device__ __forceinline__ void add_up(float (&sums)[kVecSize]) const {
+    add_pair(sums);
+    if constexpr (kChained) {
+      if (norm_.inner.gain) multiply(sums, inner_gain_, inner_factor_), add(sums, terms_[2], factors_[2]);
+    }
+    add(sums, bias_, 1);
+  }
+
+  __device__ __forceinline__ void apply_gain(int output, float factor, float (&sums)[kVecSize]) const {
+    multiply(sums, gains_[output], factor);
+  }
+
+ private:
+  __device__ __forceinline__ void hold(int64_t column) {
+    const auto read = [&](const void* array, int64_t start = 0) {
+      if (!array || column >= norm_.width) return Vec{};
+      if (!kSnug) return fetch(array, kType, start + column, vec_count(norm_.width - column));
+      const auto* from =
+          reinterpret_cast<const uint4*>(static_cast<const char*>(array) + (start + column) * bytes_of(kType));
+      return vec_of(load(from), kType == NIBBLE_F32 ? load(from + 1) : uint4{});
+    };
+    held_ = column;
+#pragma unroll
+    for (int i = 0; i < kTerms; ++i) terms_[i] = read(norm_.terms[i].values, starts_[i]);
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) gains_[i] = read(norm_.gains[i]);
+    bias_ = read(norm_.bias);
+    if (!kChained) return;
+    term_gains_[0] = read(norm_.terms[0].scaling.gain);
+    term_gains_[1] = read(norm_.terms[1].scaling.gain);
+    inner_gain_ = read(norm_.inner.gain);
+  }
+
+  __device__ __forceinline__ void add_pair(float (&sums)[kVecSize]) const {
+#pragma unroll
+    for (int term = 0; term < 2; ++term) {
+      float values[kVecSize];
+      widen(terms_[term], kType, values);
+      if (kChained && norm_.terms[term].scaling.gain) multiply(values, term_gains_[term], 1);
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) sums[i] = values[i] * factors_[term] + (term > 0 ? sums[i] : -0.0f);
+    }
+  }
+
+  __device__ __forceinline__ static void multiply(float (&values)[kVecSize], const Vec& vec, float factor) {
+    float others[kVecSize];
+    widen(vec, kType, others);
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) values[i] = values[i] * factor * others[i];
+  }
+
+  __device__ __forceinline__ static void add(float (&values)[kVecSize], const Vec& vec, float factor) {
+    float others[kVecSize];
+    widen(vec, kType, others);
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) values[i] += others[i] * factor;
+  }
+
+  const NibbleNorm& norm_;
+  float share_, factors_[kTerms], inner_factor_ = 0;
+  int64_t starts_[kTerms], held_;
+  Vec terms_[kTerms], gains_[kOutputs], bias_, term_gains_[2], inner_gain_;
 };
 
-// Zero past the row's end.
-template <int kType>
-__device__ __forceinline__ void add_up(const NibbleNorm& norm, const Row& row, int64_t column,
-                                       float (&sums)[kVecSize]) {
-  const int count = vec_count(norm.width - column);
-  const Vec input = fetch(norm.input, kType, row.input + column, count);
-  const Vec skip = norm.skip ? fetch(norm.skip, kType, row.skip + column, count) : Vec{};
-  const Vec bias = norm.bias ? fetch(norm.bias, kType, column, count) : Vec{};
-  float skips[kVecSize], biases[kVecSize];
-  widen(input, kType, sums);
-  widen(skip, kType, skips);
-  widen(bias, kType, biases);
-  const float skip_scale = norm.skip ? norm.skip_scale : 0.0f;
+__host__ __device__ inline int all_channels(const NibbleNorm& norm) { return norm.channels[0] + norm.channels[1]; }
+
+// Channels past the last one read it again.
+__device__ __forceinline__ void load_weights(const NibbleNorm& norm, int first_channel, int64_t column,
+                                             float (&weights)[kBlockChannels][kVecSize]) {
+  const int64_t stride = ceil_div(int64_t{norm.width}, kVecSize) * kVecSize;
+  const int type = norm.weight_type;
+  Vec vecs[kBlockChannels];
 #pragma unroll
-  for (int i = 0; i < kVecSize; ++i) {
-    sums[i] = i < count ? fmaf(sums[i], norm.input_scale, skips[i] * skip_scale) + biases[i] : 0.0f;
+  for (int i = 0; i < kBlockChannels; ++i) {
+    const int64_t at = min(first_channel + i, all_channels(norm) - 1) * stride + column;
+    const auto* from = static_cast<const uint4*>(norm.weights) + at * bytes_of(type) / 16;
+    vecs[i] = vec_of(load_early(from), type == NIBBLE_F32 ? load_early(from + 1) : uint4{});
   }
+#pragma unroll
+  for (int i = 0; i < kBlockChannels; ++i) widen(vecs[i], type, weights[i]);
 }
 
-// Sums both parts over the block.
-__device__ __forceinline__ float2 sum_over_block(float2 own) {
-  own = {sum_over_lanes(own.x, 32), sum_over_lanes(own.y, 32)};
-  if (threadIdx.x % 32 == 0) shared<float2>(threadIdx.x / 32 * sizeof(float2)) = own;
-  __syncthreads();
-  const unsigned warp = threadIdx.x % kMaxWarps;
-  const float2 part = warp < blockDim.x / 32 ? shared<float2>(warp * sizeof(float2)) : float2{0, 0};
-  return {sum_over_lanes(part.x, kMaxWarps), sum_over_lanes(part.y, kMaxWarps)};
-}
-
-// A thread keeps its first vector in registers, and reads any others twice. With a router, each of a row's blocks finds
-// the norm and one logit in the same pass, and the first stores the row.
-template <int kType, bool kRouted>
+// With projections, each of a row's blocks finds the norm and its channels in the same pass, and the first stores the
+// row. The weights are in registers before the previous launch ends.
+template <int kType, bool kChained, bool kSnug, bool kProjects>
 __global__ void __launch_bounds__(kMaxWarps * 32) norm_kernel(const __grid_constant__ NibbleNorm norm) {
-  const unsigned experts = kRouted ? norm.experts : 1, index = blockIdx.x / experts, expert = blockIdx.x % experts;
-  const Row row{int64_t{index} * norm.width,
-                norm.skip ? int64_t{index % static_cast<unsigned>(norm.skip_rows)} * norm.width : 0};
-  const int64_t first = threadIdx.x * kVecSize, step = blockDim.x * kVecSize, weights_at = int64_t{expert} * norm.width;
-  const int64_t logit_bias = int64_t{norm.experts} * norm.width + expert;
-  const float share = 1.0f / norm.width;
+  const unsigned per_row = kProjects ? ceil_div(all_channels(norm), kBlockChannels) : 1, index = blockIdx.x / per_row;
+  const int first_channel = blockIdx.x % per_row * kBlockChannels, channel = first_channel + threadIdx.x / 8;
+  const bool has_channel = kProjects && threadIdx.x < 32 && threadIdx.x % 8 == 0 && channel < all_channels(norm);
+  const int64_t first = threadIdx.x * kVecSize;
   if (norm.precedes_layer) release_next();
-  // A layer's weights have pushed these out of the cache since their last use.
-  if (first < norm.width) {
-    prefetch(norm.gain, kType, first);
-    prefetch(norm.bias, kType, first);
-    if (kRouted) prefetch(norm.router, NIBBLE_F32, weights_at + first);
-    if (kRouted && first == 0) prefetch(norm.router, NIBBLE_F32, logit_bias);
-  }
+  Row<kType, kChained, kSnug> row(norm, index);
+  const float bias = has_channel ? load_early(norm.biases + channel) : 0.0f;
+  float weights[kBlockChannels][kVecSize];
+  if (kProjects && first < norm.width) load_weights(norm, first_channel, first, weights);
   follow_previous();
 
-  // Of the squares, and of the logit's terms before they are normalized.
-  float2 totals{0, 0};
-  const auto take_in = [&](int64_t column, float (&sums)[kVecSize], Vec& gain) {
-    const int count = vec_count(norm.width - column);
-    gain = fetch(norm.gain, kType, column, count);
-    const Vec weights = kRouted ? fetch(norm.router, NIBBLE_F32, weights_at + column, count) : Vec{};
-    add_up<kType>(norm, row, column, sums);
-    float gains[kVecSize];
-    widen(gain, kType, gains);
+  row.start();
+  // The channels' sums are not normalized yet.
+  float sums[kVecSize], squares = 0, products[kBlockChannels] = {};
+  row.sweep([&](int64_t column) {
+    row.add_up(sums);
+    squares += dot(sums, sums);
+    if (!kProjects) return;
+    if (!kSnug && column != first) load_weights(norm, first_channel, column, weights);
+    row.apply_gain(0, 1, sums);
 #pragma unroll
-    for (int i = 0; i < kVecSize; ++i) {
-      totals.x += sums[i] * sums[i];
-      if (kRouted) totals.y += sums[i] * gains[i] * __uint_as_float(weights.words[i]);
-    }
-  };
-  const float bias = kRouted && threadIdx.x == 0 ? load(norm.router + logit_bias) : 0.0f;
-  float sums[kVecSize];
-  Vec gain;
-  take_in(first, sums, gain);
-  for (int64_t column = first + step; column < norm.width; column += step) {
-    float other_sums[kVecSize];
-    Vec other_gain;
-    take_in(column, other_sums, other_gain);
+    for (int i = 0; i < kBlockChannels; ++i) products[i] += dot(sums, weights[i]);
+  });
+  contribute(kOfSum, squares);
+  if (kProjects) contribute(products);
+  __syncthreads();
+  const float factor = row.factor_of(kOfSum, norm.epsilon);
+  if (kProjects && threadIdx.x < 32) {
+    const int total = kOfChannel + threadIdx.x / 8, warp = threadIdx.x % 8;
+    const float product = sum_over_lanes(part_or_zero(total, warp) + part_or_zero(total, warp + 8), 8);
+    const float result[kVecSize] = {product * factor + bias};
+    const int which = channel >= norm.channels[0];
+    const int64_t at = int64_t{index} * norm.channels[which] + channel - which * norm.channels[0];
+    if (has_channel) put(norm.projections[which], kType, at, narrow(result, kType), 1);
   }
-  totals = sum_over_block(totals);
-  const float factor = rsqrtf(totals.x * share + norm.epsilon);
-  if (kRouted && threadIdx.x == 0) {
-    const float logit[kVecSize] = {totals.y * factor + bias};
-    put(norm.logits, kType, blockIdx.x, narrow(logit, kType), 1);
-  }
-  if (expert > 0) return;
+  if (first_channel > 0) return;
 
-  for (int64_t column = first; column < norm.width; column += step) {
-    const int count = vec_count(norm.width - column);
-    if (column != first) take_in(column, sums, gain);
-    float results[kVecSize];
-    widen(gain, kType, results);
+  row.sweep([&](int64_t column) {
+    const int count = kSnug ? kVecSize : vec_count(norm.width - column);
+    const int64_t at = int64_t{index} * norm.width + column;
+    row.add_up(sums);
 #pragma unroll
-    for (int i = 0; i < kVecSize; ++i) results[i] *= sums[i] * factor;
-    put(norm.output, kType, row.input + column, narrow(results, kType), count);
-    if (norm.sum) put(norm.sum, kType, row.input + column, narrow(sums, kType), count);
+    for (int output = 0; output < row.kOutputs; ++output) {
+      if (output > 0 && !norm.outputs[output]) continue;
+      float results[kVecSize];
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) results[i] = sums[i];
+      row.apply_gain(output, factor, results);
+      put(norm.outputs[output], kType, at, narrow(results, kType), count);
+    }
+    if (norm.sum) put(norm.sum, kType, at, narrow(sums, kType), count);
+  });
+}
+
+template <int kType, bool kChained, bool kSnug>
+cudaError_t launch_as(const NibbleNorm& norm, const Target& target) {
+  const int warps = norm.width < kMaxWarps * 32 * kVecSize ? ceil_div(norm.width, 32 * kVecSize) : kMaxWarps;
+  const int threads = warps * 32, bytes = kTotals * kMaxWarps * sizeof(float);
+  const int64_t blocks = norm.rows * ceil_div(all_channels(norm), kBlockChannels);
+  return norm.weights ? launch<norm_kernel<kType, kChained, kSnug, true>>(target, blocks, threads, bytes, norm)
+                      : launch<norm_kernel<kType, kChained, kSnug, false>>(target, norm.rows, threads, bytes, norm);
+}
+
+inline bool is_snug(const NibbleNorm& norm) {
+  uintptr_t addresses = reinterpret_cast<uintptr_t>(norm.bias) | reinterpret_cast<uintptr_t>(norm.inner.gain);
+  for (const void* gain : norm.gains) addresses |= reinterpret_cast<uintptr_t>(gain);
+  for (const NibbleTerm& term : norm.terms) {
+    addresses |= reinterpret_cast<uintptr_t>(term.values) | reinterpret_cast<uintptr_t>(term.scaling.gain);
+    addresses |= term.stride * bytes_of(norm.type);
   }
+  return addresses % 16 == 0 && norm.width % kVecSize == 0 && norm.width <= kMaxWarps * 32 * kVecSize;
 }
 
 }  // namespace normalizing
 
 cudaError_t launch_norm(const NibbleNorm& norm, const Target& target) {
   using namespace normalizing;
-  const int warps = norm.width < kMaxWarps * 32 * kVecSize ? ceil_div(norm.width, 32 * kVecSize) : kMaxWarps;
+  const bool is_chained =
+      norm.terms[0].scaling.gain || norm.terms[1].scaling.gain || norm.inner.gain || norm.outputs[1] || norm.outputs[2];
   return with_type(norm.type, [&](auto type) {
     constexpr int kType = decltype(type)::value;
-    const int threads = warps * 32, bytes = warps * sizeof(float2);
-    return norm.router ? launch<norm_kernel<kType, true>>(target, norm.rows * norm.experts, threads, bytes, norm)
-                       : launch<norm_kernel<kType, false>>(target, norm.rows, threads, bytes, norm);
+    if (is_snug(norm))
+      return is_chained ? launch_as<kType, true, true>(norm, target) : launch_as<kType, false, true>(norm, target);
+    return is_chained ? launch_as<kType, true, false>(norm, target) : launch_as<kType, false, false>(norm, target);
   });
 }
 

@@ -14,6 +14,8 @@ constexpr int kMaxThreads = 1024;
 constexpr int kChooseWarps = 8;
 constexpr int kRoutesPerSortBlock = 2048;
 
+__host__ __device__ int all_experts(const NibbleRoute& route) { return route.choice.experts + route.choice.shared; }
+
 __device__ int warp_prefix_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -30,8 +32,8 @@ struct Sorter {
   int* cursors;
 
   __device__ Sorter(const NibbleRoute& route, int* shared)
-      : route(route), counts(shared), cursors(shared + route.choice.experts) {
-    for (int i = threadIdx.x; i < 2 * route.choice.experts; i += blockDim.x) shared[i] = 0;
+      : route(route), counts(shared), cursors(shared + all_experts(route)) {
+    for (int i = threadIdx.x; i < 2 * all_experts(route); i += blockDim.x) shared[i] = 0;
     __syncthreads();
   }
 
@@ -51,11 +53,11 @@ struct Sorter {
     __syncthreads();
     if (threadIdx.x < 32) {
       int rows_before = 0, tiles_before = 0;
-      for (int expert = threadIdx.x; expert - threadIdx.x < route.choice.experts; expert += 32) {
-        const int rows = expert < route.choice.experts ? counts[expert] + cursors[expert] : 0;
+      for (int expert = threadIdx.x; expert - threadIdx.x < all_experts(route); expert += 32) {
+        const int rows = expert < all_experts(route) ? counts[expert] + cursors[expert] : 0;
         const int tiles = ceil_div(rows, route.tile_rows);
         const int rows_end = rows_before + warp_prefix_sum(rows), tiles_end = tiles_before + warp_prefix_sum(tiles);
-        if (expert < route.choice.experts) cursors[expert] += rows_end - rows;
+        if (expert < all_experts(route)) cursors[expert] += rows_end - rows;
         if (blockIdx.x == 0) write_tiles(expert, rows_end - rows, rows, tiles_end - tiles, tiles);
         rows_before = __shfl_sync(kAllLanes, rows_end, 31);
         tiles_before = __shfl_sync(kAllLanes, tiles_end, 31);
@@ -91,7 +93,7 @@ extern __shared__ int shared[];
 template <int kPerLane>
 __global__ void __launch_bounds__(kMaxThreads) route_kernel(const __grid_constant__ NibbleRoute route) {
   const Sorter sorter(route, shared);
-  int* experts_of_routes = shared + 2 * route.choice.experts;
+  int* experts_of_routes = shared + 2 * all_experts(route);
   const int token = threadIdx.x / 32;
   follow_previous();
   choose_experts<kPerLane>(route.choice, token, [&](int rank, int expert, float weight) {
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(const __grid_constant
 
 template <int kPerLane>
 cudaError_t launch_for(const NibbleRoute& route, const Target& target) {
-  const int routes = route.choice.tokens * route.choice.top_k, sorter_bytes = 2 * route.choice.experts * sizeof(int);
+  const int routes = route.choice.tokens * route.choice.top_k, sorter_bytes = 2 * all_experts(route) * sizeof(int);
   if (route.choice.tokens * 32 <= kMaxThreads) {
     return launch<route_kernel<kPerLane>>(target, 1, route.choice.tokens * 32, sorter_bytes + routes * sizeof(int),
                                           route);
@@ -148,7 +150,9 @@ cudaError_t launch_route(const NibbleRoute& route, const Target& target) {
   if (per_lane > 128 || route.choice.top_k > kMaxRanks) return cudaErrorInvalidValue;
   if (per_lane == 1) return launch_for<1>(route, target);
   if (per_lane <= 4) return launch_for<4>(route, target);
-  return per_lane <= 16 ? launch_for<16>(route, target) : launch_for<128>(route, target);
+  if (per_lane <= 8) return launch_for<8>(route, target);
+  if (per_lane <= 16) return launch_for<16>(route, target);
+  return per_lane <= 32 ? launch_for<32>(route, target) : launch_for<128>(route, target);
 }
 
 }  // namespace nibble

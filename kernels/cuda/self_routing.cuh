@@ -30,7 +30,7 @@ __device__ __forceinline__ Tile route_slot(const NibbleChoice& choice, int slot,
     if (warp == kWarps - 1) {
       Logits<kPerLane> own;
       own.fetch(choice, owner, cached);
-      own.decode(choice);
+      own.decode(choice, choice.type);
 #pragma unroll 1
       for (int rank = owner * choice.top_k; rank <= slot; ++rank) expert = own.take().expert;
       if (lane == 0) *chosen = expert, rows[0] = slot;
@@ -43,7 +43,7 @@ __device__ __forceinline__ Tile route_slot(const NibbleChoice& choice, int slot,
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
     if (turn * kWarps + warp >= choice.tokens) continue;
-    logits[turn].decode(choice);
+    logits[turn].decode(choice, choice.type);
     const int rank = logits[turn].rank(expert);
     if (lane == 0) ranks[turn * kWarps + warp] = rank;
   }
@@ -56,15 +56,40 @@ __device__ __forceinline__ Tile route_slot(const NibbleChoice& choice, int slot,
   return {expert, 0, __popc(members), 0, rows};
 }
 
+template <int kPerLane>
+__device__ __forceinline__ int chosen_expert(const NibbleChoice& choice, int rank) {
+  Logits<kPerLane> logits;
+  logits.fetch(choice, 0);
+  logits.score(choice);
+  int expert = 0;
+#pragma unroll 1
+  for (int i = 0; i <= rank; ++i) expert = logits.take().expert;
+  return expert;
+}
+
+// What only a lone token may have is kept out of route_slot, whose every instruction delays the first load.
+__device__ __forceinline__ Tile route_lone_slot(const NibbleChoice& choice, int slot, int* shared) {
+  const int first_shared = choice.top_k - choice.shared;
+  if (slot >= first_shared) return {choice.experts + slot - first_shared, slot, 1, 0};
+  if (threadIdx.x < 32) {
+    *shared = choice.experts <= 8 * 32 ? chosen_expert<8>(choice, slot)
+                                       : chosen_expert<NIBBLE_LONE_TOKEN_EXPERTS / 32>(choice, slot);
+  }
+  __syncthreads();
+  return {*shared, slot, 1, 0};
+}
+
 template <int kRows, int kChannels, int kWarps>
 __device__ __forceinline__ Tile route_own_tile(const NibbleGemm& gemm, bool cached) {
-  static_assert(NIBBLE_SELF_ROUTED_EXPERTS == 8 * 32);
+  static_assert(NIBBLE_SELF_ROUTED_EXPERTS == 4 * 32);
   __shared__ int shared[2 * kRows + 1];
   static_assert(sizeof shared <= kSelfRoutingBytes<kRows>);
   const unsigned per_slot = ceil_div(gemm.weights.channels, kChannels), slot = blockIdx.x / per_slot;
-  Tile tile = gemm.choice.experts <= 32       ? route_slot<kRows, kWarps, 1>(gemm.choice, slot, cached, shared)
-              : gemm.choice.experts <= 4 * 32 ? route_slot<kRows, kWarps, 4>(gemm.choice, slot, cached, shared)
-                                              : route_slot<kRows, kWarps, 8>(gemm.choice, slot, cached, shared);
+  const NibbleChoice& choice = gemm.choice;
+  const bool is_plain = !choice.shared && choice.mode != NIBBLE_ROUTE_SIGMOID;
+  Tile tile = is_plain && choice.experts <= 32       ? route_slot<kRows, kWarps, 1>(choice, slot, cached, shared)
+              : is_plain && choice.experts <= 4 * 32 ? route_slot<kRows, kWarps, 4>(choice, slot, cached, shared)
+                                                     : route_lone_slot(choice, slot, shared);
   tile.first_channel = blockIdx.x % per_slot * kChannels;
   return tile;
 }

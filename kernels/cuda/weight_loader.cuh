@@ -45,6 +45,14 @@ class WeightLoader {
     copies_terms_ = pinned<int>(takes_zeros ? weights.zeros && part - kMaxGroups < groups : part < 2 * groups);
   }
 
+  // Moves to the same channels of a later expert. Not for short groups.
+  __device__ void skip(unsigned experts) {
+    const uint64_t strips = uint64_t{experts} * (static_cast<unsigned>(weights_.channels) / kStripChannels);
+#pragma unroll
+    for (const char*& codes : codes_) codes += strips * (weights_.depth * (kAtomBytes<kBits> / kStageDepth));
+    terms_ += strips * (weights_.groups * group_bytes_);
+  }
+
   __device__ void load(uint32_t stage, unsigned step) const {
     // The maximum is always the sum, and hides it: see copy_async.
     const uint32_t to = max(stage + lane_offset_, lane_offset_);

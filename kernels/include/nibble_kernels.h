@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define NIBBLE_ABI_VERSION 6
+#define NIBBLE_ABI_VERSION 7
 #define NIBBLE_EXPORT __attribute__((visibility("default")))
 
 // After a failure, nibble_last_error() has the text, and the library stays usable if the device does.
@@ -126,26 +126,35 @@ typedef struct NibbleTile {
   int32_t reserved;
 } NibbleTile;
 
-enum { NIBBLE_ROUTE_SOFTMAX = 0, NIBBLE_ROUTE_GIVEN = 1, NIBBLE_ROUTE_SPARSE_MIXER = 2 };
+enum { NIBBLE_ROUTE_SOFTMAX = 0, NIBBLE_ROUTE_GIVEN = 1, NIBBLE_ROUTE_SPARSE_MIXER = 2, NIBBLE_ROUTE_SIGMOID = 3 };
 
 // How each token chooses and weighs its experts, as `Routing` in src/problem.rs. A route is token * top_k + rank.
 // A NaN logit ranks as -infinity, and makes all of its token's weights NaN.
+//
+// The last `shared` of the `top_k` ranks are not chosen. They go to the experts that follow those with logits, and each
+// weighs `shared_weight`, times the sigmoid of the token's shared logit if there is one.
 typedef struct NibbleChoice {
   const void* logits;         // [tokens][experts], aligned to its element
   const void* given_weights;  // the same, for NIBBLE_ROUTE_GIVEN
+  const float* score_biases;  // [experts], constant, for NIBBLE_ROUTE_SIGMOID
+  const void* shared_logits;  // [tokens], aligned to its element; or null
   int32_t type;               // the graph's
   int32_t tokens;
   int32_t experts;
   int32_t top_k;
   int32_t mode;
   int32_t normalize;
+  int32_t shared;
+  float shared_weight;
 } NibbleChoice;
 
 // Up to these sizes a layer needs no nibble_route, if it runs on quant_* kernels whose tiles have at least `tokens`
 // rows and at most NIBBLE_SELF_ROUTED_TOKENS. The GEMMs and the combine then read the logits themselves, and each
 // route's row is its own number.
 #define NIBBLE_SELF_ROUTED_TOKENS 16
-#define NIBBLE_SELF_ROUTED_EXPERTS 256
+#define NIBBLE_SELF_ROUTED_EXPERTS 128
+// Only a lone token may have NIBBLE_ROUTE_SIGMOID, shared experts, or up to so many others.
+#define NIBBLE_LONE_TOKEN_EXPERTS 1024
 
 // Makes the choice, then sorts the routes by expert into rows.
 typedef struct NibbleRoute {
@@ -156,7 +165,7 @@ typedef struct NibbleRoute {
   int32_t* tokens_of_rows;     // out, [row]
   NibbleTile* tiles;           // out, [tile_slots]
   int32_t tile_rows;
-  int32_t tile_slots;  // min(routes, routes / tile_rows + experts)
+  int32_t tile_slots;  // min(routes, routes / tile_rows + experts + shared)
   // Whether an expert's rows are shared evenly among its tiles, in multiples of 16 (which tile_rows then is).
   // Otherwise all but its last tile are full.
   int32_t even_tiles;
@@ -187,7 +196,7 @@ typedef struct NibbleGemm {
   void* output;             // aligned to its element
   NibbleActivation activation;
   int32_t rows;
-  int32_t tile_slots;       // as NibbleRoute's; min(routes, experts) if self-routed; 0 for one expert
+  int32_t tile_slots;       // as NibbleRoute's; min(routes, weights.experts) if self-routed; 0 for one expert
   int32_t max_tile_rows;    // no tile has more; from 1 to the kernel's tile rows
   int32_t input_per_token;  // if self-routed: whether i = row / top_k
   // Whether the routing's inputs and outputs are older than the previous launch, so that weights can load while that
@@ -235,6 +244,7 @@ NIBBLE_EXPORT NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine
 // A GEMM neither gathers nor routes. Its input is a 2D block surface: aligned to 64 bytes, with rows of 64 to 2^24
 // bytes. nibble_stage turns every type into scaled f16 if it is given `row_scales`. When it quantizes, it orders each 8
 // elements as a word of 4-bit codes does. Tiles are never even. `output_type` may be any of the three.
+// There are no shared experts and no NIBBLE_ROUTE_SIGMOID, which only a region's fusions make.
 
 #ifdef __cplusplus
 }

@@ -8,25 +8,45 @@
 extern "C" {
 #endif
 
-// sum = input * input_scale + skip * skip_scale + bias; output = sum / sqrt(mean(sum^2) + epsilon) * gain, by rows.
-// With a router, logits = output * weights^T + biases. Neither the sum nor the output is rounded before its use.
-typedef struct NibbleNorm {
-  const void* input;  // [rows][width]
-  const void* skip;   // [skip_rows][width], of which row r reads r % skip_rows; or null
-  const void* bias;   // [width], or null
-  const void* gain;   // [width]
-  void* output;
-  void* sum;            // or null
-  const float* router;  // weights [experts][width], then biases [experts]; or null
-  void* logits;         // [rows][experts], with a router
-  int64_t rows;
-  int64_t skip_rows;
-  int32_t width;
-  int32_t type;  // of every array but the router
-  float input_scale;
-  float skip_scale;
+// Takes a row x to x * factor or, with a gain, to x / sqrt(mean(x^2) + epsilon) * gain * factor.
+typedef struct NibbleScaling {
+  const void* gain;  // [width], or null
   float epsilon;
-  int32_t experts;         // 0 without a router
+  float factor;
+} NibbleScaling;
+
+typedef struct NibbleTerm {
+  const void* values;  // or null for zeros
+  int64_t rows;        // row r reads r % rows
+  int64_t stride;
+  NibbleScaling scaling;
+} NibbleTerm;
+
+#define NIBBLE_NORM_OUTPUTS 3
+#define NIBBLE_NORM_PROJECTIONS 2
+
+// By rows, with each term scaled, and nothing rounded before its use:
+//   sum = terms[0] + terms[1] + bias or, with a third term, inner(terms[0] + terms[1]) + terms[2] + bias
+//   outputs[i] = sum / sqrt(mean(sum^2) + epsilon) * gains[i]
+//   projections, side by side = outputs[0] * weights^T + biases
+typedef struct NibbleNorm {
+  NibbleTerm terms[3];  // the third has no gain
+  NibbleScaling inner;  // has a gain just if there is a third term
+  const void* bias;     // [width], or null
+  void* sum;            // or null
+  // Only the first must be there.
+  const void* gains[NIBBLE_NORM_OUTPUTS];
+  void* outputs[NIBBLE_NORM_OUTPUTS];
+  // [channel][width rounded up to 8], padded with zeros; or null. Both arrays are constant, and aligned to 16 bytes.
+  const void* weights;
+  const float* biases;                         // [channel]
+  void* projections[NIBBLE_NORM_PROJECTIONS];  // [rows][channels[i]]
+  int32_t channels[NIBBLE_NORM_PROJECTIONS];   // 0 for one that is not there
+  int64_t rows;
+  int32_t width;
+  int32_t type;  // of every array but the weights and their biases
+  int32_t weight_type;
+  float epsilon;
   int32_t precedes_layer;  // whether the next launch is a layer's first, which reads only its weights early
 } NibbleNorm;
 

@@ -1,11 +1,12 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 566531d37aabbcee.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers b6bf183d389f19f8.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
-pub const ABI_VERSION: i32 = 6;
+pub const ABI_VERSION: i32 = 7;
 pub const INT8_GROUP: i32 = 128;
 pub const SELF_ROUTED_TOKENS: i32 = 16;
-pub const SELF_ROUTED_EXPERTS: i32 = 256;
+pub const SELF_ROUTED_EXPERTS: i32 = 128;
+pub const LONE_TOKEN_EXPERTS: i32 = 1024;
 pub const MAX_HEAD_DIM: i32 = 576;
 pub const MAX_POSITIONS: i32 = 536870912;
 pub const PARTIAL_EXTRA: i32 = 4;
@@ -17,6 +18,8 @@ pub const MAP_INPUTS: i32 = 4;
 pub const MAP_STEPS: i32 = 16;
 pub const MAP_DEPTH: i32 = 4;
 pub const HEAD_PADDING: i32 = 64;
+pub const NORM_OUTPUTS: i32 = 3;
+pub const NORM_PROJECTIONS: i32 = 2;
 pub const MAX_TAPS: i32 = 4;
 pub const MAX_KEY_SIZE: i32 = 128;
 pub const CHUNK_TOKENS: i32 = 32;
@@ -26,6 +29,8 @@ pub const TOKEN_BITS: i32 = 22;
 pub const MAX_ALTERNATIVES: i32 = 20;
 pub const SAMPLE_CHUNK: i32 = 256;
 pub const SUMMARY_BYTES: i32 = 80;
+pub const SLICE: i32 = 64;
+pub const TOKEN_MAX_WIDTH: i32 = 8192;
 pub type Status = i32;
 pub const OK: i32 = 0;
 pub const OUT_OF_MEMORY: i32 = 1;
@@ -187,30 +192,39 @@ const _: () = {
 pub const ROUTE_SOFTMAX: i32 = 0;
 pub const ROUTE_GIVEN: i32 = 1;
 pub const ROUTE_SPARSE_MIXER: i32 = 2;
+pub const ROUTE_SIGMOID: i32 = 3;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Choice {
     pub logits: Pointer,
     pub given_weights: Pointer,
+    pub score_biases: Pointer,
+    pub shared_logits: Pointer,
     pub type_: i32,
     pub tokens: i32,
     pub experts: i32,
     pub top_k: i32,
     pub mode: i32,
     pub normalize: i32,
+    pub shared: i32,
+    pub shared_weight: f32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Choice"][::core::mem::size_of::<Choice>() - 40usize];
+    ["Size of Choice"][::core::mem::size_of::<Choice>() - 64usize];
     ["Alignment of Choice"][::core::mem::align_of::<Choice>() - 8usize];
     ["Offset of field: Choice::logits"][::core::mem::offset_of!(Choice, logits) - 0usize];
     ["Offset of field: Choice::given_weights"][::core::mem::offset_of!(Choice, given_weights) - 8usize];
-    ["Offset of field: Choice::type_"][::core::mem::offset_of!(Choice, type_) - 16usize];
-    ["Offset of field: Choice::tokens"][::core::mem::offset_of!(Choice, tokens) - 20usize];
-    ["Offset of field: Choice::experts"][::core::mem::offset_of!(Choice, experts) - 24usize];
-    ["Offset of field: Choice::top_k"][::core::mem::offset_of!(Choice, top_k) - 28usize];
-    ["Offset of field: Choice::mode"][::core::mem::offset_of!(Choice, mode) - 32usize];
-    ["Offset of field: Choice::normalize"][::core::mem::offset_of!(Choice, normalize) - 36usize];
+    ["Offset of field: Choice::score_biases"][::core::mem::offset_of!(Choice, score_biases) - 16usize];
+    ["Offset of field: Choice::shared_logits"][::core::mem::offset_of!(Choice, shared_logits) - 24usize];
+    ["Offset of field: Choice::type_"][::core::mem::offset_of!(Choice, type_) - 32usize];
+    ["Offset of field: Choice::tokens"][::core::mem::offset_of!(Choice, tokens) - 36usize];
+    ["Offset of field: Choice::experts"][::core::mem::offset_of!(Choice, experts) - 40usize];
+    ["Offset of field: Choice::top_k"][::core::mem::offset_of!(Choice, top_k) - 44usize];
+    ["Offset of field: Choice::mode"][::core::mem::offset_of!(Choice, mode) - 48usize];
+    ["Offset of field: Choice::normalize"][::core::mem::offset_of!(Choice, normalize) - 52usize];
+    ["Offset of field: Choice::shared"][::core::mem::offset_of!(Choice, shared) - 56usize];
+    ["Offset of field: Choice::shared_weight"][::core::mem::offset_of!(Choice, shared_weight) - 60usize];
 };
 impl Default for Choice {
     fn default() -> Self {
@@ -236,17 +250,17 @@ pub struct Route {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Route"][::core::mem::size_of::<Route>() - 96usize];
+    ["Size of Route"][::core::mem::size_of::<Route>() - 120usize];
     ["Alignment of Route"][::core::mem::align_of::<Route>() - 8usize];
     ["Offset of field: Route::choice"][::core::mem::offset_of!(Route, choice) - 0usize];
-    ["Offset of field: Route::weights"][::core::mem::offset_of!(Route, weights) - 40usize];
-    ["Offset of field: Route::experts_of_routes"][::core::mem::offset_of!(Route, experts_of_routes) - 48usize];
-    ["Offset of field: Route::rows_of_routes"][::core::mem::offset_of!(Route, rows_of_routes) - 56usize];
-    ["Offset of field: Route::tokens_of_rows"][::core::mem::offset_of!(Route, tokens_of_rows) - 64usize];
-    ["Offset of field: Route::tiles"][::core::mem::offset_of!(Route, tiles) - 72usize];
-    ["Offset of field: Route::tile_rows"][::core::mem::offset_of!(Route, tile_rows) - 80usize];
-    ["Offset of field: Route::tile_slots"][::core::mem::offset_of!(Route, tile_slots) - 84usize];
-    ["Offset of field: Route::even_tiles"][::core::mem::offset_of!(Route, even_tiles) - 88usize];
+    ["Offset of field: Route::weights"][::core::mem::offset_of!(Route, weights) - 64usize];
+    ["Offset of field: Route::experts_of_routes"][::core::mem::offset_of!(Route, experts_of_routes) - 72usize];
+    ["Offset of field: Route::rows_of_routes"][::core::mem::offset_of!(Route, rows_of_routes) - 80usize];
+    ["Offset of field: Route::tokens_of_rows"][::core::mem::offset_of!(Route, tokens_of_rows) - 88usize];
+    ["Offset of field: Route::tiles"][::core::mem::offset_of!(Route, tiles) - 96usize];
+    ["Offset of field: Route::tile_rows"][::core::mem::offset_of!(Route, tile_rows) - 104usize];
+    ["Offset of field: Route::tile_slots"][::core::mem::offset_of!(Route, tile_slots) - 108usize];
+    ["Offset of field: Route::even_tiles"][::core::mem::offset_of!(Route, even_tiles) - 112usize];
 };
 impl Default for Route {
     fn default() -> Self {
@@ -307,24 +321,24 @@ pub struct Gemm {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Gemm"][::core::mem::size_of::<Gemm>() - 208usize];
+    ["Size of Gemm"][::core::mem::size_of::<Gemm>() - 232usize];
     ["Alignment of Gemm"][::core::mem::align_of::<Gemm>() - 8usize];
     ["Offset of field: Gemm::weights"][::core::mem::offset_of!(Gemm, weights) - 0usize];
     ["Offset of field: Gemm::choice"][::core::mem::offset_of!(Gemm, choice) - 64usize];
-    ["Offset of field: Gemm::input"][::core::mem::offset_of!(Gemm, input) - 104usize];
-    ["Offset of field: Gemm::gather"][::core::mem::offset_of!(Gemm, gather) - 112usize];
-    ["Offset of field: Gemm::row_scales"][::core::mem::offset_of!(Gemm, row_scales) - 120usize];
-    ["Offset of field: Gemm::tiles"][::core::mem::offset_of!(Gemm, tiles) - 128usize];
-    ["Offset of field: Gemm::output"][::core::mem::offset_of!(Gemm, output) - 136usize];
-    ["Offset of field: Gemm::activation"][::core::mem::offset_of!(Gemm, activation) - 144usize];
-    ["Offset of field: Gemm::rows"][::core::mem::offset_of!(Gemm, rows) - 172usize];
-    ["Offset of field: Gemm::tile_slots"][::core::mem::offset_of!(Gemm, tile_slots) - 176usize];
-    ["Offset of field: Gemm::max_tile_rows"][::core::mem::offset_of!(Gemm, max_tile_rows) - 180usize];
-    ["Offset of field: Gemm::input_per_token"][::core::mem::offset_of!(Gemm, input_per_token) - 184usize];
-    ["Offset of field: Gemm::tiles_ready"][::core::mem::offset_of!(Gemm, tiles_ready) - 188usize];
-    ["Offset of field: Gemm::input_stride"][::core::mem::offset_of!(Gemm, input_stride) - 192usize];
-    ["Offset of field: Gemm::output_type"][::core::mem::offset_of!(Gemm, output_type) - 196usize];
-    ["Offset of field: Gemm::output_stride"][::core::mem::offset_of!(Gemm, output_stride) - 200usize];
+    ["Offset of field: Gemm::input"][::core::mem::offset_of!(Gemm, input) - 128usize];
+    ["Offset of field: Gemm::gather"][::core::mem::offset_of!(Gemm, gather) - 136usize];
+    ["Offset of field: Gemm::row_scales"][::core::mem::offset_of!(Gemm, row_scales) - 144usize];
+    ["Offset of field: Gemm::tiles"][::core::mem::offset_of!(Gemm, tiles) - 152usize];
+    ["Offset of field: Gemm::output"][::core::mem::offset_of!(Gemm, output) - 160usize];
+    ["Offset of field: Gemm::activation"][::core::mem::offset_of!(Gemm, activation) - 168usize];
+    ["Offset of field: Gemm::rows"][::core::mem::offset_of!(Gemm, rows) - 196usize];
+    ["Offset of field: Gemm::tile_slots"][::core::mem::offset_of!(Gemm, tile_slots) - 200usize];
+    ["Offset of field: Gemm::max_tile_rows"][::core::mem::offset_of!(Gemm, max_tile_rows) - 204usize];
+    ["Offset of field: Gemm::input_per_token"][::core::mem::offset_of!(Gemm, input_per_token) - 208usize];
+    ["Offset of field: Gemm::tiles_ready"][::core::mem::offset_of!(Gemm, tiles_ready) - 212usize];
+    ["Offset of field: Gemm::input_stride"][::core::mem::offset_of!(Gemm, input_stride) - 216usize];
+    ["Offset of field: Gemm::output_type"][::core::mem::offset_of!(Gemm, output_type) - 220usize];
+    ["Offset of field: Gemm::output_stride"][::core::mem::offset_of!(Gemm, output_stride) - 224usize];
 };
 impl Default for Gemm {
     fn default() -> Self {
@@ -348,15 +362,15 @@ pub struct Combine {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Combine"][::core::mem::size_of::<Combine>() - 80usize];
+    ["Size of Combine"][::core::mem::size_of::<Combine>() - 104usize];
     ["Alignment of Combine"][::core::mem::align_of::<Combine>() - 8usize];
     ["Offset of field: Combine::choice"][::core::mem::offset_of!(Combine, choice) - 0usize];
-    ["Offset of field: Combine::input"][::core::mem::offset_of!(Combine, input) - 40usize];
-    ["Offset of field: Combine::weights"][::core::mem::offset_of!(Combine, weights) - 48usize];
-    ["Offset of field: Combine::rows_of_routes"][::core::mem::offset_of!(Combine, rows_of_routes) - 56usize];
-    ["Offset of field: Combine::output"][::core::mem::offset_of!(Combine, output) - 64usize];
-    ["Offset of field: Combine::width"][::core::mem::offset_of!(Combine, width) - 72usize];
-    ["Offset of field: Combine::input_stride"][::core::mem::offset_of!(Combine, input_stride) - 76usize];
+    ["Offset of field: Combine::input"][::core::mem::offset_of!(Combine, input) - 64usize];
+    ["Offset of field: Combine::weights"][::core::mem::offset_of!(Combine, weights) - 72usize];
+    ["Offset of field: Combine::rows_of_routes"][::core::mem::offset_of!(Combine, rows_of_routes) - 80usize];
+    ["Offset of field: Combine::output"][::core::mem::offset_of!(Combine, output) - 88usize];
+    ["Offset of field: Combine::width"][::core::mem::offset_of!(Combine, width) - 96usize];
+    ["Offset of field: Combine::input_stride"][::core::mem::offset_of!(Combine, input_stride) - 100usize];
 };
 impl Default for Combine {
     fn default() -> Self {
@@ -734,46 +748,94 @@ impl Default for HeadProduct {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct Norm {
-    pub input: Pointer,
-    pub skip: Pointer,
-    pub bias: Pointer,
+pub struct Scaling {
     pub gain: Pointer,
-    pub output: Pointer,
-    pub sum: Pointer,
-    pub router: Pointer,
-    pub logits: Pointer,
+    pub epsilon: f32,
+    pub factor: f32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Scaling"][::core::mem::size_of::<Scaling>() - 16usize];
+    ["Alignment of Scaling"][::core::mem::align_of::<Scaling>() - 8usize];
+    ["Offset of field: Scaling::gain"][::core::mem::offset_of!(Scaling, gain) - 0usize];
+    ["Offset of field: Scaling::epsilon"][::core::mem::offset_of!(Scaling, epsilon) - 8usize];
+    ["Offset of field: Scaling::factor"][::core::mem::offset_of!(Scaling, factor) - 12usize];
+};
+impl Default for Scaling {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Term {
+    pub values: Pointer,
     pub rows: i64,
-    pub skip_rows: i64,
+    pub stride: i64,
+    pub scaling: Scaling,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Term"][::core::mem::size_of::<Term>() - 40usize];
+    ["Alignment of Term"][::core::mem::align_of::<Term>() - 8usize];
+    ["Offset of field: Term::values"][::core::mem::offset_of!(Term, values) - 0usize];
+    ["Offset of field: Term::rows"][::core::mem::offset_of!(Term, rows) - 8usize];
+    ["Offset of field: Term::stride"][::core::mem::offset_of!(Term, stride) - 16usize];
+    ["Offset of field: Term::scaling"][::core::mem::offset_of!(Term, scaling) - 24usize];
+};
+impl Default for Term {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Norm {
+    pub terms: [Term; 3usize],
+    pub inner: Scaling,
+    pub bias: Pointer,
+    pub sum: Pointer,
+    pub gains: [Pointer; 3usize],
+    pub outputs: [Pointer; 3usize],
+    pub weights: Pointer,
+    pub biases: Pointer,
+    pub projections: [Pointer; 2usize],
+    pub channels: [i32; 2usize],
+    pub rows: i64,
     pub width: i32,
     pub type_: i32,
-    pub input_scale: f32,
-    pub skip_scale: f32,
+    pub weight_type: i32,
     pub epsilon: f32,
-    pub experts: i32,
     pub precedes_layer: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Norm"][::core::mem::size_of::<Norm>() - 112usize];
+    ["Size of Norm"][::core::mem::size_of::<Norm>() - 272usize];
     ["Alignment of Norm"][::core::mem::align_of::<Norm>() - 8usize];
-    ["Offset of field: Norm::input"][::core::mem::offset_of!(Norm, input) - 0usize];
-    ["Offset of field: Norm::skip"][::core::mem::offset_of!(Norm, skip) - 8usize];
-    ["Offset of field: Norm::bias"][::core::mem::offset_of!(Norm, bias) - 16usize];
-    ["Offset of field: Norm::gain"][::core::mem::offset_of!(Norm, gain) - 24usize];
-    ["Offset of field: Norm::output"][::core::mem::offset_of!(Norm, output) - 32usize];
-    ["Offset of field: Norm::sum"][::core::mem::offset_of!(Norm, sum) - 40usize];
-    ["Offset of field: Norm::router"][::core::mem::offset_of!(Norm, router) - 48usize];
-    ["Offset of field: Norm::logits"][::core::mem::offset_of!(Norm, logits) - 56usize];
-    ["Offset of field: Norm::rows"][::core::mem::offset_of!(Norm, rows) - 64usize];
-    ["Offset of field: Norm::skip_rows"][::core::mem::offset_of!(Norm, skip_rows) - 72usize];
-    ["Offset of field: Norm::width"][::core::mem::offset_of!(Norm, width) - 80usize];
-    ["Offset of field: Norm::type_"][::core::mem::offset_of!(Norm, type_) - 84usize];
-    ["Offset of field: Norm::input_scale"][::core::mem::offset_of!(Norm, input_scale) - 88usize];
-    ["Offset of field: Norm::skip_scale"][::core::mem::offset_of!(Norm, skip_scale) - 92usize];
-    ["Offset of field: Norm::epsilon"][::core::mem::offset_of!(Norm, epsilon) - 96usize];
-    ["Offset of field: Norm::experts"][::core::mem::offset_of!(Norm, experts) - 100usize];
-    ["Offset of field: Norm::precedes_layer"][::core::mem::offset_of!(Norm, precedes_layer) - 104usize];
+    ["Offset of field: Norm::terms"][::core::mem::offset_of!(Norm, terms) - 0usize];
+    ["Offset of field: Norm::inner"][::core::mem::offset_of!(Norm, inner) - 120usize];
+    ["Offset of field: Norm::bias"][::core::mem::offset_of!(Norm, bias) - 136usize];
+    ["Offset of field: Norm::sum"][::core::mem::offset_of!(Norm, sum) - 144usize];
+    ["Offset of field: Norm::gains"][::core::mem::offset_of!(Norm, gains) - 152usize];
+    ["Offset of field: Norm::outputs"][::core::mem::offset_of!(Norm, outputs) - 176usize];
+    ["Offset of field: Norm::weights"][::core::mem::offset_of!(Norm, weights) - 200usize];
+    ["Offset of field: Norm::biases"][::core::mem::offset_of!(Norm, biases) - 208usize];
+    ["Offset of field: Norm::projections"][::core::mem::offset_of!(Norm, projections) - 216usize];
+    ["Offset of field: Norm::channels"][::core::mem::offset_of!(Norm, channels) - 232usize];
+    ["Offset of field: Norm::rows"][::core::mem::offset_of!(Norm, rows) - 240usize];
+    ["Offset of field: Norm::width"][::core::mem::offset_of!(Norm, width) - 248usize];
+    ["Offset of field: Norm::type_"][::core::mem::offset_of!(Norm, type_) - 252usize];
+    ["Offset of field: Norm::weight_type"][::core::mem::offset_of!(Norm, weight_type) - 256usize];
+    ["Offset of field: Norm::epsilon"][::core::mem::offset_of!(Norm, epsilon) - 260usize];
+    ["Offset of field: Norm::precedes_layer"][::core::mem::offset_of!(Norm, precedes_layer) - 264usize];
 };
 impl Default for Norm {
     fn default() -> Self {
@@ -1163,6 +1225,62 @@ const _: () = {
     ["Offset of field: Sample::type_"][::core::mem::offset_of!(Sample, type_) - 56usize];
 };
 impl Default for Sample {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Mlp {
+    pub fc1: Weights,
+    pub fc2: Weights,
+    pub activation: Activation,
+    pub input: Pointer,
+    pub output: Pointer,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Mlp"][::core::mem::size_of::<Mlp>() - 176usize];
+    ["Alignment of Mlp"][::core::mem::align_of::<Mlp>() - 8usize];
+    ["Offset of field: Mlp::fc1"][::core::mem::offset_of!(Mlp, fc1) - 0usize];
+    ["Offset of field: Mlp::fc2"][::core::mem::offset_of!(Mlp, fc2) - 64usize];
+    ["Offset of field: Mlp::activation"][::core::mem::offset_of!(Mlp, activation) - 128usize];
+    ["Offset of field: Mlp::input"][::core::mem::offset_of!(Mlp, input) - 160usize];
+    ["Offset of field: Mlp::output"][::core::mem::offset_of!(Mlp, output) - 168usize];
+};
+impl Default for Mlp {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Token {
+    pub choice: Choice,
+    pub mlps: [Mlp; 2usize],
+    pub parts: Pointer,
+    pub width: i32,
+    pub bits: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Token"][::core::mem::size_of::<Token>() - 432usize];
+    ["Alignment of Token"][::core::mem::align_of::<Token>() - 8usize];
+    ["Offset of field: Token::choice"][::core::mem::offset_of!(Token, choice) - 0usize];
+    ["Offset of field: Token::mlps"][::core::mem::offset_of!(Token, mlps) - 64usize];
+    ["Offset of field: Token::parts"][::core::mem::offset_of!(Token, parts) - 416usize];
+    ["Offset of field: Token::width"][::core::mem::offset_of!(Token, width) - 424usize];
+    ["Offset of field: Token::bits"][::core::mem::offset_of!(Token, bits) - 428usize];
+};
+impl Default for Token {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

@@ -4,6 +4,7 @@
 pub mod abi;
 mod launch;
 
+use std::any::Any;
 use std::sync::Arc;
 
 pub use launch::{Kernel, Launch, Work, float_of_code, type_code};
@@ -84,7 +85,7 @@ pub struct Limits {
     /// Whether it multiplies f32 without rounding it first.
     pub exact_f32: bool,
     pub max_head_dim: usize,
-    /// The most router logits that a norm's own launch should make. For more, a GEMM is faster.
+    /// The most logits, or other results of narrow layers, that a norm's own launch should make. For more, a GEMM is faster.
     pub max_fused_logits: usize,
 }
 
@@ -162,12 +163,36 @@ pub trait Buffer: Send + Sync {
     fn pointer(&self) -> Pointer;
 }
 
-/// The activations, then a mixture's logits and any router weights. Those that a layer lacks are null.
-pub type LayerInputs = [Pointer; 3];
+/// Those that a layer lacks are null.
+#[derive(Clone, Copy)]
+pub struct LayerInputs {
+    pub x: Pointer,
+    pub logits: Pointer,
+    pub given_weights: Pointer,
+    /// An f32 for each expert that has a logit, which stays the same in all runs.
+    pub score_biases: Pointer,
+    /// One for each row.
+    pub shared_logits: Pointer,
+    /// The input and the output of the MLP of [`Layer::beside`].
+    pub beside: (Pointer, Pointer),
+}
+
+impl LayerInputs {
+    pub const fn of(x: Pointer) -> Self {
+        let null = Pointer::NULL;
+        Self { x, logits: null, given_weights: null, score_biases: null, shared_logits: null, beside: (null, null) }
+    }
+}
 
 /// Packed weights with their kernels. Any number of threads may run one.
-pub trait Layer: Send + Sync {
+pub trait Layer: Any + Send + Sync {
     fn weight_bytes(&self) -> usize;
+
+    /// A layer that runs this mixture and an MLP of the same type at once, if that is faster. It takes only one row,
+    /// with activations that are aligned to 16 bytes.
+    fn beside(self: Arc<Self>, _mlp: [Arc<dyn Layer>; 2]) -> Option<Arc<dyn Layer>> {
+        None
+    }
 
     /// # Safety
     /// The tensors are in the back end's memory, have `rows` rows of the problem's widths, and outlive the work.

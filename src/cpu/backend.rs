@@ -19,7 +19,7 @@ pub struct Cpu;
 impl Backend for Cpu {
     fn limits(&self) -> Limits {
         // Up to here every thread normalizes a row itself, and reads some rows of the router.
-        Limits { host_memory: true, exact_f32: true, max_head_dim: kernels::MAX_HEAD_DIM, max_fused_logits: 512 }
+        Limits { host_memory: true, exact_f32: true, max_head_dim: kernels::MAX_HEAD_DIM, max_fused_logits: 1024 }
     }
 
     fn require_kernels(&self) -> Result<()> {

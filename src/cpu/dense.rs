@@ -138,7 +138,13 @@ impl Layer for Dense {
         self.weights.bytes()
     }
 
-    unsafe fn launch(&self, context: &Context, rows: usize, [x, ..]: LayerInputs, output: Pointer) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        context: &Context,
+        rows: usize,
+        LayerInputs { x, .. }: LayerInputs,
+        output: Pointer,
+    ) -> Result<()> {
         let problem::Dense { float, n, k, .. } = self.problem;
         // SAFETY: the caller's promise.
         let (x, y) = unsafe { (bytes(x, rows * k * float.bytes()), bytes_mut(output, rows * n * float.bytes())) };

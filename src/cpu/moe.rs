@@ -3,7 +3,7 @@
 
 use super::disjoint::Bands;
 use super::memory::{bytes, bytes_mut};
-use super::routing::Routes;
+use super::routing::{Routes, RoutingInputs};
 use super::rows::{F32Run, Int8Run, Rows, Run};
 use super::schedule::Grid;
 use super::tile::{MAX_PANELS, Product, Tile, max_panels, panel_grain};
@@ -26,17 +26,9 @@ pub struct Moe {
     variant: &'static Variant,
 }
 
-/// One call's inputs, a row per token.
-#[derive(Clone, Copy)]
-struct Inputs<'a> {
-    x: &'a [u8],
-    logits: &'a [u8],
-    given: Option<&'a [u8]>,
-}
-
 impl Moe {
     pub fn new(mut problem: problem::Moe, fc1: &Projection, fc2: &Projection, forced: &[String]) -> Result<Self> {
-        let problem::Moe { experts, hidden, inter, .. } = problem;
+        let (problem::Moe { hidden, inter, .. }, experts) = (problem, problem.all_experts());
         let sizes = |weights: &Projection| (weights.experts(), weights.channels(), weights.depth());
         assert_eq!(sizes(fc1), (experts, inter * problem.activation.inputs_per_value(), hidden));
         assert_eq!(sizes(fc2), (experts, hidden, inter));
@@ -45,50 +37,45 @@ impl Moe {
         Ok(Self { problem, fc1, fc2, factor: 1.0, variant: variant::choose(forced) })
     }
 
-    pub fn run(
-        &self,
-        context: &Context,
-        tokens: usize,
-        x: &[u8],
-        logits: &[u8],
-        given_weights: Option<&[u8]>,
-        y: &mut [u8],
-    ) -> Result<()> {
+    pub fn run(&self, context: &Context, tokens: usize, x: &[u8], inputs: RoutingInputs, y: &mut [u8]) -> Result<()> {
         let problem::Moe { float, experts, hidden, routing, .. } = self.problem;
         check_size("the input", x, tokens, hidden, float)?;
-        check_size("router_probs", logits, tokens, experts, float)?;
+        check_size("router_probs", inputs.logits, tokens, experts, float)?;
         check_size("the output", y, tokens, hidden, float)?;
         if tokens == 0 {
             return Ok(());
         }
-        match given_weights {
+        match inputs.given {
             Some(given) => check_size("router_weights", given, tokens, experts, float)?,
             None if matches!(routing, Routing::Given { .. }) => {
                 return Err(Error::Invalid("router_weights is missing".into()));
             }
             None => {}
         }
-        let inputs = Inputs { x, logits, given: given_weights };
         if self.problem.int8_activations {
-            self.run_as::<Int8Run>(context, tokens, inputs, y)
+            self.run_as::<Int8Run>(context, tokens, x, inputs, y)
         } else {
-            self.run_as::<F32Run>(context, tokens, inputs, y)
+            self.run_as::<F32Run>(context, tokens, x, inputs, y)
         }
     }
 
-    fn run_as<R: Run>(&self, context: &Context, tokens: usize, inputs: Inputs, y: &mut [u8]) -> Result<()> {
-        let problem::Moe { float, experts, hidden, inter, top_k, .. } = self.problem;
+    fn run_as<R: Run>(
+        &self,
+        context: &Context,
+        tokens: usize,
+        x: &[u8],
+        inputs: RoutingInputs,
+        y: &mut [u8],
+    ) -> Result<()> {
+        let (problem::Moe { float, hidden, inter, top_k, .. }, ranks) = (self.problem, self.problem.ranks());
         if let Some(log) = context.log {
             log(&format!("variant={} activations={} tokens={tokens} top_k={top_k}", self.variant.name, R::NAME));
         }
-        let pass = Rows::<R>::tokens_per_pass(tokens, hidden + top_k * inter, tokens);
-        let (mut input, mut inner) = (Rows::<R>::new(pass, hidden)?, Rows::<R>::new(pass * top_k, inter)?);
+        let pass = Rows::<R>::tokens_per_pass(tokens, hidden + ranks * inter, tokens);
+        let (mut input, mut inner) = (Rows::<R>::new(pass, hidden)?, Rows::<R>::new(pass * ranks, inter)?);
         let row_bytes = hidden * float.bytes();
-        for (index, (x, y)) in inputs.x.chunks(pass * row_bytes).zip(y.chunks_mut(pass * row_bytes)).enumerate() {
-            let skipped = index * pass * experts * float.bytes();
-            let logits = Floats { kind: float, bytes: &inputs.logits[skipped..] };
-            let given = inputs.given.map(|given| Floats { kind: float, bytes: &given[skipped..] });
-            let routes = Routes::new(&self.problem, x.len() / row_bytes, logits, given)?;
+        for (index, (x, y)) in x.chunks(pass * row_bytes).zip(y.chunks_mut(pass * row_bytes)).enumerate() {
+            let routes = Routes::new(&self.problem, index * pass..index * pass + x.len() / row_bytes, inputs)?;
             input.load(context.threads, self.variant, Floats { kind: float, bytes: x }, None)?;
             self.expand(context.threads, &routes, &input, &mut inner)?;
             self.combine(context.threads, &routes, &inner, y)?;
@@ -132,10 +119,10 @@ impl Moe {
 
     /// FC2 and the weighted sum. A unit of work is one panel of every expert, added in the order of their indices.
     fn combine<R: Run>(&self, threads: &dyn Threads, routes: &Routes, inner: &Rows<R>, y: &mut [u8]) -> Result<()> {
-        let problem::Moe { float, hidden, inter, top_k, .. } = self.problem;
+        let problem::Moe { float, hidden, inter, .. } = self.problem;
         let (mut slots, units) = (zeroed(routes.tokens.len())?, self.fc2.shape.panels);
         slots.iter_mut().zip(0_u32..).for_each(|(slot, index)| *slot = index);
-        let tokens = slots.len() / top_k;
+        let tokens = slots.len() / self.problem.ranks();
         let (grain, widest) = (panel_grain(routes.busiest()), max_panels(tokens));
         let grid = Grid { jobs: 1, units, grain, widest, cost: slots.len() * hidden * inter };
         let stride = hidden * float.bytes();
@@ -176,13 +163,18 @@ impl Layer for Moe {
     }
 
     unsafe fn launch(&self, context: &Context, rows: usize, inputs: LayerInputs, output: Pointer) -> Result<()> {
-        let [x, logits, given_weights] = inputs;
         let problem::Moe { float, hidden, experts, .. } = self.problem;
-        let [wide, narrow] = [hidden, experts].map(|width| rows * width * float.bytes());
+        let [wide, narrow, single] = [hidden, experts, 1].map(|width| rows * width * float.bytes());
         // SAFETY: the caller's promise.
         unsafe {
-            let given_weights = (given_weights != Pointer::NULL).then(|| bytes(given_weights, narrow));
-            self.run(context, rows, bytes(x, wide), bytes(logits, narrow), given_weights, bytes_mut(output, wide))
+            let optional = |array, count| (array != Pointer::NULL).then(|| bytes(array, count));
+            let routing = RoutingInputs {
+                logits: bytes(inputs.logits, narrow),
+                given: optional(inputs.given_weights, narrow),
+                score_biases: optional(inputs.score_biases, experts * size_of::<f32>()),
+                shared_logits: optional(inputs.shared_logits, single),
+            };
+            self.run(context, rows, bytes(inputs.x, wide), routing, bytes_mut(output, wide))
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::activation::exp;
+use super::tile::MAX_ROWS;
 use crate::error::Result;
 use crate::float::Floats;
 use crate::problem::{Moe, Routing};
@@ -12,7 +14,7 @@ const MIXER_MARGIN: f32 = 0.02;
 
 /// A slot is one token's choice of one expert. Slots are sorted by expert, then by token.
 pub struct Routes {
-    /// The experts that some token chose, in rising order.
+    /// The experts that some token chose, in rising order. One with more than [`MAX_ROWS`] slots is there several times.
     pub experts: Vec<usize>,
     /// The first slot of each of `experts`, then the number of slots.
     pub starts: Vec<usize>,
@@ -24,36 +26,55 @@ pub struct Routes {
     pub mean_rows: usize,
 }
 
+/// The bytes of a call's [`LayerInputs`](crate::backend::LayerInputs).
+#[derive(Clone, Copy, Default)]
+pub struct RoutingInputs<'a> {
+    pub logits: &'a [u8],
+    pub given: Option<&'a [u8]>,
+    pub score_biases: Option<&'a [u8]>,
+    pub shared_logits: Option<&'a [u8]>,
+}
+
 impl Routes {
-    pub fn new(problem: &Moe, tokens: usize, logits: Floats, given: Option<Floats>) -> Result<Self> {
-        let &Moe { experts, top_k, routing, .. } = problem;
-        let slots = tokens * top_k;
+    /// For some of a call's `tokens`, which it numbers from 0.
+    pub fn new(problem: &Moe, tokens: Range<usize>, inputs: RoutingInputs) -> Result<Self> {
+        let (&Moe { float, experts, top_k, routing, shared, .. }, ranks) = (problem, problem.ranks());
+        let (slots, floats) = (tokens.len() * ranks, |bytes| Floats { kind: float, bytes });
         let (mut picks, mut shares, mut row) = (zeroed(slots)?, zeroed(slots)?, zeroed(experts)?);
-        for (token, (picks, shares)) in picks.chunks_exact_mut(top_k).zip(shares.chunks_exact_mut(top_k)).enumerate() {
-            logits.read(token * experts, &mut row);
-            pick(&row, picks);
-            let given = |expert| given.map_or(f32::NAN, |given| given.get(token * experts + expert));
-            weigh(routing, &row, picks, given, shares);
+        for (token, (picks, shares)) in tokens.zip(picks.chunks_exact_mut(ranks).zip(shares.chunks_exact_mut(ranks))) {
+            floats(inputs.logits).read(token * experts, &mut row);
+            for (score, bias) in row.iter_mut().zip(inputs.score_biases.unwrap_or_default().as_chunks().0) {
+                *score = sigmoid(*score) + f32::from_le_bytes(*bias);
+            }
+            pick(&row, &mut picks[..top_k]);
+            let given = |expert| floats(inputs.given.unwrap_or(inputs.logits)).get(token * experts + expert);
+            weigh(routing, &row, &picks[..top_k], given, &mut shares[..top_k]);
+            picks[top_k..].iter_mut().zip(experts..).for_each(|(pick, expert)| *pick = expert);
+            let gate = inputs.shared_logits.map_or(1.0, |logits| sigmoid(floats(logits).get(token)));
+            shares[top_k..].fill(shared.weight * gate);
         }
         Self::group(problem, &picks, &shares)
     }
 
     /// A counting sort of the picks.
     fn group(problem: &Moe, picks: &[usize], shares: &[f32]) -> Result<Self> {
-        let mut next = zeroed::<usize>(problem.experts)?;
+        let mut next = zeroed::<usize>(problem.all_experts())?;
         picks.iter().for_each(|&expert| next[expert] += 1);
-        let mut experts = zeroed(problem.experts)?;
-        experts.clear();
-        experts.extend((0..problem.experts).filter(|&expert| next[expert] > 0));
-        let mut starts = zeroed(experts.len() + 1)?;
-        for (job, &expert) in experts.iter().enumerate() {
-            starts[job + 1] = starts[job] + std::mem::replace(&mut next[expert], starts[job]);
+        // A shared expert's many rows would make pieces of work that the other threads wait for.
+        let jobs = next.iter().map(|count| count.div_ceil(MAX_ROWS)).sum();
+        let (mut experts, mut starts, mut job) = (zeroed(jobs)?, zeroed(jobs + 1)?, 0);
+        for (expert, next) in next.iter_mut().enumerate() {
+            let end = starts[job] + std::mem::replace(next, starts[job]);
+            while starts[job] < end {
+                (experts[job], starts[job + 1]) = (expert, end.min(starts[job] + MAX_ROWS));
+                job += 1;
+            }
         }
-        let mean_rows = picks.len() / problem.experts;
+        let mean_rows = picks.len() / problem.ranks() * problem.top_k / problem.experts;
         let mut routes =
             Self { experts, starts, tokens: zeroed(picks.len())?, shares: zeroed(picks.len())?, mean_rows };
         for (index, (&expert, &share)) in picks.iter().zip(shares).enumerate() {
-            (routes.tokens[next[expert]], routes.shares[next[expert]]) = ((index / problem.top_k) as u32, share);
+            (routes.tokens[next[expert]], routes.shares[next[expert]]) = ((index / problem.ranks()) as u32, share);
             next[expert] += 1;
         }
         Ok(routes)
@@ -64,7 +85,7 @@ impl Routes {
         self.starts[job]..self.starts[job + 1]
     }
 
-    /// The most slots that one expert has.
+    /// The most slots that one job has.
     pub fn busiest(&self) -> usize {
         (0..self.experts.len()).map(|job| self.slots(job).len()).max().unwrap_or(0)
     }
@@ -87,9 +108,10 @@ pub fn pick(logits: &[f32], picks: &mut [usize]) {
 }
 
 pub fn sigmoid(logit: f32) -> f32 {
-    (1.0 + (-logit).exp()).recip()
+    (1.0 + exp(-logit)).recip()
 }
 
+/// `given` is the weight that an expert was given, or else its logit.
 fn weigh(routing: Routing, logits: &[f32], picks: &[usize], given: impl Fn(usize) -> f32, shares: &mut [f32]) {
     if logits.iter().any(|logit| logit.is_nan()) {
         return shares.fill(f32::NAN);
@@ -100,10 +122,13 @@ fn weigh(routing: Routing, logits: &[f32], picks: &[usize], given: impl Fn(usize
             Routing::Softmax { .. } => relative(logits[expert]),
             Routing::Given { .. } => given(expert),
             Routing::SparseMixer => mixer_share(logits, logits[expert], &picks[..rank]),
+            Routing::Sigmoid => sigmoid(given(expert)).max(1e-20),
         };
     }
     let total: f32 = match routing {
-        Routing::Softmax { normalize: true } | Routing::Given { normalize: true } => shares.iter().sum(),
+        Routing::Softmax { normalize: true } | Routing::Given { normalize: true } | Routing::Sigmoid => {
+            shares.iter().sum()
+        }
         Routing::Softmax { normalize: false } => logits.iter().map(|&logit| relative(logit)).sum(),
         Routing::Given { normalize: false } | Routing::SparseMixer => return,
     };

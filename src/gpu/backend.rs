@@ -42,8 +42,8 @@ impl Backend for Gpu {
             host_memory: false,
             exact_f32: false,
             max_head_dim: abi::MAX_HEAD_DIM as usize,
-            // The norm's launch gives each logit a block. That pays while each block has a multiprocessor.
-            max_fused_logits: self.device.machine().multiprocessors,
+            // The norm's launch gives four logits a block. That pays while all blocks run at once.
+            max_fused_logits: 8 * self.device.machine().multiprocessors,
         }
     }
 

@@ -13,7 +13,7 @@ use crate::quant::Projection;
 pub struct Dense {
     device: &'static Device,
     problem: problem::Dense,
-    gemm: Gemms<1>,
+    pub(super) gemm: Gemms<1>,
     chunk_rows: usize,
     scratch: Scratch,
 }
@@ -88,7 +88,13 @@ impl Layer for Dense {
         self.gemm.weight_bytes()
     }
 
-    unsafe fn launch(&self, context: &Context, rows: usize, [x, ..]: LayerInputs, output: Pointer) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        context: &Context,
+        rows: usize,
+        LayerInputs { x, .. }: LayerInputs,
+        output: Pointer,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.run(context, rows, x, output) }
     }

@@ -1,6 +1,7 @@
 //! The GEMMs of one node: their weights, and every kernel that the planner may choose for them.
 
 use super::rows::{GemmInput, Precision, Rows};
+use super::token::Unpadded;
 use super::weights::Weights;
 use super::{Context, Device, Kind, Pointer, abi, int};
 use crate::backend::type_code;
@@ -8,8 +9,8 @@ use crate::error::Result;
 use crate::float::Float;
 use crate::gpu::plan::planner::{Node, Planner, Variant};
 use crate::problem::{Activation, Finish, Function, Gate};
-use crate::quant::Projection;
 use crate::quant::gpu::{Arrangement, Layout};
+use crate::quant::{Format, Projection};
 
 /// One GEMM of a node, before it is prepared.
 pub struct Source<'a> {
@@ -38,6 +39,8 @@ struct Prepared {
     k: usize,
     weights: Weights,
     bytes: usize,
+    /// `None` unless the weights are integers.
+    bits: Option<usize>,
     activation: abi::Activation,
     /// Each of the planner's candidates, with the library's handle for its kernel.
     kernels: Vec<(Variant, i32)>,
@@ -47,6 +50,7 @@ pub struct Gemms<const N: usize> {
     device: &'static Device,
     planner: Planner<N>,
     prepared: Vec<Prepared>,
+    is_forced: bool,
 }
 
 impl<const N: usize> Gemms<N> {
@@ -72,10 +76,14 @@ impl<const N: usize> Gemms<N> {
                 kernels: kernels(device, &planner, index)?,
                 weights: Weights::upload(device, layout, source.projection)?,
                 bytes: layout.bytes(),
+                bits: match layout.format {
+                    Format::Int(int) if !layout.is_fp4 => Some(int.code.bits()),
+                    _ => None,
+                },
             })
         };
         let prepared = sources.iter().zip(&layouts).enumerate().map(prepare).collect::<Result<_>>()?;
-        Ok(Self { device, planner, prepared })
+        Ok(Self { device, planner, prepared, is_forced: !forced.is_empty() })
     }
 
     /// Forces other variants on the same weights.
@@ -83,12 +91,19 @@ impl<const N: usize> Gemms<N> {
         let planner = self.planner.forcing(forced)?;
         let found: Vec<_> = (0..N).map(|index| kernels(self.device, &planner, index)).collect::<Result<_>>()?;
         self.prepared.iter_mut().zip(found).for_each(|(gemm, kernels)| gemm.kernels = kernels);
-        self.planner = planner;
+        (self.planner, self.is_forced) = (planner, !forced.is_empty());
         Ok(())
     }
 
     pub fn weight_bytes(&self) -> usize {
         self.prepared.iter().map(|gemm| gemm.bytes).sum()
+    }
+
+    /// `None` unless the GEMM has integer weights with no padding, and the planner's free choice of kernels.
+    pub fn unpadded(&self, index: usize) -> Option<Unpadded> {
+        let Prepared { n, k, ref weights, activation, bits, .. } = self.prepared[index];
+        let is_whole = [weights.view.channels, weights.view.depth] == [int(n), int(k)];
+        (is_whole && !self.is_forced).then_some((weights.view, activation, int(bits?)))
     }
 
     /// The kernels for a chunk of `tokens`. Their tiles have the same rows.
@@ -130,12 +145,16 @@ fn activation_codes(activation: Activation) -> abi::Activation {
 const NO_CHOICE: abi::Choice = abi::Choice {
     logits: Pointer::NULL,
     given_weights: Pointer::NULL,
+    score_biases: Pointer::NULL,
+    shared_logits: Pointer::NULL,
     type_: 0,
     tokens: 0,
     experts: 0,
     top_k: 0,
     mode: 0,
     normalize: 0,
+    shared: 0,
+    shared_weight: 0.0,
 };
 
 /// Which rows belong to which expert; the fields are those of `NibbleGemm`.

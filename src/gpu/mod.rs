@@ -24,6 +24,7 @@ mod self_check;
 mod slabs;
 #[cfg(test)]
 mod tests;
+mod token;
 mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

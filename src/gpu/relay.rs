@@ -78,12 +78,13 @@ impl Relay {
     ) -> Result<()> {
         let mut buffers = Vec::new();
         let mut transfers = Vec::new();
-        let mut copies = [Pointer::NULL; 3];
-        for (index, from) in inputs.into_iter().enumerate().filter(|&(_, from)| from != Pointer::NULL) {
-            let bytes = rows * self.row_bytes[index];
+        // A lone node has no others.
+        let mut copies = inputs;
+        let given = [&mut copies.x, &mut copies.logits, &mut copies.given_weights].into_iter().zip(self.row_bytes);
+        for (input, row_bytes) in given.filter(|(input, _)| **input != Pointer::NULL) {
+            let bytes = rows * row_bytes;
             let buffer = allocate(bytes)?;
-            copies[index] = buffer.pointer();
-            transfers.push(Transfer { to: buffer.pointer(), from, bytes });
+            transfers.push(Transfer { to: buffer.pointer(), from: std::mem::replace(input, buffer.pointer()), bytes });
             buffers.push(buffer);
         }
         let bytes = rows * self.row_bytes[3];

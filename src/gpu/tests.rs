@@ -11,6 +11,7 @@ use half::f16;
 use super::device::enumerate;
 use super::library::Library;
 use super::{Context, Dense, Device, Kind, Moe, Pointer, Stream};
+use crate::backend::{Layer, LayerInputs};
 use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
 use crate::gpu::plan::routing::is_self_routed;
@@ -125,6 +126,7 @@ fn forced_moe(gpu: &Gpu, float: Float, forced: &[String]) -> Result<Moe> {
         routing: Routing::Given { normalize: false },
         activation: Activation { function: Function::Relu, gate: None },
         int8_activations: false,
+        shared: problem::Shared::NONE,
     };
     with_weights(EXPERTS, |weights| Moe::new(gpu.device, problem, [weights; 2], 1.0, forced))
 }
@@ -155,9 +157,9 @@ impl Run {
     }
 
     fn enqueue_in(&self, moe: &Moe, context: &Context) -> Result<()> {
-        let [x, logits, weights] = self.inputs;
+        let [x, logits, given_weights] = self.inputs;
         // SAFETY: the mock checks every address.
-        unsafe { moe.run(context, self.tokens, x, logits, Some(weights), self.y) }
+        unsafe { moe.launch(context, self.tokens, LayerInputs { logits, given_weights, ..LayerInputs::of(x) }, self.y) }
     }
 
     fn check(&self, gpu: &Gpu, stream: Stream) {

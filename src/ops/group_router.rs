@@ -65,6 +65,13 @@ fn check(node: &Node, _: Setup) -> Checked {
     Ok(Box::new(GroupRouter { experts, groups, group_top_k, top_groups, top_k, sentinel }))
 }
 
+impl GroupRouter {
+    /// The experts and how many of them it chooses, if groups do not matter and a softmax gives the others no weight.
+    pub fn plain_choice(&self) -> Option<[usize; 2]> {
+        (self.top_groups == self.groups && self.sentinel <= -200.0).then_some([self.experts, self.top_k])
+    }
+}
+
 impl Operator for GroupRouter {
     fn plan(&self, planner: &mut Planner) -> Result<()> {
         let (logits, biases) = (planner.tensor(0)?, planner.tensor(1)?);

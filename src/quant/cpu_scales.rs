@@ -1,7 +1,5 @@
 //! Finds the smallest type that holds a projection's f32 scales exactly.
 
-use half::{bf16, f16};
-
 use super::Projection;
 use super::cpu::zeroed;
 use crate::error::Result;
@@ -12,7 +10,7 @@ use crate::float::Float;
 /// A channel has `groups` scales, and is read as [`super::cpu_writer::Writer`] reads it.
 pub fn narrowest(source: &Projection, is_native: bool, groups: usize) -> Result<Float> {
     let mut scales = zeroed(groups)?;
-    let mut all_survive = |round: fn(f32) -> f32| {
+    let all_survive = |float: &Float| {
         (0..source.experts() * source.channels()).all(|row| {
             let channel = source.channel(row / source.channels(), row % source.channels());
             if is_native {
@@ -20,14 +18,8 @@ pub fn narrowest(source: &Projection, is_native: bool, groups: usize) -> Result<
             } else {
                 channel.read_scales(&mut scales);
             }
-            scales.iter().all(|&scale| round(scale) == scale)
+            scales.iter().all(|&scale| float.round(scale) == scale)
         })
     };
-    Ok(if all_survive(|scale| bf16::from_f32(scale).to_f32()) {
-        Float::Bf16
-    } else if all_survive(|scale| f16::from_f32(scale).to_f32()) {
-        Float::F16
-    } else {
-        Float::F32
-    })
+    Ok([Float::Bf16, Float::F16].into_iter().find(all_survive).unwrap_or(Float::F32))
 }

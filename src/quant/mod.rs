@@ -25,5 +25,5 @@ pub(crate) use cpu::zeroed;
 pub use native::Code;
 pub use order::Order;
 pub use reader::WeightReader;
-pub use source::{Channel, Format, IntFormat, IntValues, Matrix, Projection, Values, Zeros};
+pub use source::{Channel, Format, IntFormat, IntValues, Matrix, Projection, Slicing, Values, Zeros};
 pub use widened::FloatBuffer;

@@ -83,6 +83,18 @@ pub enum Projection<'a> {
     Halves(Matrix<'a>),
     /// Gate and up as two matrices of the same sizes, bits and block.
     Pair(Matrix<'a>, Matrix<'a>),
+    /// The first one's experts, and then more of their sizes and format, which are slices of the second's channels.
+    /// Neither has a [native format](Self::native).
+    Joined(&'a Self, &'a Self, Slicing),
+}
+
+/// Which channels belong to which slice.
+#[derive(Debug, Clone, Copy)]
+pub enum Slicing {
+    /// One slice's follow another's.
+    Stacked,
+    /// The slices take turns.
+    Alternating,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -113,17 +125,22 @@ impl<'a> Projection<'a> {
         match self {
             Self::Whole(matrix) | Self::Halves(matrix) => [matrix, matrix],
             Self::Pair(gate, up) => [gate, up],
+            Self::Joined(first, ..) => first.matrices(),
         }
     }
 
     pub fn experts(&self) -> usize {
-        self.matrices()[0].experts
+        match self {
+            Self::Joined(first, second, _) => first.experts() + second.channels() / first.channels(),
+            _ => self.matrices()[0].experts,
+        }
     }
 
     pub fn channels(&self) -> usize {
         match self {
             Self::Whole(matrix) | Self::Halves(matrix) => matrix.channels,
             Self::Pair(gate, _) => 2 * gate.channels,
+            Self::Joined(first, ..) => first.channels(),
         }
     }
 
@@ -132,7 +149,10 @@ impl<'a> Projection<'a> {
     }
 
     pub fn has_bias(&self) -> bool {
-        self.matrices().iter().any(|matrix| matrix.bias.is_some())
+        match self {
+            Self::Joined(first, second, _) => first.has_bias() || second.has_bias(),
+            _ => self.matrices().iter().any(|matrix| matrix.bias.is_some()),
+        }
     }
 
     /// The byte order in the model's file; `None` for codes that are packed along the channels.
@@ -162,8 +182,33 @@ impl<'a> Projection<'a> {
             Self::Whole(matrix) => (matrix, channel),
             Self::Halves(matrix) => (matrix, channel % 2 * (matrix.channels / 2) + channel / 2),
             Self::Pair(..) => (self.matrices()[channel % 2], channel / 2),
+            Self::Joined(first, second, slicing) => {
+                return match (expert.checked_sub(first.experts()), slicing) {
+                    (None, _) => first.channel(expert, channel),
+                    (Some(slice), Slicing::Stacked) => second.channel(0, slice * first.channels() + channel),
+                    (Some(slice), Slicing::Alternating) => {
+                        second.channel(0, channel * (second.channels() / first.channels()) + slice)
+                    }
+                };
+            }
         };
         Channel { matrix, expert, index }
+    }
+
+    /// The same weights with each channel cut into `slices` channels, if the bytes can be read so.
+    pub fn sliced_in_depth(self, slices: usize) -> Option<Self> {
+        let Self::Whole(matrix @ Matrix { values: Values::Int(int), .. }) = self else { return None };
+        let (depth, block) = (matrix.depth / slices, int.block?);
+        let has_whole_zeros = int.zeros.is_none() || (depth / block * int.code.bits()).is_multiple_of(8);
+        let can_cut =
+            int.order == Order::Raw && depth.is_multiple_of(block) && has_whole_zeros && matrix.bias.is_none();
+        let values = Values::Int(IntValues { row_bytes: int.row_bytes / slices, ..int });
+        (slices == 1 || can_cut).then_some(Self::Whole(Matrix {
+            channels: matrix.channels * slices,
+            depth,
+            values,
+            ..matrix
+        }))
     }
 }
 

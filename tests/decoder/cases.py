@@ -11,6 +11,8 @@ from onnx import TensorProto, numpy_helper
 from onnxruntime_ep_nibble.nodes.layers import random_bytes
 from onnxruntime_ep_nibble.nodes.matrix import unpack
 
+from .router_reference import group_router
+
 BROADCASTS = [
     ((3, 37), (3, 37)),
     ((2, 3, 129), (129,)),
@@ -394,6 +396,7 @@ def _rotary(x, positions, cosines, sines, num_heads=0, rotary_embedding_dim=0, i
 
 ANSWERS = {
     "Div": np.divide,
+    "MoEGroupRouter": group_router,
     "GatedAdd": lambda x, y, gate: x + y * gate,
     "Clip": lambda x, low=None, high=None: np.clip(x, low, high),
     "Neg": np.negative,

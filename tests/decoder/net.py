@@ -26,6 +26,7 @@ _MICROSOFT = (
     "SkipSimplifiedLayerNormalization",
     "GatherBlockQuantized",
     "GatedAdd",
+    "MoEGroupRouter",
     "RotaryEmbedding",
     "MRotaryEmbedding",
 )

@@ -10,35 +10,13 @@ from .net import Net, check, each_float, on_providers, open_net
 GROUPED = {"top_k": 8, "n_group": 8, "topk_group": 4}
 
 
-def best(scores, count):
-    """A mask of each row's `count` largest; among equals, the first."""
-    return np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1) < count
-
-
-def group_router(logits, biases, top_k, n_group=1, topk_group=1, group_topk=2, router_sentinel=-1e4):
-    experts = len(biases)
-    with np.errstate(over="ignore"):
-        sigmoids = 1 / (1 + np.exp(-logits.reshape(-1, experts).astype(np.float64)))
-    scores = sigmoids + biases
-    totals = -np.sort(-scores.reshape(-1, n_group, experts // n_group))[..., :group_topk].sum(-1)
-    allowed = best(totals, topk_group).repeat(experts // n_group, axis=-1)
-    chosen = best(np.where(allowed, scores, -np.inf), top_k)
-    output = np.where(chosen, np.log(np.maximum(sigmoids, 1e-20)), router_sentinel)
-    return np.where(np.isnan(scores).any(-1, keepdims=True), np.nan, output)
-
-
 class Routed(Net):
     """The one node."""
 
     def __init__(self, logits, biases, dtype=np.float32, **attributes):
         super().__init__(np.dtype(dtype))
-        self._biases, self._attributes = biases.astype(np.float32), attributes
-        name = self.op("MoEGroupRouter", self.given(logits.astype(dtype)), self.constant(self._biases), **attributes)
-        self.proto.node[0].domain = "com.microsoft"
-        self.returning(name)
-
-    def expected(self, feeds):
-        return {self.outputs[0]: (self.dtype, group_router(feeds["x0"], self._biases, **self._attributes))}
+        inputs = self.given(logits.astype(dtype)), self.constant(biases, np.float32)
+        self.returning(self.op("MoEGroupRouter", *inputs, **attributes))
 
     def judge(self, target, feeds, found):
         """An absolute error in a logarithm is a relative one in the weight."""

@@ -48,8 +48,8 @@ inline void check_grouping(const Kernel& kernel, const NibbleGemm& gemm) {
   }
   check_self_routed(choice);
   REQUIRE(kernel.is_quant && choice.tokens <= kernel.tile_rows && kernel.tile_rows <= NIBBLE_SELF_ROUTED_TOKENS);
-  REQUIRE(!gemm.tiles && !gemm.gather && choice.experts == gemm.weights.experts);
-  REQUIRE(gemm.rows == count_routes(choice) && gemm.tile_slots == std::min(gemm.rows, choice.experts));
+  REQUIRE(!gemm.tiles && !gemm.gather && all_experts(choice) == gemm.weights.experts);
+  REQUIRE(gemm.rows == count_routes(choice) && gemm.tile_slots == std::min(gemm.rows, gemm.weights.experts));
   // The launch before a layer's first GEMM may be the one that writes the logits.
   REQUIRE(!(gemm.input_per_token && gemm.tiles_ready));
 }
@@ -133,7 +133,7 @@ class Gemm {
  private:
   void run_self_routed() {
     std::vector<int32_t> experts = Routes(memory_, gemm_.choice).experts;
-    for (int expert = 0; expert < gemm_.choice.experts; ++expert) {
+    for (int expert = 0; expert < gemm_.weights.experts; ++expert) {
       REQUIRE(std::count(experts.begin(), experts.end(), expert) <= gemm_.max_tile_rows);
       for (int row = 0; row < gemm_.rows; ++row) {
         if (experts[row] != expert) continue;

@@ -7,6 +7,7 @@
 #include "gemm.h"
 #include "route.h"
 #include "rows.h"
+#include "token.h"
 
 namespace {
 
@@ -196,6 +197,13 @@ NibbleStatus nibble_gemm(NibbleQueue queue, int32_t handle, const NibbleGemm* ge
 
 NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine* combine) {
   return guarded([&] { enqueue(queue, *combine, mock::check_combine, mock::run_combine); });
+}
+
+NibbleStatus nibble_token(NibbleQueue queue, const NibbleToken* token) {
+  return guarded([&] {
+    REQUIRE(state.capability == 90);
+    enqueue(queue, *token, mock::check_token, mock::run_token);
+  });
 }
 
 NibbleStatus nibble_record_begin(NibbleQueue queue) {

@@ -8,11 +8,17 @@ namespace mock {
 
 inline void check(const NibbleNorm& norm) {
   REQUIRE(is_type(norm.type) && norm.rows >= 1 && norm.width >= 1);
-  REQUIRE(!norm.skip || norm.skip_rows >= 1);
-  REQUIRE(norm.output != norm.input && norm.output != norm.skip && norm.output != norm.sum);
-  REQUIRE(!norm.sum || (norm.sum != norm.input && norm.sum != norm.skip));
-  REQUIRE((norm.router != nullptr) == (norm.experts > 0) && (norm.logits != nullptr) == (norm.experts > 0));
-  REQUIRE(!norm.logits || (norm.logits != norm.input && norm.logits != norm.skip && norm.logits != norm.output));
+  REQUIRE(norm.terms[0].values && norm.outputs[0] && norm.outputs[0] != norm.sum);
+  REQUIRE((norm.terms[2].values != nullptr) == (norm.inner.gain != nullptr) && !norm.terms[2].scaling.gain);
+  for (const NibbleTerm& term : norm.terms) {
+    if (!term.values) continue;
+    REQUIRE(term.rows >= 1 && term.stride >= norm.width && term.values != norm.sum);
+    for (const void* output : norm.outputs) REQUIRE(output != term.values);
+    for (const void* projection : norm.projections) REQUIRE(projection != term.values);
+  }
+  for (int i = 0; i < NIBBLE_NORM_OUTPUTS; ++i) REQUIRE(!norm.gains[i] == !norm.outputs[i]);
+  for (int i = 0; i < NIBBLE_NORM_PROJECTIONS; ++i) REQUIRE(!norm.projections[i] == !norm.channels[i]);
+  REQUIRE(!norm.weights == !norm.channels[0] && !norm.weights == !norm.biases && is_type(norm.weight_type));
 }
 
 inline void check(const NibbleGroupRouter& router) {

@@ -11,23 +11,28 @@ namespace mock {
 
 inline int count_routes(const NibbleChoice& choice) { return choice.tokens * choice.top_k; }
 
+inline int all_experts(const NibbleChoice& choice) { return choice.experts + choice.shared; }
+
 inline void check_choice(const NibbleChoice& choice) {
-  REQUIRE(choice.tokens >= 1 && choice.top_k >= 1 && choice.top_k <= choice.experts);
+  REQUIRE(choice.tokens >= 1 && choice.shared >= 0 && choice.top_k > choice.shared);
+  REQUIRE(choice.top_k <= all_experts(choice) && choice.top_k <= 64 && (choice.shared || !choice.shared_logits));
   REQUIRE(int64_t{choice.tokens} * choice.top_k <= kMaxRows);
-  REQUIRE(choice.mode >= NIBBLE_ROUTE_SOFTMAX && choice.mode <= NIBBLE_ROUTE_SPARSE_MIXER);
-  REQUIRE(choice.mode != NIBBLE_ROUTE_SPARSE_MIXER || choice.top_k == 2);
+  REQUIRE(choice.mode >= NIBBLE_ROUTE_SOFTMAX && choice.mode <= NIBBLE_ROUTE_SIGMOID);
+  REQUIRE((choice.mode == NIBBLE_ROUTE_SIGMOID) == (choice.score_biases != nullptr));
+  REQUIRE(choice.mode != NIBBLE_ROUTE_SPARSE_MIXER || choice.top_k - choice.shared == 2);
 }
 
 inline void check_self_routed(const NibbleChoice& choice) {
   check_choice(choice);
-  REQUIRE(choice.tokens <= NIBBLE_SELF_ROUTED_TOKENS && choice.experts <= NIBBLE_SELF_ROUTED_EXPERTS);
+  REQUIRE(choice.tokens <= (choice.shared || choice.score_biases ? 1 : NIBBLE_SELF_ROUTED_TOKENS));
+  REQUIRE(choice.experts <= (choice.tokens == 1 ? NIBBLE_LONE_TOKEN_EXPERTS : NIBBLE_SELF_ROUTED_EXPERTS));
 }
 
 inline void check_route(const NibbleRoute& route) {
   check_choice(route.choice);
   int routes = count_routes(route.choice);
   REQUIRE(route.tile_rows >= 1 && (!route.even_tiles || route.tile_rows % 16 == 0));
-  REQUIRE(route.tile_slots == std::min(routes, routes / route.tile_rows + route.choice.experts));
+  REQUIRE(route.tile_slots == std::min(routes, routes / route.tile_rows + all_experts(route.choice)));
 }
 
 // The softmax share of `expert`. The sparse mixer counts only the logits near its own, and not the earlier pick's.
@@ -41,6 +46,22 @@ inline float share(const std::vector<float>& logits, int expert, int first_pick,
   return std::exp(logits[expert] - top) / sum;
 }
 
+inline float sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
+
+// Fills the last ranks of each token.
+inline void add_shared(Memory& memory, const NibbleChoice& choice, int32_t* experts, float* weights) {
+  for (int token = 0; token < choice.tokens; ++token) {
+    float weight = choice.shared_weight;
+    if (const void* logits = choice.shared_logits) {
+      weight *= sigmoid(
+          Floats(memory, "choice.shared_logits", logits, choice.type, choice.tokens, Aligned::kToElement)[token]);
+    }
+    const int first = (token + 1) * choice.top_k - choice.shared;
+    std::iota(experts + first, experts + first + choice.shared, choice.experts);
+    std::fill_n(weights + first, choice.shared, weight);
+  }
+}
+
 inline void choose_experts(Memory& memory, const NibbleChoice& choice, int32_t* experts, float* weights) {
   size_t count = size_t{1} * choice.tokens * choice.experts;
   bool given = choice.mode == NIBBLE_ROUTE_GIVEN, sparse = choice.mode == NIBBLE_ROUTE_SPARSE_MIXER;
@@ -48,21 +69,29 @@ inline void choose_experts(Memory& memory, const NibbleChoice& choice, int32_t* 
   Floats given_weights =
       given ? Floats(memory, "choice.given_weights", choice.given_weights, choice.type, count, Aligned::kToElement)
             : all_logits;
+  const float* biases = memory.view_or_null<float>("choice.score_biases", choice.score_biases, choice.experts);
+  const int chosen = choice.top_k - choice.shared;
+  add_shared(memory, choice, experts, weights);
   std::vector<float> logits(choice.experts);
   auto is_nan = [](float logit) { return std::isnan(logit); };
   std::vector<int> order(choice.experts);
   for (size_t first = 0; first < count; first += choice.experts, experts += choice.top_k, weights += choice.top_k) {
     for (int expert = 0; expert < choice.experts; ++expert) logits[expert] = all_logits[first + expert];
+    for (int expert = 0; biases && expert < choice.experts; ++expert)
+      logits[expert] = sigmoid(logits[expert]) + biases[expert];
     bool has_nan = std::any_of(logits.begin(), logits.end(), is_nan);
     std::iota(order.begin(), order.end(), 0);
     std::replace_if(logits.begin(), logits.end(), is_nan, -INFINITY);
     std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return logits[a] > logits[b]; });
-    for (int rank = 0; rank < choice.top_k; ++rank) {
+    for (int rank = 0; rank < chosen; ++rank) {
       int expert = experts[rank] = order[rank];
-      weights[rank] = has_nan ? NAN : given ? given_weights[first + expert] : share(logits, expert, order[0], sparse);
+      weights[rank] = has_nan  ? NAN
+                      : given  ? given_weights[first + expert]
+                      : biases ? std::max(sigmoid(all_logits[first + expert]), 1e-20f)
+                               : share(logits, expert, order[0], sparse);
     }
-    float sum = choice.normalize && !sparse ? std::accumulate(weights, weights + choice.top_k, 0.0f) : 1;
-    for (int rank = 0; rank < choice.top_k; ++rank) weights[rank] /= sum;
+    float sum = choice.normalize && !sparse ? std::accumulate(weights, weights + chosen, 0.0f) : 1;
+    for (int rank = 0; rank < chosen; ++rank) weights[rank] /= sum;
   }
 }
 
@@ -92,7 +121,7 @@ inline void run_route(Memory& memory, const NibbleRoute& route) {
   std::vector<int> sorted(routes);
   std::iota(sorted.begin(), sorted.end(), 0);
   std::stable_sort(sorted.begin(), sorted.end(), [&](int a, int b) { return experts[a] < experts[b]; });
-  std::vector<int> counts(route.choice.experts);
+  std::vector<int> counts(all_experts(route.choice));
   for (int index : sorted) ++counts[experts[index]];
   std::fill_n(tiles, route.tile_slots, NibbleTile{});
   for (int row = 0, slot = -1; row < routes; ++row) {

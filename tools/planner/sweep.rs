@@ -4,10 +4,10 @@
 use std::time::Instant;
 
 use half::f16;
-use onnxruntime_ep_nibble::backend::{Context, Pointer};
+use onnxruntime_ep_nibble::backend::{Context, Layer as _, LayerInputs, Pointer};
 use onnxruntime_ep_nibble::float::{Float, Floats};
 use onnxruntime_ep_nibble::gpu::{self, Device, Recording};
-use onnxruntime_ep_nibble::problem::{self, Activation, Function, Gate, Routing};
+use onnxruntime_ep_nibble::problem::{self, Activation, Function, Gate, Routing, Shared};
 use onnxruntime_ep_nibble::quant::{Code, IntValues, Matrix, Order, Projection, Values};
 
 use crate::Result;
@@ -96,8 +96,17 @@ impl Bench {
             Gate { gate_limit: f32::INFINITY, activated_limit: f32::INFINITY, up_limit: f32::INFINITY, beta: 0.0 };
         let activation = Activation { function: Function::Silu { alpha: 1.0 }, gate: Some(gate) };
         let routing = Routing::Softmax { normalize: true };
-        let problem =
-            problem::Moe { float, experts, hidden, inter: inner, top_k, routing, activation, int8_activations };
+        let problem = problem::Moe {
+            float,
+            experts,
+            hidden,
+            inter: inner,
+            top_k,
+            routing,
+            activation,
+            int8_activations,
+            shared: Shared::NONE,
+        };
         Ok(Layer::Moe(gpu::Moe::new(self.device, problem, [&weights[0], &weights[1]], 1.0, &[])?))
     }
 
@@ -110,7 +119,12 @@ impl Bench {
                 unsafe {
                     match &layers[run % layers.len()] {
                         Layer::Dense(dense) => dense.run(&context, tokens, self.input, self.output),
-                        Layer::Moe(moe) => moe.run(&context, tokens, self.input, logits, None, self.output),
+                        Layer::Moe(moe) => moe.launch(
+                            &context,
+                            tokens,
+                            LayerInputs { logits, ..LayerInputs::of(self.input) },
+                            self.output,
+                        ),
                     }
                 }
             })

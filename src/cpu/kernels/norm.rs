@@ -1,4 +1,4 @@
-//! The RMS norm of a sum, and a router's logits from it.
+//! The RMS norm of a sum, and narrow projections of it.
 
 use std::ops::Range;
 
@@ -11,23 +11,26 @@ use crate::cpu::memory::{bytes, bytes_mut};
 use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
 use crate::cpu::variant::{Variant, with_lanes};
 use crate::error::Result;
+use crate::float::{Float, Floats};
 use crate::quant::zeroed;
 
 /// One thread's rows of floats.
 struct Buffers {
-    /// Which row `normalized` is.
+    /// Which row `sum` is.
     row: Option<usize>,
     sum: Vec<f32>,
+    /// The first output.
     normalized: Vec<f32>,
+    spare: Vec<f32>,
 }
 
-/// A unit of work is one of a row's logits, or a row if there is no router. Each thread normalizes the row for itself,
-/// which takes less time than waiting for another to. The one with a row's first unit stores it.
+/// A unit of work is one of a row's projected channels, or a row if there are none. Each thread normalizes the row for
+/// itself, which takes less time than waiting for another to. The one with a row's first unit stores it.
 pub unsafe fn run(norm: &abi::Norm, threads: &dyn Threads, variant: &Variant) -> Result<()> {
     let (rows, width) = (norm.rows as usize, norm.width as usize);
-    let per_row = (norm.experts as usize).max(1);
+    let per_row = (norm.channels.iter().sum::<i32>() as usize).max(1);
     let grid = Grid::of_units(rows * per_row, rows * per_row * width * ELEMENT_COST);
-    let buffers = || Ok(Buffers { row: None, sum: zeroed(width)?, normalized: zeroed(width)? });
+    let buffers = || Ok(Buffers { row: None, sum: zeroed(width)?, normalized: zeroed(width)?, spare: zeroed(width)? });
     schedule::run(threads, grid, buffers, |buffers, _, units| {
         // SAFETY: the caller's promise, and each unit is one thread's.
         with_lanes!(variant, v => unsafe { run_units(v, norm, per_row, units, buffers) });
@@ -37,53 +40,90 @@ pub unsafe fn run(norm: &abi::Norm, threads: &dyn Threads, variant: &Variant) ->
 #[inline(always)]
 unsafe fn run_units<V: Lanes>(v: V, norm: &abi::Norm, per_row: usize, units: Range<usize>, buffers: &mut Buffers) {
     let (float, width) = (float_of_code(norm.type_), norm.width as usize);
-    let row_bytes = width * float.bytes();
+    let Buffers { row: held, sum, normalized, spare } = buffers;
     for unit in units {
-        let (row, expert) = (unit / per_row, unit % per_row);
+        let (row, channel) = (unit / per_row, unit % per_row);
         // SAFETY: the caller's promise.
         unsafe {
-            if buffers.row.replace(row) != Some(row) {
-                normalize(v, norm, row, buffers);
+            if held.replace(row) != Some(row) {
+                add_up(v, norm, row, sum, [normalized, spare]);
+                normalize(v, float, sum, (norm.gains[0], norm.epsilon), normalized);
             }
-            for (array, values) in [(norm.output, &buffers.normalized), (norm.sum, &buffers.sum)] {
-                if expert == 0 && array != Pointer::NULL {
-                    narrow(v, float, values, bytes_mut(array.at(row * row_bytes), row_bytes));
+            if channel == 0 {
+                store(v, float, normalized, norm.outputs[0], row * width);
+                store(v, float, sum, norm.sum, row * width);
+                for (&gain, output) in norm.gains.iter().zip(norm.outputs).skip(1) {
+                    if gain != Pointer::NULL {
+                        normalize(v, float, sum, (gain, norm.epsilon), spare);
+                        store(v, float, spare, output, row * width);
+                    }
                 }
             }
-            if norm.router != Pointer::NULL {
-                let router: &[f32] = bytemuck::cast_slice(bytes(norm.router, per_row * (width + 1) * size_of::<f32>()));
-                let logit =
-                    dot(v, &buffers.normalized, &router[expert * width..][..width]) + router[per_row * width + expert];
-                narrow(v, float, &[logit], bytes_mut(norm.logits.at(unit * float.bytes()), float.bytes()));
+            if norm.weights != Pointer::NULL {
+                load(v, float_of_code(norm.weight_type), norm.weights, channel * width.next_multiple_of(8), spare);
+                let bias =
+                    Floats { kind: Float::F32, bytes: bytes(norm.biases, per_row * size_of::<f32>()) }.get(channel);
+                let channels = norm.channels.map(|count| count as usize);
+                let which = usize::from(channel >= channels[0]);
+                let at = row * channels[which] + channel - which * channels[0];
+                store(v, float, &[dot(v, normalized, spare) + bias], norm.projections[which], at);
             }
         }
     }
 }
 
 #[inline(always)]
-unsafe fn normalize<V: Lanes>(v: V, norm: &abi::Norm, row: usize, Buffers { sum, normalized, .. }: &mut Buffers) {
+unsafe fn add_up<V: Lanes>(v: V, norm: &abi::Norm, row: usize, sum: &mut [f32], [raw, scaled]: [&mut [f32]; 2]) {
     let float = float_of_code(norm.type_);
-    let row_bytes = sum.len() * float.bytes();
-    // SAFETY: the caller's promise.
-    let row_of = |array: Pointer, row: usize| unsafe { bytes(array.at(row * row_bytes), row_bytes) };
-    widen(v, float, row_of(norm.input, row), sum);
-    for value in sum.iter_mut() {
-        *value *= norm.input_scale;
-    }
-    let other = normalized;
-    for (array, row, scale) in [(norm.skip, row % norm.skip_rows.max(1) as usize, norm.skip_scale), (norm.bias, 0, 1.0)]
-    {
-        if array != Pointer::NULL {
-            widen(v, float, row_of(array, row), other);
-            for (value, term) in sum.iter_mut().zip(&*other) {
-                *value += term * scale;
+    let bias = abi::Term {
+        values: norm.bias,
+        rows: 1,
+        stride: 0,
+        scaling: abi::Scaling { factor: 1.0, ..Default::default() },
+    };
+    sum.fill(-0.0);
+    for (index, term) in norm.terms.iter().chain([&bias]).enumerate().filter(|(_, term)| term.values != Pointer::NULL) {
+        let abi::Scaling { gain, epsilon, factor } = term.scaling;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if index == 2 {
+                normalize(v, float, sum, (norm.inner.gain, norm.inner.epsilon), scaled);
+                sum.iter_mut().zip(&*scaled).for_each(|(sum, value)| *sum = value * norm.inner.factor);
+            }
+            load(v, float, term.values, row % term.rows as usize * term.stride as usize, raw);
+            if gain != Pointer::NULL {
+                normalize(v, float, raw, (gain, epsilon), scaled);
             }
         }
+        for (sum, value) in sum.iter_mut().zip(if gain == Pointer::NULL { &*raw } else { &*scaled }) {
+            *sum += value * factor;
+        }
     }
-    let factor = (dot(v, sum, sum) / sum.len() as f32 + norm.epsilon).sqrt().recip();
-    widen(v, float, row_of(norm.gain, 0), other);
-    for (gain, value) in other.iter_mut().zip(&*sum) {
+}
+
+#[inline(always)]
+unsafe fn normalize<V: Lanes>(v: V, float: Float, values: &[f32], (gain, epsilon): (Pointer, f32), out: &mut [f32]) {
+    let factor = (dot(v, values, values) / values.len() as f32 + epsilon).sqrt().recip();
+    // SAFETY: the caller's promise.
+    unsafe { load(v, float, gain, 0, out) };
+    for (gain, value) in out.iter_mut().zip(values) {
         *gain *= value * factor;
+    }
+}
+
+/// Fills `out` from the element `first` on.
+#[inline(always)]
+unsafe fn load<V: Lanes>(v: V, float: Float, array: Pointer, first: usize, out: &mut [f32]) {
+    // SAFETY: the caller's promise.
+    widen(v, float, unsafe { bytes(array.at(first * float.bytes()), out.len() * float.bytes()) }, out);
+}
+
+/// The reverse, unless the array is null.
+#[inline(always)]
+unsafe fn store<V: Lanes>(v: V, float: Float, values: &[f32], array: Pointer, first: usize) {
+    if array != Pointer::NULL {
+        // SAFETY: the caller's promise.
+        narrow(v, float, values, unsafe { bytes_mut(array.at(first * float.bytes()), values.len() * float.bytes()) });
     }
 }
 

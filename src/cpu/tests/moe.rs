@@ -2,6 +2,7 @@ use proptest::prelude::*;
 
 use super::weights::{Array, Weights, any_float, any_format};
 use super::{assert_close, output, rng, seeded, tolerance};
+use crate::cpu::routing::RoutingInputs;
 use crate::cpu::{Moe, activation, variant_names};
 use crate::float::Float;
 use crate::problem::{self, Activation, Function, Gate, Routing};
@@ -50,6 +51,7 @@ fn route(problem: &problem::Moe, logits: &[f64], given: &[f64]) -> Vec<(usize, f
             let near = |other: usize| logits[expert] - logits[other] <= 0.02 * logits[other].abs().max(logits[expert]);
             exp(expert) / total(&order[rank..], &|other| if near(other) { exp(other) } else { 0.0 })
         }
+        Routing::Sigmoid => unreachable!("only a region's fusion makes it"),
     };
     chosen.iter().enumerate().map(|(rank, &expert)| (expert, share(rank, expert))).collect()
 }
@@ -92,7 +94,9 @@ impl Case {
         let [fc1, fc2] = self.fc.each_ref().map(|weights| Projection::Whole(weights.matrix()));
         let moe = Moe::new(self.problem, &fc1, &fc2, &[variant.into()]).unwrap();
         let bytes = output(self.x.bytes.len(), |context, y| {
-            moe.run(context, self.tokens, &self.x.bytes, &self.logits.bytes, Some(&self.given.bytes), y)
+            let inputs =
+                RoutingInputs { logits: &self.logits.bytes, given: Some(&self.given.bytes), ..Default::default() };
+            moe.run(context, self.tokens, &self.x.bytes, inputs, y)
         });
         Array { kind: self.problem.float, bytes }.values()
     }
@@ -108,7 +112,17 @@ impl Case {
 fn small(routing: Routing) -> problem::Moe {
     let activation = Activation { function: Function::Gelu, gate: Some(GATE) };
     let (float, int8_activations) = (Float::F32, false);
-    problem::Moe { float, experts: 3, hidden: 20, inter: 9, top_k: 2, routing, activation, int8_activations }
+    problem::Moe {
+        float,
+        experts: 3,
+        hidden: 20,
+        inter: 9,
+        top_k: 2,
+        routing,
+        activation,
+        int8_activations,
+        shared: problem::Shared::NONE,
+    }
 }
 
 proptest! {
@@ -124,7 +138,7 @@ proptest! {
     ) {
         let top_k = if routing == Routing::SparseMixer { 2 } else { top_k.min(experts) };
         let activation = Activation { function, gate: gated.then_some(GATE) };
-        let problem = problem::Moe { float, experts, hidden, inter, top_k, routing, activation, int8_activations };
+        let problem = problem::Moe { float, experts, hidden, inter, top_k, activation, int8_activations, ..small(routing) };
         Case::new(problem, format, tokens, bias, seed).check();
     }
 }

@@ -118,7 +118,7 @@ pub struct MoeLayout {
 
 impl MoeLayout {
     pub fn new(kind: Kind, problem: &Moe, tokens: usize) -> Self {
-        let (routes, int8) = (tokens * problem.top_k, problem.int8_activations);
+        let (routes, int8) = (tokens * problem.ranks(), problem.int8_activations);
         let restaged = if kind.may_convert(problem.float) || int8 { routes } else { 0 };
         let mut cursor = Cursor::default();
         Self {
@@ -136,7 +136,7 @@ impl MoeLayout {
     }
 
     pub fn chunk_tokens(kind: Kind, problem: &Moe) -> usize {
-        max_that_fit(MAX_ROUTES / problem.top_k, |tokens| Self::new(kind, problem, tokens).bytes)
+        max_that_fit(MAX_ROUTES / problem.ranks(), |tokens| Self::new(kind, problem, tokens).bytes)
     }
 }
 
@@ -147,12 +147,22 @@ mod tests {
 
     use super::*;
     use crate::float::Float;
-    use crate::problem::{Activation, Function, MAX_TOP_K, MAX_WIDTH, Routing};
+    use crate::problem::{Activation, Function, MAX_TOP_K, MAX_WIDTH, Routing, Shared};
 
     fn moe(float: Float, hidden: usize, inter: usize, top_k: usize) -> Moe {
         let activation = Activation { function: Function::Relu, gate: None };
         let routing = Routing::Softmax { normalize: true };
-        Moe { float, experts: 64, hidden, inter, top_k, routing, activation, int8_activations: false }
+        Moe {
+            float,
+            experts: 64,
+            hidden,
+            inter,
+            top_k,
+            routing,
+            activation,
+            int8_activations: false,
+            shared: Shared::NONE,
+        }
     }
 
     fn kinds() -> impl Strategy<Value = Kind> {

@@ -56,9 +56,11 @@ fn fits(machine: &Machine, variant: &Variant, form: Form) -> bool {
     variant.shared_bytes(form, variant.rows).map_or(machine.has_sm90a, |bytes| bytes <= machine.shared_bytes_per_block)
 }
 
-/// A variant that no sweep has measured yet is chosen only where it is forced.
+/// A variant that no sweep has measured yet is chosen only where it is forced. Unquantized ones are measured only as
+/// experts.
 fn coefficients(variant: &Variant, layer: Layer) -> Coefficients {
-    fitted(&variant.name(), layer).unwrap_or(Coefficients::new(1, [1e12, 0., 0., 0., 0., 0., 0., 0., 0.]))
+    let measured = [layer, Layer::Moe].into_iter().find_map(|layer| fitted(&variant.name(), layer));
+    measured.unwrap_or(Coefficients::new(1, [1e12, 0., 0., 0., 0., 0., 0., 0., 0.]))
 }
 
 impl<const N: usize> Selector<N> {

@@ -69,7 +69,7 @@ impl Sample {
             Layer::Dense(_) => Pointer::NULL,
             Layer::Moe { logits, .. } => trial.upload(logits)?,
         };
-        let inputs = [trial.upload(&self.x)?, logits, Pointer::NULL];
+        let inputs = backend::LayerInputs { logits, ..backend::LayerInputs::of(trial.upload(&self.x)?) };
         let output = trial.output("output", self.rows, self.output_width())?;
         trial.run("the layer", Work::Layer { layer, rows: self.rows, inputs, output }, 1)
     }
@@ -92,6 +92,7 @@ impl Sample {
                     routing: Routing::Softmax { normalize: true },
                     activation: Activation { function: Function::Silu { alpha: 1.702 }, gate: Some(gate) },
                     int8_activations,
+                    shared: problem::Shared::NONE,
                 };
                 LayerSpec::Moe(problem, fc1.view(), fc2.view())
             }

@@ -1,4 +1,4 @@
-//! What a dense layer can do for the nodes after it: add a bias, multiply by a constant, or gate another layer.
+//! What a dense layer can do for the nodes after it: add a bias, multiply by a constant, activate, or gate another layer.
 
 use std::ops::RangeInclusive;
 
@@ -9,14 +9,17 @@ use crate::problem::{Activation, Finish, Function, Gate};
 use crate::quant::Projection;
 
 /// Others could carry a channel's multiplier out of f32's range.
-const FACTORS: RangeInclusive<f32> = 1e-6..=1e6;
-const SWIGLU: Activation = Activation { function: Function::Silu { alpha: 1.0 }, gate: Some(Gate::PLAIN) };
+pub(super) const FACTORS: RangeInclusive<f32> = 1e-6..=1e6;
 
 impl Layer {
-    /// The channels and the depth of a dense layer without a gate.
+    pub(super) fn is_linear(&self) -> bool {
+        self.finish.activation == Finish::NONE.activation
+    }
+
+    /// The channels and the depth of a dense layer without an activation.
     pub fn sizes(&self, node: &Node) -> Option<[usize; 2]> {
         match self.op {
-            _ if self.finish.activation.gate.is_some() => None,
+            _ if !self.is_linear() => None,
             Op::MatMulNBits => Some([node.attributes.size("N", None).ok()?, node.attributes.size("K", None).ok()?]),
             Op::MatMul => matmul::sizes(node).ok(),
             _ => None,
@@ -44,15 +47,25 @@ impl Layer {
         fits
     }
 
-    /// The layer that gates `up` with this one, if their `nodes` can share a GEMM.
-    pub fn gating(&self, up: &Self, nodes: [&Node; 2], options: &Options) -> Option<Self> {
+    /// Whether the layer now applies `function` itself.
+    pub fn take_function(&mut self, node: &Node, function: Function) -> bool {
+        let fits = self.sizes(node).is_some();
+        if fits {
+            self.finish.activation.function = function;
+        }
+        fits
+    }
+
+    /// The layer that gates `up` with `function` of this one, if their `nodes` can share a GEMM.
+    pub fn gating(&self, function: Function, up: &Self, nodes: [&Node; 2], options: &Options) -> Option<Self> {
         let are_plain = [self, up].iter().all(|layer| layer.op == Op::MatMulNBits && layer.finish == Finish::NONE);
         let fits = are_plain && gated(nodes[0], nodes[1], options).is_some();
-        fits.then_some(Self { finish: Finish { activation: SWIGLU, ..Finish::NONE }, ..Self::new(self.op) })
+        let activation = Activation { function, gate: Some(Gate::PLAIN) };
+        fits.then_some(Self { finish: Finish { activation, ..Finish::NONE }, ..Self::new(self.op) })
     }
 }
 
-/// The weights of `silu(gate(x)) * up(x)`, if the two can share a GEMM.
+/// The weights of `f(gate(x)) * up(x)`, if the two can share a GEMM.
 pub(super) fn gated<'a>(gate: &'a Node, up: &'a Node, options: &Options) -> Option<LayerSpec<'a>> {
     let [gate, up] = [gate, up].map(|node| match analyse(node, options) {
         Ok(Some(LayerSpec::Dense(problem, weights @ Projection::Whole(matrix)))) if weights.native().is_none() => {

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::ops::attributes::mismatch;
 use crate::ops::shape::at_most;
 use crate::ops::{Attributes, Element, Node, Op, Options};
-use crate::problem::{self, Activation, Function, Gate, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, Routing};
+use crate::problem::{self, Activation, Function, Gate, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, Routing, Shared};
 
 const ACTIVATIONS: &[&str] = &["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"];
 
@@ -133,6 +133,16 @@ pub(super) fn check<'a>(node: &'a Node, options: &Options) -> Result<Option<Laye
     at_most("the width of FC1", fc1.channels(), MAX_WIDTH)?;
     at_most("block_size", quantization.and_then(|quantization| quantization.block).unwrap_or(0), MAX_WIDTH)?;
     let activation = Activation { function, gate: (gating != Gating::None).then_some(gate) };
-    let problem = problem::Moe { float, experts, hidden, inter, top_k, routing, activation, int8_activations };
+    let problem = problem::Moe {
+        float,
+        experts,
+        hidden,
+        inter,
+        top_k,
+        routing,
+        activation,
+        int8_activations,
+        shared: Shared::NONE,
+    };
     Ok(Some(LayerSpec::Moe(problem, fc1, fc2)))
 }

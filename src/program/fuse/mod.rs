@@ -3,6 +3,8 @@
 mod attention;
 mod layers;
 mod maps;
+mod mixtures;
+mod norms;
 mod recurrent;
 
 use super::draft::Draft;
@@ -27,7 +29,7 @@ pub fn fuse<'a>(
     results.iter().for_each(|&id| readers[id] += 1);
     let drafts = drafts.into_iter().map(Some).collect();
     let mut pass = Pass { graph, options, log, results, drafts, makers, readers };
-    for rules in [Pass::attention_rules, Pass::recurrent_rules, Pass::layer_rules, Pass::map_rules] {
+    for rules in [Pass::attention_rules, Pass::recurrent_rules, Pass::layer_rules, Pass::norm_rules, Pass::map_rules] {
         for index in 0..pass.drafts.len() {
             if pass.drafts[index].is_some() {
                 rules(&mut pass, index);
