@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from .errors import ModelError
 
-VALUES_PER_JOB = 1 << 22
+VALUES_PER_JOB = 1 << 21
 _VALUES_PER_PROCESS = 1 << 25  # Fewer would not pay for its start.
 _MAX_PROCESSES = 48  # Each takes about 50 MB.
-_JOBS_PER_MESSAGE = 4
+_JOBS_PER_MESSAGE = 8
 
 
 class Job(NamedTuple):

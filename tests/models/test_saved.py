@@ -84,7 +84,9 @@ def test_onnx_runtime_matches_transformers(exports):
 
 @pytest.mark.targets("cpu-ep", "cuda-ep", "mock-ep")
 def test_nibble_runs_all_of_it_and_matches_transformers(exports, target):
-    assert_matches(whole_on(target, exports / "f32"), exports.name, ON_GPU if target.on_gpu else tiny.TOLERANCE)
+    if target.backend != "mock":  # It is slow, and f16 takes the same path.
+        limit = ON_GPU if target.on_gpu else tiny.TOLERANCE
+        assert_matches(whole_on(target, exports / "f32"), exports.name, limit)
     assert_matches(whole_on(target, exports / "default"), exports.name, TOLERANCES["f16"])
 
 
