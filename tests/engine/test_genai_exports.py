@@ -1,11 +1,13 @@
 """Exports of today's families by onnxruntime-genai's own builder, against transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from nibble_models.folder import Folder
+from nibble_models.folder import Folder, Window
 from nibble_models.placement import nodes_elsewhere
 from onnxruntime_ep_nibble.engine.graph import adapt
 from onnxruntime_ep_nibble.engine.links import Links, set_attribute
@@ -62,3 +64,14 @@ def test_only_a_rotary_that_attention_can_do_is_moved_there(genai_exports, chang
     adapt(graph, folder, keep_only_windows=True)
     assert [node.op_type for node in graph.node].count("RotaryEmbedding") == (2 if change else 0)
     assert ("position_ids" in Links(graph).inputs) == bool(change)
+
+
+def test_a_window_that_only_the_config_has_and_an_extra_output_are_left_out(genai_exports):
+    folder = Folder.open(genai_exports / "qwen3_5_moe-cpu")
+    graph = onnx.load(folder.graph).graph
+    graph.output.add(name=(hidden := Links(graph).makers["logits"].input[0]))
+    states = tuple(replace(names, window=Window(4, 4)) if names.is_cache else names for names in folder.states)
+    adapted = adapt(graph, replace(folder, states=states), keep_only_windows=True)
+    links = Links(graph)
+    assert not any(names.window for names in adapted.states if names.past in links.inputs)
+    assert hidden not in links.outputs

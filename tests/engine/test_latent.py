@@ -7,8 +7,8 @@ import pytest
 import onnxruntime_ep_nibble as nibble
 from nibble_models.export import export
 from nibble_models.folder import Folder
-from onnxruntime_ep_nibble.engine.graph import adapt
 from onnxruntime_ep_nibble.engine.links import COSINES, VALUE, Links
+from onnxruntime_ep_nibble.engine.sharing import mark_sharing
 from onnxruntime_ep_nibble.inspection.model import Model
 from tests.decoder.net import on_providers
 from tests.models import saved
@@ -52,6 +52,7 @@ def test_a_graph_that_could_tell_keeps_two_buffers(latent, change):
         graph.initializer.append(onnx.numpy_helper.from_array(sizes, "sizes"))
         split.input[1] = "sizes"
     else:
-        graph.output.add(name=(split if change == "channels read" else attention).output[0])
-    shared = [names.past for names in adapt(graph, folder, keep_only_windows=True).states if names.same_as]
+        read = (split if change == "channels read" else attention).output[0]
+        graph.output.add(name=read)
+    shared = [names.past for names in mark_sharing(graph, folder).states if names.same_as]
     assert shared == ["past_key_values.1.value"]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_nibble as nibble
+from onnxruntime_ep_nibble.cli import main
 from onnxruntime_ep_nibble.engine import memory
 from tests.decoder.net import on_providers
 
@@ -153,3 +154,16 @@ def test_clearing_reaches_every_byte(target, size, exported):
     with mock.patch.object(memory, "_FIRST_ZEROS", 16):
         buffer.clear()
     assert not buffer.read().any(), buffer.read()
+
+
+def test_the_command_shows_reasoning_apart_and_can_turn_it_off(genai_exports, tmp_path, capfd):
+    folder = shutil.copytree(genai_exports / "qwen3_5_moe-cpu", tmp_path / "copy")
+    command = ["run", str(folder), "--prompt=Hi", "--device=cpu", "--max-new-tokens=9"]
+    assert main([*command, "--no-thinking"]) == 1 and "no switch for reasoning" in capfd.readouterr().err
+    (folder / "chat_template.jinja").write_text(REWRITING + "{{ '</think>' if enable_thinking is false }}")
+    assert main(command) == 0
+    reasoned = capfd.readouterr()
+    assert main([*command, "--no-thinking"]) == 0
+    answered = capfd.readouterr()
+    assert "Reasoning:" in reasoned.err and not reasoned.out.strip()
+    assert "Reasoning:" not in answered.err and answered.out.strip()

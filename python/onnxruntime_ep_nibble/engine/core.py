@@ -74,7 +74,8 @@ class _Sequence:
             self._advance(self._unread)
             self._history.tokens.append(self._unread)
         length, may_go_on = self.slot.length, self._scheduler.expect_draw()
-        runs_ahead = may_go_on and self._runner.runs_ahead
+        # Saving the state would hold this token up.
+        runs_ahead = may_go_on and self._runner.runs_ahead and not self.slot.copies.is_due(length, 1)
         self._drawer.submit()
         if runs_ahead:
             self._advance(None)

@@ -30,6 +30,8 @@ def adapt(graph: GraphProto, folder: Folder, keep_only_windows: bool) -> Folder:
         if keep_only_windows:
             folder = _use_window_caches(attentions, folder)
         fold_rotary(graph, folder)
+    used = {folder.logits_output, *(names.present for names in folder.states)}  # Not hidden states, for instance.
+    _keep(graph, "output", [value for value in graph.output if value.name in used])
     _drop_unread(graph)
     return mark_sharing(graph, folder)
 

@@ -23,10 +23,13 @@ class Copies:
         self._saved = [Mark(), Mark()]
         self.wanted = Mark()  # The states are saved before a step makes them forget it.
 
+    def is_due(self, length: int, tokens: int) -> bool:
+        """Before a step that adds `tokens` to a sequence of `length`."""
+        return 0 < self.wanted.length <= length and not self._remembers(self.wanted.length, length + tokens)
+
     def before_step(self, length: int, tokens: int) -> None:
-        wanted = self.wanted
-        if 0 < wanted.length <= length and not self._remembers(wanted.length, length + tokens):
-            self.wanted = Mark()
+        if self.is_due(length, tokens):
+            wanted, self.wanted = self.wanted, Mark()
             if all(saved.length != length for saved in self._saved):
                 copy = min((0, 1), key=lambda index: self._saved[index].length * self._saved[index].begins_turn)
                 for state in self._states:
