@@ -12,6 +12,13 @@ constexpr int kThreads = 128;
 constexpr int kRunTokens = 16;
 constexpr int kTokensInFlight = 4;
 
+// Where a convolution's state holds the value from `age` tokens ago, which is at least 1.
+__device__ __forceinline__ int64_t history_at(const NibbleConvolution& c, int64_t sequence, int age, int channel) {
+  const int length = c.taps - 1, slot = length - age;
+  return c.state_channels_last ? (sequence * length + slot) * c.channels + channel
+                               : (sequence * c.channels + channel) * length + slot;
+}
+
 // As fetch() and put(), for elements that lie `step` apart. They are rare, so they stay out of the loop's code.
 template <int kType>
 __device__ __attribute__((noinline)) Vec fetch_apart(const void* array, int64_t index, int64_t step, int count) {
@@ -45,10 +52,8 @@ struct Channels {
 
   __device__ __forceinline__ Vec fetch_token(const NibbleByToken& array, int token) const {
     const int64_t index = at(array.stride, token);
-    if (!kPlain) return fetch_apart<kType>(array.data, index, c.channels_last ? 1 : c.tokens, count);
-    const uint4* from = reinterpret_cast<const uint4*>(static_cast<const char*>(array.data) + index * bytes_of(kType));
-    const uint4 low = load(from), high = kType == NIBBLE_F32 ? load(from + 1) : uint4{};
-    return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    if (kPlain) return fetch_aligned<kType>(array.data, index);
+    return fetch_apart<kType>(array.data, index, c.channels_last ? 1 : c.tokens, count);
   }
 
   __device__ __forceinline__ void put_token(int token, const Vec& vec) const {
@@ -148,10 +153,8 @@ cudaError_t launch_convolution(const NibbleConvolution& c, const Target& target)
   using namespace convolving;
   const int runs = c.tokens == 0 ? 1 : (c.tokens - 1) / kRunTokens + 1;
   const int64_t blocks = int64_t{c.batch} * runs * ceil_div(c.channels, kThreads * kVecSize);
-  bool is_plain = c.channels_last && c.channels % kVecSize == 0;
-  for (const NibbleByToken& array : {c.input, c.factor, c.gate}) {
-    is_plain &= (reinterpret_cast<uintptr_t>(array.data) | array.stride * bytes_of(c.type)) % 16 == 0;
-  }
+  const bool is_plain = c.channels_last && c.channels % kVecSize == 0 && is_aligned(c.input, c.type) &&
+                        is_aligned(c.factor, c.type) && is_aligned(c.gate, c.type);
   return with_type(c.type, [&](auto type) {
     constexpr int kType = decltype(type)::value;
     return is_plain ? launch<convolution_kernel<kType, true>>(target, blocks, kThreads, 0, c, runs)

@@ -18,36 +18,44 @@ __global__ void __launch_bounds__(kThreads) decay_gate_kernel(const __grid_const
   if (gate.rate) store_float(gate.rate, gate.type, index, sigmoid(load_float(gate.rate_input, gate.type, index)));
 }
 
-// `lanes` threads take a group. Each keeps its first vector in registers, and reads any others twice.
-template <int kType>
-__global__ void __launch_bounds__(kThreads) gated_norm_kernel(const __grid_constant__ NibbleGatedNorm norm, int lanes) {
-  const int64_t group = int64_t{blockIdx.x} * (kThreads / lanes) + threadIdx.x / lanes, row = group / norm.groups;
-  const int64_t at = group * norm.width, gate_at = row * norm.gate.stride + (group - row * norm.groups) * norm.width;
-  const int64_t width = row < norm.rows ? norm.width : 0, first = threadIdx.x % lanes * kVecSize;
-  if (first < width) prefetch(norm.gain, kType, first);
+// 2^`lane_bits` threads take a group, and `slices` blocks take a row. Each thread keeps its first vector in registers,
+// and reads any others twice. If `kPlain`, it has just one, which is whole and aligned.
+template <int kType, bool kPlain>
+__global__ void __launch_bounds__(kThreads)
+    gated_norm_kernel(const __grid_constant__ NibbleGatedNorm norm, int lane_bits, unsigned slices) {
+  const int lanes = 1 << lane_bits, first = (threadIdx.x & (lanes - 1)) * kVecSize;
+  const int64_t row = blockIdx.x / slices,
+                group = blockIdx.x % slices * (kThreads >> lane_bits) + (threadIdx.x >> lane_bits);
+  const int64_t at = (row * norm.groups + group) * norm.width, gate_at = row * norm.gate.stride + group * norm.width;
+  const int64_t width = group < norm.groups ? norm.width : 0;
+  if (row == 0 && first < width) prefetch(norm.gain, kType, first);
   follow_previous();
 
-  Vec input, gate, gain;
-  const auto take_in = [&](int64_t column) {
-    const int count = vec_count(width - column);
-    input = fetch(norm.input, kType, at + column, count);
-    gate = fetch(norm.gate.data, kType, gate_at + column, count);
-    gain = norm.gain ? fetch(norm.gain, kType, column, count) : Vec{};
+  const auto vec_of = [&](const void* array, int64_t start, int64_t column) {
+    if (!array || column >= width) return Vec{};
+    return kPlain ? fetch_aligned<kType>(array, start + column)
+                  : fetch(array, kType, start + column, vec_count(width - column));
   };
-  take_in(first);
+  Vec input = vec_of(norm.input, at, first), gate = vec_of(norm.gate.data, gate_at, first),
+      gain = vec_of(norm.gain, 0, first);
   float values[kVecSize], gates[kVecSize], gains[kVecSize], squares = 0;
   for (int64_t column = first; column < width; column += lanes * kVecSize) {
-    widen(column == first ? input : fetch(norm.input, kType, at + column, vec_count(width - column)), kType, values);
+    widen(column == first ? input : vec_of(norm.input, at, column), kType, values);
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) squares += values[i] * values[i];
+    if (kPlain) break;
   }
-  const float factor = rsqrtf(sum_over_lanes(squares, lanes) / norm.width + norm.epsilon);
+  const float factor = rsqrtf(__fdividef(sum_over_lanes(squares, lanes), norm.width) + norm.epsilon);
   for (int64_t column = first; column < width; column += lanes * kVecSize) {
-    if (column != first) take_in(column);
+    if (column != first) {
+      input = vec_of(norm.input, at, column), gate = vec_of(norm.gate.data, gate_at, column),
+      gain = vec_of(norm.gain, 0, column);
+    }
     widen(input, kType, values), widen(gate, kType, gates), widen(gain, kType, gains);
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) values[i] *= (norm.gain ? factor * gains[i] : 1.0f) * gating(norm, gates[i]);
-    put(norm.output, kType, at + column, narrow(values, kType), vec_count(width - column));
+    put(norm.output, kType, at + column, narrow(values, kType), kPlain ? kVecSize : vec_count(width - column));
+    if (kPlain) break;
   }
 }
 
@@ -60,11 +68,16 @@ cudaError_t launch_decay_gate(const NibbleDecayGate& gate, const Target& target)
 
 cudaError_t launch_gated_norm(const NibbleGatedNorm& norm, const Target& target) {
   using namespace gates;
-  int lanes = 1;
-  while (lanes < 32 && lanes * kVecSize < norm.width) lanes *= 2;
-  const int64_t blocks = ceil_div(norm.rows * norm.groups, kThreads / lanes);
+  int lane_bits = 0;
+  while (lane_bits < 5 && kVecSize << lane_bits < norm.width) ++lane_bits;
+  const unsigned slices = ceil_div(int64_t{norm.groups}, kThreads >> lane_bits);
+  const bool is_plain = norm.width % kVecSize == 0 && norm.width <= 32 * kVecSize && is_aligned(norm.gate, norm.type) &&
+                        is_aligned({norm.input, 0}, norm.type) && is_aligned({norm.gain, 0}, norm.type);
   return with_type(norm.type, [&](auto type) {
-    return launch<gated_norm_kernel<decltype(type)::value>>(target, blocks, kThreads, 0, norm, lanes);
+    constexpr int kType = decltype(type)::value;
+    const int64_t blocks = norm.rows * slices;
+    return is_plain ? launch<gated_norm_kernel<kType, true>>(target, blocks, kThreads, 0, norm, lane_bits, slices)
+                    : launch<gated_norm_kernel<kType, false>>(target, blocks, kThreads, 0, norm, lane_bits, slices);
   });
 }
 

@@ -22,12 +22,27 @@ __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0f, 1.0f
 // The fast logarithm has an absolute error, so a series takes over where the result is small.
 __device__ __forceinline__ float softplus(float x) {
   const float rest = power_of_two(-kLog2E * fabsf(x));
-  const float series = rest * (1.0f - rest * (1.0f / 2 - rest * (1.0f / 3 - rest * (1.0f / 4 - rest / 5))));
+  const float series = rest * (1.0f - rest * (1.0f / 2 - rest * (1.0f / 3 - rest * (1.0f / 4 - rest * (1.0f / 5)))));
   return fmaxf(x, 0.0f) + (rest < 1.0f / 8 ? series : fast_log(1.0f + rest));
 }
 
 __device__ __forceinline__ float gating(const NibbleGatedNorm& norm, float gate) {
   return sigmoid(gate) * (norm.sigmoid ? 1.0f : gate);
+}
+
+// Tensor cores drop the bits that TF32 lacks. This factor undoes that on average, for a third of to_tf32()'s work.
+__device__ __forceinline__ uint32_t for_tf32(float value) { return __float_as_uint(value * 1.000352f); }
+
+inline bool is_aligned(const NibbleByToken& array, int type) {
+  return (reinterpret_cast<uintptr_t>(array.data) | array.stride * bytes_of(type)) % 16 == 0;
+}
+
+// As fetch(), for a whole vector of such an array.
+template <int kType>
+__device__ __forceinline__ Vec fetch_aligned(const void* array, int64_t index) {
+  const uint4* from = reinterpret_cast<const uint4*>(static_cast<const char*>(array) + index * bytes_of(kType));
+  const uint4 low = load(from), high = kType == NIBBLE_F32 ? load(from + 1) : uint4{};
+  return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 }
 
 // As fetch_one(), for what is older than the previous launch.
@@ -36,50 +51,31 @@ __device__ __forceinline__ uint32_t fetch_early(const void* array, int type, int
                             : load_early(static_cast<const uint16_t*>(array) + index);
 }
 
-// Where a convolution's state holds the value from `age` tokens ago, which is at least 1.
-__device__ __forceinline__ int64_t history_at(const NibbleConvolution& c, int64_t sequence, int age, int channel) {
-  const int length = c.taps - 1, slot = length - age;
-  return c.state_channels_last ? (sequence * length + slot) * c.channels + channel
-                               : (sequence * c.channels + channel) * length + slot;
-}
-
 // What one head's decays and rates are made with.
 class Gates {
  public:
-  struct Inputs {
-    uint32_t decay, rate;
-  };
-
   // It may be early, as the past may.
-  __device__ __forceinline__ Gates(const NibbleRecurrence& r, int head) : r_(r), head_(head) {
+  __device__ __forceinline__ Gates(const NibbleRecurrence& r, int head) : r_(r) {
     if (r.decay_form == NIBBLE_DECAY_GIVEN) return;
-    const float scale = load_early(r.scales + head);
-    bias_ = load_early(r.biases + head);
-    scale_ *= r.decay_form == NIBBLE_DECAY_SCALED ? scale : -power_of_two(kLog2E * scale);
+    scale_ = load_early(r.scales + head), bias_ = load_early(r.biases + head);
   }
 
-  __device__ __forceinline__ Inputs fetch(int64_t row) const {
-    const NibbleByToken &decay = r_.decay, &rate = r_.rate;
-    return {decay.data ? fetch_one(decay.data, r_.gate_type, row * decay.stride + head_) : 0,
-            rate.data ? fetch_one(rate.data, r_.gate_type, row * rate.stride + (r_.shares_rate ? 0 : head_)) : 0};
+  __device__ __forceinline__ float log2_decay(uint32_t bits) const {
+    const float x = to_float(bits, r_.gate_type);
+    if (r_.decay_form == NIBBLE_DECAY_GIVEN) return kLog2E * x;
+    return kLog2E * (r_.decay_form == NIBBLE_DECAY_SCALED ? scale_ : -power_of_two(kLog2E * scale_)) *
+           softplus(x + bias_);
   }
 
-  __device__ __forceinline__ float log2_decay(const Inputs& inputs) const {
-    const float x = to_float(inputs.decay, r_.gate_type);
-    return scale_ * (r_.decay_form == NIBBLE_DECAY_GIVEN ? x : softplus(x + bias_));
-  }
-
-  __device__ __forceinline__ float rate(const Inputs& inputs) const {
-    const float x = r_.rate.data ? to_float(inputs.rate, r_.gate_type) : 1.0f;
-    return r_.rate_form == NIBBLE_RATE_GIVEN     ? x
-           : r_.rate_form == NIBBLE_RATE_SIGMOID ? sigmoid(x)
-                                                 : softplus(x + bias_);
+  __device__ __forceinline__ float rate(uint32_t bits) const {
+    const float x = r_.rate.data ? to_float(bits, r_.gate_type) : 1.0f;
+    if (r_.rate_form == NIBBLE_RATE_SOFTPLUS) return softplus(x + bias_);
+    return r_.rate_form == NIBBLE_RATE_GIVEN ? x : sigmoid(x);
   }
 
  private:
   const NibbleRecurrence& r_;
-  int head_;
-  float scale_ = kLog2E, bias_ = 0;
+  float scale_ = 0, bias_ = 0;
 };
 
 // What a query or a key is multiplied by, given the sum of its squares.

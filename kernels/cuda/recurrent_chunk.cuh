@@ -44,7 +44,7 @@ struct Rows {
     from += is_inside ? piece * 16 : 0;
 #pragma unroll
     for (int turn = 0; turn < kTokens * kPieces / kThreads; ++turn) {
-      const int row = turn * (kThreads / kPieces) + threadIdx.x / kPieces;
+      const int row = turn * (kThreads / kPieces) + threadIdx.x % kThreads / kPieces;
       start_copy(to + row * kPitch + piece * 16, from + (row < count ? row : 0) * array.stride * bytes_of(kType),
                  is_inside && row < count);
     }

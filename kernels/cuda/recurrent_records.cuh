@@ -60,10 +60,14 @@ __device__ __forceinline__ void make_record(const NibbleRecurrence& r, int head,
   using P = Products<kType>;
   const int lane = threadIdx.x % 32;
   const Gates gates(r, head);
-  const Gates::Inputs inputs = gates.fetch(first + min(lane, count - 1));
-  const float rate = lane < count ? gates.rate(inputs) : 0.0f;
+  const int64_t own = first + min(lane, count - 1);
+  const auto bits = [&](const NibbleByToken& array, int column) {
+    return array.data ? fetch_one(array.data, r.gate_type, own * array.stride + column) : 0;
+  };
+  const uint32_t decay_bits = bits(r.decay, head), rate_bits = bits(r.rate, r.shares_rate ? 0 : head);
+  const float rate = lane < count ? gates.rate(rate_bits) : 0.0f;
   const float skip = r.skips ? load_float(r.skips, kType, head) : 0.0f;
-  float level = lane < count ? gates.log2_decay(inputs) : 0.0f;
+  float level = lane < count ? gates.log2_decay(decay_bits) : 0.0f;
   if (level < kStrongestDecay) level = kStrongestDecay;
 #pragma unroll
   for (int distance = 1; distance < kTokens; distance *= 2) {

@@ -11,7 +11,7 @@
 namespace nibble {
 namespace chunking {
 
-constexpr int kBlockValues = 16 * kWarps;
+constexpr int kBlockValues = 16 * kWarps, kScanThreads = 2 * kThreads;
 
 // One chunk in shared memory, by bytes.
 template <int kType>
@@ -29,7 +29,7 @@ using Sums = float[4];
 using Rights = uint32_t[kTokenTiles][2];
 
 __device__ __forceinline__ void to_left(const Sums& sums, uint32_t (&left)[4]) {
-  left[0] = to_tf32(sums[0]), left[1] = to_tf32(sums[2]), left[2] = to_tf32(sums[1]), left[3] = to_tf32(sums[3]);
+  left[0] = for_tf32(sums[0]), left[1] = for_tf32(sums[2]), left[2] = for_tf32(sums[1]), left[3] = for_tf32(sums[3]);
 }
 
 template <int kType>
@@ -49,8 +49,8 @@ __device__ __forceinline__ void load_rights(Rights& rights, int at, int tile) {
   for (int i = 0; i < kTokenTiles; ++i) {
     if constexpr (kType == NIBBLE_F32) {
       const int first = at + i * kTileSide * kPitch + (kTokensAreDepth ? 2 * t * kPitch + 4 * g : g * kPitch + 8 * t);
-      rights[i][0] = to_tf32(shared<float>(first));
-      rights[i][1] = to_tf32(shared<float>(first + (kTokensAreDepth ? kPitch : 4)));
+      rights[i][0] = for_tf32(shared<float>(first));
+      rights[i][1] = for_tf32(shared<float>(first + (kTokensAreDepth ? kPitch : 4)));
     } else {
       const float2 pair = widen_pair<kType>(words[i]);
       rights[i][0] = __float_as_uint(pair.x), rights[i][1] = __float_as_uint(pair.y);
@@ -142,76 +142,128 @@ __device__ __forceinline__ void advance(Sums (&state)[kKeyTiles], Sums (&outputs
   }
 }
 
-// Calls `work` with each of a lane's sums that the state has, and with its index there.
-template <class Work>
-__device__ __forceinline__ void for_state(const NibbleRecurrence& r, int64_t head, int value, Sums (&state)[kKeyTiles],
-                                          Work work) {
-  const int64_t value_step = r.key_major ? 1 : r.key_size, key_step = r.key_major ? r.value_size : 1;
-  const int64_t first = head * r.key_size * r.value_size + value * value_step + threadIdx.x % 4 * 2 * key_step;
+// The state passes through shared memory, so that the loops over its layouts and types are short. It is value-major
+// there.
+template <int kType>
+__device__ __forceinline__ float& staged(int value, int channel) {
+  static_assert(kBlockValues * (kMaxKeySize + 1) * 4 <= 2 * Stage<kType>::kBytes);
+  return shared<float>((value * (kMaxKeySize + 1) + channel) * 4);
+}
+
+// Calls `work` with each of a lane's sums, and with its place in shared memory.
+template <int kType, class Work>
+__device__ __forceinline__ void for_sums(Sums (&state)[kKeyTiles], Work work) {
 #pragma unroll
-  for (int tile = 0; tile < kKeyTiles; ++tile) {
-    if (value >= r.value_size || tile * kTileSide >= r.key_size) continue;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      work(state[tile][i], first + i / 2 * value_step + (tile * kTileSide + i % 2) * key_step);
+  for (int i = 0; i < 4 * kKeyTiles; ++i) {
+    work(state[i / 4][i % 4],
+         staged<kType>(threadIdx.x / 4 * 2 + i % 4 / 2, i / 4 * kTileSide + threadIdx.x % 4 * 2 + i % 2));
   }
 }
 
+// A block's values of one head.
 template <int kType, bool kCorrects>
-__global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ NibbleRecurrence r, int chunks) {
+struct Slice {
   using S = Stage<kType>;
-  const int slices = ceil_div(r.value_size, kBlockValues), first_value = blockIdx.x % slices * kBlockValues;
-  const int head = blockIdx.x / slices % r.heads, value = first_value + threadIdx.x / 4 * 2;
-  const int64_t any_head = blockIdx.x / slices, first_row = any_head / r.heads * r.tokens;
-  const auto start = [&](int chunk) {
-    if (chunk < chunks) {
-      const int stage = chunk % S::kCount * S::kBytes, count = r.tokens - chunk * kTokens;
-      const int64_t row = first_row + chunk * kTokens;
-      start_keys<kType>(stage, r, head, row, count);
-      S::Values::start(stage + S::kValues, r.value, row, count, head * r.value_size + first_value,
-                       r.value_size - first_value);
-      const float* record = r.records + (any_head * chunks + chunk) * kRecordFloats;
+  const NibbleRecurrence& r;
+  int chunks, any_head, first_value;
+
+  __device__ __forceinline__ int head() const { return any_head % r.heads; }
+  __device__ __forceinline__ int64_t first_row() const { return int64_t{any_head / r.heads} * r.tokens; }
+
+  // Moves it between shared memory and the past or the present.
+  template <bool kReads>
+  __device__ __forceinline__ void move_state() const {
+    constexpr int kInFlight = kReads ? 16 : 4;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < kBlockValues * kMaxKeySize; first += kInFlight * kScanThreads) {
+      uint32_t bits[kInFlight] = {};
+      float* places[kInFlight];
 #pragma unroll
-      for (int first = 0; first < (kCorrects ? kRecordFloats : kMix); first += kThreads * 4) {
-        const int at = first + threadIdx.x * 4;
-        if (at < (kCorrects ? kRecordFloats : kMix)) start_copy(stage + S::kRecord + at * 4, record + at, true);
+      for (int turn = 0; turn < kInFlight; ++turn) {
+        const unsigned index = first + turn * kScanThreads;
+        const int own = r.key_major ? index % kBlockValues : index / kMaxKeySize, value = first_value + own;
+        const int channel = r.key_major ? index / kBlockValues : index % kMaxKeySize;
+        places[turn] = &staged<kType>(own, channel);
+        if (value >= r.value_size || channel >= r.key_size) continue;
+        const int64_t at = r.key_major ? (int64_t{any_head} * r.key_size + channel) * r.value_size + value
+                                       : (int64_t{any_head} * r.value_size + value) * r.key_size + channel;
+        if (kReads && r.past) bits[turn] = fetch_early(r.past, r.state_type, at);
+        if (!kReads) store_float(r.present, r.state_type, at, *places[turn]);
+      }
+#pragma unroll
+      for (int turn = 0; turn < kInFlight; ++turn) {
+        if (kReads) *places[turn] = to_float(bits[turn], r.state_type);
+      }
+    }
+  }
+
+  // There is a group of copies even past the last chunk.
+  __device__ __forceinline__ void start(int chunk) const {
+    if (chunk < chunks) {
+      constexpr int kFloats = kCorrects ? kRecordFloats : kMix;
+      const int stage = chunk % S::kCount * S::kBytes, count = r.tokens - chunk * kTokens;
+      const int64_t row = first_row() + chunk * kTokens;
+      start_keys<kType>(stage, r, head(), row, count);
+      S::Values::start(stage + S::kValues, r.value, row, count, head() * r.value_size + first_value,
+                       r.value_size - first_value);
+      const float* record = r.records + (int64_t{any_head} * chunks + chunk) * kRecordFloats;
+#pragma unroll
+      for (int first = 0; first < kFloats; first += kThreads * 4) {
+        const int at = first + threadIdx.x % kThreads * 4;
+        if (at < kFloats) start_copy(stage + S::kRecord + at * 4, record + at, true);
       }
     }
     commit_copies();
-  };
-
-  // The previous launch has made only the records.
-  Sums state[kKeyTiles] = {};
-  if (r.past) {
-    for_state(r, any_head, value, state,
-              [&](float& sum, int64_t at) { sum = __uint_as_float(fetch_early(r.past, r.state_type, at)); });
-    for_state(r, any_head, value, state,
-              [&](float& sum, int64_t) { sum = to_float(__float_as_uint(sum), r.state_type); });
   }
-  follow_previous();
-#pragma unroll 1
-  for (int chunk = 0; chunk < S::kCount - 1; ++chunk) start(chunk);
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    await_copies<S::kCount - 2>();
-    __syncthreads();
-    start(chunk + S::kCount - 1);
-    Sums outputs[kTokenTiles] = {};
-    advance<kType, kCorrects>(state, outputs, chunk % S::kCount * S::kBytes);
-    const int first_token = chunk * kTokens + threadIdx.x % 4 * 2;
+
+  __device__ __forceinline__ void write(int chunk, const Sums (&outputs)[kTokenTiles]) const {
+    const int value = first_value + threadIdx.x / 4 * 2, first = chunk * kTokens + threadIdx.x % 4 * 2;
     const int64_t pitch = int64_t{r.heads} * r.value_size * bytes_of(kType);
-    char* const first = static_cast<char*>(r.output) + (first_row + first_token) * pitch +
-                        int64_t{head * r.value_size + value} * bytes_of(kType);
+    const int left = value < r.value_size ? r.tokens - first : 0;
+    char* to = static_cast<char*>(r.output) + (first_row() + first) * pitch +
+               int64_t{head() * r.value_size + value} * bytes_of(kType);
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i) {
-      const int token = i / 2 * kTileSide + i % 2;
-      if (first_token + token >= r.tokens || value >= r.value_size) continue;
       const float low = outputs[i / 2][i % 2], high = outputs[i / 2][2 + i % 2];
-      if (kType == NIBBLE_F32) store(reinterpret_cast<float2*>(first + token * pitch), {low, high});
-      if (kType != NIBBLE_F32) store(reinterpret_cast<uint32_t*>(first + token * pitch), to_pair(low, high, kType));
+      const bool is_token = i / 2 * kTileSide + i % 2 < left;
+      if (is_token && kType == NIBBLE_F32) store(reinterpret_cast<float2*>(to), {low, high});
+      if (is_token && kType != NIBBLE_F32) store(reinterpret_cast<uint32_t*>(to), to_pair(low, high, kType));
+      to += i % 2 ? (kTileSide - 1) * pitch : pitch;
+    }
+  }
+};
+
+// The block's second half only copies, since a warp that multiplies has no time to spare.
+template <int kType, bool kCorrects>
+__global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ NibbleRecurrence r, int chunks) {
+  using S = Stage<kType>;
+  const int slices = ceil_div(r.value_size, kBlockValues), block = blockIdx.x;
+  const Slice<kType, kCorrects> slice{r, chunks, block / slices, block % slices * kBlockValues};
+  const bool multiplies = threadIdx.x < kThreads;
+  // The previous launch has made only the records.
+  slice.template move_state<true>();
+  __syncthreads();
+  Sums state[kKeyTiles];
+  if (multiplies) for_sums<kType>(state, [](float& sum, float& place) { sum = place; });
+  __syncthreads();
+  follow_previous();
+#pragma unroll 1
+  for (int chunk = 1 - S::kCount; chunk < chunks; ++chunk) {
+    await_copies<S::kCount - 2>();
+    __syncthreads();
+    if (!multiplies) {
+      slice.start(chunk + S::kCount - 1);
+    } else if (chunk >= 0) {
+      Sums outputs[kTokenTiles] = {};
+      advance<kType, kCorrects>(state, outputs, chunk % S::kCount * S::kBytes);
+      slice.write(chunk, outputs);
     }
   }
   if (!r.present) return;
-  for_state(r, any_head, value, state, [&](float sum, int64_t at) { store_float(r.present, r.state_type, at, sum); });
+  __syncthreads();
+  if (multiplies) for_sums<kType>(state, [](float& sum, float& place) { place = sum; });
+  __syncthreads();
+  slice.template move_state<false>();
 }
 
 }  // namespace chunking
@@ -226,8 +278,8 @@ cudaError_t launch_chunks(const NibbleRecurrence& r, const Target& target) {
     constexpr int kType = decltype(type)::value, kBytes = Stage<kType>::kCount * Stage<kType>::kBytes;
     NIBBLE_TRY(launch<record_kernel<kType>>(target, heads / sharers * chunks, kThreads, Products<kType>::kEnd, r,
                                             chunks, sharers));
-    return r.corrects ? launch<scan_kernel<kType, true>>(target, blocks, kThreads, kBytes, r, chunks)
-                      : launch<scan_kernel<kType, false>>(target, blocks, kThreads, kBytes, r, chunks);
+    return r.corrects ? launch<scan_kernel<kType, true>>(target, blocks, kScanThreads, kBytes, r, chunks)
+                      : launch<scan_kernel<kType, false>>(target, blocks, kScanThreads, kBytes, r, chunks);
   });
 }
 

@@ -9,7 +9,7 @@
 
 namespace nibble {
 
-// Every access to global memory goes through these five.
+// Every access to global memory goes through these.
 template <class T>
 __device__ __forceinline__ T load(const T* from) {
   return __ldcg(from);
@@ -19,6 +19,9 @@ template <class T>
 __device__ __forceinline__ void store(T* to, const T& value) {
   *to = value;
 }
+
+// The compiler may take a plain store of these apart.
+__device__ __forceinline__ void store(float4* to, const float4& value) { __stcg(to, value); }
 
 // Adds one to a counter, which starts again from zero at `period`. Gives what it was.
 __device__ __forceinline__ uint32_t count_up(uint32_t* counter, uint32_t period) {
@@ -50,6 +53,13 @@ __device__ __forceinline__ float power_of_two(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
   return power;
+}
+
+// Makes the compiler find an address here, and not where it is first used.
+template <class T>
+__device__ __forceinline__ T* settled(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
 }
 
 __device__ __forceinline__ float fast_log(float value) { return __logf(value); }

@@ -70,6 +70,11 @@ inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fast_log(float value) { return std::log(value); }
 
+template <class T>
+T* settled(T* address) {
+  return address;
+}
+
 inline float power_of_two(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
 
 struct Target {

@@ -48,7 +48,7 @@ impl Operator for Recurrence {
             key_heads: (sizes.columns[1].len() / self.key_size) as i32,
             key_size: self.key_size as i32,
             value_size: value_size as i32,
-            key_major: self.stated_heads.is_some().into(),
+            key_major: self.is_key_major().into(),
             corrects: self.corrects.into(),
             past_is_older: self.past_is_given.into(),
             epsilon: self.epsilon,
@@ -67,7 +67,7 @@ impl Operator for Recurrence {
             launch.output = planner.scratch(gate.bytes)?;
             launch.norm = norm.describe(planner, launch.output, [GAIN, GATE], [width, value_size])?;
         } else {
-            let last: &[usize] = if self.stated_heads.is_some() { &[width] } else { &[heads, value_size] };
+            let last: &[usize] = if self.is_key_major() { &[width] } else { &[heads, value_size] };
             launch.output = planner.output(0, float, &[&sizes.lead, last].concat())?;
         }
         if batch > 0 {
@@ -80,7 +80,7 @@ impl Operator for Recurrence {
 impl Recurrence {
     fn sizes(&self, planner: &Planner) -> Result<Sizes> {
         let (query, past) = (planner.tensor(0)?.dims, planner.optional(self.past()).map(|past| past.dims));
-        let is_key_major = self.stated_heads.is_some();
+        let is_key_major = self.is_key_major();
         let state_name = if is_key_major { "past_state" } else { "initial_state" };
         let row_axes = if self.source == Source::Separate && !is_key_major { 2 } else { 1 };
         let lead = match query.len().checked_sub(row_axes) {
@@ -141,7 +141,7 @@ impl Recurrence {
                 return Err(wrong_rank(name, &rank.to_string(), &dims));
             }
             let expected = [lead, &dims[lead.len()..]].concat();
-            let is_key = place < 2 && self.stated_heads.is_none();
+            let is_key = place < 2 && !self.is_key_major();
             expect_dims(name, &dims, &with_width(&expected, if is_key { self.key_size } else { dims[rank - 1] }))?;
             Ok(0..product(name, &dims[lead.len()..])?)
         };
@@ -176,7 +176,7 @@ impl Recurrence {
     /// A launch with only what makes the decays, the rates and the skips.
     fn gates(&self, planner: &mut Planner, sizes: &Sizes) -> Result<abi::Recurrence> {
         let (heads, [decay, rate]) = (sizes.heads, [DECAY, RATE].map(|place| planner.optional(place)));
-        let shares_rate = self.stated_heads.is_some() && rate.as_ref().is_some_and(|rate| rate.dims.last() == Some(&1));
+        let shares_rate = self.is_key_major() && rate.as_ref().is_some_and(|rate| rate.dims.last() == Some(&1));
         let rates = if shares_rate { 1 } else { heads };
         for (name, tensor, width) in [("decay", &decay, heads), ("beta", &rate, rates)] {
             tensor

@@ -73,9 +73,14 @@ pub struct Recurrence {
 }
 
 impl Recurrence {
+    /// Whether it is a `LinearAttention`.
+    pub fn is_key_major(&self) -> bool {
+        self.stated_heads.is_some()
+    }
+
     /// The place of the past state among the inputs.
     pub fn past(&self) -> usize {
-        if self.stated_heads.is_some() { 3 } else { 6 }
+        if self.is_key_major() { 3 } else { 6 }
     }
 }
 

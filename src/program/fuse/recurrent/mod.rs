@@ -1,0 +1,134 @@
+//! Fusions around convolutions and recurrences. Each rule's tensors go by token: they have a batch, tokens, and further
+//! axes whose sizes the graph states.
+
+mod convolution;
+mod gates;
+mod sources;
+
+use std::ops::Range;
+
+use super::Pass;
+use crate::float::Floats;
+use crate::ops::recurrent::Recurrence;
+use crate::ops::recurrent::recurrence::{BIASES, CONVOLUTION_PAST, GAIN, SCALES, SKIPS};
+use crate::ops::{Element, Op};
+use crate::program::Id;
+
+impl Pass<'_, '_> {
+    /// These also look ahead from the task, and may move it there.
+    pub(super) fn recurrent_rules(&mut self, index: usize) {
+        match self.operation(index) {
+            Op::CausalConvWithState => {
+                self.transposes(index);
+                self.factors(index);
+            }
+            Op::GatedDeltaNet | Op::LinearAttention if self.recurrence(index).norm.is_none() => {
+                self.decay_gate(index).or_else(|| self.gate_casts(index));
+                self.time_step(index);
+                self.skip(index);
+                self.packed_convolution(index).or_else(|| self.split_convolution(index));
+                let index = self.gated_norm(index).or_else(|| self.silu_gate(index)).unwrap_or(index);
+                let places = [self.recurrence(index).past(), CONVOLUTION_PAST, SCALES, BIASES, GAIN, SKIPS];
+                let is_given = |place: usize| self.input(index, place).is_none_or(|id| self.makers[id].is_none());
+                self.recurrence(index).past_is_given = places.into_iter().all(is_given);
+            }
+            _ => {}
+        }
+    }
+
+    fn operation(&self, index: usize) -> Op {
+        self.draft(index).nodes[0].op
+    }
+
+    fn recurrence(&mut self, index: usize) -> &mut Recurrence {
+        self.draft_mut(index).parts().expect("the caller has matched the recurrence").0
+    }
+
+    fn result_of(&self, index: usize, place: usize) -> Option<Id> {
+        *self.draft(index).task.outputs.get(place)?
+    }
+
+    /// The `op` that makes `id`, which has one reader.
+    fn made_by(&self, id: Id, op: Op) -> Option<usize> {
+        self.maker(id, 1).filter(|&maker| self.operation(maker) == op)
+    }
+
+    /// The task that reads the first output, if nothing else does.
+    fn follower(&self, index: usize) -> Option<usize> {
+        let id = self.result_of(index, 0).filter(|&id| self.readers[id] == 1)?;
+        let reads =
+            |later: &usize| self.drafts[*later].as_ref().is_some_and(|draft| draft.task.inputs.contains(&Some(id)));
+        (index + 1..self.drafts.len()).find(reads)
+    }
+
+    /// Whether it could run later, as far as its states go.
+    fn states_are_unread(&self, index: usize) -> bool {
+        let mut states = self.draft(index).task.outputs.iter().skip(1).flatten();
+        states.all(|id| self.readers[*id] == usize::from(self.results.contains(id)))
+    }
+
+    /// The sizes of one token's part of a tensor.
+    fn per_token(&self, id: Id) -> Option<Vec<usize>> {
+        self.graph.values[id].known.shape.as_ref()?.0.get(2..)?.iter().copied().collect()
+    }
+
+    /// The tensor that the task reshapes, if it keeps the batch and the tokens.
+    fn regrouped(&self, index: usize) -> Option<Id> {
+        let node = &self.draft(index).nodes[0];
+        let shape = &self.graph.values[self.input(index, 1).filter(|_| node.op == Op::Reshape)?];
+        let is_int64 = shape.is_constant && shape.known.element == Element::I64;
+        let copies_both = is_int64 && shape.bytes().starts_with(&[0; 16]) && !node.attributes.flag("allowzero").ok()?;
+        self.input(index, 0).filter(|_| copies_both)
+    }
+
+    /// If `id` is a part of each token's channels, maybe regrouped: the `Split`, and which channels.
+    fn channels_of(&self, id: Id) -> Option<(usize, Range<usize>)> {
+        let maker = self.makers[id]?;
+        if let Some(source) = self.regrouped(maker) {
+            return self.channels_of(source);
+        }
+        let (node, outputs) = (&self.draft(maker).nodes[0], &self.draft(maker).task.outputs);
+        if node.op != Op::Split || !matches!(node.attributes.int("axis"), Ok(Some(-1 | 2))) {
+            return None;
+        }
+        let width = |id: Option<Id>| Some(<[usize; 1]>::try_from(self.per_token(id?)?).ok()?[0]);
+        let start =
+            outputs.iter().take_while(|&&part| part != Some(id)).map(|&part| width(part)).sum::<Option<usize>>()?;
+        Some((maker, start..start + width(Some(id))?))
+    }
+
+    /// Then neither broadcasts over the other's tokens.
+    fn share_a_split(&self, one: Id, other: Id) -> bool {
+        self.channels_of(one).zip(self.channels_of(other)).is_some_and(|(one, other)| one.0 == other.0)
+    }
+
+    /// The values of a constant that has these sizes.
+    fn constant_floats(&self, id: Id, dims: &[usize]) -> Option<Vec<f32>> {
+        let value = &self.graph.values[id];
+        let Element::Float(kind) = value.known.element else { return None };
+        let floats = Floats { kind, bytes: value.bytes() };
+        (value.fixed_dims()? == dims).then(|| (0..dims.iter().product()).map(|index| floats.get(index)).collect())
+    }
+
+    fn rewire(&mut self, index: usize, place: usize, id: Option<Id>) {
+        let inputs = &mut self.draft_mut(index).task.inputs;
+        inputs.resize(inputs.len().max(place + 1), None);
+        std::mem::replace(&mut inputs[place], id).into_iter().for_each(|old| self.readers[old] -= 1);
+        id.into_iter().for_each(|new| self.readers[new] += 1);
+    }
+
+    /// Makes `id` the task's output at `place`.
+    fn take_over(&mut self, index: usize, place: usize, id: Option<Id>) {
+        let outputs = &mut self.draft_mut(index).task.outputs;
+        outputs.resize(outputs.len().max(place + 1), None);
+        outputs[place] = id;
+        id.into_iter().for_each(|id| self.makers[id] = Some(index));
+    }
+
+    /// Removes `tasks`, whose inputs lose a reader.
+    fn absorb(&mut self, tasks: impl IntoIterator<Item = usize>, heir: usize) {
+        for task in tasks {
+            self.merge(task, heir).task.inputs.iter().flatten().for_each(|&id| self.readers[id] -= 1);
+        }
+    }
+}
