@@ -21,7 +21,7 @@ pub struct Moe {
     device: &'static Device,
     problem: problem::Moe,
     gemms: Gemms<2>,
-    token: Option<Token>,
+    token: Option<Box<Token>>,
     chunk_tokens: usize,
     scratch: Scratch,
 }
@@ -50,7 +50,7 @@ impl Moe {
         Ok(Self {
             device,
             problem,
-            token: Token::new(device, &problem, &gemms)?,
+            token: Token::new(device, &problem, &gemms)?.map(Box::new),
             gemms,
             chunk_tokens: MoeLayout::chunk_tokens(device.kind(), &problem),
             scratch: Scratch::default(),
@@ -60,7 +60,7 @@ impl Moe {
     /// Forces other variants on the same weights, for the planner's sweep.
     pub fn force(&mut self, forced: &[String]) -> Result<()> {
         self.gemms.force(forced)?;
-        self.token = Token::new(self.device, &self.problem, &self.gemms)?;
+        self.token = Token::new(self.device, &self.problem, &self.gemms)?.map(Box::new);
         Ok(())
     }
 

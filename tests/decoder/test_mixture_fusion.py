@@ -156,3 +156,16 @@ def test_a_tokens_small_experts_run_in_slices_with_an_mlp_beside_them(target, se
     found = re.findall(r"slices=(\d+)", check_logged(target, net))
     # Which shapes do depends on the GPU.
     assert target.backend != "mock" or found == [slices] * bool(slices), found
+
+
+@on_providers
+@pytest.mark.parametrize("experts", [40, 300])
+def test_slices_take_a_sigmoid_router_and_a_gated_shared_mlp(target, experts):
+    net = Net(F16)
+    x = net.input(1, 1, HIDDEN)
+    biases = net.constant(net.rng.standard_normal(experts) / 3, np.float32)
+    logits = net.op("MoEGroupRouter", net.input(1, 1, experts), biases, top_k=18)
+    routed = times(net, mixture(net, x, logits, experts, 18, 256), 2.5)
+    net.returning(net.op("GatedAdd", routed, mlp(net, x, 512), net.op("Sigmoid", net.dense(x, 1, HIDDEN))))
+    log = check_logged(target, net)
+    assert target.backend != "mock" or "slices=80" in log, log
