@@ -1,8 +1,7 @@
 // One block's share of attention: a tile of the queries that read one key head, against one split of their context.
-//
-// A tile's rows count through [token][head of the group].
 #pragma once
 
+#include "attention_loader.cuh"
 #include "attention_stages.cuh"
 #include "attention_warp.cuh"
 
@@ -12,15 +11,17 @@ template <class Form>
 class BlockAttention {
   static constexpr int kType = Form::kType, kHeadDim = Form::kHeadDim, kRows = Form::kRows, kThreads = Form::kThreads;
   static constexpr int kTileKeys = Form::kTileKeys, kRowBytes = Form::kRowBytes;
+  // That share out a head as it is loaded.
+  static constexpr int kHeadLanes = std::min(kHeadDim / kPairSize, 16);
+  using Loader = HeadLoader<kType, ceil_div(kHeadDim, kHeadLanes* kPairSize)>;
 
  public:
   // With `appends` there is one token, tiles have 16 rows, and a block that reads the token's row also makes it.
   // A window cache is then at least twice its window, so that rows which move do not land on any that are read.
-  __device__ __forceinline__ BlockAttention(const NibbleAttention& a, const Cache& cache, bool appends)
-      : a_(a), cache_(cache), group_(a.heads / a.kv_heads) {
-    const bool is_aligned =
-        (reinterpret_cast<uintptr_t>(cache.keys) | reinterpret_cast<uintptr_t>(cache.values)) % 16 == 0;
-    starts_early_ = Form::kDecodes && appends && a.past_is_older && is_aligned;
+  __device__ __forceinline__ BlockAttention(const NibbleAttention& a, const Cache& cache, const Group& group,
+                                            int stages, bool appends)
+      : a_(a), cache_(cache), group_(group), stages_(stages) {
+    starts_early_ = Form::kDecodes && appends && a.past_is_older && a.is_aligned;
     const int cache_heads = a.batch * a.kv_heads, cache_head = blockIdx.x / a.splits % cache_heads;
     split_ = blockIdx.x % a.splits;
     batch_ = cache_head / a.kv_heads, kv_head_ = cache_head % a.kv_heads;
@@ -28,7 +29,7 @@ class BlockAttention {
     first_row_ = (Form::count_tiles(a) - 1 - blockIdx.x / a.splits / cache_heads) * kRows;
     sequence_ = find_sequence(a, batch_);
 
-    const Visible context = visible_to_tile(a, sequence_, first_row_, kRows);
+    const Visible context = visible_to_tile(a, group, sequence_, first_row_, kRows);
     const int split_keys = keys_per_split(a, context, kTileKeys);
     keys_.head = int64_t{cache_head} * cache.capacity * a.head_dim;
     keys_.first = min(context.first + split_ * split_keys, context.end);
@@ -40,26 +41,9 @@ class BlockAttention {
   // The merge leaves out such a split.
   __device__ __forceinline__ bool is_past_context() const { return split_ > 0 && keys_.first == keys_.end; }
 
-  // A decode step is a chain of dependent reads, of lines that the weights have pushed out of the cache.
-  __device__ __forceinline__ void prefetch_inputs() const {
-    if (starts_early_) {
-      stages().start_all();
-    } else {
-      stages().prefetch_all();
-    }
-    const int column = threadIdx.x * kVecSize, angles = a_.rotary_size / 2;
-    if (threadIdx.x < kRows) prefetch(a_.sinks, kType, head_of(first_row_ + threadIdx.x));
-    if (column >= a_.head_dim) return;
-    prefetch(a_.query_gain, kType, column);
-    prefetch(a_.key_gain, kType, column);
-    prefetch(a_.value_gain, kType, column);
-    if (column >= angles) return;
-    prefetch(a_.cosines, kType, int64_t{sequence_.past} * angles + column);
-    prefetch(a_.sines, kType, int64_t{sequence_.past} * angles + column);
-  }
-
   __device__ __forceinline__ void run() const {
-    if (!starts_early_) stages().start_all();
+    if (starts_early_) stages().start_all();
+    if (Form::kDecodes && !starts_early_) stages().prefetch_all();
     load_heads();
     __syncthreads();
 
@@ -67,7 +51,7 @@ class BlockAttention {
     const int row_warp = warp_index % Form::kRowWarps, key_warp = warp_index / Form::kRowWarps;
     const int row = first_row_ + row_warp * 16 + threadIdx.x % 32 / 4, own_key = key_warp * Form::kWarpKeys;
     const Visible visible[2] = {visible_to(row), visible_to(row + 8)};
-    WarpAttention<Form> warp(Form::kQueriesAt + row_warp * 16 * kRowBytes);
+    WarpAttention<Form> warp(row_warp * 16 * kRowBytes);
     for (int key = keys_.first, stage = 0; key < keys_.end; key += kTileKeys) {
       stages().await(stage, key);
       const int own_at = own_key * kRowBytes;
@@ -76,45 +60,73 @@ class BlockAttention {
       stages().start(stage, key + stages().count() * kTileKeys);
       if (++stage == stages().count()) stage = 0;
     }
-    warp.write((key_warp * kRows + row_warp * 16) * Form::kPartialPitch);
+    warp.write(Form::kStagesAt + (key_warp * kRows + row_warp * 16) * Form::kPartialPitch);
     __syncthreads();
     write_results();
-    if (Form::kDecodes && evicted_ > 0 && first_row_ == 0) move_rows_down();
+    if (!Form::kDecodes || first_row_ > 0) return;
+    if (keys_.end_stored < keys_.end) write_appended();
+    if (evicted_ > 0) move_rows_down();
   }
 
  private:
-  __device__ __forceinline__ KeyStages<Form> stages() const { return {a_, cache_, keys_}; }
-  __device__ __forceinline__ int head_of(int row) const { return kv_head_ * group_ + row % group_; }
+  __device__ __forceinline__ KeyStages<Form> stages() const { return {a_, cache_, keys_, stages_}; }
+  __device__ __forceinline__ int head_of(int row) const { return group_.head_of(row, kv_head_); }
 
   __device__ __forceinline__ Visible visible_to(int row) const {
-    const int end = sequence_.held + row / group_ + 1;
+    const int end = sequence_.held + group_.token_of(row) + 1;
     return {end - a_.window, min(end, keys_.end)};
   }
 
-  // The queries, and after them any appended key and value. The padding's rows stay unwritten: no other depends on
-  // them.
+  // Of those that the block loads: its queries, and after them any appended key and value. The padding's rows stay
+  // unwritten, since no other depends on them.
+  __device__ __forceinline__ int queries() const { return min(sequence_.fresh * group_.size - first_row_, kRows); }
+  __device__ __forceinline__ int heads() const {
+    return queries() + (Form::kDecodes && keys_.end_stored < keys_.end ? cache_.parts() : 0);
+  }
+
+  __device__ __forceinline__ Loader loader_of(int i) const {
+    const int row = first_row_ + i;
+    const Head head = Form::kDecodes && i >= queries()
+                          ? cached_head(a_, sequence_, batch_, 0, kv_head_, i > queries())
+                          : query_head(a_, sequence_, batch_, group_.token_of(row), head_of(row));
+    return {a_, head, kHeadLanes, i < heads()};
+  }
+
+  // A decode step is a chain of dependent reads, of lines that the weights have pushed out of the cache. So all that
+  // can comes before the wait for the previous launch.
   __device__ __forceinline__ void load_heads() const {
-    constexpr int kLanes = kHeadDim <= 64    ? 8
-                           : kHeadDim <= 256 ? 16
-                                             : 32,
-                  kVecs = ceil_div(kHeadDim, kLanes * kVecSize);
-    const int queries = min(sequence_.fresh * group_ - first_row_, kRows);
-    const int heads = queries + (Form::kDecodes && keys_.end_stored < keys_.end ? stages().parts() : 0);
+    const int in_warp = threadIdx.x % 32 / kHeadLanes;
+    int i = threadIdx.x / kHeadLanes;
+    Loader loader = loader_of(i);
+    if (Form::kDecodes) loader.prefetch_lines(a_), prefetch(a_.sinks, kType, head_of(first_row_ + i));
+    follow_previous();
+    if (!starts_early_) stages().start_all();
 #pragma unroll 1
-    for (int first = threadIdx.x / 32 * (32 / kLanes); first < heads; first += kThreads / kLanes) {
-      const int i = first + threadIdx.x % 32 / kLanes, row = first_row_ + i;
-      const bool is_appended = Form::kDecodes && i >= queries, is_value = i > queries;
-      const Head head = is_appended ? cached_head(a_, sequence_, batch_, 0, kv_head_, is_value)
-                                    : query_head(a_, sequence_, batch_, row / group_, head_of(row));
-      const uint32_t sink = a_.sinks && i < queries ? fetch_one(a_.sinks, kType, head_of(row)) : 0;
-      prepare_head<kType, kVecs>(a_, head, kLanes, i < heads, [&](int column, const Vec& vec) {
-        if (i >= heads || column >= kHeadDim) return;
-        keep(Form::kQueriesAt + (is_appended ? kRows + is_value : i) * kRowBytes, column, vec);
-        if (!is_appended || first_row_ > 0 || column >= a_.head_dim) return;
-        put(is_value ? cache_.values : cache_.keys, kType, stages().index_of(sequence_.held - evicted_) + column, vec);
+    while (i - in_warp < heads()) {
+      loader.start(a_);
+      const bool is_query = !Form::kDecodes || i<queries(), is_value = i> queries();
+      const uint32_t sink = a_.sinks && i < queries() ? fetch_one(a_.sinks, kType, head_of(first_row_ + i)) : 0;
+      const int row_at = (is_query ? i : kRows + is_value) * kRowBytes;
+      loader.finish(a_, [&](int column, const Vec& vec) {
+        if (i < heads() && column < kHeadDim) keep(row_at, column, vec);
       });
-      if (i < queries && threadIdx.x % kLanes == 0)
+      if (i < queries() && threadIdx.x % kHeadLanes == 0)
         shared<float>(Form::kSinksAt + i * kRowBytes) = to_float(sink, kType);
+      i += kThreads / kHeadLanes;
+      if (i - in_warp < heads()) loader = loader_of(i);
+    }
+  }
+
+  // The last threads do it, who have the fewest results to write.
+  __device__ __forceinline__ void write_appended() const {
+    const int column = (kThreads - 1 - threadIdx.x) * kVecSize;
+    if (column >= a_.head_dim) return;
+#pragma unroll 1
+    for (int part = 0; part < cache_.parts(); ++part) {
+      const int at = Form::kAppendedAt + part * kRowBytes + column * bytes_of(kType);
+      const uint4 low = shared<uint4>(at), high = kType == NIBBLE_F32 ? shared<uint4>(at + 16) : uint4{};
+      const Vec vec = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+      put(part ? cache_.values : cache_.keys, kType, stages().index_of(sequence_.held - evicted_) + column, vec);
     }
   }
 
@@ -138,40 +150,44 @@ class BlockAttention {
 
   __device__ __forceinline__ void write_results() const {
     constexpr int kRowVecs = kHeadDim / kVecSize;
-    const int vecs = min(a_.tokens * group_ - first_row_, kRows) * kRowVecs;
+    const int vecs = min(a_.tokens * group_.size - first_row_, kRows) * kRowVecs;
 #pragma unroll 1
     for (int vec = threadIdx.x; vec < vecs; vec += kThreads) {
       const int i = vec / kRowVecs, column = vec % kRowVecs * kVecSize;
       if (column >= a_.head_dim) continue;
-      const int token = (first_row_ + i) / group_, head = head_of(first_row_ + i);
+      const int token = group_.token_of(first_row_ + i), head = head_of(first_row_ + i);
       const int64_t all_tokens = int64_t{batch_} * a_.tokens + token, query = all_tokens * a_.heads + head;
       Partial result;
       Vec gates = {};
       if (token < sequence_.fresh) {
-        if (a_.gate && a_.splits == 1) gates = fetch(a_.gate, kType, gates_of(a_, all_tokens, head) + column);
+        if (a_.splits == 1) gates = fetch_gates<kType>(a_, gates_of(a_, all_tokens, head) + column);
         if (split_ == 0) result = sink_of(a_, shared<float>(Form::kSinksAt + i * kRowBytes));
 #pragma unroll
         for (int key_warp = 0; key_warp < Form::kKeyWarps; ++key_warp) {
-          const int row_at = (key_warp * kRows + i) * Form::kPartialPitch, at = row_at + column * 4;
+          const int row_at = Form::kStagesAt + (key_warp * kRows + i) * Form::kPartialPitch, at = row_at + column * 4;
           result.merge({shared<uint4>(at), shared<uint4>(at + 16), shared<float2>(row_at + kHeadDim * 4)});
         }
       }
       if (a_.splits == 1) {
-        write_output(a_, kType, query, column, result, gates);
+        write_output<kType>(a_, query * a_.head_dim + column, result, gates);
         continue;
       }
-      float* const partial = partial_of(a_, query, split_);
-      put(partial, NIBBLE_F32, column, narrow(result.sums, NIBBLE_F32));
+      uint4* const partial = reinterpret_cast<uint4*>(partial_of(a_, query, split_));
+      const Vec sums = narrow(result.sums, NIBBLE_F32);
+      store(partial + column / 4, uint4{sums.words[0], sums.words[1], sums.words[2], sums.words[3]});
+      store(partial + column / 4 + 1, uint4{sums.words[4], sums.words[5], sums.words[6], sums.words[7]});
+      if (column > 0) continue;
+      store(partial + a_.head_dim / 4, uint4{__float_as_uint(result.largest), __float_as_uint(result.weight), 0, 0});
       // The padding too: to read a sector that was written in part, the cache would fetch the rest from memory.
-      const uint4 rest = {__float_as_uint(result.largest), __float_as_uint(result.weight), 0, 0};
-      if (column == 0) store(reinterpret_cast<uint4*>(partial + a_.head_dim), rest);
+      store(partial + a_.head_dim / 4 + 1, uint4{});
     }
   }
 
   const NibbleAttention& a_;
   const Cache& cache_;
   Split keys_;
-  const int group_;
+  const Group& group_;
+  const int stages_;
   int split_, batch_, kv_head_, first_row_;
   bool starts_early_;
   Sequence sequence_;

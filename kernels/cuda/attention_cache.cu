@@ -1,5 +1,5 @@
 // Writes attention's caches. Neighbouring threads share out the vectors of a row.
-#include "attention_heads.cuh"
+#include "attention_loader.cuh"
 
 namespace nibble::attending {
 
@@ -11,16 +11,15 @@ struct Filling {
   Fill fill;
   int rows;   // for each head
   int lanes;  // for each row
-  int parts;  // keys, and values unless the keys stand for them
 };
 
-template <int kType, int kVecs>
+template <int kType, int kPairs>
 __global__ void __launch_bounds__(kFillThreads)
     fill_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Filling filling) {
-  follow_previous();
   const int block_rows = kFillThreads / filling.lanes, blocks_per_head = ceil_div(filling.rows, block_rows);
-  const bool is_value = blockIdx.x % filling.parts != 0;
-  const int block = blockIdx.x / filling.parts, cache_head = block / blocks_per_head, batch = cache_head / a.kv_heads;
+  const bool is_value = blockIdx.x % filling.to.parts() != 0;
+  const int block = blockIdx.x / filling.to.parts(), cache_head = block / blocks_per_head,
+            batch = cache_head / a.kv_heads;
   const int index = block % blocks_per_head * block_rows + threadIdx.x / filling.lanes;
   const Sequence sequence = find_sequence(a, batch);
   const int row = filling.fill == Fill::kAppend ? sequence.held + index : index, token = row - sequence.held;
@@ -34,25 +33,28 @@ __global__ void __launch_bounds__(kFillThreads)
   // An old row is a head that is neither normalized nor rotated.
   const Head old{is_value ? filling.from.values : filling.from.keys, from_row * a.head_dim, nullptr, 0, 0, 0};
   const Head head = is_new ? cached_head(a, sequence, batch, token, cache_head % a.kv_heads, is_value) : old;
-  const bool is_written = is_new || (is_inside && filling.fill != Fill::kAppend);
+  const bool is_read = is_new || (is_inside && row < kept);
+  const bool is_written = is_read || (is_inside && (evicts || filling.fill == Fill::kExtend));
   void* const to = is_value ? filling.to.values : filling.to.keys;
-  prepare_head<kType, kVecs>(a, head, filling.lanes, is_new || (is_inside && row < kept),
-                             [&](int column, const Vec& vec) {
-                               if (is_written && column < a.head_dim) put(to, kType, to_row * a.head_dim + column, vec);
-                             });
+  HeadLoader<kType, kPairs> loader(a, head, filling.lanes, is_read);
+  follow_previous();
+  loader.start(a);
+  loader.finish(a, [&](int column, const Vec& vec) {
+    if (is_written && column < a.head_dim) put(to, kType, to_row * a.head_dim + column, vec);
+  });
 }
 
 cudaError_t launch_fill(const NibbleAttention& a, Fill fill, const Cache& from, const Cache& to, const Target& target) {
-  constexpr int kMostVecs = ceil_div(NIBBLE_MAX_HEAD_DIM, 32 * kVecSize);
-  const int rows = fill == Fill::kAppend ? a.tokens : to.capacity, vecs = a.head_dim <= 128 ? 1 : kMostVecs;
-  int lanes = 8;
-  while (lanes * vecs * kVecSize < a.head_dim) lanes *= 2;
-  const Filling filling{from, to, fill, rows, lanes, to.has_keys_only() ? 1 : 2};
-  const int64_t blocks = int64_t{filling.parts} * a.batch * a.kv_heads * ceil_div(rows, kFillThreads / lanes);
+  static_assert(NIBBLE_MAX_HEAD_DIM <= 2 * 32 * kPairSize);
+  const int rows = fill == Fill::kAppend ? a.tokens : to.capacity;
+  int lanes = 4;
+  while (lanes < 32 && lanes * kPairSize < a.head_dim) lanes *= 2;
+  const Filling filling{from, to, fill, rows, lanes};
+  const int64_t blocks = int64_t{filling.to.parts()} * a.batch * a.kv_heads * ceil_div(rows, kFillThreads / lanes);
   return with_type(a.type, [&](auto type) {
     constexpr int kType = decltype(type)::value;
-    return vecs == 1 ? launch<fill_kernel<kType, 1>>(target, blocks, kFillThreads, 0, a, filling)
-                     : launch<fill_kernel<kType, kMostVecs>>(target, blocks, kFillThreads, 0, a, filling);
+    return a.head_dim <= 32 * kPairSize ? launch<fill_kernel<kType, 1>>(target, blocks, kFillThreads, 0, a, filling)
+                                        : launch<fill_kernel<kType, 2>>(target, blocks, kFillThreads, 0, a, filling);
   });
 }
 

@@ -1,4 +1,4 @@
-// Where a sequence's tokens lie, and how a new token's heads are normalized and rotated.
+// Where a sequence's tokens lie, in the step's inputs and in the cache.
 #pragma once
 
 #include "decoder.cuh"
@@ -12,8 +12,28 @@ cudaError_t with_head(int head_dim, Work work) {
   if (head_dim <= 64) return work(std::integral_constant<int, 64>{});
   if (head_dim <= 128) return work(std::integral_constant<int, 128>{});
   if (head_dim <= 256) return work(std::integral_constant<int, 256>{});
+  if (head_dim <= 512) return work(std::integral_constant<int, 512>{});
   return work(std::integral_constant<int, NIBBLE_MAX_HEAD_DIM>{});
 }
+
+// The query heads of one key head. Rows of queries count through [token][head of the group], and a multiplication takes
+// them apart in a tenth of a division's time.
+class Group {
+ public:
+  explicit Group(const NibbleAttention& a) : size(a.heads / a.kv_heads) {
+    while (int64_t{1} << shift_ < int64_t{size} << 30) ++shift_;
+    inverse_ = ceil_div(int64_t{1} << shift_, size);
+  }
+
+  // Exact for rows below 2^30.
+  __device__ int token_of(int row) const { return uint64_t{inverse_} * static_cast<uint32_t>(row) >> shift_; }
+  __device__ int head_of(int row, int kv_head) const { return (kv_head - token_of(row)) * size + row; }
+
+  int size;
+
+ private:
+  uint32_t inverse_, shift_ = 0;
+};
 
 struct Sequence {
   int past;   // positions before this step
@@ -40,6 +60,7 @@ struct Cache {
   int capacity;
 
   __host__ __device__ bool has_keys_only() const { return keys == values; }
+  __host__ __device__ int parts() const { return has_keys_only() ? 1 : 2; }
 };
 
 // The rows of the cache that some queries see.
@@ -48,11 +69,11 @@ struct Visible {
   int end;
 };
 
-// Those of a tile's queries, whose rows count through [token][head of the group].
-__device__ __forceinline__ Visible visible_to_tile(const NibbleAttention& a, const Sequence& sequence, int first_row,
-                                                   int rows) {
-  const int group = a.heads / a.kv_heads;
-  const int first_token = first_row / group, end_token = min((first_row + rows - 1) / group + 1, sequence.fresh);
+// Those of a tile's queries.
+__device__ __forceinline__ Visible visible_to_tile(const NibbleAttention& a, const Group& group,
+                                                   const Sequence& sequence, int first_row, int rows) {
+  const int first_token = group.token_of(first_row);
+  const int end_token = min(group.token_of(first_row + rows - 1) + 1, sequence.fresh);
   const int first = max(sequence.held + first_token + 1 - a.window, 0);
   return {first, first_token < end_token ? sequence.held + end_token : first};
 }
@@ -81,96 +102,19 @@ __device__ __forceinline__ Head cached_head(const NibbleAttention& a, const Sequ
   return {a.key, first, a.key_gain, a.key_epsilon, a.rotary_size, sequence.past + token};
 }
 
-// A vector of a head, with all that it takes to normalize and rotate it.
-template <int kType>
-class RawVec {
- public:
-  // It stays zero unless this is called.
-  __device__ __forceinline__ void start(const NibbleAttention& a, const Head& head, int column) {
-    own_ = fetch(head.array, kType, head.first + column);
-    if (head.gain) own_gain_ = fetch(head.gain, kType, column);
-    if (column >= head.rotary_size) return;
-    const int half = head.rotary_size / 2, partner = column < half ? column + half : column - half;
-    // Interleaved, two lanes share a vector of angles.
-    const int angle = a.interleaved ? column / (2 * kVecSize) * kVecSize : min(column, partner);
-    cosines_ = fetch(a.cosines, kType, int64_t{head.position} * half + angle);
-    sines_ = fetch(a.sines, kType, int64_t{head.position} * half + angle);
-    if (!a.interleaved) other_ = fetch(head.array, kType, head.first + partner);
-    if (!a.interleaved && head.gain) other_gain_ = fetch(head.gain, kType, partner);
-  }
-
-  __device__ __forceinline__ float squares() const {
-    float own[kVecSize], sum = 0;
-    widen(own_, kType, own);
-#pragma unroll
-    for (const float value : own) sum += value * value;
-    return sum;
-  }
-
-  // `factor` is the norm's.
-  __device__ __forceinline__ Vec finish(const NibbleAttention& a, const Head& head, int column, float factor) const {
-    if (!head.gain && column >= head.rotary_size) return own_;
-    float own[kVecSize], other[kVecSize], cosines[kVecSize], sines[kVecSize], rotated[kVecSize];
-    normalize(head, own_, own_gain_, factor, own);
-    if (column >= head.rotary_size) return narrow(own, kType);
-    normalize(head, other_, other_gain_, factor, other);
-    widen(cosines_, kType, cosines);
-    widen(sines_, kType, sines);
-    const bool is_second = column / kVecSize % 2 != 0, in_first_half = column < head.rotary_size / 2;
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) {
-      if (a.interleaved) {
-        const float cosine = is_second ? cosines[4 + i / 2] : cosines[i / 2];
-        const float sine = is_second ? sines[4 + i / 2] : sines[i / 2];
-        rotated[i] = own[i] * cosine + own[i ^ 1] * (i % 2 ? sine : -sine);
-      } else {
-        rotated[i] = own[i] * cosines[i] + other[i] * (in_first_half ? -sines[i] : sines[i]);
-      }
-    }
-    return narrow(rotated, kType);
-  }
-
- private:
-  static __device__ __forceinline__ void normalize(const Head& head, const Vec& vec, const Vec& gain, float factor,
-                                                   float (&values)[kVecSize]) {
-    widen(vec, kType, values);
-    if (!head.gain) return;
-    float gains[kVecSize];
-    widen(gain, kType, gains);
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) values[i] *= factor * gains[i];
-  }
-
-  Vec own_ = {}, own_gain_ = {}, other_ = {}, other_gain_ = {}, cosines_ = {}, sines_ = {};
-};
-
-// Calls `take(column, vec)` for this lane's kVecs vectors of a head, which `lanes` consecutive ones share out. They are
-// zero past the head's end, and unless `wanted`. A whole warp must call it.
-template <int kType, int kVecs, class Take>
-__device__ __forceinline__ void prepare_head(const NibbleAttention& a, const Head& head, int lanes, bool wanted,
-                                             Take take) {
-  const auto column = [&](int i) -> int { return (i * lanes + threadIdx.x % lanes) * kVecSize; };
-  RawVec<kType> raw[kVecs];
-#pragma unroll
-  for (int i = 0; i < kVecs; ++i) {
-    if (wanted && column(i) < a.head_dim) raw[i].start(a, head, column(i));
-  }
-  float factor = 0;
-  if (a.query_gain || a.key_gain || a.value_gain) {
-    float squares = 0;
-#pragma unroll
-    for (const RawVec<kType>& vec : raw) squares += vec.squares();
-    factor = rsqrtf(sum_over_lanes(squares, lanes) / a.head_dim + head.epsilon);
-  }
-#pragma unroll
-  for (int i = 0; i < kVecs; ++i) {
-    take(column(i), raw[i].finish(a, head, column(i), wanted && column(i) < a.head_dim ? factor : 0));
-  }
+// As fetch(), in a tenth of the instructions if the address is known to be aligned.
+template <int kType, bool kIsAligned = true>
+__device__ __forceinline__ Vec fetch_vec(const void* array, int64_t index = 0) {
+  if constexpr (!kIsAligned) return fetch(array, kType, index);
+  const uint4* from = reinterpret_cast<const uint4*>(static_cast<const char*>(array) + index * bytes_of(kType));
+  const uint4 low = load(from), high = kType == NIBBLE_F32 ? load(from + 1) : uint4{};
+  return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
 }
 
 enum class Fill {
   kAppend,  // the new rows only
-  kExtend,  // the old rows, the new ones, then zeros
+  kStage,   // the old rows and the new ones
+  kExtend,  // those, then zeros
   kEvict,   // from a cache that has both, the rows that the window cache keeps; then zeros
 };
 

@@ -24,6 +24,14 @@ struct Partial {
     widen({{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}, NIBBLE_F32, sums);
   }
 
+  // Likewise, to shared memory.
+  __device__ __forceinline__ void keep(int at) const {
+    const Vec vec = narrow(sums, NIBBLE_F32);
+    shared<uint4>(at) = {vec.words[0], vec.words[1], vec.words[2], vec.words[3]};
+    shared<uint4>(at + 16) = {vec.words[4], vec.words[5], vec.words[6], vec.words[7]};
+    shared<float2>(at + 32) = {largest, weight};
+  }
+
   // That of the lane whose number differs by the bits of `distance`.
   __device__ __forceinline__ Partial of_lane(int distance) const {
     Partial other;
@@ -51,7 +59,7 @@ __device__ __forceinline__ int keys_per_split(const NibbleAttention& a, const Vi
 }
 
 // A `query` counts through [batch][tokens][heads].
-__device__ __forceinline__ float* partial_of(const NibbleAttention& a, int64_t query, int split) {
+__device__ __forceinline__ float* partial_of(const NibbleAttention& a, int query, int split) {
   return a.partials + (query * a.splits + split) * (a.head_dim + NIBBLE_PARTIAL_EXTRA);
 }
 
@@ -77,14 +85,23 @@ __device__ __forceinline__ void apply_gates(const Vec& vec, int type, float (&va
   }
 }
 
-// `gates` count only if the launch has them, and are zero for the padding.
-__device__ __forceinline__ void write_output(const NibbleAttention& a, int type, int64_t query, int column,
-                                             Partial whole, const Vec& gates) {
+// Zeros where the launch has none.
+template <int kType>
+__device__ __forceinline__ Vec fetch_gates(const NibbleAttention& a, int64_t index) {
+  if (!a.gate) return {};
+  return a.is_aligned ? fetch_vec<kType>(a.gate, index) : fetch_vec<kType, false>(a.gate, index);
+}
+
+template <int kType>
+__device__ __forceinline__ void write_output(const NibbleAttention& a, int64_t index, Partial whole, const Vec& gates) {
   const float factor = whole.weight == 0 ? 0.0f : 1.0f / whole.weight;
 #pragma unroll
   for (float& sum : whole.sums) sum *= factor;
-  if (a.gate) apply_gates(gates, type, whole.sums);
-  put(a.output, type, query * a.head_dim + column, narrow(whole.sums, type));
+  if (a.gate) apply_gates(gates, kType, whole.sums);
+  put(a.output, kType, index, narrow(whole.sums, kType));
 }
+
+// Merges the splits of tiles whose keys came `tile_keys` at a time.
+cudaError_t launch_merge(const NibbleAttention& a, int tile_keys, const Target& target);
 
 }  // namespace nibble::attending

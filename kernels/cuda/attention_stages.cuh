@@ -13,29 +13,36 @@ template <int kElementType, int kHeadSize, int kTileRows>
 struct BlockForm {
   static constexpr int kType = kElementType, kHeadDim = kHeadSize, kRows = kTileRows;
   static constexpr bool kDecodes = kRows == 16, kIsWide = kHeadDim > 128;
-  static constexpr int kRowWarps = kRows / 16, kColumnWarps = kDecodes && kIsWide ? 4 : 1;
-  static constexpr int kKeyWarps = !kDecodes ? 1 : !kIsWide ? 4 : kType == NIBBLE_F32 ? 1 : 2;
+  static constexpr int kRowWarps = kRows / 16, kColumnWarps = !kDecodes || !kIsWide ? 1 : kHeadDim == 256 ? 2 : 4;
+  static constexpr int kKeyWarps = kDecodes ? std::min(4, (kType == NIBBLE_F32 ? 4 : 8) / kColumnWarps) : 1;
   static constexpr int kThreads = 32 * kRowWarps * kKeyWarps * kColumnWarps;
-  static constexpr int kWarpKeys = (kDecodes ? 32 : kIsWide ? 64 : 128) / bytes_of(kType);
+  static constexpr int kWarpKeys = (kDecodes ? (kHeadDim == 64 ? 64 : 32) : (kIsWide ? 64 : 128)) / bytes_of(kType);
   static constexpr int kTileKeys = kKeyWarps * kWarpKeys;
-  // A stage has a tile of keys and one of values. Where the keys stand for both, there are twice as many stages.
-  static constexpr int kStages = kHeadDim > 256 ? 1 : 2;
   // On one multiprocessor, as far as registers go.
-  static constexpr int kBlocks = kHeadDim == 64 ? 3 : kHeadDim <= 256 ? 2 : 1;
+  static constexpr int kBlocks = kHeadDim == 64 ? 3 : kThreads == 128 ? 2 : 1;
 
   // Rows in shared memory are 16 bytes longer than a head, which spreads eight of them over all banks.
   static constexpr int kRowBytes = kHeadDim * bytes_of(kType) + 16, kTileBytes = kTileKeys * kRowBytes;
   static constexpr int kPartialPitch = (kHeadDim + 8) * sizeof(float);
-  // Shared memory has the stages, which the warps' results replace in the end; then the queries, each with its sink in
-  // its padding; then an appended key and value.
-  static constexpr int kQueriesAt = std::max(2 * kStages * kTileBytes, kKeyWarps * kRows * kPartialPitch);
-  static constexpr int kSinksAt = kQueriesAt + kHeadDim * bytes_of(kType);
-  static constexpr int kAppendedAt = kQueriesAt + kRows * kRowBytes;
-  static constexpr int kSharedBytes = kAppendedAt + (kDecodes ? 2 * kRowBytes : 0);
-  static_assert(kSharedBytes <= kMaxSharedBytes);
+  // Shared memory has the queries, each with its sink in its padding; then an appended key and value; then the stages,
+  // which the warps' results replace in the end. A stage has a tile of keys, and one of values unless those are the
+  // same.
+  static constexpr int kSinksAt = kHeadDim * bytes_of(kType), kAppendedAt = kRows * kRowBytes;
+  static constexpr int kStagesAt = ceil_div(kAppendedAt + (kDecodes ? 2 * kRowBytes : 0), 128) * 128;
+  static constexpr int kLeastStages = kDecodes ? 1 : 2;
+
+  static constexpr int shared_bytes(int tiles) {
+    return kStagesAt + std::max(tiles * kTileBytes, kKeyWarps * kRows * kPartialPitch);
+  }
 
   static __host__ __device__ int count_tiles(const NibbleAttention& a) {
     return ceil_div(a.tokens * (a.heads / a.kv_heads), kRows);
+  }
+
+  // Two, unless a split is a single tile or the GPU lacks the room. More do not pay.
+  static int count_stages(const NibbleAttention& a, const Cache& cache, int room) {
+    const int keys = std::max(ceil_div(std::min(a.window, cache.capacity), a.splits), a.split_keys);
+    return keys > kTileKeys && shared_bytes(2 * cache.parts()) <= room ? 2 : kLeastStages;
   }
 };
 
@@ -55,12 +62,13 @@ class KeyStages {
   static_assert(kHeadBytes % (16 * kLanes) == 0 && kTileKeys % kRowsAtOnce == 0);
 
  public:
-  __device__ __forceinline__ KeyStages(const NibbleAttention& a, const Cache& cache, const Split& split)
-      : a_(a), cache_(cache), split_(split) {}
+  __device__ __forceinline__ KeyStages(const NibbleAttention& a, const Cache& cache, const Split& split, int count)
+      : a_(a), cache_(cache), split_(split), count_(count) {}
 
-  __device__ __forceinline__ int parts() const { return cache_.has_keys_only() ? 1 : 2; }
-  __device__ __forceinline__ int count() const { return cache_.has_keys_only() ? 2 * Form::kStages : Form::kStages; }
-  __device__ __forceinline__ int keys_at(int stage) const { return stage * parts() * Form::kTileBytes; }
+  __device__ __forceinline__ int count() const { return Form::kDecodes ? count_ : 2; }
+  __device__ __forceinline__ int keys_at(int stage) const {
+    return Form::kStagesAt + stage * cache_.parts() * Form::kTileBytes;
+  }
   __device__ __forceinline__ int values_at(int stage) const { return keys_at(stage + 1) - Form::kTileBytes; }
 
   __device__ __forceinline__ void start_all() const {
@@ -70,10 +78,7 @@ class KeyStages {
 
   // Past the split's end the group of copies is empty, so none is in flight after the last tile.
   __device__ __forceinline__ void start(int stage, int first_key) const {
-    if (first_key < split_.end) {
-      start_tile(cache_.keys, first_key, keys_at(stage));
-      if (!cache_.has_keys_only()) start_tile(cache_.values, first_key, values_at(stage));
-    }
+    if (first_key < split_.end) start_tile(keys_at(stage), first_key);
     commit_copies();
   }
 
@@ -81,6 +86,7 @@ class KeyStages {
   __device__ __forceinline__ void prefetch_all() const {
     constexpr int kLine = 128 / bytes_of(kType);
     const int elements = min(split_.end_stored - split_.first, count() * kTileKeys) * a_.head_dim;
+#pragma unroll 1
     for (int at = threadIdx.x * kLine; at < elements; at += Form::kThreads * kLine) {
       prefetch(cache_.keys, kType, index_of(split_.first) + at);
       if (!cache_.has_keys_only()) prefetch(cache_.values, kType, index_of(split_.first) + at);
@@ -89,11 +95,8 @@ class KeyStages {
 
   // The whole block calls it, for the oldest stage.
   __device__ __forceinline__ void await(int stage, int first_key) const {
-    if (cache_.has_keys_only()) {
-      await_copies<2 * Form::kStages - 1>();
-    } else {
-      await_copies<Form::kStages - 1>();
-    }
+    if (count() == 1) await_copies<0>();
+    await_copies<1>();
     const int row = split_.end_stored - first_key;
     if (Form::kDecodes && split_.end_stored < split_.end && row < kTileKeys) place_appended(stage, row);
     __syncthreads();
@@ -106,7 +109,7 @@ class KeyStages {
   __device__ __forceinline__ void place_appended(int stage, int row) const {
     if (row % kRowsAtOnce != static_cast<int>(threadIdx.x / kLanes)) return;
 #pragma unroll 1
-    for (int part = 0; part < parts(); ++part) {
+    for (int part = 0; part < cache_.parts(); ++part) {
       const int lane_at = threadIdx.x % kLanes * 16, from = Form::kAppendedAt + part * kRowBytes + lane_at;
       const int to = keys_at(stage) + part * Form::kTileBytes + row * kRowBytes + lane_at;
 #pragma unroll
@@ -114,36 +117,60 @@ class KeyStages {
     }
   }
 
-  // Zeros stand for all that lies past the split or the head, which may be NaN or not exist.
-  __device__ __forceinline__ void start_tile(const void* array, int first_key, int tile_at) const {
-    constexpr int kRowChunks = kHeadBytes / 16 / kLanes, kChunks = kTileKeys / kRowsAtOnce * kRowChunks;
+  __device__ __forceinline__ void start_tile(int keys_at, int first_key) const {
     const int first_row = threadIdx.x / kLanes, lane_at = threadIdx.x % kLanes * 16;
-    const int rows = split_.end_stored - first_key - first_row, row_bytes = a_.head_dim * bytes_of(kType);
-    const char* first = static_cast<const char*>(array) + index_of(first_key + first_row) * bytes_of(kType) + lane_at;
-    const auto with_chunk = [&](int i, auto copy) {
-      const int row = i / kRowChunks * kRowsAtOnce, at = i % kRowChunks * 16 * kLanes;
-      copy(tile_at + (first_row + row) * kRowBytes + lane_at + at, first + row * row_bytes + at,
-           row < rows && lane_at + at < row_bytes);
-    };
-    if (reinterpret_cast<uintptr_t>(array) % 16 == 0) {
+    const int to = keys_at + first_row * kRowBytes + lane_at, rows = split_.end_stored - first_key;
+    const int64_t offset = index_of(first_key + first_row) * bytes_of(kType) + lane_at;
+    const auto from = [&](int part) { return static_cast<const char*>(part ? cache_.values : cache_.keys) + offset; };
+    if (a_.is_aligned && a_.head_dim == Form::kHeadDim && rows >= kTileKeys) {
+      start_whole(to, from(0));
+      if (!cache_.has_keys_only()) start_whole(to + Form::kTileBytes, from(1));
+      return;
+    }
+#pragma unroll 1
+    for (int part = 0; part < cache_.parts(); ++part)
+      start_padded(to + part * Form::kTileBytes, from(part), rows - first_row);
+  }
+
+  static __device__ __forceinline__ void start_whole(int to, const char* from) {
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
-        with_chunk(i, [&](int to, const char* from, bool exists) { start_copy(to, exists ? from : array, exists); });
+    for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
+#pragma unroll
+      for (int at = 0; at < kHeadBytes; at += 16 * kLanes) {
+        start_copy(to + row * kRowBytes + at, from + row * kHeadBytes + at, true);
+      }
+    }
+  }
+
+  // Zeros stand for all that lies past the split or the head, which may be NaN or not exist.
+  __device__ __forceinline__ void start_padded(int to, const char* from, int rows) const {
+    const int row_bytes = a_.head_dim * bytes_of(kType), own_bytes = row_bytes - threadIdx.x % kLanes * 16;
+    if (a_.is_aligned) {
+#pragma unroll 1
+      for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
+#pragma unroll
+        for (int at = 0; at < kHeadBytes; at += 16 * kLanes) {
+          const bool exists = row < rows && at < own_bytes;
+          start_copy(to + row * kRowBytes + at, exists ? from + row * row_bytes + at : cache_.keys, exists);
+        }
       }
       return;
     }
 #pragma unroll 1
-    for (int i = 0; i < kChunks; ++i) {
-      with_chunk(i, [](int to, const char* from, bool exists) {
-        const Vec chunk = fetch(from, kType, 0, exists ? 16 / bytes_of(kType) : 0);
-        shared<uint4>(to) = {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]};
-      });
+    for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
+#pragma unroll 1
+      for (int at = 0; at < kHeadBytes; at += 16 * kLanes) {
+        const int count = row < rows && at < own_bytes ? 16 / bytes_of(kType) : 0;
+        const Vec chunk = fetch(from + row * row_bytes + at, kType, 0, count);
+        shared<uint4>(to + row * kRowBytes + at) = {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]};
+      }
     }
   }
 
   const NibbleAttention& a_;
   const Cache& cache_;
   const Split split_;
+  const int count_;
 };
 
 }  // namespace nibble::attending

@@ -88,7 +88,7 @@ class WarpAttention {
   __device__ __forceinline__ void add_other_columns(Scores& scores) const {
     static_assert(Form::kThreads / 32 * kKeys / 8 <= Form::kRows && Form::kHeadDim * bytes_of(kType) >= 32 * 16);
     const auto slot = [&](int warp, int block) -> uint4& {
-      return shared<uint4>(Form::kQueriesAt + (warp * kKeys / 8 + block) * kRowBytes + lane_ * 16);
+      return shared<uint4>((warp * kKeys / 8 + block) * kRowBytes + lane_ * 16);
     };
     const int warp = threadIdx.x / 32;
 #pragma unroll

@@ -1,9 +1,12 @@
-// The way into attention's Hopper kernel. The mock GPU has a stand-in for it.
+// What attention uses beyond that which every GPU has. The mock GPU has stand-ins for it.
 #pragma once
 
 #include "attention_softmax.cuh"
 
 namespace nibble::attending {
+
+// The most shared memory that the device gives a block.
+cudaError_t find_shared_bytes(const Target& target, int& bytes);
 
 // `cache` has this step's keys and values too.
 cudaError_t attend_on_hopper(const NibbleAttention& a, const Cache& cache, const Target& target);

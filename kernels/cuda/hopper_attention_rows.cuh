@@ -4,7 +4,7 @@
 // Element 4b + 2h + j of a product is lane 4g + t's column 8b + 2t + j in row 8h + g.
 #pragma once
 
-#include "hopper_attention_stages.cuh"
+#include "hopper_attention_ends.cuh"
 
 namespace nibble::attending {
 
@@ -23,80 +23,44 @@ template <class Shape>
 class WarpRows {
   // clang-format on
   static constexpr int kType = Shape::kType, kKeys = Shape::kKeys, kBoxes = Shape::kBoxes;
-  // Of the sums. Where two warpgroups share out an odd number, both compute the middle one.
-  static constexpr int kOwnBoxes = ceil_div(kBoxes, Shape::kColumnGroups);
+  static constexpr int kOwnBoxes = Shape::kOwnBoxes;
   using T = std::conditional_t<kType == NIBBLE_F16, __half, __nv_bfloat16>;
   // The values' depth runs down their rows.
   using ValueProduct = std::conditional_t<kIsHalf<T>, gmma::MMA_64x64x16_F32F16F16_RS<gmma::Major::K, gmma::Major::MN>,
                                           gmma::MMA_64x64x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::MN>>;
 
  public:
-  __device__ __forceinline__ WarpRows(const NibbleAttention& a, const QueryTile& tile, const Stages<Shape>& stages,
-                                      int warp)
-      : a_(a),
-        tile_(tile),
-        stages_(stages),
-        warp_(warp % (Shape::kRows / 16)),
-        column_group_(warp / (Shape::kRows / 16)) {}
+  __device__ __forceinline__ WarpRows(const NibbleAttention& a, const Group& group, const QueryTile& tile,
+                                      const Stages<Shape>& stages, int warp)
+      : a_(a), tile_(tile), stages_(stages), ends_(a, group, tile, stages.queries(), warp) {}
 
   __device__ __forceinline__ void run() {
+    uint32_t sinks[2] = {};
+    if (a_.sinks)
+      sinks[0] = fetch_one(a_.sinks, kType, ends_.head_of(own_row(0))),
+      sinks[1] = fetch_one(a_.sinks, kType, ends_.head_of(own_row(1)));
     if (tile_.key_tiles > 0) {
-      load_queries();
+      ends_.load_queries();
       attend();
     }
-    keep_output();
-    write_output();
+    float factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Partial sink = sink_of(a_, to_float(sinks[half], kType));
+      const float sink_weight = sink.weight > 0 ? power_of_two(sink.largest - largest_[half]) : 0.0f;
+      factors[half] = 1.0f / (sum_over_lanes(totals_[half], 4) + sink_weight);
+    }
+    ends_.write_output(sums_, factors);
   }
 
  private:
-  __device__ int group() const { return a_.heads / a_.kv_heads; }
-  __device__ int head_of(int row) const { return tile_.cache_head % a_.kv_heads * group() + row % group(); }
-  __device__ int own_row(int half) const { return tile_.first_row + warp_ * 16 + half * 8 + threadIdx.x % 32 / 4; }
-
-  __device__ int first_box() const { return column_group_ * (kBoxes - kOwnBoxes); }
-  __device__ int64_t all_tokens(int row) const { return int64_t{tile_.batch} * a_.tokens + row / group(); }
-
-  // The vector at `column` of the warp's row `i` of queries, or of the output.
-  __device__ char* vec_at(int i, int column) const {
-    return stages_.queries() + column / 64 * Shape::kQueryBoxBytes + swizzled(warp_ * 16 + i, column / kVecSize % 8);
-  }
-
-  __device__ __forceinline__ void load_queries() {
-    constexpr int kLanes = kBoxes <= 4 ? 8 : 32, kVecs = ceil_div(Shape::kHeadDim, kLanes * kVecSize);
-    constexpr int kRowsAtOnce = 32 / kLanes;
-    prefetch_inputs();
-#pragma unroll 1
-    for (int i = column_group_ * kRowsAtOnce + threadIdx.x % 32 / kLanes; i < 16;
-         i += Shape::kColumnGroups * kRowsAtOnce) {
-      const int row = tile_.first_row + warp_ * 16 + i, token = row / group();
-      const Head head = query_head(a_, tile_.sequence, tile_.batch, token, head_of(row));
-      prepare_head<kType, kVecs>(a_, head, kLanes, token < tile_.sequence.fresh, [&](int column, const Vec& vec) {
-        const uint32_t (&words)[kVecSize] = vec.words;
-        if (column < Shape::kHeadDim)
-          *reinterpret_cast<uint4*>(vec_at(i, column)) = {words[0], words[1], words[2], words[3]};
-      });
-    }
-    show_to_tensor_cores();
-  }
-
-  // The rows are read a few at a time, and each turn would wait for memory.
-  __device__ __forceinline__ void prefetch_inputs() const {
-    const int row = tile_.first_row + warp_ * 16 + threadIdx.x % 16, token = row / group(), angles = a_.rotary_size / 2;
-    if (token >= tile_.sequence.fresh) return;
-    const Head head = query_head(a_, tile_.sequence, tile_.batch, token, head_of(row));
-    for (int column = threadIdx.x % 32 / 16 * 64; column < a_.head_dim; column += 128) {
-      prefetch(head.array, kType, head.first + column);
-      prefetch(a_.gate, kType, gates_of(a_, all_tokens(row), head_of(row)) + column);
-      if (column >= angles) continue;
-      prefetch(a_.cosines, kType, int64_t{head.position} * angles + column);
-      prefetch(a_.sines, kType, int64_t{head.position} * angles + column);
-    }
-  }
+  // Among the warp's.
+  static __device__ int own_row(int half) { return half * 8 + threadIdx.x % 32 / 4; }
 
   __device__ __forceinline__ void attend() {
     // Relative to the first key, and to this lane's first column.
     const int offset = tile_.sequence.held + 1 - tile_.first_key - threadIdx.x % 4 * 2;
-    int ends[2] = {offset + own_row(0) / group(), offset + own_row(1) / group()};
+    int ends[2] = {offset + ends_.token_of(own_row(0)), offset + ends_.token_of(own_row(1))};
     float scores[kKeys / 2], fades[2];
     start_scores(0, scores);
     cute::warpgroup_wait<0>();
@@ -125,7 +89,7 @@ class WarpRows {
   __device__ __forceinline__ void start_scores(int tile, float (&scores)[kKeys / 2]) {
     stages_.await(tile, kKeysPart);
     const uint64_t keys = rows_descriptor(stages_.at(tile, kKeysPart));
-    uint64_t queries = rows_descriptor(stages_.queries() + warp_ / 4 * 64 * kRowBytes);
+    uint64_t queries = rows_descriptor(stages_.queries() + ends_.row_group() * 64 * kRowBytes);
     // Or each step's descriptor would take two registers throughout.
     if constexpr (kBoxes > 2) asm volatile("" : "+l"(queries));
     cute::warpgroup_arrive();
@@ -145,7 +109,7 @@ class WarpRows {
   }
 
   __device__ __forceinline__ void start_values(int tile) {
-    const uint64_t values = rows_descriptor(stages_.at(tile, kValuesPart) + first_box() * Shape::kBoxBytes);
+    const uint64_t values = rows_descriptor(stages_.at(tile, kValuesPart) + ends_.first_box() * Shape::kBoxBytes);
     fence(weights_), fence(sums_);
     cute::warpgroup_arrive();
 #pragma unroll
@@ -173,17 +137,7 @@ class WarpRows {
         *reinterpret_cast<uint4*>(stages_.at(tile, kValuesPart) + box * Shape::kBoxBytes + at) = {};
       }
     }
-    show_to_tensor_cores();
-  }
-
-  // Returns once they see what all warpgroups of these rows have written to shared memory.
-  __device__ __forceinline__ void show_to_tensor_cores() const {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    meet();
-  }
-
-  __device__ __forceinline__ void meet() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warp_ / 4), "n"(128 * Shape::kColumnGroups) : "memory");
+    ends_.show_to_tensor_cores();
   }
 
   // `fades` bring the earlier sums to the scale of the new largest scores.
@@ -227,65 +181,10 @@ class WarpRows {
     for (int i = 0; i < kKeys / 4; ++i) weights_[i / 4][i % 4] = round_pair<T>(scores[2 * i], scores[2 * i + 1]);
   }
 
-  // It goes through shared memory, so that it leaves in whole lines.
-  __device__ __forceinline__ void keep_output() const {
-    meet();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = own_row(half);
-      const float total = sum_over_lanes(totals_[half], 4);
-      const Partial sink = sink_of(a_, a_.sinks ? load_float(a_.sinks, kType, head_of(row)) : 0.0f);
-      const float factor = 1.0f / (total + (sink.weight > 0 ? power_of_two(sink.largest - largest_[half]) : 0.0f));
-#pragma unroll
-      for (int block = 0; block < 8 * kOwnBoxes; ++block) {
-        const float* pair = sums_[block / 8] + block % 8 * 4 + 2 * half;
-        char* const vec = vec_at(half * 8 + threadIdx.x % 32 / 4, block * 8) + first_box() * Shape::kQueryBoxBytes;
-        if (is_own(block / 8))
-          reinterpret_cast<uint32_t*>(vec)[threadIdx.x % 4] = round_pair<T>(pair[0] * factor, pair[1] * factor);
-      }
-    }
-    __syncwarp();
-  }
-
-  __device__ bool is_own(int box) const { return first_box() + box >= column_group_ * kOwnBoxes; }
-
-  __device__ __forceinline__ void write_output() const {
-#pragma unroll 1
-    for (int i = threadIdx.x % 32 / 8; i < 16; i += 4) {
-      const int row = tile_.first_row + warp_ * 16 + i, token = row / group(), head = head_of(row);
-      if (token >= a_.tokens) return;
-      const auto column = [&](int box) -> int { return (first_box() + box) * 64 + threadIdx.x % 8 * kVecSize; };
-      const auto is_written = [&](int box) { return is_own(box) && column(box) < a_.head_dim; };
-      const bool is_padding = token >= tile_.sequence.fresh, is_gated = a_.gate && !is_padding;
-      Vec gates[kOwnBoxes] = {};
-#pragma unroll
-      for (int box = 0; box < kOwnBoxes; ++box) {
-        if (is_gated && is_written(box))
-          gates[box] = fetch(a_.gate, kType, gates_of(a_, all_tokens(row), head) + column(box));
-      }
-      T* const output = static_cast<T*>(a_.output) + (all_tokens(row) * a_.heads + head) * a_.head_dim;
-#pragma unroll
-      for (int box = 0; box < kOwnBoxes; ++box) {
-        if (!is_written(box)) continue;
-        const uint4 kept = is_padding ? uint4{} : *reinterpret_cast<const uint4*>(vec_at(i, column(box)));
-        Vec vec = {{kept.x, kept.y, kept.z, kept.w}};
-        if (is_gated) {
-          float values[kVecSize];
-          widen(vec, kType, values);
-          apply_gates(gates[box], kType, values);
-          vec = narrow(values, kType);
-        }
-        store(reinterpret_cast<uint4*>(output + column(box)),
-              uint4{vec.words[0], vec.words[1], vec.words[2], vec.words[3]});
-      }
-    }
-  }
-
   const NibbleAttention& a_;
   const QueryTile& tile_;
   const Stages<Shape>& stages_;
-  const int warp_;  // among those of its columns
-  const int column_group_;
+  const WarpEnds<Shape> ends_;
   uint32_t weights_[kKeys / 16][4];
   float sums_[kOwnBoxes][32] = {};
   float largest_[2] = {kNoScore, kNoScore};

@@ -6,23 +6,22 @@
 
 namespace nibble::attending {
 
-// Its rows count through [token][head of the group].
 struct QueryTile {
-  int batch, cache_head, first_row;
+  int batch, kv_head, cache_head, first_row;
   Sequence sequence;
   int first_key, key_tiles;
 };
 
 template <class Shape>
-__device__ __forceinline__ QueryTile find_query_tile(const NibbleAttention& a) {
+__device__ __forceinline__ QueryTile find_query_tile(const NibbleAttention& a, const Group& group) {
   const int cache_heads = a.batch * a.kv_heads;
   QueryTile tile;
   tile.cache_head = blockIdx.x % cache_heads;
-  tile.batch = tile.cache_head / a.kv_heads;
+  tile.batch = tile.cache_head / a.kv_heads, tile.kv_head = tile.cache_head % a.kv_heads;
   // Later tiles have more keys, so they start first.
   tile.first_row = (Shape::count_tiles(a) - 1 - blockIdx.x / cache_heads) * Shape::kRows;
   tile.sequence = find_sequence(a, tile.batch);
-  const Visible context = visible_to_tile(a, tile.sequence, tile.first_row, Shape::kRows);
+  const Visible context = visible_to_tile(a, group, tile.sequence, tile.first_row, Shape::kRows);
   tile.first_key = context.first;
   tile.key_tiles = __shfl_sync(kAllLanes, ceil_div(context.end - context.first, Shape::kKeys), 0);
   return tile;

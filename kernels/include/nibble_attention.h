@@ -12,12 +12,12 @@ extern "C" {
 // No length or capacity is larger, and neither is tokens * heads.
 #define NIBBLE_MAX_POSITIONS (1 << 29)
 // A partial result has this many floats more than a head.
-#define NIBBLE_PARTIAL_EXTRA 4
+#define NIBBLE_PARTIAL_EXTRA 8
 #define NIBBLE_MAX_SPLITS 64
 // Tiles of 64 rows take heads up to this many bytes.
 #define NIBBLE_TALL_TILE_BYTES 512
 // Asks for the sm_90a kernel, whose tiles have about this many rows. It takes one split of a 16-bit type, a positive
-// scale and no soft cap, with the output and the present caches aligned to 16 bytes.
+// scale and no soft cap, with `is_aligned`.
 #define NIBBLE_HOPPER_TILE 128
 
 // A sequence of length T = last_positions[b] + 1 brings Q = min(tokens, T) new tokens, at positions from T - Q on. Its
@@ -50,7 +50,7 @@ typedef struct NibbleAttention {
   const void* sinks;              // [heads], or null: one more score in each softmax, which has no value
   const void* gate;               // as the query, `gate_stride` apart, or null: its sigmoid multiplies the output
   void* output;                   // [batch][tokens][heads][head_dim]
-  // Scratch, aligned to 16 bytes. With several splits, the output has under 2^31 elements.
+  // Scratch, aligned to 16 bytes. `partials` has under 2^31 elements.
   void* staged;     // with `window_cache`: [2][batch][kv_heads][capacity + tokens][head_dim]
   float* partials;  // with several splits: [batch][tokens][heads][splits][head_dim + NIBBLE_PARTIAL_EXTRA]
   int64_t query_stride;
@@ -75,6 +75,7 @@ typedef struct NibbleAttention {
   int32_t splits;         // the most blocks that share those queries' context
   int32_t split_keys;     // the fewest keys that one of them takes, but for the last; a positive multiple of 32
   int32_t past_is_older;  // than the previous launch
+  int32_t is_aligned;     // whether every head and every row of a table starts at a multiple of 16 bytes
   float scale;
   float softcap;  // a score s becomes softcap * tanh(s / softcap); or 0
   float query_epsilon;

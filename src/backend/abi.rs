@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers b6bf183d389f19f8.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 41af78b0b5cac276.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -9,7 +9,7 @@ pub const SELF_ROUTED_EXPERTS: i32 = 128;
 pub const LONE_TOKEN_EXPERTS: i32 = 1024;
 pub const MAX_HEAD_DIM: i32 = 576;
 pub const MAX_POSITIONS: i32 = 536870912;
-pub const PARTIAL_EXTRA: i32 = 4;
+pub const PARTIAL_EXTRA: i32 = 8;
 pub const MAX_SPLITS: i32 = 64;
 pub const TALL_TILE_BYTES: i32 = 512;
 pub const HOPPER_TILE: i32 = 128;
@@ -424,6 +424,7 @@ pub struct Attention {
     pub splits: i32,
     pub split_keys: i32,
     pub past_is_older: i32,
+    pub is_aligned: i32,
     pub scale: f32,
     pub softcap: f32,
     pub query_epsilon: f32,
@@ -433,7 +434,7 @@ pub struct Attention {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Attention"][::core::mem::size_of::<Attention>() - 272usize];
+    ["Size of Attention"][::core::mem::size_of::<Attention>() - 280usize];
     ["Alignment of Attention"][::core::mem::align_of::<Attention>() - 8usize];
     ["Offset of field: Attention::query"][::core::mem::offset_of!(Attention, query) - 0usize];
     ["Offset of field: Attention::key"][::core::mem::offset_of!(Attention, key) - 8usize];
@@ -475,12 +476,13 @@ const _: () = {
     ["Offset of field: Attention::splits"][::core::mem::offset_of!(Attention, splits) - 236usize];
     ["Offset of field: Attention::split_keys"][::core::mem::offset_of!(Attention, split_keys) - 240usize];
     ["Offset of field: Attention::past_is_older"][::core::mem::offset_of!(Attention, past_is_older) - 244usize];
-    ["Offset of field: Attention::scale"][::core::mem::offset_of!(Attention, scale) - 248usize];
-    ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 252usize];
-    ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 256usize];
-    ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 260usize];
-    ["Offset of field: Attention::value_epsilon"][::core::mem::offset_of!(Attention, value_epsilon) - 264usize];
-    ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 268usize];
+    ["Offset of field: Attention::is_aligned"][::core::mem::offset_of!(Attention, is_aligned) - 248usize];
+    ["Offset of field: Attention::scale"][::core::mem::offset_of!(Attention, scale) - 252usize];
+    ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 256usize];
+    ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 260usize];
+    ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 264usize];
+    ["Offset of field: Attention::value_epsilon"][::core::mem::offset_of!(Attention, value_epsilon) - 268usize];
+    ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 272usize];
 };
 impl Default for Attention {
     fn default() -> Self {

@@ -7,6 +7,8 @@ use super::plan::tile::Machine;
 use crate::backend::{Buffer, Launch, Pointer, abi, float_of_code};
 use crate::error::{Error, Result};
 
+/// Enough to even out their times.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 /// Hopper's kernel does not split a context. Up to this window, that does not matter however few its blocks are.
 const SHORT_WINDOW: i32 = 1024;
 
@@ -14,6 +16,7 @@ const SHORT_WINDOW: i32 = 1024;
 pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Option<Pooled>> {
     let (mut launches, mut bytes) = (Vec::from_iter(launches.iter_mut().filter_map(kernel_as::<abi::Attention>)), 0);
     for attention in &mut launches {
+        attention.is_aligned = is_aligned(attention).into();
         choose_tiles(attention, &device.machine());
         bytes = bytes.max(scratch_sizes(attention)?.iter().sum());
     }
@@ -39,25 +42,35 @@ fn choose_tiles(a: &mut abi::Attention, machine: &Machine) {
         (a.tile_rows, a.splits) = (abi::HOPPER_TILE, 1);
         return;
     }
-    // A decode step's shortest split fits its block's stages, which fill while the previous launch ends.
-    let (tile_rows, keys_worth_a_block, blocks_per_multiprocessor) = match a.head_dim {
-        _ if rows > 16 && has_tall_tile => (64, 256, 4),
-        ..=128 => (16, 128, 2),
-        129..=256 => (16, 64, 1),
-        _ => (16, 32, 1),
+    // A decode step's shortest split is one tile of keys, which arrives while the previous launch ends.
+    let (tile_rows, keys_worth_a_block) = match a.head_dim {
+        _ if rows > 16 && has_tall_tile => (64, 256),
+        ..=64 => (16, 128),
+        65..=256 => (16, 64),
+        _ => (16, 32),
     };
     let blocks = (a.batch * a.kv_heads) as usize * rows.div_ceil(tile_rows);
+    // One decoding block on each multiprocessor is the fastest, if they come out about even.
+    let is_even = tile_rows == 16 && BLOCKS_PER_MULTIPROCESSOR * blocks <= multiprocessors;
+    let most = if is_even { 1 } else { BLOCKS_PER_MULTIPROCESSOR } * multiprocessors / blocks;
     let wanted = (a.capacity.min(a.window) as usize).div_ceil(keys_worth_a_block);
     a.tile_rows = tile_rows as i32;
     a.split_keys = keys_worth_a_block as i32;
-    a.splits =
-        wanted.min(blocks_per_multiprocessor * multiprocessors / blocks).clamp(1, abi::MAX_SPLITS as usize) as i32;
+    a.splits = wanted.min(most).clamp(1, abi::MAX_SPLITS as usize) as i32;
+}
+
+fn is_aligned(a: &abi::Attention) -> bool {
+    let heads = [a.query, a.key, a.value, a.gate, a.output, a.past_key, a.past_value, a.present_key, a.present_value];
+    let tables = [a.cosines, a.sines, a.query_gain, a.key_gain, a.value_gain];
+    let strides = [a.query_stride, a.key_stride, a.value_stride, a.gate_stride];
+    let element = float_of_code(a.type_).bytes();
+    heads.iter().chain(&tables).all(|array| array.0.is_multiple_of(16))
+        && strides.iter().all(|&stride| (stride as usize * element).is_multiple_of(16))
 }
 
 fn suits_hopper(a: &abi::Attention) -> bool {
-    let is_aligned = [a.output, a.present_key, a.present_value].iter().all(|array| array.0.is_multiple_of(16));
     let rows = i64::from(a.batch) * i64::from(a.kv_heads) * i64::from(a.capacity + a.tokens);
-    a.type_ != abi::F32 && a.softcap == 0.0 && a.scale > 0.0 && is_aligned && rows <= i32::MAX.into()
+    a.type_ != abi::F32 && a.softcap == 0.0 && a.scale > 0.0 && a.is_aligned != 0 && rows <= i32::MAX.into()
 }
 
 /// The bytes of `staged` and of `partials`. Each is a multiple of 16.

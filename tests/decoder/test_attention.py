@@ -78,7 +78,7 @@ def test_feature(target, feature, dtype):
 @each_float
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_edges_of_tiles_and_splits(target, head_size, dtype):
-    """Tiles have 16 or 64 queries and 32 or 64 keys, and a split is worth 128 or 256 keys."""
+    """Tiles have 16 or 64 queries and 32 to 128 keys, and a split is worth 64 to 256 keys."""
     base = Case(heads=2, kv_heads=1, head_size=head_size, rotary=16, sinks=True)
     cases = [replace(base, tokens=tokens, lengths=(tokens,)) for tokens in (8, 9, 32, 33, 65)]
     cases += [

@@ -24,7 +24,7 @@ STEPS = [
     Case(tokens=35, lengths=(35, 2)),
     Case(tokens=9, lengths=(50,), capacity=20, more=window(18, cache=1)),
 ]
-# These suit Hopper's kernel, whose tiles have 128 queries and 80 keys, or 64 and 32.
+# These suit Hopper's kernel, whose tiles have 128 queries and 80 keys, or 64 queries and 64 or 32 keys.
 LONG_PROMPTS = [
     Case(tokens=161, lengths=(161,), heads=56, kv_heads=1),
     Case(tokens=97, lengths=(400, 30), capacity=420, shared=True, more=window(1000)),
@@ -44,13 +44,19 @@ def test_wide_heads(target, head_size, dtype):
 
 
 @on_providers
-def test_a_context_in_many_splits_has_the_same_bits_in_any_cache(target):
-    small = Case(lengths=(2200,), heads=2, kv_heads=1, head_size=264, capacity=2200, shared=True)
+def test_a_context_has_the_same_bits_in_any_cache(target):
+    small = Case(lengths=(600,), heads=2, kv_heads=1, head_size=264, capacity=600, shared=True)
     inputs = small.inputs()
-    check(target, small, inputs)
     grown = {name: np.pad(inputs[name], [(0, 0), (0, 0), (0, 3000), (0, 0)]) for name in ("past_key", "past_value")}
     session = target.session(model_of(small.attributes, inputs))
     np.testing.assert_equal(*(Step(target, session, small, each).run()[0] for each in (inputs, inputs | grown)))
+
+
+@on_providers
+def test_the_most_splits_with_several_tiles_each(target):
+    for head_size, length in [(64, 16500), (256, 8300), (512, 4200)]:
+        case = Case(lengths=(length,), heads=2, kv_heads=1, head_size=head_size, capacity=length, shared=True)
+        check(target, case, case.inputs())
 
 
 @on_hardware

@@ -27,9 +27,7 @@ inline void check(const NibbleAttention& a) {
     REQUIRE(a.splits >= 1 && a.splits <= NIBBLE_MAX_SPLITS && a.split_keys >= 32 && a.split_keys % 32 == 0);
     return;
   }
-  REQUIRE(a.splits == 1 && a.type != NIBBLE_F32 && a.scale > 0 && a.softcap == 0);
-  for (const void* array : {a.output, a.present_key, a.present_value})
-    REQUIRE(reinterpret_cast<size_t>(array) % 16 == 0);
+  REQUIRE(a.splits == 1 && a.type != NIBBLE_F32 && a.scale > 0 && a.softcap == 0 && a.is_aligned);
 }
 
 }  // namespace mock

@@ -17,8 +17,10 @@ pub const TRIALS: &[Form] = &[
     ("attention (long prefill, head size 128)", |trial| attention(trial, 140, 128), 1),
     ("attention (decode, head size 256)", |trial| attention(trial, 1, 256), 1),
     ("attention (decode, head size 512)", |trial| attention(trial, 1, 512), 1),
+    ("attention (decode, latent)", |trial| attention(trial, 1, LATENT), 1),
     ("attention (prefill, head size 256)", |trial| attention(trial, 10, 256), 1),
     ("attention (long prefill, head size 256)", |trial| attention(trial, 33, 256), 1),
+    ("attention (long prefill, head size 512)", |trial| attention(trial, 33, 512), 1),
     ("attention (long prefill, latent)", |trial| attention(trial, 33, LATENT), 1),
     ("attention (replayed decode, head size 64)", |trial| attention(trial, 1, 64), 2),
 ];
@@ -40,8 +42,9 @@ fn attention(trial: &mut Trial, tokens: usize, head_dim: usize) -> Result<Work> 
     };
     let (past_key, present_key) = cache("keys")?;
     let (past_value, present_value) = if head_dim == LATENT { (past_key, present_key) } else { cache("values")? };
-    let stride = (heads + 2) * head_dim;
-    let query = trial.input(tokens * stride)?;
+    // The rows overlap, so that the widest fit a trial's memory.
+    let stride = heads * head_dim;
+    let query = trial.input(tokens * stride + 2 * head_dim)?;
     let head_bytes = head_dim * trial.float.bytes();
     Ok(Work::Kernel(Box::new(abi::Attention {
         query,
