@@ -112,7 +112,7 @@ impl Recurrence {
         };
         let ([queries, keys, values], key_size) = (columns.clone().map(|range| range.len()), self.key_size);
         let [query_heads, heads] = self.stated_heads.unwrap_or([keys / key_size, heads]);
-        let is_shared = |width: usize| width > 0 && width % key_size == 0 && heads % (width / key_size) == 0;
+        let is_shared = |width: usize| width > 0 && width.is_multiple_of(key_size) && heads % (width / key_size) == 0;
         if !(values > 0
             && heads > 0
             && values % heads == 0

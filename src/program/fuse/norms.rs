@@ -106,7 +106,7 @@ impl Pass<'_, '_> {
         Some(())
     }
 
-    fn output(&self, index: usize, place: usize) -> Option<Id> {
+    pub(super) fn output(&self, index: usize, place: usize) -> Option<Id> {
         *self.draft(index).task.outputs.get(place)?
     }
 

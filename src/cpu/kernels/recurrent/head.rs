@@ -122,8 +122,8 @@ impl<'a> Head<'a> {
     /// The decay and the rate.
     pub unsafe fn gates(&self, token: usize) -> [f32; 2] {
         let r = self.r;
-        // SAFETY: the caller's promise.
         let input = |array, column| {
+            // SAFETY: the caller's promise.
             Array::row(array, r.gate_type, self.first_row + token).map(|row| unsafe { row.get(column) })
         };
         let decay = input(r.decay, self.head).map_or(1.0, |x| match r.decay_form {

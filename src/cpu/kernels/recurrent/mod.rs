@@ -6,6 +6,8 @@ mod gates;
 mod head;
 mod steps;
 
+use half::{bf16, f16};
+
 use super::launch;
 use crate::backend::{Kernel, Pointer, Threads, abi, float_of_code};
 use crate::cpu::activation::exp;
@@ -14,7 +16,7 @@ use crate::cpu::isa::Lanes;
 use crate::cpu::memory::{bytes, bytes_mut};
 use crate::cpu::variant::Variant;
 use crate::error::Result;
-use crate::float::Floats;
+use crate::float::Float;
 
 pub unsafe fn run(kernel: &dyn Kernel, threads: &dyn Threads, variant: &Variant) -> Result<()> {
     // SAFETY: the caller's promise.
@@ -77,8 +79,12 @@ impl Array {
     #[inline(always)]
     unsafe fn get(self, index: usize) -> f32 {
         // SAFETY: the caller's promise.
-        Floats { kind: float_of_code(self.code), bytes: unsafe { bytes(self.skip(index).address, self.bytes_of(1)) } }
-            .get(0)
+        let bytes = unsafe { bytes(self.skip(index).address, self.bytes_of(1)) };
+        match float_of_code(self.code) {
+            Float::F32 => bytemuck::pod_read_unaligned(bytes),
+            Float::F16 => f16::from_bits(bytemuck::pod_read_unaligned(bytes)).to_f32(),
+            Float::Bf16 => bf16::from_bits(bytemuck::pod_read_unaligned(bytes)).to_f32(),
+        }
     }
 
     /// Fills `out` with elements that lie `step` apart.
@@ -103,10 +109,24 @@ impl Array {
     /// Likewise the other way. Nothing else may touch those elements meanwhile.
     #[inline(always)]
     unsafe fn write<V: Lanes>(self, v: V, step: usize, values: &[f32]) {
-        for (index, values) in values.chunks(if step == 1 { usize::MAX } else { 1 }).enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match step {
+                1 => narrow(v, float_of_code(self.code), values, bytes_mut(self.address, self.bytes_of(values.len()))),
+                _ => self.write_apart(step, values),
+            }
+        }
+    }
+
+    unsafe fn write_apart(self, step: usize, values: &[f32]) {
+        for (index, &value) in values.iter().enumerate() {
             // SAFETY: the caller's promise.
-            let out = unsafe { bytes_mut(self.skip(index * step).address, self.bytes_of(values.len())) };
-            narrow(v, float_of_code(self.code), values, out);
+            let out = unsafe { bytes_mut(self.skip(index * step).address, self.bytes_of(1)) };
+            match float_of_code(self.code) {
+                Float::F32 => out.copy_from_slice(&value.to_le_bytes()),
+                Float::F16 => out.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+                Float::Bf16 => out.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+            }
         }
     }
 }

@@ -2,16 +2,16 @@
 
 use bytemuck::{Zeroable, cast};
 
-use super::head::{Head, Key};
+use super::head::{Head, Key, MAX_KEY_SIZE};
 use crate::backend::{Pointer, Threads, abi};
-use crate::cpu::isa::{LANES, Lanes, Level, prefetch};
+use crate::cpu::isa::{LANES, Lanes};
 use crate::cpu::memory::{bytes, bytes_mut};
 use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
 use crate::cpu::variant::{Variant, with_lanes};
 use crate::error::Result;
 
 /// For more, it pays to transpose the state.
-const MAX_TOKENS: i32 = 8;
+const MAX_TOKENS: i32 = 12;
 
 type Unaligned = [u8; 4 * LANES];
 
@@ -32,21 +32,25 @@ pub unsafe fn run(r: &abi::Recurrence, threads: &dyn Threads, variant: &Variant)
         |(), _, units| {
             // SAFETY: the caller's promise, and each unit is one thread's.
             with_lanes!(variant, v => unsafe {
-                for index in units {
-                    let head = Head::new(r, index);
-                    for token in 0..r.tokens as usize {
-                        step(v, r, &head, token);
-                    }
-                }
-            });
+                            for index in units {
+                                let head = Head::new(r, index);
+                                for token in 0..r.tokens as usize {
+                                    // With the usual size as a constant, the query and the key stay in registers.
+            match r.key_size as usize {
+            MAX_KEY_SIZE => step(v, r, &head, token, MAX_KEY_SIZE / LANES),
+            size => step(v, r, &head, token, size / LANES),
+            }
+                                }
+                            }
+                        });
         },
     )
 }
 
 #[inline(always)]
-unsafe fn step<V: Lanes>(v: V, r: &abi::Recurrence, head: &Head, token: usize) {
+unsafe fn step<V: Lanes>(v: V, r: &abi::Recurrence, head: &Head, token: usize, vectors: usize) {
     let [mut query, mut key] = [Key::zeroed(); 2];
-    let (vectors, size) = (r.key_size as usize / LANES, size_of::<Unaligned>());
+    let size = size_of::<Unaligned>();
     let state = |array: Pointer| head.state(array).expect("both states are there").address;
     let (past, present) = (state(if token == 0 { r.past } else { r.present }), state(r.present));
     // SAFETY: the caller's promise. No slice of the past lives while the present is written.
@@ -61,7 +65,6 @@ unsafe fn step<V: Lanes>(v: V, r: &abi::Recurrence, head: &Head, token: usize) {
             let (mut by_key, mut by_query) = ([v.splat(0.0); LANES], [v.splat(0.0); LANES]);
             for row in 0..LANES {
                 for vector in 0..vectors {
-                    prefetch(std::ptr::without_provenance(past.0 + offset(row + LANES, vector)), Level::First);
                     let old = load(offset(row, vector));
                     by_key[row] = v.mul_add(old, keys[vector], by_key[row]);
                     by_query[row] = v.mul_add(old, queries[vector], by_query[row]);

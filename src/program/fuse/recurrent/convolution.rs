@@ -18,7 +18,7 @@ impl Pass<'_, '_> {
         let (convolution, _) = self.draft_mut(index).parts::<Convolution>().filter(|(own, _)| !own.channels_last)?;
         convolution.channels_last = true;
         self.rewire(index, 0, self.input(before, 0));
-        self.take_over(index, 0, self.result_of(after, 0));
+        self.take_over(index, 0, self.output(after, 0));
         self.absorb([before, after], index);
         Some(())
     }
@@ -37,7 +37,7 @@ impl Pass<'_, '_> {
         for (place, id) in [(0, input), (FACTOR, factor), (GATE, gate)] {
             self.rewire(index, place, Some(id));
         }
-        self.take_over(index, 0, self.result_of(after, 0));
+        self.take_over(index, 0, self.output(after, 0));
         self.absorb([before, after], index);
         Some(())
     }

@@ -12,8 +12,8 @@ impl Pass<'_, '_> {
     /// `LinearAttentionGate` makes the decay, and any rate.
     pub(super) fn decay_gate(&mut self, index: usize) -> Option<()> {
         let gate = self.made_by(self.input(index, DECAY)?, Op::LinearAttentionGate)?;
-        let rate = self.result_of(gate, 1);
-        let is_wired = self.input(index, DECAY) == self.result_of(gate, 0) && self.input(index, RATE) == rate;
+        let rate = self.output(gate, 1);
+        let is_wired = self.input(index, DECAY) == self.output(gate, 0) && self.input(index, RATE) == rate;
         let is_ours_alone = is_wired && rate.is_none_or(|rate| self.readers[rate] == 1);
         let recurrence = self.recurrence(index);
         (is_ours_alone && recurrence.is_key_major()).then_some(())?;
@@ -84,7 +84,7 @@ impl Pass<'_, '_> {
             self.constant_floats(skips, &[heads, 1]).map(|_| (product, skips))
         })?;
         self.rewire(index, SKIPS, Some(skips));
-        self.take_over(index, 0, self.result_of(sum, 0));
+        self.take_over(index, 0, self.output(sum, 0));
         self.absorb([product, sum], index);
         Some(())
     }
@@ -93,8 +93,8 @@ impl Pass<'_, '_> {
     fn finisher(&self, index: usize) -> Option<(usize, Id, Option<usize>)> {
         let next = self.follower(index).filter(|_| self.states_are_unread(index))?;
         match self.regrouped(next) {
-            Some(_) => Some((self.follower(next)?, self.result_of(next, 0)?, Some(next))),
-            None => Some((next, self.result_of(index, 0)?, None)),
+            Some(_) => Some((self.follower(next)?, self.output(next, 0)?, Some(next))),
+            None => Some((next, self.output(index, 0)?, None)),
         }
     }
 
@@ -127,7 +127,7 @@ impl Pass<'_, '_> {
 
     /// Takes in the task at `last`, and moves there: the gate may be made only just before it.
     fn finish_at(&mut self, index: usize, last: usize) -> usize {
-        self.take_over(index, 0, self.result_of(last, 0));
+        self.take_over(index, 0, self.output(last, 0));
         self.absorb([last], index);
         self.drafts.swap(index, last);
         self.draft(last).task.outputs.clone().into_iter().flatten().for_each(|id| self.makers[id] = Some(last));

@@ -44,10 +44,6 @@ impl Pass<'_, '_> {
         self.draft_mut(index).parts().expect("the caller has matched the recurrence").0
     }
 
-    fn result_of(&self, index: usize, place: usize) -> Option<Id> {
-        *self.draft(index).task.outputs.get(place)?
-    }
-
     /// The `op` that makes `id`, which has one reader.
     fn made_by(&self, id: Id, op: Op) -> Option<usize> {
         self.maker(id, 1).filter(|&maker| self.operation(maker) == op)
@@ -55,7 +51,7 @@ impl Pass<'_, '_> {
 
     /// The task that reads the first output, if nothing else does.
     fn follower(&self, index: usize) -> Option<usize> {
-        let id = self.result_of(index, 0).filter(|&id| self.readers[id] == 1)?;
+        let id = self.output(index, 0).filter(|&id| self.readers[id] == 1)?;
         let reads =
             |later: &usize| self.drafts[*later].as_ref().is_some_and(|draft| draft.task.inputs.contains(&Some(id)));
         (index + 1..self.drafts.len()).find(reads)

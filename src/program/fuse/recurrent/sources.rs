@@ -99,7 +99,7 @@ impl Pass<'_, '_> {
 
     /// If it could run as a part of the one reader of `id`.
     fn convolution_making(&self, id: Id) -> Option<usize> {
-        let maker = self.maker(id, 1).filter(|&maker| self.result_of(maker, 0) == Some(id))?;
+        let maker = self.maker(id, 1).filter(|&maker| self.output(maker, 0) == Some(id))?;
         self.draft(maker).operator::<Convolution>().filter(|own| own.channels_last)?;
         (self.input(maker, FACTOR).is_none() && self.states_are_unread(maker)).then_some(maker)
     }
@@ -107,7 +107,7 @@ impl Pass<'_, '_> {
     fn join_convolution(&mut self, convolution: usize, heir: usize) {
         self.rewire(heir, 0, self.input(convolution, 0));
         self.rewire(heir, CONVOLUTION_PAST, self.input(convolution, PAST));
-        self.take_over(heir, CONVOLUTION_PRESENT, self.result_of(convolution, 1));
+        self.take_over(heir, CONVOLUTION_PRESENT, self.output(convolution, 1));
         let Draft { task, nodes } = self.merge(convolution, heir);
         task.inputs.iter().flatten().for_each(|&id| self.readers[id] -= 1);
         let operator = (task.operator as Box<dyn Any>).downcast().expect("the caller has matched the convolution");
