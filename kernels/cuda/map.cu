@@ -61,6 +61,8 @@ __global__ void __launch_bounds__(kThreads) map_kernel(const __grid_constant__ N
   int64_t starts[kInputs], rest = row;
 #pragma unroll
   for (int input = 0; input < kInputs; ++input) starts[input] = column * map.inputs[input].strides[last];
+  // Unrolled, nvcc 13.0 reads the sizes at wrong offsets.
+#pragma unroll 1
   for (int axis = last - 1; axis >= 0; --axis) {
     const int64_t outer = axis > 0 ? rest / map.sizes[axis] : 0, index = rest - outer * map.sizes[axis];
 #pragma unroll
