@@ -117,7 +117,8 @@ fn a_bias_joins_its_gemm_once_if_it_is_a_constant_row_and_nobody_else_reads_the_
         let (product, bias) = (graph.dense("dense", x), dims.map_or(x, |dims| graph.constant(F32, dims)));
         let biased = graph.node("bias", "Add", &[bias, product]);
         let again = graph.node("again", "Add", &[biased, bias]);
-        graph.fused(&[again, product][..1 + usize::from(exposes_product)])
+        // As a result, `biased` cannot join the formula that reads it.
+        graph.fused(&[again, biased, product][..2 + usize::from(exposes_product)])
     };
     assert_eq!(fused(Some(&[WIDTH]), false), "dense again");
     for (dims, exposes_product) in
@@ -156,7 +157,7 @@ fn a_router_joins_the_norm_that_it_reads_if_a_mixture_reads_it() {
 
 #[test]
 fn gate_and_up_join_if_they_read_one_input_and_stay_inside() {
-    const APART: &str = "gate up sigmoid silu product down";
+    const APART: &str = "gate up product down";
     for (shares_input, exposed, left) in [(true, 0, "gate down"), (false, 0, APART), (true, 1, APART), (true, 2, APART)]
     {
         let mut graph = Builder::default();

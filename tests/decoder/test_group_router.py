@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from ..ops.checks import ORT_ERRORS
 from .net import Net, check, each_float, on_providers, open_net
@@ -77,6 +78,8 @@ def test_attributes_that_do_not_fit_the_experts_are_named(target, attributes, ca
 
 @on_providers
 def test_the_form_with_full_scores_is_left_to_onnx_runtime(target):
+    if next(schema for schema in get_all_operator_schema() if schema.name == "MoEGroupRouter").max_output == 1:
+        pytest.skip("this build of ONNX Runtime lacks that form")
     net = drawn((2, 8), top_k=2)
     [node] = net.proto.node
     node.output[:] = ["", node.output[0], "weights"]

@@ -2,7 +2,7 @@
 
 use super::Pass;
 use crate::ops::attention::{Attention, KEY, QUERY, VALUE};
-use crate::ops::{Arithmetic, Element, Map, Op, Unary};
+use crate::ops::{Arithmetic, Map, Op, Unary};
 use crate::program::Id;
 
 impl Pass<'_, '_> {
@@ -17,9 +17,8 @@ impl Pass<'_, '_> {
     fn head_norm(&mut self, index: usize, place: usize) -> Option<()> {
         self.draft(index).operator::<Attention>().filter(|_| self.input(index, Attention::GAINS[place]).is_none())?;
         let maker = self.maker(self.input(index, place)?, 1)?;
-        let (reader, read_place) = if self.is_node(maker, Op::Reshape) { (maker, 0) } else { (index, place) };
-        let norm = self.maker(self.input(reader, read_place)?, 1)?;
-        let norm = Some(norm).filter(|&norm| self.is_node(norm, Op::SimplifiedLayerNormalization))?;
+        let (reader, read_place) = if self.operation(maker) == Op::Reshape { (maker, 0) } else { (index, place) };
+        let norm = self.made_by(self.input(reader, read_place)?, Op::SimplifiedLayerNormalization)?;
         let (source, gain) = (self.input(norm, 0)?, self.input(norm, 1)?);
         // The norm's check has made sure that a gain of one axis is for the last.
         let size = self.stated_dims(source)?.last().copied()??;
@@ -47,25 +46,17 @@ impl Pass<'_, '_> {
         })?;
         self.merge(sigmoid, heir);
         let product = self.merge(index, heir).task.outputs[0];
-        product.iter().for_each(|&id| self.makers[id] = Some(heir));
-        self.draft_mut(heir).task.outputs[0] = product;
+        self.take_over(heir, 0, product);
         self.connect(heir, Attention::GATE, gate);
         Some(())
     }
 
     /// The earliest tensor whose first two sizes are certainly those of `id`.
     fn source_of_tokens(&self, id: Id) -> Id {
-        let keeps_them = |&task: &usize| {
-            let int = |name| self.draft(task).nodes[0].attributes.int(name).ok().flatten();
-            let copies_two_sizes = |shape: Id| {
-                let shape = &self.graph.values[shape];
-                shape.known.element == Element::I64 && shape.bytes().starts_with(&[0; 2 * size_of::<i64>()])
-            };
-            match self.draft(task).nodes[0].op {
-                Op::Split => matches!(int("axis"), Some(-1 | 2..)),
-                Op::Reshape => int("allowzero") != Some(1) && self.input(task, 1).is_some_and(copies_two_sizes),
-                op => op == Op::SimplifiedLayerNormalization,
-            }
+        let keeps_them = |&task: &usize| match self.operation(task) {
+            Op::Split => matches!(self.draft(task).nodes[0].attributes.int("axis"), Ok(Some(-1 | 2..))),
+            Op::Reshape => self.regrouped(task).is_some(),
+            op => op == Op::SimplifiedLayerNormalization,
         };
         self.makers[id]
             .filter(keeps_them)
@@ -73,18 +64,7 @@ impl Pass<'_, '_> {
             .map_or(id, |id| self.source_of_tokens(id))
     }
 
-    fn is_node(&self, index: usize, op: Op) -> bool {
-        self.draft(index).nodes[0].op == op
-    }
-
     fn stated_dims(&self, id: Id) -> Option<&[Option<usize>]> {
         Some(&self.graph.values[id].known.shape.as_ref()?.0)
-    }
-
-    /// Gives the task at `index` an input that a merged one has read.
-    fn connect(&mut self, index: usize, place: usize, id: Id) {
-        let inputs = &mut self.draft_mut(index).task.inputs;
-        inputs.resize(inputs.len().max(place + 1), None);
-        inputs[place] = Some(id);
     }
 }

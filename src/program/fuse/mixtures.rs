@@ -21,8 +21,8 @@ impl Pass<'_, '_> {
         let (layer, node) = self.draft_mut(index).parts::<Layer>()?;
         let place = layer.take_sigmoid_routing(node, choice, options)?;
         self.merge(maker, index);
-        self.give_input(index, 1, logits);
-        self.give_input(index, place, biases);
+        self.connect(index, 1, logits);
+        self.connect(index, place, biases);
         Some(())
     }
 
@@ -44,7 +44,7 @@ impl Pass<'_, '_> {
         }
         let place = self.share(index, routed, self.input(index, 1)?)?;
         self.merge(sigmoid, index);
-        self.give_input(index, place, logits);
+        self.connect(index, place, logits);
         Some(())
     }
 
@@ -93,17 +93,11 @@ impl Pass<'_, '_> {
         let place = beside.second_input();
         outputs.iter().flatten().for_each(|&id| self.makers[id] = Some(heir));
         self.drafts[heir] = Some(Draft { task: Task { label, operator: Box::new(beside), inputs, outputs }, nodes });
-        self.give_input(heir, place, x);
+        self.connect(heir, place, x);
         Some(())
     }
 
     fn layer(&self, index: usize) -> Option<(&Layer, &[Node<'_>])> {
         Some((self.draft(index).operator()?, &self.draft(index).nodes))
-    }
-
-    fn give_input(&mut self, heir: usize, place: usize, id: Id) {
-        let inputs = &mut self.draft_mut(heir).task.inputs;
-        inputs.resize(inputs.len().max(place + 1), None);
-        inputs[place] = Some(id);
     }
 }

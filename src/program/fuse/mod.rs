@@ -10,7 +10,7 @@ mod recurrent;
 use super::draft::Draft;
 use super::{Graph, Id};
 use crate::float::Floats;
-use crate::ops::{Arithmetic, Element, Map, Options};
+use crate::ops::{Arithmetic, Element, Map, Op, Options};
 
 /// `results` leave the region, so they must still be made. `log` gets a line for each fusion.
 pub fn fuse<'a>(
@@ -67,6 +67,43 @@ impl<'a> Pass<'_, 'a> {
     /// The task that makes `id`, if that is read just `readers` times.
     fn maker(&self, id: Id, readers: usize) -> Option<usize> {
         self.makers[id].filter(|_| self.readers[id] == readers)
+    }
+
+    fn output(&self, index: usize, place: usize) -> Option<Id> {
+        *self.draft(index).task.outputs.get(place)?
+    }
+
+    fn operation(&self, index: usize) -> Op {
+        self.draft(index).nodes[0].op
+    }
+
+    /// The `op` that makes `id`, which has one reader.
+    fn made_by(&self, id: Id, op: Op) -> Option<usize> {
+        self.maker(id, 1).filter(|&maker| self.operation(maker) == op)
+    }
+
+    /// The tensor that the task reshapes, if it keeps the batch and the tokens.
+    fn regrouped(&self, index: usize) -> Option<Id> {
+        let node = &self.draft(index).nodes[0];
+        let shape = &self.graph.values[self.input(index, 1).filter(|_| node.op == Op::Reshape)?];
+        let is_int64 = shape.is_constant && shape.known.element == Element::I64;
+        let copies_both = is_int64 && shape.bytes().starts_with(&[0; 16]) && !node.attributes.flag("allowzero").ok()?;
+        self.input(index, 0).filter(|_| copies_both)
+    }
+
+    /// Gives the task at `index` an input that a merged one has read.
+    fn connect(&mut self, index: usize, place: usize, id: Id) {
+        let inputs = &mut self.draft_mut(index).task.inputs;
+        inputs.resize(inputs.len().max(place + 1), None);
+        inputs[place] = Some(id);
+    }
+
+    /// Makes `id` the task's output at `place`.
+    fn take_over(&mut self, index: usize, place: usize, id: Option<Id>) {
+        let outputs = &mut self.draft_mut(index).task.outputs;
+        outputs.resize(outputs.len().max(place + 1), None);
+        outputs[place] = id;
+        id.into_iter().for_each(|id| self.makers[id] = Some(index));
     }
 
     fn is_map(&self, index: usize, map: Map) -> bool {

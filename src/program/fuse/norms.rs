@@ -5,7 +5,6 @@ use std::any::Any;
 use super::Pass;
 use crate::ops::layer::Layer;
 use crate::ops::{Norm, Op};
-use crate::program::Id;
 use crate::program::draft::Draft;
 
 /// A layer is narrow if its depth is at least so many times its channels. A norm reads quantized weights widened, so
@@ -67,7 +66,7 @@ impl Pass<'_, '_> {
         draft.task.inputs.resize(gain_place, None);
         draft.task.inputs.push(Some(gain));
         self.merge(index, heir);
-        self.give_output(heir, place, output);
+        self.take_over(heir, place, Some(output));
         Some(())
     }
 
@@ -75,7 +74,7 @@ impl Pass<'_, '_> {
     fn router(&mut self, index: usize) -> Option<()> {
         self.draft(index).operator::<Layer>().filter(|layer| layer.is_mixture())?;
         let mut gemm = self.makers[self.input(index, 1)?]?;
-        while matches!(self.draft(gemm).nodes[0].op, Op::Reshape | Op::MoEGroupRouter) {
+        while matches!(self.operation(gemm), Op::Reshape | Op::MoEGroupRouter) {
             gemm = self.makers[self.input(gemm, 0)?]?;
         }
         self.project(gemm)
@@ -102,18 +101,7 @@ impl Pass<'_, '_> {
         let draft = self.draft_mut(heir);
         let place = draft.parts::<Norm>()?.0.add_projection(source, *layer, channels);
         draft.nodes.extend(nodes);
-        self.give_output(heir, place, output);
+        self.take_over(heir, place, Some(output));
         Some(())
-    }
-
-    pub(super) fn output(&self, index: usize, place: usize) -> Option<Id> {
-        *self.draft(index).task.outputs.get(place)?
-    }
-
-    fn give_output(&mut self, heir: usize, place: usize, id: Id) {
-        self.makers[id] = Some(heir);
-        let outputs = &mut self.draft_mut(heir).task.outputs;
-        outputs.resize(outputs.len().max(place + 1), None);
-        outputs[place] = Some(id);
     }
 }

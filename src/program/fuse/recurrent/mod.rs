@@ -36,17 +36,8 @@ impl Pass<'_, '_> {
         }
     }
 
-    fn operation(&self, index: usize) -> Op {
-        self.draft(index).nodes[0].op
-    }
-
     fn recurrence(&mut self, index: usize) -> &mut Recurrence {
         self.draft_mut(index).parts().expect("the caller has matched the recurrence").0
-    }
-
-    /// The `op` that makes `id`, which has one reader.
-    fn made_by(&self, id: Id, op: Op) -> Option<usize> {
-        self.maker(id, 1).filter(|&maker| self.operation(maker) == op)
     }
 
     /// The task that reads the first output, if nothing else does.
@@ -66,15 +57,6 @@ impl Pass<'_, '_> {
     /// The sizes of one token's part of a tensor.
     fn per_token(&self, id: Id) -> Option<Vec<usize>> {
         self.graph.values[id].known.shape.as_ref()?.0.get(2..)?.iter().copied().collect()
-    }
-
-    /// The tensor that the task reshapes, if it keeps the batch and the tokens.
-    fn regrouped(&self, index: usize) -> Option<Id> {
-        let node = &self.draft(index).nodes[0];
-        let shape = &self.graph.values[self.input(index, 1).filter(|_| node.op == Op::Reshape)?];
-        let is_int64 = shape.is_constant && shape.known.element == Element::I64;
-        let copies_both = is_int64 && shape.bytes().starts_with(&[0; 16]) && !node.attributes.flag("allowzero").ok()?;
-        self.input(index, 0).filter(|_| copies_both)
     }
 
     /// If `id` is a part of each token's channels, maybe regrouped: the `Split`, and which channels.
@@ -111,14 +93,6 @@ impl Pass<'_, '_> {
         inputs.resize(inputs.len().max(place + 1), None);
         std::mem::replace(&mut inputs[place], id).into_iter().for_each(|old| self.readers[old] -= 1);
         id.into_iter().for_each(|new| self.readers[new] += 1);
-    }
-
-    /// Makes `id` the task's output at `place`.
-    fn take_over(&mut self, index: usize, place: usize, id: Option<Id>) {
-        let outputs = &mut self.draft_mut(index).task.outputs;
-        outputs.resize(outputs.len().max(place + 1), None);
-        outputs[place] = id;
-        id.into_iter().for_each(|id| self.makers[id] = Some(index));
     }
 
     /// Removes `tasks`, whose inputs lose a reader.
