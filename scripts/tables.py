@@ -27,6 +27,14 @@ BESIDE_LLAMA = {
     "xeon-gpt-oss": "gpt-oss-20b's shape, 16 Xeon cores",
 }
 
+FAMILIES = {
+    "qwen3.5-35b-a3b": "Qwen3.5-35B-A3B",
+    "gemma-4-26b-a4b": "Gemma 4 26B-A4B",
+    "nemotron-3-nano": "Nemotron 3 Nano",
+    "glm-4.7-flash": "GLM-4.7-Flash",
+    "qwen3-30b-a3b": "Qwen3-30B-A3B",
+}
+
 
 def saved(*names: str) -> list[Row]:
     return figures.load([ROOT / f"docs/figures/{name}.jsonl" for name in names])
@@ -109,6 +117,19 @@ def h100_decoder() -> str:
     return markdown(["Tokens per second", "Nibble", "llama.cpp", "Times as fast"], [cells(*step) for step in steps])
 
 
+def families(name: str) -> str:
+    rows = {(row["model"], row["step"], row["context"]): row for row in saved(name) if "step" in row}
+
+    def cell(row: Row | None) -> str:
+        return f"{row['tokens_per_s']:,.0f} ({row['floor_tokens_per_s']:,.0f})" if row else ""
+
+    steps = [("decode", 512), ("decode", 32_000), ("prefill", 2048), ("prefill", 32_000)]
+    body = [[title, *(cell(rows.get((model, *step))) for step in steps)] for model, title in FAMILIES.items()]
+    return markdown(
+        ["Tokens per second (at the floor)", "Decode at 512", "At 32,000", "Prefill of 2,048", "Of 32,000"], body
+    )
+
+
 def llama_table(header: Sequence[str], cells: Callable[[list[Row]], Iterator[str]]) -> str:
     return markdown(header, [[title, *cells(saved(name))] for name, title in BESIDE_LLAMA.items()])
 
@@ -125,8 +146,8 @@ def llama_costs(rows: list[Row]) -> Iterator[str]:
     yield from (f"{row['nibble'] * row['bytes_per_token'] / row['bytes_per_second']:.0%}" for row in decodes)
     short, long = (row["seconds"] for row in rows if row["step"] == "growth")
     yield number(long / short)
-    (memory,) = (row for row in rows if row["step"] == "memory")
-    yield number((memory["peak_bytes"] - memory["cache_bytes"]) / memory["weight_bytes"], 2)
+    memory = next((row for row in rows if row["step"] == "memory"), None)
+    yield number((memory["peak_bytes"] - memory["cache_bytes"]) / memory["weight_bytes"], 2) if memory else ""
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -137,6 +158,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "h100-other-moe": lambda: by_tokens(figures.lines(saved("h100-formats"), "^(?!dense)")),
     "h100-other-dense": lambda: by_tokens(figures.lines(saved("h100-formats"), "^dense")),
     "h100-decoder": h100_decoder,
+    "h100-families": partial(families, "h100-families"),
+    "xeon-families": partial(families, "xeon-families"),
     "cpu-layers": lambda: layers(figures.lines(saved("zen5")), {"Nibble": "Nibble", "ORT": "ORT"}, decimals=0),
     "cpu-formats": lambda: by_tokens(figures.lines(saved("zen5-formats")), decimals=0),
     "llama-speeds": partial(

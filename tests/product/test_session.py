@@ -29,7 +29,7 @@ def test_a_good_model_loads_in_silence(exported):
 def test_a_caller_s_session_options_count_and_can_be_used_again(exported):
     settings, zeros = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.zeros(tiny.HIDDEN, np.float32))
     settings.intra_op_num_threads = 3
-    settings.add_initializer("/model/final_norm.weight", zeros)
+    settings.add_initializer("/model/final_norm/weight", zeros)
     for _ in range(2):
         session = nibble.session(exported / GRAPH_FILE, "cpu", sess_options=settings)
         assert session.get_providers()[0] == "NibbleCpuExecutionProvider"
