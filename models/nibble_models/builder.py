@@ -20,7 +20,7 @@ from .stream import Stream
 from .weights import Weights
 
 
-def write_decoder(model: Decoder, weights: Weights, folder: Path, native_mxfp4: bool, float_type: DTypeLike) -> Shared:
+def write_decoder(model: Decoder, weights: Weights, folder: Path, native_mxfp4: bool, float_type: DTypeLike) -> None:
     """The whole graph is laid out first, so a missing, misshapen or unknown tensor fails before the long work."""
     with (folder / WEIGHTS_FILE).open("wb", buffering=0) as weights_file:
         graph = Graph(weights_file, float_type)
@@ -38,7 +38,7 @@ def write_decoder(model: Decoder, weights: Weights, folder: Path, native_mxfp4: 
         gain = scope.gain(model.final_norm, model.hidden_size)
         hidden = stream.normalized(scope.within("final_norm"), gain, model.final_norm.epsilon)
         weights.require_all_used()
-        if not scope.shared.heads:
+        if all(node.op_type != "GroupQueryAttention" for node in graph.nodes):
             raise ModelError("cannot export a model in which no layer has attention")
         whole, last = (replace(scope, graph=each, name="/lm_head") for each in (graph, graph.branch()))
         _logits(whole, model, hidden, stored_head, "sequence_length")
@@ -48,7 +48,6 @@ def write_decoder(model: Decoder, weights: Weights, folder: Path, native_mxfp4: 
     weights_checksum = checksum(folder / WEIGHTS_FILE)
     last.graph.save(folder / LAST_LOGITS_GRAPH_FILE, weights_checksum)
     graph.save(folder / GRAPH_FILE, weights_checksum)
-    return scope.shared
 
 
 def _attention_lengths(graph: Graph) -> list[str]:

@@ -81,11 +81,11 @@ def _write(source: Path, destination: Path, bits: int, native_mxfp4: bool, overw
         tokens = read_special_ids(config, chat, model.vocab_size)
         with new_export(destination, overwrite) as folder:
             copy_tokenizer(source, folder)
-            built = write_decoder(model, weights, folder, native_mxfp4, FLOAT_TYPES[float_type])
+            write_decoder(model, weights, folder, native_mxfp4, FLOAT_TYPES[float_type])
             names = {key: config.values[key] for key in CLASS_KEYS if config.has(key)}
             names |= describe_choice(folder, chat.class_name)
             options = {"bits": bits, "block_size": BLOCK_SIZE, "native_mxfp4": native_mxfp4, "float": float_type}
-            write_descriptions(folder, model, built, tokens, sampling, {"recipe": RECIPE, **names, **options})
+            write_descriptions(folder, model, tokens, sampling, {"recipe": RECIPE, **names, **options})
 
 
 def has_mxfp4(source: Path) -> bool:

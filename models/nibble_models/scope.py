@@ -21,13 +21,11 @@ STATE_NAMES = {kind: (f"past.%d.{kind}", f"present.%d.{kind}") for kind in ("con
 
 @dataclass
 class Shared:
-    """What the layers have in common, and what they tell of themselves."""
+    """What the layers have in common."""
 
     lengths: list[str]  # Attention's two inputs.
     native_mxfp4: bool
     tables: dict[Rotary, list[str]] = field(default_factory=dict)
-    heads: list[tuple[int, int, int]] = field(default_factory=list)  # Of each cache: queries, keys and their size.
-    states: dict[str, dict[int, tuple[int, ...]]] = field(default_factory=dict)  # Shapes, by kind and layer.
 
 
 @dataclass(frozen=True)
@@ -139,14 +137,12 @@ class Scope:
         element_type = TensorProto.FLOAT if kind == "recurrent" else self.graph.element_type
         self.graph.input(past, element_type, ["batch_size", *shape])
         self.graph.output(present, element_type, ["batch_size", *shape])
-        self.shared.states.setdefault(kind, {})[self.layer] = shape
         return past, present
 
-    def caches(self, heads: int, kv_heads: int, size: int) -> tuple[list[str], list[str]]:
+    def caches(self, kv_heads: int, size: int) -> tuple[list[str], list[str]]:
         """The inputs, then the outputs, that carry this layer's keys and values."""
         graph, names = self.graph, cache_names(self.layer)
         for past, present in names:
             graph.input(past, graph.element_type, ["batch_size", kv_heads, "past_sequence_length", size])
             graph.output(present, graph.element_type, ["batch_size", kv_heads, "total_sequence_length", size])
-        self.shared.heads.append((heads, kv_heads, size))
         return [past for past, _ in names], [present for _, present in names]

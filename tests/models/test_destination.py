@@ -128,7 +128,7 @@ def test_a_file_that_is_saved_during_the_export_stays(default_export, checkpoint
     out, write = tmp_path / "out", exporter.write_decoder
     if exists:
         out.mkdir()
-    monkeypatch.setattr(exporter, "write_decoder", lambda *all: (fill(out, {name: b"mine"}), write(*all))[1])
+    monkeypatch.setattr(exporter, "write_decoder", lambda *all: (fill(out, {name: b"mine"}), write(*all)))
     status = main(["export", str(checkpoint), str(out), "--overwrite"])
     assert (status, contents(out)) == (
         (1, {name: b"mine"}) if name == GRAPH_FILE else (0, contents(default_export) | {name: b"mine"})

@@ -90,7 +90,26 @@ def test_other_spellings_of_the_same_model_change_nothing(exported, tmp_path):
 
 
 HEAD = "lm_head.weight"
+
+
+def as_mixtral_names_them(weights):
+    renamed = {}
+    for name, tensor in weights.items():
+        moe, _, last = name.partition("block_sparse_moe.")
+        if last in ("input_linear.weight", "output_linear.weight"):
+            parts = zip(("w1", "w3"), np.split(tensor, 2, axis=1), strict=True) if "input" in last else [("w2", tensor)]
+            renamed |= {
+                f"{moe}block_sparse_moe.experts.{i}.{w}.weight": x.copy()
+                for w, stack in parts
+                for i, x in enumerate(stack)
+            }
+        else:
+            renamed[name.replace("router.layer", "gate")] = tensor
+    return renamed
+
+
 RESPELLED = {
+    "Mixtral's names": as_mixtral_names_them,
     "tied, under the head's name": lambda weights: {name.replace(EMBEDDING, HEAD): x for name, x in weights.items()},
     "saved without its head": lambda weights: {name.removeprefix("model."): x for name, x in weights.items()},
     "float64": lambda weights: {name: x.astype(np.float64) for name, x in weights.items()},

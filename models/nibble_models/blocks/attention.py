@@ -52,7 +52,7 @@ class Attention:
 
     def attend(self, scope: Scope, qkv: list[str]) -> str:
         """Queries, keys and values may be packed in the first."""
-        pasts, presents = scope.caches(self.heads, self.kv_heads, self.head_size)
+        pasts, presents = scope.caches(self.kv_heads, self.head_size)
         tables = _tables(scope, self.rotary) if self.rotary else ["", ""]
         sinks = scope.constant("sinks", scope.floats("sinks", self.heads), is_added=True) if self.has_sinks else ""
         return scope.stateful_op(

@@ -6,7 +6,7 @@ from ..architecture import Decoder
 from ..blocks.mixture import Experts, Mixture
 from ..blocks.routers import Router
 from ..config import Config
-from . import common
+from . import common, mixtral
 from .family import Family
 
 
@@ -42,5 +42,5 @@ FAMILY = Family(
         r"(?<=block_sparse_moe\.)input_linear\.weight$": "experts.gate_up_proj",
         r"(?<=block_sparse_moe\.)output_linear\.weight$": "experts.down_proj",
         r"(?<=block_sparse_moe\.router\.)layer\.": "",
-    },
+    } | mixtral.spelling("block_sparse_moe", "router"),
 )

@@ -1,6 +1,7 @@
 """Mixtral."""
 
 from ..architecture import Decoder
+from ..blocks import mlp
 from ..blocks.mixture import Experts, Mixture
 from ..blocks.routers import Router
 from ..config import Config
@@ -8,6 +9,15 @@ from . import common
 from .family import Family
 
 PROJECTIONS = ("w1", "w3", "w2")
+
+
+def spelling(mixture: str, router: str) -> dict[str, str]:
+    """The renames that let another family, which has these modules, take a mixture's tensors by Mixtral's names."""
+    experts = {
+        rf"block_sparse_moe(\.experts\.\d+)\.{own}\.": rf"{mixture}\1.{new}."
+        for own, new in zip(PROJECTIONS, mlp.PROJECTIONS, strict=True)
+    }
+    return experts | {r"block_sparse_moe\.gate\.": f"{mixture}.{router}."}
 
 
 def describe(config: Config) -> Decoder:

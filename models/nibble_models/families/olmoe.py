@@ -3,7 +3,7 @@
 from ..architecture import Decoder
 from ..blocks.mixture import Experts, Mixture
 from ..config import Config
-from . import common
+from . import common, mixtral
 from .family import Family
 
 
@@ -24,4 +24,4 @@ FAMILY = Family(describe, dict(
     vocab_size=50304, hidden_size=2048, intermediate_size=2048, num_hidden_layers=16, num_attention_heads=16,
     num_experts=64, num_experts_per_tok=8, max_position_embeddings=4096, rms_norm_eps=1e-5, rope_theta=1e4,
     eos_token_id=50279, pad_token_id=1,
-))
+), renames=mixtral.spelling("mlp", "gate"))

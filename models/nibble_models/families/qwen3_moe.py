@@ -3,7 +3,7 @@
 from ..architecture import Decoder
 from ..blocks.mixture import Experts, Mixture
 from ..config import Config
-from . import common, qwen2_moe
+from . import common, mixtral, qwen2_moe
 from .family import Family
 
 
@@ -22,4 +22,4 @@ FAMILY = Family(describe, dict(
     vocab_size=151936, hidden_size=2048, intermediate_size=6144, moe_intermediate_size=768, num_hidden_layers=24,
     num_attention_heads=32, num_key_value_heads=4, num_experts=128, num_experts_per_tok=8, decoder_sparse_step=1,
     max_position_embeddings=32768, rms_norm_eps=1e-6, rope_theta=1e4, sliding_window=4096,
-))
+), renames=mixtral.spelling("mlp", "gate"))
