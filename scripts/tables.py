@@ -22,7 +22,7 @@ LEVEL_4 = r"^dense .* w4a8$"
 OURS = {"Nibble": "Provider", "Nibble custom op": "Custom op"}
 # By the name of each file that `nibble bench-llama` wrote.
 BESIDE_LLAMA = {
-    "zen5-granite": "Granite 1B, 2 Zen 5 cores",
+    "zen4-granite": "Granite 1B's shape, 2 Zen 4 cores",
     "xeon-granite": "Granite 1B's shape, 16 Xeon cores",
     "xeon-gpt-oss": "gpt-oss-20b's shape, 16 Xeon cores",
 }
