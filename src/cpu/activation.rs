@@ -14,10 +14,7 @@ pub fn apply(activation: &Activation, sums: &[f32], out: &mut [f32]) {
         Function::Relu => map(gate, sums, out, relu),
         Function::Relu2 => map(gate, sums, out, |x| relu(x) * relu(x)),
         Function::Silu { alpha } => map(gate, sums, out, |x| x / (1.0 + exp(-alpha * x))),
-        // (1 + tanh(u)) / 2 is sigmoid(2u).
-        Function::Gelu => {
-            map(gate, sums, out, |x| x / (1.0 + exp(-FRAC_2_SQRT_PI * SQRT_2 * (x + 0.044715 * x * x * x))));
-        }
+        Function::Gelu => map(gate, sums, out, gelu),
     }
 }
 
@@ -32,6 +29,17 @@ fn map(gate: Option<Gate>, sums: &[f32], out: &mut [f32], function: impl Fn(f32)
     for (out, &[gate, up]) in out.iter_mut().zip(sums.as_chunks().0) {
         *out = cap(function(cap(gate, gate_limit)), activated_limit) * (clamp(up, up_limit) + beta);
     }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// By tanh: (1 + tanh(u)) / 2 is sigmoid(2u).
+#[inline(always)]
+pub fn gelu(x: f32) -> f32 {
+    x / (1.0 + exp(-FRAC_2_SQRT_PI * SQRT_2 * (x + 0.044715 * x * x * x)))
 }
 
 /// Unlike `f32::min`, keeps a NaN.

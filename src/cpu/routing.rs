@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::activation::exp;
+use super::activation::sigmoid;
 use super::tile::MAX_ROWS;
 use crate::error::Result;
 use crate::float::Floats;
@@ -105,10 +105,6 @@ pub fn pick(logits: &[f32], picks: &mut [usize]) {
             picks[place] = expert;
         }
     }
-}
-
-pub fn sigmoid(logit: f32) -> f32 {
-    (1.0 + exp(-logit)).recip()
 }
 
 /// `given` is the weight that an expert was given, or else its logit.

@@ -1,8 +1,9 @@
 //! Sigmoid routing by groups.
 
 use crate::backend::{Threads, abi, float_of_code};
+use crate::cpu::activation::sigmoid;
 use crate::cpu::memory::{bytes, bytes_mut};
-use crate::cpu::routing::{pick, sigmoid};
+use crate::cpu::routing::pick;
 use crate::cpu::schedule::{self, Grid};
 use crate::cpu::variant::Variant;
 use crate::error::Result;

@@ -1,10 +1,10 @@
 //! Element-wise formulas over strided inputs.
 
 use crate::backend::{Threads, abi, float_of_code};
-use crate::cpu::activation::exp;
-use crate::cpu::convert::{narrow, widen};
+use crate::cpu::activation::{exp, gelu, sigmoid};
+use crate::cpu::convert::widen;
 use crate::cpu::isa::Lanes;
-use crate::cpu::memory::{bytes, bytes_mut};
+use crate::cpu::memory::{bytes, store};
 use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
 use crate::cpu::variant::{Variant, with_lanes};
 use crate::error::Result;
@@ -51,9 +51,8 @@ unsafe fn map_chunk<V: Lanes>(v: V, map: &abi::Map, row: usize, column: usize, s
         }
     }
     let float = float_of_code(map.output_type);
-    let output = map.output.at((row * map.output_stride as usize + column) * float.bytes());
     // SAFETY: the caller's promise.
-    narrow(v, float, &stack[0], unsafe { bytes_mut(output, count * float.bytes()) });
+    unsafe { store(v, float, &stack[0][..count], map.output, row * map.output_stride as usize + column) };
 }
 
 #[inline(always)]
@@ -72,10 +71,10 @@ fn unary(step: i32, values: &mut [f32]) {
         abi::MAP_EXP => each!(x => x.exp()),
         abi::MAP_LOG => each!(x => x.ln()),
         abi::MAP_RELU => each!(x => if x < 0.0 { 0.0 } else { x }),
-        abi::MAP_SIGMOID => each!(x => 1.0 / (1.0 + exp(-x))),
+        abi::MAP_SIGMOID => each!(x => sigmoid(x)),
         abi::MAP_SOFTPLUS => each!(x => x.max(0.0) + (-x.abs()).exp().ln_1p()),
         abi::MAP_TANH => each!(x => tanh(x)),
-        _ => each!(x => x / (1.0 + exp(-x * (1.595_769 + 0.071_354_814 * x * x)))),
+        _ => each!(x => gelu(x)),
     }
 }
 

@@ -5,9 +5,8 @@ use std::ops::Range;
 use bytemuck::cast;
 
 use crate::backend::{Pointer, Threads, abi, float_of_code};
-use crate::cpu::convert::{narrow, widen};
 use crate::cpu::isa::{LANES, Lanes};
-use crate::cpu::memory::{bytes, bytes_mut};
+use crate::cpu::memory::{bytes, load, store};
 use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
 use crate::cpu::variant::{Variant, with_lanes};
 use crate::error::Result;
@@ -108,22 +107,6 @@ unsafe fn normalize<V: Lanes>(v: V, float: Float, values: &[f32], (gain, epsilon
     unsafe { load(v, float, gain, 0, out) };
     for (gain, value) in out.iter_mut().zip(values) {
         *gain *= value * factor;
-    }
-}
-
-/// Fills `out` from the element `first` on.
-#[inline(always)]
-unsafe fn load<V: Lanes>(v: V, float: Float, array: Pointer, first: usize, out: &mut [f32]) {
-    // SAFETY: the caller's promise.
-    widen(v, float, unsafe { bytes(array.at(first * float.bytes()), out.len() * float.bytes()) }, out);
-}
-
-/// The reverse, unless the array is null.
-#[inline(always)]
-unsafe fn store<V: Lanes>(v: V, float: Float, values: &[f32], array: Pointer, first: usize) {
-    if array != Pointer::NULL {
-        // SAFETY: the caller's promise.
-        narrow(v, float, values, unsafe { bytes_mut(array.at(first * float.bytes()), values.len() * float.bytes()) });
     }
 }
 

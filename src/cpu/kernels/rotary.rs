@@ -1,9 +1,8 @@
 //! Rotates heads by their tokens' positions.
 
 use crate::backend::{Threads, abi, float_of_code};
-use crate::cpu::convert::{narrow, widen};
 use crate::cpu::isa::Lanes;
-use crate::cpu::memory::{bytes, bytes_mut};
+use crate::cpu::memory::{bytes, load, store};
 use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
 use crate::cpu::variant::{Variant, with_lanes};
 use crate::error::Result;
@@ -57,14 +56,13 @@ unsafe fn read_angles(rotary: &abi::Rotary, token: usize, angles: &mut [[f32; 2]
 #[inline(always)]
 unsafe fn rotate<V: Lanes>(v: V, rotary: &abi::Rotary, row: usize, angles: &[[f32; 2]], values: &mut [f32]) {
     let float = float_of_code(rotary.type_);
-    let size = values.len() * float.bytes();
     // SAFETY: the caller's promise.
-    widen(v, float, unsafe { bytes(rotary.input.at(row * size), size) }, values);
+    unsafe { load(v, float, rotary.input, row * values.len(), values) };
     let (step, apart) = if rotary.interleaved == 0 { (1, angles.len()) } else { (2, 1) };
     for (pair, [cosine, sine]) in angles.iter().enumerate() {
         let (x, y) = (values[pair * step], values[pair * step + apart]);
         (values[pair * step], values[pair * step + apart]) = (x * cosine - y * sine, y * cosine + x * sine);
     }
     // SAFETY: the caller's promise.
-    narrow(v, float, values, unsafe { bytes_mut(rotary.output.at(row * size), size) });
+    unsafe { store(v, float, values, rotary.output, row * values.len()) };
 }

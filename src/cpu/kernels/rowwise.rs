@@ -2,10 +2,9 @@
 
 use crate::backend::{Pointer, Threads, abi, float_of_code};
 use crate::cpu::activation::exp;
-use crate::cpu::convert::{narrow, widen};
 use crate::cpu::isa::Lanes;
 use crate::cpu::kernels::norm::dot;
-use crate::cpu::memory::{bytes, bytes_mut};
+use crate::cpu::memory::{bytes, bytes_mut, load, store};
 use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
 use crate::cpu::variant::{Variant, with_lanes};
 use crate::error::Result;
@@ -27,9 +26,7 @@ pub unsafe fn run(launch: &abi::Rowwise, threads: &dyn Threads, variant: &Varian
 unsafe fn run_row<V: Lanes>(v: V, launch: &abi::Rowwise, row: usize, values: &mut [f32], few: &mut [f32]) {
     let (float, count) = (float_of_code(launch.type_), launch.count as usize);
     // SAFETY: the caller's promise, here and below.
-    let floats =
-        |array: Pointer, at: usize, count: usize| unsafe { bytes(array.at(at * float.bytes()), count * float.bytes()) };
-    widen(v, float, floats(launch.input, row * launch.input_stride as usize, values.len()), values);
+    unsafe { load(v, float, launch.input, row * launch.input_stride as usize, values) };
     let width = values.len();
     // SAFETY: likewise.
     let position = |index: usize| unsafe { position(launch, row * count + index, width) };
@@ -64,16 +61,14 @@ unsafe fn run_row<V: Lanes>(v: V, launch: &abi::Rowwise, row: usize, values: &mu
         }
         _ if row >= launch.index_rows as usize => values,
         _ => {
-            widen(v, float, floats(launch.updates, row * count, count), few);
+            // SAFETY: likewise.
+            unsafe { load(v, float, launch.updates, row * count, &mut few[..count]) };
             let is_valid = (0..count).all(|index| position(index).map(|at| values[at] = few[index]).is_some());
             if is_valid { values } else { scaled(values, f32::NAN) }
         }
     };
-    if launch.output != Pointer::NULL {
-        let size = results.len() * float.bytes();
-        // SAFETY: likewise.
-        narrow(v, float, results, unsafe { bytes_mut(launch.output.at(row * size), size) });
-    }
+    // SAFETY: likewise.
+    unsafe { store(v, float, results, launch.output, row * results.len()) };
 }
 
 /// In f64, since a row may be as long as a vocabulary.

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 
 use super::launch;
 use crate::backend::{Kernel, Pointer, Threads, abi, float_of_code};
-use crate::cpu::activation::exp;
+use crate::cpu::activation::{exp, sigmoid};
 use crate::cpu::convert::{narrow, widen};
 use crate::cpu::isa::Lanes;
 use crate::cpu::memory::{bytes, bytes_mut};
@@ -129,11 +129,6 @@ impl Array {
             }
         }
     }
-}
-
-#[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
 }
 
 fn softplus(x: f32) -> f32 {
