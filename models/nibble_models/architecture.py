@@ -41,7 +41,7 @@ class Residual:
     def update(self, scope: Scope, stream: Stream) -> None:
         gain = scope.gain(self.norm, scope.hidden_size)
         x = stream.normalized(scope.within(self.norm.module), gain, self.norm.epsilon)
-        stream.add(scope, self.block.build(scope.with_input_sizes(gain), x), self.factor)
+        stream.add(scope, self.block.build(scope, x), self.factor)
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Decoder:
     layers: Sequence[Sequence[Step]]  # Their tensors' names are under `model.layers.N`.
     final_norm: Norm  # Under `model`.
     tied_embedding: bool
+    has_experts: bool
     embedding: str = "model.embed_tokens.weight"
     embedding_scale: float = 1.0
     logits_scale: float = 1.0

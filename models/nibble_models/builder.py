@@ -13,29 +13,33 @@ from .errors import ModelError
 from .folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE
 from .graph import Graph
 from .headroom import stream_scale
-from .matrix import Table
+from .matrix import Matrix, Table
 from .operands import Operands, store_matrix, store_table
+from .rounding import Rounder
 from .scope import Scope, Shared
 from .stream import Stream
 from .weights import Weights
 
 
-def write_decoder(model: Decoder, weights: Weights, folder: Path, native_mxfp4: bool, float_type: DTypeLike) -> None:
+def write_decoder(
+    model: Decoder, weights: Weights, folder: Path, rounder: Rounder, native_mxfp4: bool, float_type: DTypeLike
+) -> None:
     """The whole graph is laid out first, so a missing, misshapen or unknown tensor fails before the long work."""
     with (folder / WEIGHTS_FILE).open("wb", buffering=0) as weights_file:
         graph = Graph(weights_file, float_type)
         ids = graph.input("input_ids", TensorProto.INT64, ["batch_size", "sequence_length"])
-        scope = Scope(graph, weights, Shared(_attention_lengths(graph), native_mxfp4), model.hidden_size)
+        shared = Shared(_attention_lengths(graph), native_mxfp4, rounder, model.has_experts)
+        scope = Scope(graph, weights, shared, model.hidden_size)
         weights.require_layers(len(model.layers))
         head, table = weights.ends(model)
         scale = stream_scale(head if table is None else table, model.embedding_scale)
         scale = scale if graph.float_type == np.float16 else 1.0
-        stored_head = store_matrix(graph, "/lm_head", head)
+        gain = scope.gain(model.final_norm, model.hidden_size)
+        stored_head = store_matrix(graph, "/lm_head", head.rounded(rounder.recipe.head, gain))
         stream = Stream(_embed(scope.within("embed_tokens"), model, ids, table or stored_head, scale), scale)
         for index, steps in enumerate(model.layers):
             for step in steps:
                 step.update(scope.of_layer(index), stream)
-        gain = scope.gain(model.final_norm, model.hidden_size)
         hidden = stream.normalized(scope.within("final_norm"), gain, model.final_norm.epsilon)
         weights.require_all_used()
         if all(node.op_type != "GroupQueryAttention" for node in graph.nodes):
@@ -61,20 +65,23 @@ def _attention_lengths(graph: Graph) -> list[str]:
     return [graph.node("Cast", f"{value}/Cast", [value], to=TensorProto.INT32) for value in (last, total)]
 
 
-def _embed(scope: Scope, model: Decoder, ids: str, table: Table | Operands, scale: float) -> str:
+def _embed(scope: Scope, model: Decoder, ids: str, table: Matrix | Operands, scale: float) -> str:
     """`table` is the head's operands where the head is the embedding too."""
     graph, name = scope.graph, f"{scope.name}.weight"
+    if isinstance(table, Matrix) and (form := table.form or scope.shared.rounder.recipe.embedding):
+        table = store_matrix(graph, scope.name, table.rounded(form))
     if isinstance(table, Operands):
         codes, scales, zeros = table.inputs
-        form = {key: table.attributes[key] for key in ("bits", "block_size")}
+        sizes = {key: table.attributes[key] for key in ("bits", "block_size")}
         inputs = scope.reshaped(codes, model.vocab_size, -1), ids, scales, zeros
-        rows = scope.op("com.microsoft.GatherBlockQuantized", *inputs, **form, gather_axis=0, quantize_axis=1)
+        rows = scope.op("com.microsoft.GatherBlockQuantized", *inputs, **sizes, gather_axis=0, quantize_axis=1)
         return scope.scaled(rows, model.embedding_scale * scale)
-    if table.dtype.itemsize < graph.float_type.itemsize:
-        rows = scope.op("Gather", store_table(graph, name, table, table.dtype), ids)
+    floats = Table(table.shape, table.floats)
+    if np.dtype(table.dtype).itemsize < graph.float_type.itemsize:
+        rows = scope.op("Gather", store_table(graph, name, floats, table.dtype), ids)
         rows = scope.op("Cast", rows, to=graph.element_type)
     else:
-        rows = scope.op("Gather", store_table(graph, name, table, graph.float_type, scale), ids)
+        rows = scope.op("Gather", store_table(graph, name, floats, graph.float_type, scale), ids)
     return scope.scaled(rows, model.embedding_scale)
 
 

@@ -19,7 +19,8 @@ from .families import family_of
 from .files import read_json
 from .folder import FORMAT_VERSION, RECORD_FILE
 from .packed import read_packing
-from .quantize import BITS, BLOCK_SIZE
+from .recipes import Choice
+from .rounding import Rounder
 from .sampling_defaults import read_sampling
 from .shards import find_shards
 from .special_ids import GENERATION_FILE, read_special_ids
@@ -27,7 +28,7 @@ from .tokenizer import CLASS_KEYS, copy_tokenizer, describe_choice
 from .weights import CheckpointWeights
 
 # Raise it when the same checkpoint and options would give another export, so that cached ones are made again.
-RECIPE = 7
+REVISION = 8
 FLOAT_TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
 _MXFP4_TENSOR = "model.layers.0.mlp.experts.gate_up_proj_blocks"
 
@@ -36,23 +37,25 @@ def export(
     source: Path,
     destination: Path,
     *,
-    bits: int = BITS,
+    recipe: str | None = None,
+    bits: int | None = None,
+    block_size: int | None = None,
     native_mxfp4: bool = False,
     float_type: str | None = None,
     overwrite: bool = False,
 ) -> None:
     """Creates the folder `destination` from the checkpoint folder `source`, whole or not at all.
 
-    Float matrices are rounded to `bits` bits, 4 or 8; quantized ones keep their values. MXFP4 experts are stored as
+    Float matrices are rounded as `recipe` says, or all to `bits` bits, 4 or 8, and in blocks of `block_size` if that is
+    given. Quantized ones keep their values. MXFP4 experts are stored as
     int8, or with `native_mxfp4` as QMoE's `quant_type=fp4`. `float_type` is "f16", "bf16" or "f32"; by default the
     first, or the last if a weight does not fit that. `overwrite` replaces the files of an earlier export, once the new
     ones are complete. Raises `ModelError` for a fault in the checkpoint, the request or the disk.
     """
-    if bits not in (4, 8):
-        raise ModelError(f"cannot export to {bits} bits, only 4 or 8")
+    choice = Choice(recipe, bits, block_size)
     if float_type not in (None, *FLOAT_TYPES):
         raise ModelError(f"cannot export to the float type {float_type}, only {', '.join(FLOAT_TYPES)}")
-    write = partial(_write, source, destination, bits, native_mxfp4, overwrite)
+    write = partial(_write, source, destination, choice, native_mxfp4, overwrite)
     try:
         try:
             write(float_type or "f16")
@@ -65,7 +68,9 @@ def export(
         raise ModelError(f"cannot export to {destination}: {str(error) or 'out of memory'}") from error
 
 
-def _write(source: Path, destination: Path, bits: int, native_mxfp4: bool, overwrite: bool, float_type: str) -> None:
+def _write(
+    source: Path, destination: Path, choice: Choice, native_mxfp4: bool, overwrite: bool, float_type: str
+) -> None:
     require_destination(destination, overwrite)
     config = Config.read(source / "config.json")
     family = family_of(config)
@@ -76,16 +81,16 @@ def _write(source: Path, destination: Path, bits: int, native_mxfp4: bool, overw
         family.skip_other_parts(checkpoint, len(model.layers))
         if native_mxfp4 and _MXFP4_TENSOR not in checkpoint:
             raise ModelError(f"{source} has no MXFP4 experts to keep in their native form")
-        weights = CheckpointWeights(checkpoint, packing, bits)
+        weights = CheckpointWeights(checkpoint, packing)
         chat = Chat(source)
         tokens = read_special_ids(config, chat, model.vocab_size)
         with new_export(destination, overwrite) as folder:
             copy_tokenizer(source, folder)
-            write_decoder(model, weights, folder, native_mxfp4, FLOAT_TYPES[float_type])
+            write_decoder(model, weights, folder, Rounder(choice.resolve()), native_mxfp4, FLOAT_TYPES[float_type])
             names = {key: config.values[key] for key in CLASS_KEYS if config.has(key)}
             names |= describe_choice(folder, chat.class_name)
-            options = {"bits": bits, "block_size": BLOCK_SIZE, "native_mxfp4": native_mxfp4, "float": float_type}
-            write_descriptions(folder, model, tokens, sampling, {"recipe": RECIPE, **names, **options})
+            options = {"rounding": choice.label, "native_mxfp4": native_mxfp4, "float": float_type}
+            write_descriptions(folder, model, tokens, sampling, {"recipe": REVISION, **names, **options})
 
 
 def has_mxfp4(source: Path) -> bool:
@@ -94,11 +99,11 @@ def has_mxfp4(source: Path) -> bool:
         return _MXFP4_TENSOR in Checkpoint(find_shards(Config.read(source / "config.json")), files)
 
 
-def is_current(folder: Path) -> bool:
-    """Whether `folder` was made as `export` makes one today, at its default width."""
+def is_current(folder: Path, choice: Choice) -> bool:
+    """Whether `folder` was made as `export` makes one today, for this choice."""
     try:
         record = read_json(folder / RECORD_FILE)
     except ModelError:
         return False
-    expected = {"format_version": FORMAT_VERSION, "recipe": RECIPE, "bits": BITS}
+    expected = {"format_version": FORMAT_VERSION, "recipe": REVISION, "rounding": choice.label}
     return all(record.get(key) == value for key, value in expected.items())

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from .matrix import Matrix, Table
+from .matrix import Matrix
 
 # An MLP's inner values are carried divided by this, which its last matrix undoes. In granite-4.0-350m they pass 67,000.
 MLP_HEADROOM = 16
@@ -19,12 +19,12 @@ _MAX_SHIFT = 10  # So that the factor itself is a normal f16.
 _SAMPLES, _ROWS_PER_SAMPLE = 16, 64
 
 
-def stream_scale(embedding: Table | Matrix, embedding_scale: float) -> float:
+def stream_scale(embedding: Matrix, embedding_scale: float) -> float:
     """The factor, at most 1, for the embedding and for all that is added to it."""
     size = embedding.shape[0]
     starts = range(0, size, max(size // _SAMPLES, _ROWS_PER_SAMPLE))
-    found = [embedding.read(np.arange(start, min(start + _ROWS_PER_SAMPLE, size))) for start in starts]
-    sample = np.concatenate([rows if isinstance(rows, np.ndarray) else rows.dequantize() for rows in found])
+    found = [embedding.floats(np.arange(start, min(start + _ROWS_PER_SAMPLE, size))) for start in starts]
+    sample = np.concatenate(found)
     typical = math.sqrt(np.square(sample.astype(np.float64)).mean()) * embedding_scale
     shift = math.floor(math.log2(typical)) - _TYPICAL_EXPONENT if typical > 0 else 0
     return 2.0 ** -min(max(shift, 0), _MAX_SHIFT)

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 
 import huggingface_hub  # It loads its HTTP client only when that is first used.
@@ -15,7 +16,7 @@ from .export import export, has_mxfp4, is_current
 from .families import family_of
 from .folder import FORMAT_VERSION, RECORD_FILE
 from .packed import QUANTIZER_FILES, read_packing
-from .quantize import BITS
+from .recipes import DEFAULT_CHOICE, Choice
 from .shards import find_shards
 from .special_ids import GENERATION_FILE
 from .tokenizer import TOKENIZER_FILES
@@ -42,13 +43,16 @@ def find_checkpoint(model: str) -> Path:
     return download.folder
 
 
-def find_export(model: str) -> Path:
+def find_export(model: str, choice: Choice = DEFAULT_CHOICE) -> Path:
     """`model` itself if it is a folder, else its export in the user's cache."""
     if Path(model).is_dir():
+        if not choice.is_default:
+            raise ModelError(f"{model} is exported already, so a recipe, bits or a block size cannot change it")
         return Path(model)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nibble"
-    folder = cache / "models" / _hub_name(model).replace("/", "--") / f"int{BITS}-v{FORMAT_VERSION}"
-    if is_current(folder):
+    label = "int4" if choice.is_default else choice.label  # Where every release looks for the default.
+    folder = cache / "models" / _hub_name(model).replace("/", "--") / f"{label}-v{FORMAT_VERSION}"
+    if is_current(folder, choice):
         return folder
     try:
         checkpoint = find_checkpoint(model)
@@ -60,7 +64,7 @@ def find_export(model: str) -> Path:
     if folder.exists():
         print(f"{folder} is not what this version of Nibble exports, and will be replaced", file=sys.stderr)
     print(f"Exporting it to {folder}", file=sys.stderr)
-    export(checkpoint, folder, native_mxfp4=has_mxfp4(checkpoint), overwrite=True)
+    export(checkpoint, folder, **asdict(choice), native_mxfp4=has_mxfp4(checkpoint), overwrite=True)
     return folder
 
 

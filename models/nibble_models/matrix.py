@@ -1,41 +1,60 @@
 """Matrices that are read only when they are written, some rows at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from .mxfp4 import Mxfp4
+from .quantize import quantize
 from .quantized import Floats, Form, Quantized, common_form, concatenated
 
 Indices = NDArray[np.intp]
+# For floats that share a node with codes. Whoever quantized the rest left them out to keep them precise.
+_BESIDE_CODES = Form(8, 32)
 
 
 @dataclass(frozen=True)
 class Table:
-    """A matrix of floats."""
+    """A matrix that is stored as floats."""
 
     shape: tuple[int, int]
-    dtype: np.dtype[Any]  # A type that holds them exactly.
     read: Callable[[Indices], Floats]
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A quantized one of N outputs and K inputs."""
+    """Of N outputs and K inputs. Without a `form` it is read as floats, which are still to be rounded."""
 
     shape: tuple[int, int]
-    form: Form
-    read: Callable[[Indices], Quantized]
+    form: Form | None
+    read: Callable[[Indices], Quantized | Floats]
     bias: Floats | None = None
     mxfp4: Callable[[], Mxfp4] | None = None  # Reads all of it as the checkpoint has it, if that is MXFP4.
+    dtype: DTypeLike = np.float32  # A type that holds its floats exactly.
+
+    def floats(self, rows: Indices) -> Floats:
+        found = self.read(rows)
+        return found.dequantize() if isinstance(found, Quantized) else found
+
+    def codes(self, rows: Indices) -> Quantized:
+        found = self.read(rows)
+        assert isinstance(found, Quantized)
+        return found
 
     def dequantize(self) -> Floats:
-        return self.read(np.arange(self.shape[0])).dequantize()
+        return self.floats(np.arange(self.shape[0]))
+
+    def rounded(self, form: Form, input_sizes: Floats | None = None) -> "Matrix":
+        """Codes stay as they are. Blocks get smaller if they must, to divide a row."""
+        if self.form:
+            return self
+        form = replace(form, block_size=math.gcd(form.block_size, self.shape[1]))
+        return Matrix(self.shape, form, lambda rows: quantize(self.floats(rows), form, input_sizes), self.bias)
 
     def rows(self, order: Indices) -> "Matrix":
         bias = None if self.bias is None else self.bias[order]
@@ -51,27 +70,41 @@ class Matrix:
 
     def columns(self, order: Indices) -> "Matrix":
         """`order` must keep runs of 16 columns together."""
+        if self.form is None:
+            return Matrix(self.shape, None, lambda rows: self.floats(rows)[:, order], self.bias)
         breaks = np.flatnonzero(np.diff(order) != 1) + 1
         form = replace(self.form, block_size=int(np.gcd.reduce([self.form.block_size, *breaks, *order[breaks]])))
         blocks = order[:: form.block_size] // form.block_size
-        return Matrix(self.shape, form, lambda rows: self.read(rows).converted(form).blocks(blocks), self.bias)
+        return Matrix(self.shape, form, lambda rows: self.codes(rows).converted(form).blocks(blocks), self.bias)
 
     def scaled(self, factor: float) -> "Matrix":
-        def read(rows: Indices) -> Quantized:
-            found = self.read(rows)
-            return replace(found, scales=found.scales * np.float32(factor))
+        def read(rows: Indices) -> Quantized | Floats:
+            found, by = self.read(rows), np.float32(factor)
+            return replace(found, scales=found.scales * by) if isinstance(found, Quantized) else found * by
 
         return Matrix(self.shape, self.form, read, None if self.bias is None else self.bias * np.float32(factor))
 
 
+def form_of(matrices: Sequence[Matrix]) -> Form:
+    """The least that holds the codes of all."""
+    return common_form([matrix.form for matrix in matrices if matrix.form])
+
+
 def joined(matrices: Sequence[Matrix]) -> Matrix:
     """One with the rows of each after the last's. All have a bias, or none."""
-    starts, form = [0, *accumulate(m.shape[0] for m in matrices)], common_form([m.form for m in matrices])
+    starts, form = [0, *accumulate(m.shape[0] for m in matrices)], None
+    if any(matrix.form for matrix in matrices):
+        matrices = [matrix.rounded(_BESIDE_CODES) for matrix in matrices]
+        form = form_of(matrices)
 
-    def read(rows: Indices) -> Quantized:
+    def read(rows: Indices) -> Quantized | Floats:
         owners = np.searchsorted(starts, rows, side="right") - 1
-        pieces = [matrices[i].read(rows[owners == i] - starts[i]).converted(form) for i in np.unique(owners)]
-        return pieces[0] if len(pieces) == 1 else concatenated(pieces).rows(owners.argsort(kind="stable").argsort())
+        shares = [(matrices[i], rows[owners == i] - starts[i]) for i in np.unique(owners)]
+        order = owners.argsort(kind="stable").argsort()
+        if form is None:
+            return np.concatenate([matrix.floats(own) for matrix, own in shares])[order]
+        pieces = [matrix.codes(own).converted(form) for matrix, own in shares]
+        return pieces[0] if len(pieces) == 1 else concatenated(pieces).rows(order)
 
     biases = [m.bias for m in matrices if m.bias is not None]
     return Matrix((starts[-1], matrices[0].shape[1]), form, read, np.concatenate(biases) if biases else None)

@@ -1,18 +1,17 @@
 """Stores matrices in a graph, in the shapes that MatMulNBits and QMoE take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from .fp4_operands import store_fp4
 from .graph import Graph
-from .matrix import Indices, Matrix, Table
-from .mxfp4 import MXFP4_BLOCK_SIZE, Mxfp4
-from .quantized import Form, common_form, pack
+from .matrix import Indices, Matrix, Table, form_of
+from .quantized import Form, pack
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ def store_table(graph: Graph, name: str, table: Table, dtype: DTypeLike, factor:
 
 
 def store_matrix(graph: Graph, name: str, matrix: Matrix) -> Operands:
-    (n, k), form = matrix.shape, matrix.form
+    (n, k), form = matrix.shape, form_of([matrix])
     inputs = _store_integers(graph, name, [matrix], form, [n], [k // form.block_size, form.block_size * form.bits // 8])
     return Operands(inputs, {"K": k, "N": n, "bits": form.bits, "block_size": form.block_size})
 
@@ -38,13 +37,10 @@ def store_experts(
     graph: Graph, projections: dict[str, list[Matrix]], router_weights: str, native_mxfp4: bool
 ) -> Operands:
     """`projections` holds FC1 and FC2 by name."""
-    matrices = [matrix for experts in projections.values() for matrix in experts]
-    attributes: dict[str, Any]
-    if native_mxfp4 and all(matrix.mxfp4 for matrix in matrices):
-        stored = [_store_mxfp4(graph, name, experts) for name, experts in projections.items()]
-        attributes = {"quant_type": "fp4", "expert_weight_bits": 4, "block_size": MXFP4_BLOCK_SIZE}
+    if native := store_fp4(graph, projections, native_mxfp4):
+        stored, attributes = native
     else:
-        form, stored = common_form([matrix.form for matrix in matrices]), []
+        form, stored = form_of([matrix for experts in projections.values() for matrix in experts]), []
         for name, experts in projections.items():
             n, k = experts[0].shape
             stored.append([*_store_integers(graph, name, experts, form, [len(experts), n], [k * form.bits // 8]), ""])
@@ -76,26 +72,9 @@ def _store_integers(
         places.append(graph.reserve(f"{name}.zero_points", [*rows_shape, -(-blocks * form.bits // 8)], np.uint8))
 
     def compute(matrix: Matrix, rows: Indices) -> list[NDArray[Any]]:
-        found = matrix.read(rows).converted(form)
+        found = matrix.codes(rows).converted(form)
         return [found.codes, found.scales, *([] if found.zeros is None else [pack(found.zeros, form.bits)])]
 
     for index, matrix in enumerate(matrices):
         graph.defer(places, matrix.shape, partial(compute, matrix), first_row=index * n)
     return [place.name for place in places] + [""] * (not form.has_zeros)
-
-
-def _store_mxfp4(graph: Graph, name: str, experts: list[Matrix]) -> list[str]:
-    (n, k), readers = experts[0].shape, [matrix.mxfp4 for matrix in experts if matrix.mxfp4]
-    places = [
-        graph.reserve(f"{name}.qweight", [len(experts), k, n // 2], np.uint8),
-        graph.reserve(f"{name}.scales", [len(experts), n, k // MXFP4_BLOCK_SIZE], ml_dtypes.float8_e8m0fnu),
-    ]
-
-    def compute(read: Callable[[], Mxfp4], _rows: Indices) -> list[NDArray[Any]]:
-        found = read()
-        return [found.codes_packed_along_n()[None], found.exponents[None]]
-
-    for index, read in enumerate(readers):  # Here a row is a whole expert.
-        graph.defer(places, (1, n * k), partial(compute, read), first_row=index)
-    global_scales = graph.weight(f"{name}.global_scales", np.ones(len(experts), np.float32))
-    return [*(place.name for place in places), "", global_scales]

@@ -6,10 +6,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .quantized import Floats, Quantized, pack
+from .quantized import Floats, Form, Quantized, pack
 
-BITS = 4  # The default.
-BLOCK_SIZE = 32
+BLOCK_SIZE = 32  # Every row's length must be a multiple of it.
 # How far beyond the lowest step a block's largest weight is put. Plain rounding is 0, and comes first so that it wins
 # ties. On Granite's experts these five remove 11% of its squared error, and thirty remove little more.
 _OVERSHOOTS = (0.0, -1.0, -0.5, 0.5, 1.0)
@@ -17,31 +16,32 @@ _LEAST_IMPORTANCE = 0.01
 _BLOCKS_PER_PASS = 4096  # Keeps the temporaries in the processor's cache.
 
 
-def quantize(weights: NDArray[Any], bits: int = BITS, input_sizes: Floats | None = None) -> Quantized:
+def quantize(weights: NDArray[Any], form: Form, input_sizes: Floats | None = None) -> Quantized:
     """Quantizes a matrix of any float type, whose rows' length must be a multiple of the block size.
 
     `input_sizes` estimates how large each input is, so that the errors of the weights that multiply it count for more.
     """
-    importance = None if input_sizes is None else _importance(input_sizes)
-    blocks = weights.reshape(-1, BLOCK_SIZE)
-    codes = np.empty((len(blocks), BLOCK_SIZE * bits // 8), np.uint8)
+    bits, size = form.bits, form.block_size
+    importance = None if input_sizes is None else _importance(input_sizes, size)
+    blocks = weights.reshape(-1, size)
+    codes = np.empty((len(blocks), size * bits // 8), np.uint8)
     scales = np.empty(len(blocks), np.float32)
     zero = 1 << (bits - 1)
     for start in range(0, len(blocks), _BLOCKS_PER_PASS):
         part = slice(start, start + _BLOCKS_PER_PASS)
         # A block to a column: NumPy is several times faster across long rows than along short ones.
         columns = np.ascontiguousarray(blocks[part].astype(np.float32).T)
-        places = np.arange(start, start + columns.shape[1]) % (weights.shape[1] // BLOCK_SIZE)
+        places = np.arange(start, start + columns.shape[1]) % (weights.shape[1] // size)
         scales[part] = _best_scales(columns, zero, None if importance is None else importance.take(places, axis=1))
         steps = np.rint(columns / _nonzero(scales[part])).clip(-zero, zero - 1)
         codes[part] = pack((steps + zero).astype(np.uint8).T, bits)
     return Quantized(bits, codes.reshape(len(weights), -1), scales.reshape(len(weights), -1))
 
 
-def _importance(input_sizes: Floats) -> Floats:
+def _importance(input_sizes: Floats, size: int) -> Floats:
     """[block size, blocks in a row]. The sizes are only estimates, so no weight counts for nothing."""
     energy = np.square(input_sizes, dtype=np.float64)
-    return np.asarray(energy / (energy.mean() or 1) + _LEAST_IMPORTANCE, np.float32).reshape(-1, BLOCK_SIZE).T
+    return np.asarray(energy / (energy.mean() or 1) + _LEAST_IMPORTANCE, np.float32).reshape(-1, size).T
 
 
 def _best_scales(columns: Floats, zero: int, importance: Floats | None) -> Floats:

@@ -30,7 +30,7 @@ class Rotary:
         def read(positions: Indices) -> Floats:
             return np.asarray(self.amplitude * function(np.outer(positions, self.frequencies)), np.float32)
 
-        return Table((self.positions, len(self.frequencies)), np.dtype(np.float32), read)
+        return Table((self.positions, len(self.frequencies)), read)
 
     def interleaved(self) -> "Rotary":
         """For heads whose neighbouring channels are the pairs."""

@@ -13,7 +13,9 @@ from .graph import Graph
 from .matrix import Matrix, joined
 from .operands import Operands, store_matrix
 from .quantized import Floats
+from .recipes import Kind
 from .rotary import Rotary
+from .rounding import Rounder
 from .weights import Weights
 
 STATE_NAMES = {kind: (f"past.%d.{kind}", f"present.%d.{kind}") for kind in ("conv", "recurrent")}
@@ -25,6 +27,8 @@ class Shared:
 
     lengths: list[str]  # Attention's two inputs.
     native_mxfp4: bool
+    rounder: Rounder
+    has_experts: bool
     tables: dict[Rotary, list[str]] = field(default_factory=dict)
 
 
@@ -37,7 +41,7 @@ class Scope:
     name: str = "/model"  # The start of its nodes' names.
     module: str = "model"  # The start of its tensors' names.
     layer: int = 0
-    input_sizes: Floats | None = None  # The gain of the norm before the block.
+    kind: Kind = "mixers"  # Of its matrices.
 
     def within(self, name: str, module: str = "") -> Self:
         return replace(self, name=f"{self.name}/{name}", module=self.tensor(module) if module else self.module)
@@ -45,8 +49,8 @@ class Scope:
     def of_layer(self, index: int) -> Self:
         return replace(self.within(f"layers.{index}", f"layers.{index}"), layer=index)
 
-    def with_input_sizes(self, sizes: Floats) -> Self:
-        return replace(self, input_sizes=sizes)
+    def of_mlp(self) -> Self:
+        return replace(self, kind="shared" if self.shared.has_experts else "bulk")
 
     def tensor(self, name: str) -> str:
         return f"{self.module}.{name}"
@@ -65,8 +69,8 @@ class Scope:
         return self.weights.matrix(self.tensor(module), n, k, bias)
 
     def input_matrix(self, module: str, n: int, bias: bool = False) -> Matrix:
-        """One that multiplies the block's input, and is rounded with the sizes of that in mind."""
-        return self.weights.matrix(self.tensor(module), n, self.hidden_size, bias, self.input_sizes)
+        """One that multiplies the block's input."""
+        return self.matrix(module, n, self.hidden_size, bias)
 
     def constant(self, name: str, values: Floats, is_added: bool = False) -> str:
         return self.graph.floats(f"{self.name}/{name}", values, is_added)
@@ -84,7 +88,7 @@ class Scope:
         return self.graph.free_name(f"{self.name}/{op.rpartition('.')[2]}")
 
     def linear(self, name: str, x: str, matrix: Matrix) -> str:
-        own = self.within(name)
+        own, matrix = self.within(name), self.shared.rounder.rounded(matrix, self.kind, x)
         bias = "" if matrix.bias is None else own.constant("bias", matrix.bias, is_added=True)
         return own.multiply(x, store_matrix(self.graph, own.name, matrix), bias)
 
@@ -123,13 +127,17 @@ class Scope:
             spans = self.as_channels(x, size // len(gain), len(gain))
             return self.as_channels(self.rms_norm(spans, gain, epsilon), size)
         weight = self.constant("weight", gain)
-        return self.op("SimplifiedLayerNormalization", x, weight, epsilon=epsilon, axis=-1, stash_type=1)
+        x = self.op("SimplifiedLayerNormalization", x, weight, epsilon=epsilon, axis=-1, stash_type=1)
+        self.shared.rounder.gains[x] = gain
+        return x
 
     def norm_of_sum(self, x: str, y: str, gain: Floats, epsilon: float, keeps_sum: bool = False) -> tuple[str, str]:
         """The result, and the sum if that is kept."""
         op, total = "com.microsoft.SkipSimplifiedLayerNormalization", f"{self.name}/sum" if keeps_sum else ""
         others = ["", "", total] if keeps_sum else []
-        return self.stateful_op(op, [x, y, self.constant("weight", gain)], others, epsilon=epsilon), total
+        x = self.stateful_op(op, [x, y, self.constant("weight", gain)], others, epsilon=epsilon)
+        self.shared.rounder.gains[x] = gain
+        return x, total
 
     def state(self, kind: str, *shape: int) -> tuple[str, str]:
         """The input and the output that carry this layer's `conv` or `recurrent` state."""

@@ -1,4 +1,4 @@
-"""Where a decoder's weights come from: a checkpoint, whose float matrices are quantized as they are read."""
+"""Where a decoder's weights come from: a checkpoint, whose matrices are read only when they are written."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,12 +10,12 @@ from .architecture import Decoder
 from .checkpoint import Checkpoint, Tensor
 from .errors import ModelError
 from .jobs import VALUES_PER_JOB
-from .matrix import Indices, Matrix, Table
+from .matrix import Indices, Matrix
 from .mxfp4 import MXFP4_BLOCK_SIZE, MXFP4_FORM, Mxfp4, read_mxfp4
 from .packed import Packing
 from .packed_matrix import read_packed
-from .quantize import BLOCK_SIZE, quantize
-from .quantized import Floats, Form
+from .quantize import BLOCK_SIZE
+from .quantized import Floats
 
 _HEAD = "lm_head"
 
@@ -32,13 +32,13 @@ class Weights(Protocol):
 
     def dense(self, module: str, n: int, k: int, bias: bool, /) -> Floats: ...
 
-    def matrix(self, module: str, n: int, k: int, bias: bool, input_sizes: Floats | None = None, /) -> Matrix: ...
+    def matrix(self, module: str, n: int, k: int, bias: bool, /) -> Matrix: ...
 
     def stacked(self, name: str, count: int, n: int, k: int, /, transposed: bool = False) -> list[Matrix]: ...
 
     def mxfp4(self, name: str, count: int, n: int, k: int, /) -> list[Matrix]: ...
 
-    def ends(self, model: Decoder, /) -> tuple[Matrix, Table | None]:
+    def ends(self, model: Decoder, /) -> tuple[Matrix, Matrix | None]:
         """The head, and the embedding unless that is the same matrix."""
 
     def require_layers(self, count: int, /) -> None: ...
@@ -47,10 +47,9 @@ class Weights(Protocol):
 
 
 class CheckpointWeights:
-    def __init__(self, checkpoint: Checkpoint, packing: Packing | None, bits: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, packing: Packing | None) -> None:
         self._checkpoint = checkpoint
         self._packing = packing
-        self._bits = bits
 
     def has(self, name: str) -> bool:
         return name in self._checkpoint
@@ -66,9 +65,9 @@ class CheckpointWeights:
             return self.matrix(module, n, k, bias).dequantize()
         return self.floats(f"{module}.weight", n, k)
 
-    def matrix(self, module: str, n: int, k: int, bias: bool, input_sizes: Floats | None = None) -> Matrix:
+    def matrix(self, module: str, n: int, k: int, bias: bool) -> Matrix:
         if not self._is_packed(module):
-            matrix = self._rounded(self._table(f"{module}.weight", n, k), input_sizes)
+            matrix = self._table(f"{module}.weight", n, k)
         elif self._packing is None:
             raise ModelError(f"{module} is quantized, but config.json has no quantization_config that says how")
         else:
@@ -81,13 +80,13 @@ class CheckpointWeights:
     def stacked(self, name: str, count: int, n: int, k: int, transposed: bool = False) -> list[Matrix]:
         if not transposed:
             tensor = self._checkpoint.floats(name, count, n, k)
-            return self._rounded(Table((count * n, k), tensor.dtype, partial(tensor.rows, width=k))).parts(count)
+            return Matrix((count * n, k), None, partial(tensor.rows, width=k)).parts(count)
         tensor = self._checkpoint.floats(name, count, k, n)
 
         def columns(index: int, rows: Indices) -> Floats:
             return tensor.rows(np.arange(index * k, (index + 1) * k), n).T[rows]
 
-        return [self._rounded(Table((n, k), tensor.dtype, partial(columns, index))) for index in range(count)]
+        return [Matrix((n, k), None, partial(columns, index)) for index in range(count)]
 
     def mxfp4(self, name: str, count: int, n: int, k: int) -> list[Matrix]:
         blocks = count, n, k // MXFP4_BLOCK_SIZE
@@ -95,15 +94,14 @@ class CheckpointWeights:
         exponents = self._checkpoint.integers(f"{name}_scales", "U8", *blocks)
         return [_mxfp4_matrix(codes, exponents, index * n, n, k) for index in range(count)]
 
-    def ends(self, model: Decoder) -> tuple[Matrix, Table | None]:
+    def ends(self, model: Decoder) -> tuple[Matrix, Matrix | None]:
         """As in transformers, two tables that differ are not tied."""
-        shape, norm = (model.vocab_size, model.hidden_size), model.final_norm
+        shape = model.vocab_size, model.hidden_size
         names = [name for name in (model.embedding, f"{_HEAD}.weight") if self.has(name)] or [model.embedding]
         tables = [self._table(name, *shape) for name in names]
-        gain = self.factors(f"model.{norm.module}.weight", model.hidden_size, norm.offset)
         if model.tied_embedding and not self._is_packed(_HEAD) and (len(tables) == 1 or _are_equal(*tables)):
-            return self._rounded(tables[0], gain), None
-        return self.matrix(_HEAD, *shape, False, gain), self._table(model.embedding, *shape)
+            return tables[0], None
+        return self.matrix(_HEAD, *shape, False), self._table(model.embedding, *shape)
 
     def require_layers(self, count: int) -> None:
         if not self._checkpoint.unused(last := f"model.layers.{count - 1}."):
@@ -119,15 +117,11 @@ class CheckpointWeights:
     def _is_packed(self, module: str) -> bool:
         return self.has(f"{module}.qweight") or self.has(f"{module}.scales")
 
-    def _table(self, name: str, n: int, k: int) -> Table:
+    def _table(self, name: str, n: int, k: int) -> Matrix:
         tensor = self._checkpoint.floats(name, n, k)
         if k % BLOCK_SIZE:
             raise ModelError(f"tensor {tensor.name} has rows of {k}, which is not a multiple of {BLOCK_SIZE}")
-        return Table((n, k), tensor.dtype, partial(tensor.rows, width=k))
-
-    def _rounded(self, table: Table, input_sizes: Floats | None = None) -> Matrix:
-        form = Form(self._bits, BLOCK_SIZE)
-        return Matrix(table.shape, form, lambda rows: quantize(table.read(rows), self._bits, input_sizes))
+        return Matrix((n, k), None, partial(tensor.rows, width=k), dtype=tensor.dtype)
 
 
 def _mxfp4_matrix(codes: Tensor, exponents: Tensor, start: int, n: int, k: int) -> Matrix:
@@ -137,7 +131,7 @@ def _mxfp4_matrix(codes: Tensor, exponents: Tensor, start: int, n: int, k: int) 
     return Matrix((n, k), MXFP4_FORM, lambda rows: read(rows).as_int8(), mxfp4=lambda: read(np.arange(n)))
 
 
-def _are_equal(one: Table, other: Table) -> bool:
+def _are_equal(one: Matrix, other: Matrix) -> bool:
     n, k = one.shape
     pieces = np.array_split(np.arange(n), min(-(-n * k // VALUES_PER_JOB), n))
-    return all(np.array_equal(one.read(rows), other.read(rows)) for rows in pieces)
+    return all(np.array_equal(one.floats(rows), other.floats(rows)) for rows in pieces)

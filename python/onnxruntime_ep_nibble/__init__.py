@@ -86,15 +86,25 @@ def session(
 
 
 def load(
-    name_or_folder: str | os.PathLike[str], device: str = "auto", threads: int | None = None, **options: str | int
+    name_or_folder: str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    *,
+    recipe: str | None = None,
+    bits: int | None = None,
+    block_size: int | None = None,
+    **options: str | int,
 ) -> Model:
     """Opens an exported folder, or a Hugging Face name, which is exported on first use. It needs the extra `cli`.
 
-    `device` and `options` are as for `session`, but on a CPU `accuracy_level` is 4 unless it is given.
+    `device` and `options` are as for `session`, but on a CPU `accuracy_level` is 4 unless it is given. `recipe`,
+    `bits` and `block_size` choose the export, as they do for `nibble export`.
     """
+    from nibble_models.recipes import Choice
+
     from .engine import loading
 
-    folder = loading.find_folder(os.fspath(name_or_folder), device)
+    folder = loading.find_folder(os.fspath(name_or_folder), device, Choice(recipe, bits, block_size))
     given = {key: str(value) for key, value in options.items()}
     return loading.open_model(folder, device, threads, loading.fast_options(device, given))
 

@@ -3,13 +3,16 @@ import numpy as np
 import pytest
 
 from nibble_models.quantize import quantize
+from nibble_models.quantized import Form
+
+INT4 = Form(4, 32)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_searched_scales_beat_plain_rounding_and_weights_take_the_nearest_step(bits):
     zero = 2 ** (bits - 1)
     blocks = np.random.default_rng(0).normal(size=(9000, 32)).astype(ml_dtypes.bfloat16).astype(np.float32)
-    result = quantize(blocks.reshape(-1, 96), bits)
+    result = quantize(blocks.reshape(-1, 96), Form(bits, 32))
     codes = result.codes if bits == 8 else np.stack([result.codes & 15, result.codes >> 4], axis=-1)
     scales = result.scales.reshape(-1, 1)
     errors = (codes.reshape(blocks.shape) - float(zero)) * scales - blocks
@@ -24,7 +27,7 @@ def test_searched_scales_beat_plain_rounding_and_weights_take_the_nearest_step(b
 
 
 def test_4_bit_scales_fit_16_bits():
-    scales = quantize(np.random.default_rng(0).normal(size=(50, 64))).scales
+    scales = quantize(np.random.default_rng(0).normal(size=(50, 64)), INT4).scales
     np.testing.assert_array_equal(scales.astype(ml_dtypes.bfloat16).astype(np.float32), scales)
 
 
@@ -36,12 +39,12 @@ def test_the_weights_of_large_inputs_are_kept_closest():
     def error(result):
         return (((result.dequantize() - weights) * sizes) ** 2).sum()
 
-    assert error(quantize(weights, 4, sizes)) < 0.6 * error(quantize(weights))
-    assert error(quantize(weights, 4, 0 * sizes)) == pytest.approx(error(quantize(weights)), rel=1e-2)
+    assert error(quantize(weights, INT4, sizes)) < 0.6 * error(quantize(weights, INT4))
+    assert error(quantize(weights, INT4, 0 * sizes)) == pytest.approx(error(quantize(weights, INT4)), rel=1e-2)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("size", [0, 1e-45, 1e-30, 1e30])
 def test_any_magnitude_is_quantized(size):
     weights = (np.linspace(-1, 1, 32) * size).astype(np.float32)[None]
-    assert np.abs(quantize(weights).dequantize() - weights).max() <= max(size / 6, 2e-45)
+    assert np.abs(quantize(weights, INT4).dequantize() - weights).max() <= max(size / 6, 2e-45)

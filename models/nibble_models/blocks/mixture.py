@@ -19,7 +19,7 @@ class Experts:
     projections: tuple[str, str, str] = PROJECTIONS
 
     def build(self, scope: Scope, x: str, size: int, router: Router, routing: Routing) -> str:
-        first, second = self.read(scope, router.experts, size)
+        first, second = scope.shared.rounder.experts(*self.read(scope, router.experts, size), x)
         projections = {f"{scope.name}/gate_up_proj": first, f"{scope.name}/down_proj": second}
         stored = store_experts(scope.graph, projections, routing.weights, scope.shared.native_mxfp4)
         return scope.op(
@@ -72,7 +72,7 @@ class Mixture:
     bottleneck: Bottleneck | None = None
 
     def build(self, scope: Scope, x: str) -> str:
-        own = scope.within("moe", self.module)
+        own = scope.within("moe", self.module).of_mlp()
         y = self._routed(own, x)
         if self.shared is None:
             return y

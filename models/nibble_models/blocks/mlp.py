@@ -23,7 +23,7 @@ class Mlp:
     bias: bool = False
 
     def build(self, scope: Scope, x: str) -> str:
-        scope, (gate, up, down) = scope.within("mlp", self.module), self.projections
+        scope, (gate, up, down) = scope.within("mlp", self.module).of_mlp(), self.projections
         width, hidden = self.width, scope.hidden_size
         room = MLP_HEADROOM if scope.graph.float_type == np.float16 else 1
         if self.activation == "relu2":

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..architecture import Block, Decoder, Norm, Residual, Step
 from ..blocks.attention import Attention
+from ..blocks.mixture import Mixture
 from ..blocks.mlp import Mlp
 from ..blocks.routers import GroupRouter, Router
 from ..config import MAX_HEAD_SIZE, MAX_LAYERS, MAX_POSITIONS, Config
@@ -33,6 +34,7 @@ def decoder(config: Config, genai_type: str, layers: Sequence[Sequence[Step]], *
         layers=layers,
         final_norm=changes.pop("final_norm", None) or norm(config, "norm"),
         tied_embedding=config.flag("tie_word_embeddings"),
+        has_experts=any(isinstance(block, Mixture) for block in blocks),
     )
     return replace(found, **changes)
 

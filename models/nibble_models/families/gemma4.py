@@ -37,9 +37,7 @@ class _Layer:
     epsilon: float
 
     def update(self, scope: Scope, stream: Stream) -> None:
-        gain = self._gain(scope, "input_layernorm")
-        x = stream.normalized(scope.within("input_layernorm"), gain, self.epsilon)
-        x = self.block.build(scope.with_input_sizes(gain), x)
+        x = self.block.build(scope, self._read(scope, "input_layernorm", stream))
         stream.add_scaled(scope, self._norm(scope, "post_attention_layernorm", x, stream.scale))
         if self.mixture:
             x = self._beside_experts(scope, stream, *self.mixture)
@@ -86,6 +84,7 @@ def describe(config: Config) -> Decoder:
         replace(config, values=config.values | {"per_layer_config": {}}),
         "gemma4_text",
         [[layers[kind]] for kind in kinds],
+        has_experts=mixture is not None,
         embedding_scale=config.count("hidden_size") ** 0.5,
         logits_cap=config.number("final_logit_softcapping") if config.has("final_logit_softcapping") else None,
     )

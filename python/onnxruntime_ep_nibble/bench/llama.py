@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import onnxruntime as ort
 
@@ -51,7 +52,7 @@ class Contest:
 
 
 @cache
-def _load(model: str, threads: int, options: tuple[tuple[str, str], ...]) -> LoadedModel:
+def _load(model: str, threads: int, options: tuple[tuple[str, Any], ...]) -> LoadedModel:
     loaded = nibble.load(model, "cpu", threads, **dict(options))
     speeds_of(loaded, min(_WARM_UP_TOKENS, loaded.context_length), 0)
     return loaded

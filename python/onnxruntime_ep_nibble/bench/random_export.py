@@ -18,10 +18,12 @@ from nibble_models.builder import write_decoder
 from nibble_models.config import Config
 from nibble_models.descriptions import write_descriptions
 from nibble_models.families import family_of
-from nibble_models.matrix import Indices, Matrix, Table
+from nibble_models.matrix import Indices, Matrix
 from nibble_models.mxfp4 import MXFP4_BLOCK_SIZE, MXFP4_FORM, Mxfp4
 from nibble_models.quantize import BLOCK_SIZE
 from nibble_models.quantized import Floats, Form, Quantized
+from nibble_models.recipes import Choice
+from nibble_models.rounding import Rounder
 from nibble_models.tokenizer import describe_choice
 
 _POOL = 1 << 20
@@ -33,7 +35,7 @@ def write_random_export(settings: Mapping[str, Any], folder: Path) -> None:
     config = Config(folder / "config.json", dict(settings))
     model = family_of(config).decoder(config)
     has_mxfp4 = settings["model_type"] == "gpt_oss"
-    write_decoder(model, _RandomWeights(), folder, has_mxfp4, np.float16)
+    write_decoder(model, _RandomWeights(), folder, Rounder(Choice(bits=4).resolve()), has_mxfp4, np.float16)
     Tokenizer(models.WordLevel({f"w{id}": id for id in range(model.vocab_size)}, "w0")).save(f"{folder}/tokenizer.json")
     record = describe_choice(folder, "TokenizersBackend")
     write_descriptions(folder, model, {"eos_token_id": [0]}, {"temperature": 0.0}, record)
@@ -67,7 +69,7 @@ class _RandomWeights:
     def dense(self, _module: str, n: int, k: int, _bias: bool) -> Floats:
         return np.asarray(_rows(self._normal, self._first(), np.arange(n), k) * k**-0.5, np.float32)
 
-    def matrix(self, module: str, n: int, k: int, bias: bool, _input_sizes: Floats | None = None) -> Matrix:
+    def matrix(self, module: str, n: int, k: int, bias: bool) -> Matrix:
         return replace(self._int4(n, k, spread=0.5), bias=self.floats(f"{module}.bias", n) if bias else None)
 
     def stacked(self, _name: str, count: int, n: int, k: int, transposed: bool = False) -> list[Matrix]:
@@ -83,9 +85,11 @@ class _RandomWeights:
 
         return [matrix(self._first()) for _ in range(count)]
 
-    def ends(self, model: Decoder) -> tuple[Matrix, Table | None]:
+    def ends(self, model: Decoder) -> tuple[Matrix, Matrix | None]:
         shape, first = (model.vocab_size, model.hidden_size), self._first()
-        table = Table(shape, np.dtype(ml_dtypes.bfloat16), lambda rows: 4 * _rows(self._normal, first, rows, shape[1]))
+        table = Matrix(
+            shape, None, lambda rows: 4 * _rows(self._normal, first, rows, shape[1]), dtype=ml_dtypes.bfloat16
+        )
         return self._int4(*shape, spread=3), None if model.tied_embedding else table
 
     def require_layers(self, _count: int) -> None:

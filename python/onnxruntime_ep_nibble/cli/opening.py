@@ -7,6 +7,7 @@ import onnxruntime
 
 from nibble_models.folder import Folder
 from nibble_models.placement import describe_counts, describe_nodes, nodes_elsewhere
+from nibble_models.recipes import DEFAULT_CHOICE, Choice
 
 from .. import _choose
 from .._log import FATAL, WARNING, captured_log
@@ -15,9 +16,9 @@ from ..engine.model import Model
 from .shared import report
 
 
-def find_folder(model: str, device: str) -> Folder:
+def find_folder(model: str, device: str, choice: Choice = DEFAULT_CHOICE) -> Folder:
     onnxruntime.set_default_logger_severity(FATAL)  # Errors arrive as exceptions.
-    return loading.find_folder(model, device)
+    return loading.find_folder(model, device, choice)
 
 
 def open_model(folder: Folder, device: str, threads: int | None, options: Mapping[str, str]) -> Model:

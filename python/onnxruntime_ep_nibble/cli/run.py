@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from .shared import plugin_options, threads_option
+from .shared import plugin_options, recipe_options, threads_option
 
 _TOKENS, _REASONING_TOKENS = 256, 8192
 
@@ -57,6 +57,7 @@ def _finite(_context: click.Context, _parameter: click.Parameter, value: float |
 )
 @click.option("--seed", type=click.IntRange(0), help="Makes sampling repeatable.")
 @click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
+@recipe_options
 @threads_option
 @plugin_options
 def run(
@@ -67,6 +68,9 @@ def run(
     thinking: bool | None,
     max_new_tokens: int | None,
     device: str,
+    recipe: str | None,
+    bits: int | None,
+    block_size: int | None,
     threads: int | None,
     options: dict[str, str],
     **sampling: float | None,
@@ -77,6 +81,8 @@ def run(
     exported on first use. The sampling flags have the defaults that its checkpoint recommends.
     """
     _require_temperature(sampling, sampling["temperature"])
+    from nibble_models.recipes import Choice
+
     from ..engine.loading import fast_options
     from . import messages
     from .chat import chat
@@ -84,7 +90,7 @@ def run(
     from .opening import find_folder, open_model
 
     documents = messages.read_documents(files)
-    folder = find_folder(model, device)
+    folder = find_folder(model, device, Choice(recipe, bits, block_size))
     _require_temperature(sampling, sampling["temperature"] or folder.sampling["temperature"])
     opened = open_model(folder, device, threads, fast_options(device, options))
     variables = {} if thinking is None else opened._chat.thinking_switch(thinking)

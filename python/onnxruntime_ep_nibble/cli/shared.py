@@ -1,5 +1,8 @@
 """What several subcommands have in common."""
 
+from collections.abc import Callable
+from typing import Any
+
 import click
 
 
@@ -20,6 +23,23 @@ plugin_options = click.option(
 threads_option = click.option(
     "--threads", type=click.IntRange(1, 1024), help="For the CPU's work. Default: one for each core that may be used."
 )
+
+_RECIPE_OPTIONS = [
+    click.option(
+        "--recipe",
+        metavar="NAME",
+        help="How to round a checkpoint's floats: small, balanced or precise. Default: balanced.",
+    ),
+    click.option("--bits", type=click.Choice([4, 8]), help="One width for every matrix, in place of a recipe."),
+    click.option("--block-size", type=int, help="How many weights share a scale: 16, 32, 64 or 128."),
+]
+
+
+def recipe_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The fields of a `recipes.Choice`."""
+    for option in reversed(_RECIPE_OPTIONS):
+        command = option(command)
+    return command
 
 
 def report(line: str) -> None:

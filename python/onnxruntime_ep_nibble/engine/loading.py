@@ -10,6 +10,7 @@ from nibble_models.chat import Chat
 from nibble_models.external import follow_links, read_unchecked_graph, require_own_weights
 from nibble_models.folder import Folder
 from nibble_models.hub import find_export
+from nibble_models.recipes import DEFAULT_CHOICE, Choice
 from nibble_models.sampling import require_integer
 
 from .. import _choose, _open
@@ -25,9 +26,9 @@ _WINDOW_CACHE_RELEASE = (1, 30)
 _MAX_THREADS = 1024
 
 
-def find_folder(model: str, device: str) -> Folder:
+def find_folder(model: str, device: str, choice: Choice = DEFAULT_CHOICE) -> Folder:
     _choose(device)  # Before any download.
-    return Folder.open(find_export(model))
+    return Folder.open(find_export(model, choice))
 
 
 def fast_options(device: str, options: Mapping[str, str]) -> dict[str, str]:
