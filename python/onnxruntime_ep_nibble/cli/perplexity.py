@@ -1,51 +1,90 @@
 """`nibble perplexity`."""
 
-import dataclasses
-import statistics
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from .shared import plugin_options, report, threads_option
+from .shared import plugin_options, threads_option
 
-# The opening of Abraham Lincoln's second inaugural address, of 1865, which is in the public domain.
-DEFAULT_TEXT = Path(__file__).with_name("second_inaugural.txt")
+if TYPE_CHECKING:
+    from ..scoring.tally import Tally
 
 
 @click.command()
 @click.argument("model")
+@click.option("--against", metavar="OTHER", help="Another export of the model, to measure what MODEL has lost.")
 @click.option(
     "--text",
+    "paths",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="A file of UTF-8 text. Default: the opening of Lincoln's second inaugural address.",
+    multiple=True,
+    help="A file of UTF-8 text. May be repeated. Default: some ordinary prose and some code.",
 )
+@click.option("--window", type=click.IntRange(2), default=2048, help="The most tokens that are read as one sequence.")
 @click.option("--tokens-per-run", type=click.IntRange(1), default=256, help="1 scores the kernels of a decode step.")
 @click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
 @threads_option
 @plugin_options
 def perplexity(
-    model: str, text: Path | None, tokens_per_run: int, device: str, threads: int | None, options: dict[str, str]
+    model: str,
+    against: str | None,
+    paths: tuple[Path, ...],
+    window: int,
+    tokens_per_run: int,
+    device: str,
+    threads: int | None,
+    options: dict[str, str],
 ) -> None:
-    """Measure a model's perplexity on a text, to compare devices or options.
+    """Measure a model's perplexity, and how far it is from another export.
 
-    MODEL is as for `nibble run`.
+    MODEL and OTHER are as for `nibble run`.
     """
-    import numpy as np
+    from tqdm import tqdm
 
     from nibble_models.errors import ModelError
-    from nibble_models.files import read_text
 
-    from .opening import find_folder, open_model
+    from .._log import WARNING
+    from ..engine.loading import open_runner
+    from ..scoring.tally import Tally, score
+    from ..scoring.texts import DEFAULT_TEXTS, Tokenizers, open_text
+    from .opening import find_folder
+    from .placement import reporting_placement
 
-    words = read_text(text or DEFAULT_TEXT)
-    opened = open_model(find_folder(model, device), device, threads, options)
-    tokens = opened._chat.encode_text(words)
-    if len(tokens) < 2:
-        raise ModelError(f"perplexity needs a text of at least 2 tokens, and this has {len(tokens)}")
-    if len(tokens) > opened.context_length:
-        report(f"The text has {len(tokens)} tokens, and is cut to the model's context of {opened.context_length}.")
-        del tokens[opened.context_length :]
-    request = opened._request(tokens, {"max_tokens": 0, "prompt_logprobs": 0})
-    [answer] = opened._answer(dataclasses.replace(request, tokens_per_step=tokens_per_run))
-    surprise = -statistics.fmean(logprob for logprob in answer.prompt_logprobs or () if logprob is not None)
-    click.echo(f"Perplexity {np.exp(surprise):.4f} on {len(tokens)} tokens")
+    texts = {name: open_text(path) for name, path in ({str(path): path for path in paths} or DEFAULT_TEXTS).items()}
+    folders = [find_folder(name, device) for name in (model, against) if name is not None]
+    tokenizers, runners = Tokenizers(folders), []
+    for folder in folders:
+        with reporting_placement(device) as describe:
+            runners.append(open_runner(folder, device, threads, options, WARNING))
+            describe(runners[-1].session)
+    window = min(window, *(runner.folder.context_length for runner in runners))
+
+    tallies = dict.fromkeys(texts, Tally())
+    for name, pieces in texts.items():
+        with tqdm(desc=name, unit=" tokens", leave=False, disable=None) as progress:
+            for each in tokenizers.windows(pieces, window):
+                tallies[name] += score(runners, each, tokens_per_run)
+                progress.update(tallies[name].predicted - progress.n)
+        if not tallies[name].predicted:
+            raise ModelError(f"perplexity needs a text of at least 2 tokens, and {name} has fewer")
+
+    is_compared = len(runners) > 1
+    click.echo(f"Perplexity {_figures(sum(tallies.values(), Tally()), len(tallies), is_compared)}")
+    if len(tallies) > 1:
+        for name, tally in tallies.items():
+            click.echo(f"  {name}: perplexity {_figures(tally, 1, is_compared)}")
+
+
+def _figures(tally: "Tally", texts: int, is_compared: bool) -> str:
+    import numpy as np
+
+    count = tally.predicted
+    # Nothing predicts a text's first token.
+    alone = f"{np.exp(tally.surprise / count):.4f} on {count + texts} tokens"
+    if not is_compared:
+        return alone
+    return (
+        f"{alone}, against {np.exp(tally.other_surprise / count):.4f}; "
+        f"KL divergence {max(tally.divergence / count, 0):.6f}; top-token agreement {tally.agreements / count:.2%}"
+    )

@@ -1,0 +1,1 @@
+"""Scores a model on texts, alone or against another export."""
