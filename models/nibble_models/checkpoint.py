@@ -4,11 +4,11 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +18,12 @@ from safetensors import SafetensorError, safe_open
 from .errors import ModelError
 
 _FLOAT_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
-_TYPES = _FLOAT_TYPES | {"U8": np.uint8, "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64}
+FLOAT_TYPES = tuple(_FLOAT_TYPES)
+_INTEGER_TYPES = {"U8": np.uint8, "U32": np.uint32, "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64}
+_FP8_TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
+_TYPES = _FLOAT_TYPES | _INTEGER_TYPES | _FP8_TYPES
+# Looking a byte up is several times faster than converting it.
+_FP8_VALUES = {name: np.arange(256, dtype=np.uint8).view(x).astype(np.float32) for name, x in _FP8_TYPES.items()}
 # Early releases of transformers saved these. It computes them now, and skips them.
 _OLD_BUFFERS = ("rotary_emb.inv_freq", ".position_ids")
 # A model that was saved without its head has no prefix on its names.
@@ -60,19 +65,26 @@ class Tensor:
 
     def _checked(self, values: NDArray[Any]) -> NDArray[Any]:
         """Floats become f32."""
-        if self.type_name in _FLOAT_TYPES:
-            values = values.astype(np.float32, copy=False)
-            if not np.isfinite(values).all():
-                raise ModelError(f"tensor {self.name} holds NaN or infinite values")
+        if self.type_name in _INTEGER_TYPES:
+            return values
+        table = _FP8_VALUES.get(self.type_name)
+        values = values.astype(np.float32, copy=False) if table is None else table.take(values.view(np.uint8))
+        if not np.isfinite(values).all():
+            raise ModelError(f"tensor {self.name} holds NaN or infinite values")
         return values
 
 
+class Shard(NamedTuple):
+    tensors: list[Tensor]
+    writer: str | None  # Such as "pt" or "mlx".
+
+
 class Checkpoint:
-    def __init__(self, shards: Sequence[Path], files: ExitStack, renames: Mapping[str, str] | None = None) -> None:
-        """The shards stay open until `files` closes. `renames` has patterns of other spellings, with replacements."""
+    def __init__(self, tensors: Iterable[Tensor], renames: Mapping[str, str] | None = None) -> None:
+        """`renames` has patterns of other spellings, with replacements."""
         rules = [(re.compile(pattern), new) for pattern, new in {**(renames or {}), **_HEADLESS}.items()]
         self._tensors: dict[str, Tensor] = {}
-        for tensor in (tensor for shard in shards for tensor in _tensors_of(shard, files)):
+        for tensor in tensors:
             name = tensor.name
             for pattern, new in rules:
                 name = pattern.sub(new, name)
@@ -84,16 +96,22 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
+
+    def type_of(self, name: str) -> str | None:
+        return self._tensors[name].type_name if name in self else None
+
     def header(self, name: str) -> Tensor:
         if name not in self:
             raise ModelError(f"tensor {name} is missing from the checkpoint")
         return self._tensors[name]
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        return self._take(name, tuple(_FLOAT_TYPES), shape)
+        return self.take(name, FLOAT_TYPES, shape)
 
     def integers(self, name: str, type_name: str, *shape: int) -> Tensor:
-        return self._take(name, (type_name,), shape)
+        return self.take(name, (type_name,), shape)
 
     def unused(self, prefix: str = "") -> list[str]:
         return sorted(self._tensors[name].name for name in self._unused if name.startswith(prefix))
@@ -101,7 +119,13 @@ class Checkpoint:
     def skip(self, *prefixes: str) -> None:
         self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
-    def _take(self, name: str, types: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
+    def skip_endings(self, endings: tuple[str, ...]) -> bool:
+        """Whether there were any."""
+        found = {name for name in self._unused if name.endswith(endings)}
+        self._unused -= found
+        return bool(found)
+
+    def take(self, name: str, types: Collection[str], shape: Sequence[int]) -> Tensor:
         tensor = self.header(name)
         if tensor.type_name not in types:
             raise ModelError(f"tensor {tensor.name} has type {tensor.type_name}, not {' or '.join(types)}")
@@ -111,17 +135,19 @@ class Checkpoint:
         return tensor
 
 
-def _tensors_of(shard: Path, files: ExitStack) -> list[Tensor]:
+def read_shard(shard: Path, files: ExitStack) -> Shard:
+    """It stays open until `files` closes."""
     if not shard.is_file():
         raise ModelError(f"{shard} is missing")
     with _reading(shard), safe_open(shard, "numpy", backend="pread"):  # It checks the header, and hides the offsets.
         file = files.enter_context(shard.open("rb"))
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
     descriptor, start = file.fileno(), file.tell()
-    return [
+    tensors = [
         Tensor(k, x["dtype"], x["shape"], shard, descriptor, start + x["data_offsets"][0]) for k, x in header.items()
     ]
+    return Shard(tensors, metadata.get("format"))
 
 
 @contextmanager

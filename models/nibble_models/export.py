@@ -10,7 +10,6 @@ import numpy as np
 
 from .builder import write_decoder
 from .chat import Chat
-from .checkpoint import Checkpoint
 from .config import Config
 from .descriptions import write_descriptions
 from .destination import new_export, require_destination
@@ -18,19 +17,16 @@ from .errors import ModelError, RangeError
 from .families import family_of
 from .files import read_json
 from .folder import FORMAT_VERSION, RECORD_FILE
-from .packed import read_packing
-from .recipes import Choice
+from .folder_weights import open_weights
+from .recipes import DEFAULT_CHOICE, Choice
 from .rounding import Rounder
 from .sampling_defaults import read_sampling
-from .shards import find_shards
 from .special_ids import GENERATION_FILE, read_special_ids
 from .tokenizer import CLASS_KEYS, copy_tokenizer, describe_choice
-from .weights import CheckpointWeights
 
 # Raise it when the same checkpoint and options would give another export, so that cached ones are made again.
 REVISION = 8
 FLOAT_TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
-_MXFP4_TENSOR = "model.layers.0.mlp.experts.gate_up_proj_blocks"
 
 
 def export(
@@ -58,7 +54,7 @@ def export(
     write = partial(_write, source, destination, choice, native_mxfp4, overwrite)
     try:
         try:
-            write(float_type or "f16")
+            write(float_type)
         except RangeError as error:
             if float_type:
                 raise
@@ -69,19 +65,21 @@ def export(
 
 
 def _write(
-    source: Path, destination: Path, choice: Choice, native_mxfp4: bool, overwrite: bool, float_type: str
+    source: Path, destination: Path, choice: Choice, native_mxfp4: bool, overwrite: bool, float_type: str | None
 ) -> None:
     require_destination(destination, overwrite)
     config = Config.read(source / "config.json")
     family = family_of(config)
-    model, packing = family.decoder(config), read_packing(config)
+    model = family.decoder(config)
     sampling = read_sampling(Config.read(source / GENERATION_FILE) if (source / GENERATION_FILE).exists() else config)
     with ExitStack() as files:
-        checkpoint = Checkpoint(find_shards(config), files, family.renames)
-        family.skip_other_parts(checkpoint, len(model.layers))
-        if native_mxfp4 and _MXFP4_TENSOR not in checkpoint:
+        weights = open_weights(config, family, len(model.layers), files, choice)
+        if native_mxfp4 and not weights.has_fp4_experts():
             raise ModelError(f"{source} has no MXFP4 experts to keep in their native form")
-        weights = CheckpointWeights(checkpoint, packing)
+        if float_type is None and weights.is_f32(model):
+            print("Exporting in f32, since the checkpoint keeps f32 beside its codes", file=sys.stderr)
+            float_type = "f32"
+        float_type = float_type or "f16"
         chat = Chat(source)
         tokens = read_special_ids(config, chat, model.vocab_size)
         with new_export(destination, overwrite) as folder:
@@ -90,13 +88,15 @@ def _write(
             names = {key: config.values[key] for key in CLASS_KEYS if config.has(key)}
             names |= describe_choice(folder, chat.class_name)
             options = {"rounding": choice.label, "native_mxfp4": native_mxfp4, "float": float_type}
+            options |= weights.conversions.report(8 * np.dtype(FLOAT_TYPES[float_type]).itemsize)
             write_descriptions(folder, model, tokens, sampling, {"recipe": REVISION, **names, **options})
 
 
 def has_mxfp4(source: Path) -> bool:
-    """Whether the checkpoint's experts are MXFP4."""
+    """Whether the checkpoint's experts are FP4."""
+    config = Config.read(source / "config.json")
     with ExitStack() as files:
-        return _MXFP4_TENSOR in Checkpoint(find_shards(Config.read(source / "config.json")), files)
+        return open_weights(config, family_of(config), 0, files, DEFAULT_CHOICE).has_fp4_experts()
 
 
 def is_current(folder: Path, choice: Choice) -> bool:

@@ -15,7 +15,7 @@ from .errors import ModelError
 from .export import export, has_mxfp4, is_current
 from .families import family_of
 from .folder import FORMAT_VERSION, RECORD_FILE
-from .packed import QUANTIZER_FILES, read_packing
+from .formats import QUANTIZER_FILES, read_format
 from .recipes import DEFAULT_CHOICE, Choice
 from .shards import find_shards
 from .special_ids import GENERATION_FILE
@@ -36,7 +36,7 @@ def find_checkpoint(model: str) -> Path:
     # The settings come first, so that an unsupported model is refused before gigabytes are fetched.
     config = Config.read(download.fetch(["config.json", *QUANTIZER_FILES]) / "config.json")
     family_of(config).decoder(config)
-    read_packing(config)
+    read_format(config)
     print(f"Downloading {model}", file=sys.stderr)
     download.fetch([GENERATION_FILE, *TOKENIZER_FILES])
     find_shards(config, lambda names: download.fetch(map(glob.escape, names)))

@@ -8,16 +8,18 @@ import numpy as np
 
 from .architecture import Decoder
 from .checkpoint import Checkpoint, Tensor
+from .conversions import Conversions, Inexact
 from .errors import ModelError
+from .formats.format import Format, flat
 from .jobs import VALUES_PER_JOB
 from .matrix import Indices, Matrix
 from .mxfp4 import MXFP4_BLOCK_SIZE, MXFP4_FORM, Mxfp4, read_mxfp4
-from .packed import Packing
-from .packed_matrix import read_packed
 from .quantize import BLOCK_SIZE
 from .quantized import Floats
+from .recipes import Choice
 
 _HEAD = "lm_head"
+_QUANTIZERS_TENSORS = ("qweight", "scales", "weight_packed", "weight_scale", "weight_scale_inv")
 
 
 class Weights(Protocol):
@@ -47,12 +49,13 @@ class Weights(Protocol):
 
 
 class CheckpointWeights:
-    def __init__(self, checkpoint: Checkpoint, packing: Packing | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, format: Format | None, choice: Choice) -> None:
         self._checkpoint = checkpoint
-        self._packing = packing
+        self._format = format
+        self.conversions = Conversions(choice)
 
     def has(self, name: str) -> bool:
-        return name in self._checkpoint
+        return name in self._checkpoint or self._is_quantized(name)
 
     def floats(self, name: str, *shape: int) -> Floats:
         return self._checkpoint.floats(name, *shape).read()
@@ -61,26 +64,17 @@ class CheckpointWeights:
         return self.floats(name, size) + np.float32(offset)
 
     def dense(self, module: str, n: int, k: int, bias: bool) -> Floats:
-        if self._is_packed(module):
-            return self.matrix(module, n, k, bias).dequantize()
-        return self.floats(f"{module}.weight", n, k)
+        self._drop_empty_bias(module, n, bias)
+        return self._values(f"{module}.weight", n, k)
 
     def matrix(self, module: str, n: int, k: int, bias: bool) -> Matrix:
-        if not self._is_packed(module):
-            matrix = self._table(f"{module}.weight", n, k)
-        elif self._packing is None:
-            raise ModelError(f"{module} is quantized, but config.json has no quantization_config that says how")
-        else:
-            matrix = read_packed(self._checkpoint, self._packing, module, n, k)
-            # AutoGPTQ saves a bias of zeros for a module that has none.
-            if not bias and self.has(f"{module}.bias") and self.floats(f"{module}.bias", n).any():
-                raise ModelError(f"tensor {module}.bias is not zero, but the architecture has no such bias")
+        matrix = self._matrix(f"{module}.weight", n, k)
+        self._drop_empty_bias(module, n, bias)
         return replace(matrix, bias=self.floats(f"{module}.bias", n)) if bias else matrix
 
     def stacked(self, name: str, count: int, n: int, k: int, transposed: bool = False) -> list[Matrix]:
         if not transposed:
-            tensor = self._checkpoint.floats(name, count, n, k)
-            return Matrix((count * n, k), None, partial(tensor.rows, width=k)).parts(count)
+            return self._matrix(name, count, n, k).parts(count)
         tensor = self._checkpoint.floats(name, count, k, n)
 
         def columns(index: int, rows: Indices) -> Floats:
@@ -96,12 +90,20 @@ class CheckpointWeights:
 
     def ends(self, model: Decoder) -> tuple[Matrix, Matrix | None]:
         """As in transformers, two tables that differ are not tied."""
-        shape = model.vocab_size, model.hidden_size
-        names = [name for name in (model.embedding, f"{_HEAD}.weight") if self.has(name)] or [model.embedding]
-        tables = [self._table(name, *shape) for name in names]
-        if model.tied_embedding and not self._is_packed(_HEAD) and (len(tables) == 1 or _are_equal(*tables)):
-            return tables[0], None
-        return self.matrix(_HEAD, *shape, False), self._table(model.embedding, *shape)
+        shape, names = (model.vocab_size, model.hidden_size), (model.embedding, f"{_HEAD}.weight")
+        if model.tied_embedding and not all(map(self.has, names)):
+            return self._matrix(next(filter(self.has, names), model.embedding), *shape), None
+        table, head = self._matrix(model.embedding, *shape), self.matrix(_HEAD, *shape, False)
+        is_tied = model.tied_embedding and not any(map(self._is_quantized, names)) and _are_equal(table, head)
+        return (table, None) if is_tied else (head, table)
+
+    def is_f32(self, model: Decoder) -> bool:
+        """Whether it is quantized, and has the rest in f32. The last norm stands in for a quantized embedding."""
+        name = f"model.{model.final_norm.module}.weight" if self._is_quantized(model.embedding) else model.embedding
+        return self._format is not None and self._checkpoint.type_of(name) == "F32"
+
+    def has_fp4_experts(self) -> bool:
+        return any(".experts." in name and tensor.type_name == "U8" for name, tensor in self._checkpoint.items())
 
     def require_layers(self, count: int) -> None:
         if not self._checkpoint.unused(last := f"model.layers.{count - 1}."):
@@ -114,14 +116,34 @@ class CheckpointWeights:
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise ModelError(f"the export would drop tensors that it does not know: {', '.join(names[:5])}{more}")
 
-    def _is_packed(self, module: str) -> bool:
-        return self.has(f"{module}.qweight") or self.has(f"{module}.scales")
+    def _is_quantized(self, name: str) -> bool:
+        return self._format is not None and self._format.holds(self._checkpoint, name)
 
-    def _table(self, name: str, n: int, k: int) -> Matrix:
-        tensor = self._checkpoint.floats(name, n, k)
-        if k % BLOCK_SIZE:
-            raise ModelError(f"tensor {tensor.name} has rows of {k}, which is not a multiple of {BLOCK_SIZE}")
-        return Matrix((n, k), None, partial(tensor.rows, width=k), dtype=tensor.dtype)
+    def _source(self, name: str, *shape: int) -> Matrix | Inexact:
+        if self._format and self._is_quantized(name):
+            return self._format.read(self._checkpoint, name, shape)
+        module = name.removesuffix(".weight")
+        if self._format is None and any(f"{module}.{part}" in self._checkpoint for part in _QUANTIZERS_TENSORS):
+            raise ModelError(f"{module} is quantized, but config.json has no quantization_config that says how")
+        tensor = self._checkpoint.floats(name, *shape)
+        return Matrix(flat(shape), None, partial(tensor.rows, width=shape[-1]), dtype=tensor.dtype)
+
+    def _values(self, name: str, *shape: int) -> Floats:
+        source, rows = self._source(name, *shape), np.arange(flat(shape)[0])
+        return (source.floats(rows) if isinstance(source, Matrix) else source.read(rows)).reshape(shape)
+
+    def _matrix(self, name: str, *shape: int) -> Matrix:
+        matrix = self.conversions.converted(self._source(name, *shape))
+        if matrix.form is None and shape[-1] % BLOCK_SIZE:
+            spelled = self._checkpoint.header(name).name
+            raise ModelError(f"tensor {spelled} has rows of {shape[-1]}, which is not a multiple of {BLOCK_SIZE}")
+        return matrix
+
+    def _drop_empty_bias(self, module: str, n: int, bias: bool) -> None:
+        """AutoGPTQ saves a bias of zeros for a module that has none."""
+        name = f"{module}.bias"
+        if not bias and self.has(name) and self._is_quantized(f"{module}.weight") and self.floats(name, n).any():
+            raise ModelError(f"tensor {name} is not zero, but the architecture has no such bias")
 
 
 def _mxfp4_matrix(codes: Tensor, exponents: Tensor, start: int, n: int, k: int) -> Matrix:

@@ -7,12 +7,11 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from nibble_models.checkpoint import Checkpoint
+from nibble_models.checkpoint import Checkpoint, read_shard
 from nibble_models.config import Config
 from nibble_models.errors import ModelError
 from nibble_models.folder import GRAPH_FILE
-from nibble_models.packed import read_packing
-from nibble_models.packed_matrix import read_packed
+from nibble_models.formats import read_format
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import families, tiny
@@ -128,13 +127,12 @@ def assert_holds(folder, floats):
 
 @pytest.mark.parametrize("module", sorted({name.partition(".")[0] for name in PACKED}))
 def test_a_matrix_that_autoround_packed_reads_as_autoround_reads_it(tmp_path, module):
-    tensors = {name: tensor for name, tensor in PACKED.items() if name.startswith(f"{module}.")}
-    settings = AUTO_ROUND | {"packing_format": module.partition("/")[0], "group_size": 32}
-    folder = tiny.write_checkpoint(tmp_path / "checkpoint", tensors, quantization_config=settings)
-    expected, packing = tensors[f"{module}.dequantized"], read_packing(Config.read(folder / "config.json"))
-    with ExitStack() as files:
-        matrix = read_packed(Checkpoint([folder / "model.safetensors"], files), packing, module, *expected.shape)
-        assert np.array_equal(matrix.dequantize(), expected)
+    parts = {name.rpartition(".")[2]: tensor for name, tensor in PACKED.items() if name.startswith(f"{module}.")}
+    settings, expected = (
+        AUTO_ROUND | {"packing_format": module.partition("/")[0], "group_size": 32},
+        parts["dequantized"],
+    )
+    assert np.array_equal(read_module(tmp_path, settings, parts, *expected.shape[::-1]), expected)
 
 
 @pytest.mark.parametrize(("layout", "settings"), FORMATS.values(), ids=FORMATS)
@@ -201,15 +199,12 @@ def bit_stream(codes, planes, word):
     return np.ascontiguousarray(np.packbits(stream, axis=-1, bitorder="little")).view(word)
 
 
-def read_module(root, settings, parts, k):
+def read_module(root, settings, parts, k, n=64):
     tensors = {f"m.{name}": np.ascontiguousarray(x) for name, x in parts.items()}
     folder = tiny.write_checkpoint(root / "checkpoint", tensors, quantization_config=settings)
     with ExitStack() as files:
-        checkpoint, packing = (
-            Checkpoint([folder / "model.safetensors"], files),
-            read_packing(Config.read(folder / "config.json")),
-        )
-        return read_packed(checkpoint, packing, "m", 64, k).dequantize()
+        checkpoint = Checkpoint(read_shard(folder / "model.safetensors", files).tensors)
+        return read_format(Config.read(folder / "config.json")).read(checkpoint, "m.weight", (n, k)).dequantize()
 
 
 @pytest.mark.parametrize("form", ["gptq", "gptq_v2", "gptq_p"])

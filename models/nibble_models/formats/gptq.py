@@ -7,18 +7,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .checkpoint import Checkpoint
-from .errors import ModelError
-from .matrix import Indices, Matrix
-from .packed import Layout, Packing
-from .quantized import Bytes, Form, Quantized, pack, unpack
+from ..checkpoint import Checkpoint
+from ..config import Config
+from ..errors import ModelError
+from ..matrix import Indices, Matrix
+from ..quantized import Bytes, Quantized, pack
+from .format import Format, Shape
+from .integers import block_size_for, codes_in, integer_form
+from .packing import Layout, Packing, read_packing
 
-_MIN_BLOCK_SIZE, _MAX_BLOCK_SIZE = 16, 128
 _AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in its word each of eight channels is.
 _WORD_BITS = {"I8": 8, "I16": 16, "I32": 32, "I64": 64}
 
 
-def read_packed(checkpoint: Checkpoint, packing: Packing, module: str, n: int, k: int) -> Matrix:
+class Gptq(Format):
+    def __init__(self, settings: Config) -> None:
+        self._packing = read_packing(settings)
+
+    def holds(self, checkpoint: Checkpoint, name: str) -> bool:
+        module = name.removesuffix(".weight")
+        return module != name and (f"{module}.qweight" in checkpoint or f"{module}.scales" in checkpoint)
+
+    def read(self, checkpoint: Checkpoint, name: str, shape: Shape) -> Matrix:
+        return _read(checkpoint, self._packing, name.removesuffix(".weight"), *shape[-2:])
+
+
+def _read(checkpoint: Checkpoint, packing: Packing, module: str, n: int, k: int) -> Matrix:
     """The width and the group size come from the shapes, since a config can override them module by module."""
     word = checkpoint.header(f"{module}.qweight").type_name
     if word not in _WORD_BITS or (packing.layout is Layout.AWQ and word != "I32"):
@@ -42,24 +56,19 @@ def read_packed(checkpoint: Checkpoint, packing: Packing, module: str, n: int, k
         first = rows.min() // 8
         return np.asarray(_awq_codes(stored_codes.read()[:, first : rows.max() // 8 + 1]).T[rows - 8 * first])
 
-    # The operators take powers of two that divide a row. Any other group becomes several blocks with one scale.
-    block_size = math.gcd(group_size, k, _MAX_BLOCK_SIZE)
-    if block_size < _MIN_BLOCK_SIZE:
-        raise ModelError(f"tensor {module}.scales has groups of {group_size}, not a multiple of {_MIN_BLOCK_SIZE}")
-    width = 4 if bits <= 4 else 8
-    shift = np.uint8((1 << (width - 1)) - (1 << (bits - 1)))  # Keeps symmetric codes symmetric at the wider width.
+    block_size = block_size_for(f"{module}.scales", group_size, k)
     zeros = read_zeros()
     offsets = {int(zeros.min()) - (1 << (bits - 1)), int(zeros.max()) - (1 << (bits - 1))}
     if packing.symmetric and offsets in ({-1}, {1}):
         raise ModelError(f"tensor {module}.qzeros is off by one for sym=true: the config confuses gptq and gptq_v2")
     if packing.symmetric and len(offsets) == 1 and offsets != {0}:
         raise ModelError(f"tensor {module}.qzeros is not the middle code, as sym=true needs: its packing is unknown")
-    form = Form(width, block_size, has_zeros=offsets != {0})
+    form, shift = integer_form(bits, block_size, has_zeros=offsets != {0})
 
     def read(rows: Indices) -> Quantized:
         places = np.ix_(rows, np.arange(0, k, block_size) // group_size)
         zero_points = read_zeros().T[places] + shift if form.has_zeros else None
-        return Quantized(width, pack(read_codes(rows) + shift, width), scales.read().T[places], zero_points)
+        return Quantized(form.bits, pack(read_codes(rows) + shift, form.bits), scales.read().T[places], zero_points)
 
     return Matrix((n, k), form, read)
 
@@ -98,22 +107,18 @@ def _group_size(checkpoint: Checkpoint, module: str, packing: Packing, k: int) -
     return sizes[0]
 
 
-def _codes(words: NDArray[Any], bits: int) -> Bytes:
-    return unpack(np.ascontiguousarray(words).view(np.uint8), bits)
-
-
 def _awq_codes(words: NDArray[Any]) -> Bytes:
-    return _codes(words, 4).reshape(len(words), -1, 8)[..., _AWQ_POSITIONS].reshape(len(words), -1)
+    return codes_in(words, 4).reshape(len(words), -1, 8)[..., _AWQ_POSITIONS].reshape(len(words), -1)
 
 
 def _gptq_codes(words: NDArray[Any], bits: int, packing: Packing) -> Bytes:
     """In planes, each 32 codes take `bits` words: first those with the low bits of all 32, then those with the next."""
     if bits not in packing.planar_bits:
-        return _codes(words, bits)
+        return codes_in(words, bits)
     runs = words.reshape(len(words), -1, bits)
     codes, done = np.zeros((*runs.shape[:2], 32), np.uint8), 0
     for width in (width for width in (4, 2, 1) if bits & width):
-        codes |= _codes(runs[..., done : done + width], width) << done
+        codes |= codes_in(runs[..., done : done + width], width) << done
         done += width
     return codes.reshape(len(words), -1)
 
@@ -132,4 +137,4 @@ def _gptq_zeros(words: NDArray[Any], bits: int, packing: Packing, name: str) -> 
     if 8 % bits:  # Each wraps around on its own.
         return (zeros + np.uint8(1)) & np.uint8(largest)
     unsigned = words.view(f"u{words.itemsize}")  # The ones were taken off a whole word in one subtraction.
-    return _codes(unsigned + unsigned.dtype.type(np.iinfo(unsigned.dtype).max // largest), bits)
+    return codes_in(unsigned + unsigned.dtype.type(np.iinfo(unsigned.dtype).max // largest), bits)

@@ -3,11 +3,8 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from .config import Config
-from .errors import ModelError
-
-# Where AutoGPTQ and AutoAWQ keep the settings, for a config.json that lacks them.
-QUANTIZER_FILES = ("quantize_config.json", "quant_config.json")
+from ..config import Config
+from ..errors import ModelError
 
 
 class Layout(Enum):
@@ -47,14 +44,8 @@ class Packing:
     planar_bits: tuple[int, ...]  # The widths whose codes are split into planes of 4, 2 and 1 bits.
 
 
-def read_packing(config: Config) -> Packing | None:
-    """None for a checkpoint of floats or MXFP4."""
-    settings = _find_settings(config)
-    if settings is None:
-        return None
-    method = settings.choice("quant_method", ("gptq", "awq", "auto-round", "intel/auto-round", "mxfp4"))
-    if method == "mxfp4":
-        return None
+def read_packing(settings: Config) -> Packing:
+    method = settings.values["quant_method"].lower()
     overrides = _overrides(settings)
     for each in (settings, *overrides.values()):
         _require_weights_only(each)
@@ -70,18 +61,6 @@ def read_packing(config: Config) -> Packing | None:
         by_gptqmodel=by_gptqmodel,
         planar_bits=(3, 5, 6, 7) if name == "gptq_p" else (5, 6, 7) if by_gptqmodel else (),
     )
-
-
-def _find_settings(config: Config) -> Config | None:
-    if config.has("quantization_config"):
-        settings = config.section("quantization_config")
-        return settings.with_defaults(quant_method=settings.values.get("method"))
-    for path in map(config.path.with_name, QUANTIZER_FILES):
-        if path.exists():
-            settings = Config.read(path)
-            method = settings.values.get("method") or ("awq" if settings.has("w_bit") else "gptq")
-            return settings.with_defaults(quant_method=method, group_size=settings.values.get("q_group_size", -1))
-    return None
 
 
 def _overrides(settings: Config) -> dict[str, Config]:
