@@ -23,9 +23,7 @@ _FAMILIES: dict[str, dict[str, str]] = {
     **{name: {} for name in ("qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "gemma4", "gemma4_text")},
     **{name: {} for name in ("deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "ernie4_5_moe")},
     "granitemoehybrid": {r"\.mlp\.down_proj\.": ".shared_mlp.output_linear.", r"\.mlp\.": ".shared_mlp."},
-    "lfm2_moe": {
-        rf"(?<=feed_forward\.){old}_proj": new for old, new in {"gate": "w1", "up": "w3", "down": "w2"}.items()
-    },
+    "lfm2_moe": {rf"(?<=feed_forward\.){x}_proj": f"w{i}" for i, x in enumerate(("gate", "down", "up"), 1)},
 }
 
 

@@ -128,10 +128,8 @@ def assert_holds(folder, floats):
 @pytest.mark.parametrize("module", sorted({name.partition(".")[0] for name in PACKED}))
 def test_a_matrix_that_autoround_packed_reads_as_autoround_reads_it(tmp_path, module):
     parts = {name.rpartition(".")[2]: tensor for name, tensor in PACKED.items() if name.startswith(f"{module}.")}
-    settings, expected = (
-        AUTO_ROUND | {"packing_format": module.partition("/")[0], "group_size": 32},
-        parts["dequantized"],
-    )
+    settings = AUTO_ROUND | {"packing_format": module.partition("/")[0], "group_size": 32}
+    expected = parts["dequantized"]
     assert np.array_equal(read_module(tmp_path, settings, parts, *expected.shape[::-1]), expected)
 
 

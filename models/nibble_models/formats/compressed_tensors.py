@@ -59,9 +59,8 @@ class CompressedTensors(Format):
         )
 
     def holds(self, checkpoint: Checkpoint, name: str) -> bool:
-        return checkpoint.type_of(name) in ("I8", *FP8_TYPES) or any(
-            name + x in checkpoint for x in ("_packed", "_scale")
-        )
+        has_parts = f"{name}_packed" in checkpoint or f"{name}_scale" in checkpoint
+        return has_parts or checkpoint.type_of(name) in ("I8", *FP8_TYPES)
 
     def read(self, checkpoint: Checkpoint, name: str, shape: Shape) -> Matrix | Inexact:
         codes, scales = name if name in checkpoint else f"{name}_packed", f"{name}_scale"
