@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .shared import plugin_options, threads_option
+from .shared import plugin_options, recipe_options, threads_option
 
 if TYPE_CHECKING:
     from ..scoring.tally import Tally
@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("model")
+@recipe_options
 @click.option("--against", metavar="OTHER", help="Another export of the model, to measure what MODEL has lost.")
+@click.option("--against-recipe", metavar="NAME", help="As --recipe, for OTHER, which is then MODEL by default.")
+@click.option("--against-bits", type=click.Choice([4, 8]), help="Likewise.")
+@click.option("--against-block-size", type=int, help="Likewise.")
 @click.option(
     "--text",
     "paths",
@@ -28,7 +32,13 @@ if TYPE_CHECKING:
 @plugin_options
 def perplexity(
     model: str,
+    recipe: str | None,
+    bits: int | None,
+    block_size: int | None,
     against: str | None,
+    against_recipe: str | None,
+    against_bits: int | None,
+    against_block_size: int | None,
     paths: tuple[Path, ...],
     window: int,
     tokens_per_run: int,
@@ -43,6 +53,7 @@ def perplexity(
     from tqdm import tqdm
 
     from nibble_models.errors import ModelError
+    from nibble_models.recipes import Choice
 
     from .._log import WARNING
     from ..engine.loading import open_runner
@@ -52,7 +63,11 @@ def perplexity(
     from .placement import reporting_placement
 
     texts = {name: open_text(path) for name, path in ({str(path): path for path in paths} or DEFAULT_TEXTS).items()}
-    folders = [find_folder(name, device) for name in (model, against) if name is not None]
+    sources = [(model, Choice(recipe, bits, block_size))]
+    other = Choice(against_recipe, against_bits, against_block_size)
+    if against is not None or not other.is_default:
+        sources.append((model if against is None else against, other))
+    folders = [find_folder(name, device, choice) for name, choice in sources]
     tokenizers, runners = Tokenizers(folders), []
     for folder in folders:
         with reporting_placement(device) as describe:
