@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from onnxruntime import InferenceSession
 
-_OPERATORS = ("QMoE", "MoE", "MatMulNBits")
+# Nibble takes a DequantizeLinear only with the products whose weights it makes.
+_OPERATORS = ("QMoE", "MoE", "MatMulNBits", "DequantizeLinear")
 
 
 def _is_ours(provider: str) -> bool:

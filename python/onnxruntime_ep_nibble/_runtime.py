@@ -102,11 +102,12 @@ class Target:
         threads: int = 3,
         fallback: bool = False,
         cuda_graphs: bool = False,
+        optimization: ort.GraphOptimizationLevel = ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
     ) -> ort.InferenceSession:
         """`options` are the plugin's, `config` ORT's. Without `fallback`, ORT's CPU provider may take no node."""
         self.require()
         settings, entries, providers = ort.SessionOptions(), dict(config or {}), None
-        settings.log_severity_level = log_level
+        settings.log_severity_level, settings.graph_optimization_level = log_level, optimization
         settings.intra_op_num_threads = 1 if self.on_gpu else threads
         if self.route == "ep":
             settings.add_provider_for_devices([self.device()], dict(options or {}))

@@ -12,7 +12,7 @@ use crate::ops::{self, Node, SESSION_PREFIX, Setup, layer};
 use crate::ort::{
     self, Api, Exported, GraphReader, Logger, Pairs, ReplacedInitializers, call, export, fetch, method, sys,
 };
-use crate::program::{self, Claims, Graph, Vertex};
+use crate::program::{self, Claims, Graph, Reach, Vertex};
 
 pub(super) struct Provider {
     name: &'static CStr,
@@ -99,26 +99,30 @@ impl Provider {
         true
     }
 
-    /// Whether the rest of a decoder may run here.
-    fn forms_regions(&self) -> bool {
-        let has_kernels = match self.recipe.target {
-            Target::Cpu => true,
-            Target::Gpu(device) => device.runs_decoders(),
-        };
-        has_kernels && self.recipe.options.all_operators && !self.saves_context
+    fn reach(&self, is_outermost: bool) -> Reach {
+        match self.recipe.target {
+            // Such a body may have constants of an outer graph, which a region cannot take over.
+            _ if !is_outermost => Reach::Nothing("the body of an If or a Loop gets no region"),
+            _ if !self.recipe.options.all_operators => Reach::Nothing("they need a region, and operators is quantized"),
+            _ if self.saves_context => Reach::Nothing("they need a region, which ep.context_enable could not save"),
+            Target::Gpu(device) if !device.runs_decoders() => Reach::Products,
+            _ => Reach::Decoders { fallback: self.fallback },
+        }
     }
 
     /// The nodes of each region that is to be compiled.
-    fn regions(&self, graph: &Graph) -> Vec<Vec<usize>> {
+    fn regions(&self, graph: &Graph, reach: Reach) -> Vec<Vec<usize>> {
         let name = self.name.to_string_lossy();
-        let Claims { regions, declined } = program::partition(graph, self.setup(), self.fallback);
+        let Claims { regions, declined, declined_products } = program::partition(graph, self.setup(), reach);
         declined.iter().for_each(|reason| self.logger.info(&format!("{name} declines {reason}")));
         if !regions.is_empty()
+            && reach != Reach::Products
             && let Err(error) = self.recipe.backend.require_kernels()
         {
             self.logger.warning(&format!("{name} takes only the quantized operators: {error}"));
-            return Vec::new();
+            return self.regions(graph, Reach::Products);
         }
+        declined_products.iter().for_each(|reason| self.logger.warning(&format!("{name} declines {reason}")));
         regions
     }
 
@@ -129,17 +133,15 @@ impl Provider {
         let fusion = sys::OrtNodeFusionOptions { ort_version_supported: api.version, drop_constant_initializers: true };
         // SAFETY: the caller's promise; the nodes are the graph's.
         unsafe {
-            // The body of an If or a Loop may have constants of an outer graph, which a region cannot take over.
-            let is_outermost = fetch!(api, Graph_GetParentNode(graph))?.is_null();
-            let forms_regions = self.forms_regions() && is_outermost;
+            let reach = self.reach(fetch!(api, Graph_GetParentNode(graph))?.is_null());
+            let forms_regions = !matches!(reach, Reach::Nothing(_));
             reader.read(graph, if forms_regions { |vertex| vertex.op().is_some() } else { Vertex::is_quantized })?;
             if forms_regions || self.is_gpu() {
                 self.replaced.mark(&mut reader.graph)?;
             }
             let GraphReader { graph, nodes, .. } = &reader;
             let mut is_left = Vec::from_iter(graph.vertices.iter().map(|node| !node.is_taken));
-            let regions = if forms_regions { self.regions(graph) } else { Vec::new() };
-            for region in regions {
+            for region in self.regions(graph, reach) {
                 let handles = Vec::from_iter(region.iter().map(|&index| nodes[index]));
                 call!(api, ep.EpGraphSupportInfo_AddNodesToFuse(claims, handles.as_ptr(), handles.len(), &fusion))?;
                 region.into_iter().for_each(|index| is_left[index] = false);

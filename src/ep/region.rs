@@ -32,7 +32,7 @@ impl Region {
             let weight_files = MappedFiles::list().since(&earlier);
             let ends = reader.ends_of(node)?;
             let log = |line: &str| logger.verbose(line);
-            Program::new(&reader.graph, ends, &recipe.options, Arc::clone(&recipe.backend), &log, &weight_files)?
+            Program::new(reader.graph, ends, &recipe.options, Arc::clone(&recipe.backend), &log, &weight_files)?
         };
         Ok(Self { api: recipe.api, program, default_stream: recipe.default_stream()? })
     }

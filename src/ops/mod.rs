@@ -41,6 +41,8 @@ schema::operators! {
     QMoE => layer::QMOE,
     MoE => layer::MOE,
     MatMul => layer::MATMUL,
+    Gemm => layer::GEMM,
+    DequantizeLinear => layer::DEQUANTIZE,
     GroupQueryAttention => attention::SCHEMA,
     MoEGroupRouter => group_router::SCHEMA,
     CausalConvWithState => recurrent::CONVOLUTION,

@@ -108,7 +108,7 @@ impl Node<'_> {
     }
 
     /// Declines a node with an input or an attribute that the schema lacks.
-    pub(super) fn expect_known_names(&self) -> Result<()> {
+    pub fn expect_known_names(&self) -> Result<()> {
         if let Some(place) = (self.op.inputs().len()..self.inputs.len()).find(|&place| self.inputs[place].is_some()) {
             return Err(Error::Unsupported(format!("input {place} is unknown")));
         }

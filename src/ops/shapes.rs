@@ -80,7 +80,7 @@ impl Operator for Reshape {
 }
 
 impl Reshape {
-    fn dims(self, from: &[usize], wanted: &Integers) -> Result<Dims> {
+    pub(super) fn dims(self, from: &[usize], wanted: &Integers) -> Result<Dims> {
         let Self::To { allows_zero } = self else { return unsqueezed(from, &wanted.values) };
         Self::fitting_dims(from, &wanted.values, allows_zero).filter(|_| wanted.dims.len() == 1).ok_or_else(|| {
             Error::Invalid(format!("shape {} cannot be reshaped to {:?}", super::Shape::of(from), wanted.values))

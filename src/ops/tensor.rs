@@ -12,7 +12,12 @@ use crate::quant::zeroed;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Element {
     Float(Float),
+    U2,
+    I2,
+    U4,
+    I4,
     U8,
+    I8,
     I32,
     I64,
     E8m0,
@@ -27,11 +32,14 @@ impl Element {
         match number {
             1 => Self::Float(Float::F32),
             2 => Self::U8,
+            3 => Self::I8,
             6 => Self::I32,
             7 => Self::I64,
             10 => Self::Float(Float::F16),
             16 => Self::Float(Float::Bf16),
             17 => Self::E4m3,
+            21 => Self::U4,
+            22 => Self::I4,
             _ => Self::Other(number),
         }
     }
@@ -48,7 +56,12 @@ impl fmt::Display for Element {
             Self::Float(Float::F32) => f.write_str("float32"),
             Self::Float(Float::F16) => f.write_str("float16"),
             Self::Float(Float::Bf16) => f.write_str("bfloat16"),
+            Self::U2 => f.write_str("uint2"),
+            Self::I2 => f.write_str("int2"),
+            Self::U4 => f.write_str("uint4"),
+            Self::I4 => f.write_str("int4"),
             Self::U8 => f.write_str("uint8"),
+            Self::I8 => f.write_str("int8"),
             Self::I32 => f.write_str("int32"),
             Self::I64 => f.write_str("int64"),
             Self::E8m0 => f.write_str("float8e8m0"),

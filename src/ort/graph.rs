@@ -104,6 +104,7 @@ impl GraphReader<'_> {
             if in_full {
                 let value = &mut values[id];
                 value.known = declared(api, fetch!(api, GetValueInfoTypeInfo(handle))?)?;
+                value.is_output = fetch!(api, ValueInfo_IsGraphOutput(handle))?;
                 value.is_constant = fetch!(api, ValueInfo_IsConstantInitializer(handle))?;
                 if value.is_constant && (self.loads_weights || value.known.element.is_integer()) {
                     value.known = weight(api, fetch!(api, ValueInfo_GetInitializerValue(handle))?)?;

@@ -20,7 +20,13 @@ pub const fn onnx_type(float: Float) -> sys::ONNXTensorElementDataType {
 }
 
 fn element(number: sys::ONNXTensorElementDataType) -> Element {
-    if number == FLOAT8E8M0 { Element::E8m0 } else { Element::of_onnx(number) }
+    match number {
+        FLOAT8E8M0 => Element::E8m0,
+        // The runtime numbers these differently from ONNX too.
+        sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT2 => Element::U2,
+        sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT2 => Element::I2,
+        _ => Element::of_onnx(number),
+    }
 }
 
 /// Where a tensor is and what it holds. Its address is not null unless it is empty.

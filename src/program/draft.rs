@@ -3,9 +3,11 @@
 use std::any::Any;
 
 use super::Graph;
+use super::products::Sources;
 use crate::error::{Error, Result};
+use crate::ops::layer::Dequantized;
 use crate::ops::planner::Task;
-use crate::ops::{self, Node, Operator, Setup, layer};
+use crate::ops::{self, Loader, Node, Op, Operator, Setup};
 
 pub struct Draft<'a> {
     pub task: Task,
@@ -17,7 +19,7 @@ impl<'a> Draft<'a> {
     /// Checks the graph's node at `index`.
     pub fn new(graph: &Graph<'a>, index: usize, setup: Setup) -> Result<Self> {
         let vertex = &graph.vertices[index];
-        let node = fit_for_region(graph, index, setup).map_err(|error| error.within(vertex))?;
+        let node = fit_for_region(graph, index).map_err(|error| error.within(vertex))?;
         let inputs = vertex.inputs.iter().enumerate().map(|(place, id)| id.filter(|_| !node.op.is_weight(place)));
         let task = Task {
             label: node.to_string().into(),
@@ -28,9 +30,25 @@ impl<'a> Draft<'a> {
         Ok(Self { task, nodes: vec![node] })
     }
 
-    /// The bytes of the weights that the operator takes in.
-    pub fn weights(&self) -> impl Iterator<Item = &[u8]> {
-        self.nodes.iter().flat_map(Node::weights).filter_map(|(_, weight)| weight.bytes)
+    /// The file's bytes of the weights that the operator takes in.
+    pub fn weights<'s>(&'s self, sources: &'s Sources) -> impl Iterator<Item = &'s [u8]> {
+        let own = self.nodes.iter().flat_map(Node::weights).filter_map(|(_, weight)| weight.bytes);
+        let sources = self.nodes.iter().filter_map(|node| sources.get(&node.output));
+        own.chain(sources.flat_map(|source| source.stored()))
+    }
+
+    /// Weights that a product has brought are converted only for as long as this takes.
+    pub fn load(&mut self, sources: &Sources, loader: &Loader) -> Result<()> {
+        let source = |node: &Node| sources.get(&node.output).filter(|_| node.op == Op::MatMulNBits);
+        let converted = self.nodes.iter().map(|node| source(node).map(Dequantized::convert).transpose());
+        let converted: Vec<_> = converted.collect::<Result<_>>()?;
+        let mut nodes = self.nodes.clone();
+        for (node, converted) in nodes.iter_mut().zip(&converted) {
+            if let Some(source) = source(node) {
+                node.inputs[1..4].clone_from_slice(&source.inputs(converted.as_ref()));
+            }
+        }
+        self.task.operator.load(&nodes, loader)
     }
 
     /// The operator, if it is a `T`.
@@ -44,7 +62,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-fn fit_for_region<'a>(graph: &Graph<'a>, index: usize, setup: Setup) -> Result<Node<'a>> {
+fn fit_for_region<'a>(graph: &Graph<'a>, index: usize) -> Result<Node<'a>> {
     let vertex = &graph.vertices[index];
     graph.expect_unreplaced(vertex.inputs.iter().flatten().copied())?;
     let node = graph.node(vertex).ok_or_else(|| Error::Unsupported("we have no kernel for this operator".into()))?;
@@ -53,9 +71,6 @@ fn fit_for_region<'a>(graph: &Graph<'a>, index: usize, setup: Setup) -> Result<N
         if vertex.input(place).is_some_and(|id| !graph.values[id].is_constant) {
             return Err(Error::Unsupported(format!("input {name} is not constant")));
         }
-    }
-    if node.op.is_quantized() && layer::needs_exact_f32(&node, setup.options) && !setup.limits.exact_f32 {
-        return Err(Error::Unsupported("it runs alone, on the host".into()));
     }
     Ok(node)
 }

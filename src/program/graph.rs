@@ -20,6 +20,8 @@ pub struct Value<'a> {
     /// Until a region is compiled, only integer constants have their bytes.
     pub known: Input<'a>,
     pub is_constant: bool,
+    /// The graph gives it to its caller.
+    pub is_output: bool,
     /// The session's options give it another value than the file, which only a node that reads it on the host gets.
     pub is_replaced: bool,
 }
@@ -74,6 +76,7 @@ impl<'a> Value<'a> {
             name,
             known: Input { element: Element::Other(0), shape: None, bytes: None },
             is_constant: false,
+            is_output: false,
             is_replaced: false,
         }
     }
@@ -96,6 +99,15 @@ impl<'a> Graph<'a> {
             Some(value) => Err(Error::Unsupported(format!("the session's options replace its input {}", value.name))),
             None => Ok(()),
         }
+    }
+
+    /// For each value, the node that makes it.
+    pub fn makers(&self) -> Vec<Option<usize>> {
+        let mut makers = vec![None; self.values.len()];
+        for (index, vertex) in self.vertices.iter().enumerate() {
+            vertex.outputs.iter().flatten().for_each(|&id| makers[id] = Some(index));
+        }
+        makers
     }
 
     /// `None` for an operator that we do not know.

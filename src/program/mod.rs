@@ -8,6 +8,7 @@ mod graph;
 mod omitted;
 mod partition;
 mod plans;
+mod products;
 mod region;
 mod single;
 #[cfg(test)]
@@ -15,7 +16,7 @@ mod tests;
 
 pub use constants::Storage;
 pub use graph::{Graph, Value, Vertex};
-pub use partition::{Claims, partition};
+pub use partition::{Claims, Reach, partition};
 pub use region::Program;
 pub use single::Single;
 

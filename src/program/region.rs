@@ -2,12 +2,14 @@
 #![allow(unsafe_code, reason = "tensors are addresses")]
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::constants::{Constants, Storage};
 use super::draft::Draft;
 use super::fuse::fuse;
 use super::plans::{Compiled, Plans};
+use super::products::{self, Product, Sources};
 use super::{Call, Graph, Id};
 use crate::backend::{Backend, Compiling, Context, Pointer, Transfer};
 use crate::error::{Error, Result};
@@ -24,7 +26,8 @@ pub struct Program {
     arguments: Vec<Argument>,
     results: Vec<Id>,
     constants: Constants,
-    options: Options,
+    replay: bool,
+    forced: Vec<String>,
     backend: Arc<dyn Backend>,
 }
 
@@ -45,14 +48,19 @@ struct State {
 impl Program {
     /// `graph` is the region, with the bytes of all its constants. Runs get `arguments` and `results` in this order.
     pub fn new(
-        graph: &Graph,
+        mut graph: Graph,
         [arguments, results]: [Vec<Id>; 2],
         options: &Options,
         backend: Arc<dyn Backend>,
         log: &dyn Fn(&str),
         storage: &dyn Storage,
     ) -> Result<Self> {
-        let setup = Setup { options, limits: backend.limits() };
+        let (setup, products) = (Setup { options, limits: backend.limits() }, Product::all(&graph));
+        // Products alone run as a quantized node alone does, so also on a device that cannot record them.
+        let of_products = HashSet::<usize>::from_iter(products.iter().flat_map(Product::nodes));
+        let replay = options.replay && of_products.len() < graph.vertices.len();
+        let sources = products::rewrite(&mut graph, &products)?;
+        let graph = &graph;
         let mut drafts: Vec<_> =
             (0..graph.vertices.len()).map(|index| Draft::new(graph, index, setup)).collect::<Result<_>>()?;
         if options.fusion {
@@ -64,7 +72,7 @@ impl Program {
                 constants.load(graph, id, &*backend, storage).map_err(|error| error.within(&task.label))?;
             }
         }
-        load_weights(&mut drafts, &Loader { options, backend: &*backend, log }, storage)?;
+        load_weights(&mut drafts, &sources, &Loader { options, backend: &*backend, log }, storage)?;
         let tasks = Vec::from_iter(drafts.into_iter().map(|draft| draft.task));
         let may_stay = options.device_integers && !backend.limits().host_memory;
         let argument = |id: Id| {
@@ -80,7 +88,8 @@ impl Program {
             arguments,
             results,
             constants,
-            options: options.clone(),
+            replay,
+            forced: options.variants.clone(),
             backend,
         })
     }
@@ -105,7 +114,7 @@ impl Program {
         let ends = self.read_arguments(call, context, integers)?;
         let is_planned = plans.select(&ends, integers)?;
         if !is_planned {
-            let compiling = Compiling { replay: self.options.replay, forced: &self.options.variants };
+            let compiling = Compiling { replay: self.replay, forced: &self.forced };
             plans.add(&ends, &*self.backend, compiling, |base| self.plan(&ends, integers, base))?;
         }
         let Compiled { integer_steps, executable, launches, published, .. } = plans.selected();
@@ -174,13 +183,12 @@ impl Program {
 }
 
 /// A layer's weights are in memory twice while they are packed, so the largest go first.
-fn load_weights(drafts: &mut [Draft], loader: &Loader, storage: &dyn Storage) -> Result<()> {
+fn load_weights(drafts: &mut [Draft], sources: &Sources, loader: &Loader, storage: &dyn Storage) -> Result<()> {
     let mut order = Vec::from_iter(drafts);
-    order.sort_by_cached_key(|draft| Reverse(draft.weights().map(<[u8]>::len).sum::<usize>()));
+    order.sort_by_cached_key(|draft| Reverse(draft.weights(sources).map(<[u8]>::len).sum::<usize>()));
     for draft in order {
-        let Draft { task, nodes } = draft;
-        task.operator.load(nodes, loader).map_err(|error| error.within(&task.label))?;
-        draft.weights().for_each(|bytes| storage.evict(bytes));
+        draft.load(sources, loader).map_err(|error| error.within(&draft.task.label))?;
+        draft.weights(sources).for_each(|bytes| storage.evict(bytes));
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use super::draft::Draft;
 use super::fuse::fuse;
-use super::{Graph, Id, Value, Vertex, partition};
+use super::{Graph, Id, Reach, Value, Vertex, partition};
 use crate::backend::Limits;
 use crate::float::Float;
 use crate::ops::{Attribute, Element, Input, Op, Options, Setup, Shape};
@@ -21,7 +21,7 @@ struct Builder(Graph<'static>);
 
 impl Builder {
     fn value(&mut self, name: &str, known: Input<'static>) -> Id {
-        self.0.values.push(Value { name: name.into(), is_constant: known.bytes.is_some(), is_replaced: false, known });
+        self.0.values.push(Value { is_constant: known.bytes.is_some(), known, ..Value::named(name.into()) });
         self.0.values.len() - 1
     }
 
@@ -67,7 +67,11 @@ impl Builder {
     fn regions(&self, fallback: bool) -> Vec<String> {
         let names =
             |region: Vec<usize>| Vec::from_iter(region.into_iter().map(|at| &*self.0.vertices[at].name)).join(" ");
-        partition(&self.0, setup(&Options::default()), fallback).regions.into_iter().map(names).collect()
+        partition(&self.0, setup(&Options::default()), Reach::Decoders { fallback })
+            .regions
+            .into_iter()
+            .map(names)
+            .collect()
     }
 
     /// The names of the tasks that are left.
@@ -94,7 +98,7 @@ fn no_path_leaves_a_region_and_comes_back() {
     graph.dense("last", joined);
     graph.node("aside", "Sigmoid", &[first]);
     assert_eq!(graph.regions(true), ["first sum aside", "joined last"]);
-    let declined = partition(&graph.0, setup(&Options::default()), true).declined;
+    let declined = partition(&graph.0, setup(&Options::default()), Reach::Decoders { fallback: true }).declined;
     assert!(declined.len() == 2 && declined[1].starts_with("Abs node 'outside': we have no kernel"), "{declined:?}");
 }
 

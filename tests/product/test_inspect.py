@@ -12,6 +12,7 @@ from onnxruntime_ep_nibble.nodes.layers import BF16, F32, MXFP4, NVFP4, Dense, E
 from tests.decoder.net import Net
 from tests.decoder.test_fusion import gated
 from tests.models import tiny
+from tests.ops.dequantized import Products
 
 from .command import nibble, output
 
@@ -55,6 +56,27 @@ def test_every_node_is_accounted_for(target, tmp_path):
     assert 1 <= taken[1]["weights"]["bytes"] / (6 * 2 * 128 * 192 * 2) < 1.5, taken[1]
     assert found["plugin_bytes"] == sum(node["weights"]["bytes"] for node in taken), found
     assert found["other_bytes"] == 65 * 3 * 32 * (16 + 4), found
+
+
+def test_products_with_dequantized_weights_are_layers(tmp_path, capsys):
+    net = Products()
+    x = net.input(5, 96)
+    biased = net.op("Add", [net.times(net.weights((96, 24), zeros=True), x), net.row(24)], np.add)
+    turned = net.times(net.transposed(net.weights((24, 96), np.int8, block=0)), x)
+    stated = net.gemm(x, net.weights((32, 96), axis=1), net.input(5, 32), transB=1)
+    net.returning(biased, turned, stated, net.times(net.weights((96, 24), block=8), x))
+    (tmp_path / "model.onnx").write_bytes(net.model())
+    command = ["inspect", str(tmp_path / "model.onnx"), "--device=cpu", "--verify"]
+    assert main([*command, "--json"]) == 0
+    (found,) = json.loads(capsys.readouterr().out)["devices"]
+    taken = [node for node in found["nodes"] if node["taken"]]
+    assert len(taken) == 3 and all(node["kernels"] and 0 < node["error"] < node["tolerance"] for node in taken), taken
+    assert found["plugin_bytes"] == sum(node["weights"]["bytes"] for node in taken), found
+    # The declined product's weights. The Add, which ONNX Runtime has merged away, has no place of its own.
+    assert found["other_bytes"] == pytest.approx(96 * 24 // 2 + 12 * 24 * 4, abs=24 * 4), found
+    assert main(command) == 0
+    text = capsys.readouterr().out
+    assert "takes 3 of 4 " in text and "int8 per channel" in text and "weights: a scale covers 8" in text, text
 
 
 def test_the_text_groups_like_nodes(exported, capsys):

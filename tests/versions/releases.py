@@ -51,5 +51,5 @@ def _install(package, version):
 
 def smoke(version, *targets, package="onnxruntime", **variables):
     """The finished process of `smoke.py`."""
-    path = os.pathsep.join(map(str, [*_install(package, version), ROOT, ROOT / "python"]))
+    path = os.pathsep.join(map(str, [*_install(package, version), ROOT, ROOT / "python", ROOT / "models"]))
     return program(sys.executable, "-m", "tests.versions.smoke", version, *targets, PYTHONPATH=path, **variables)

@@ -12,6 +12,8 @@ from onnxruntime_ep_nibble.nodes.layers import BF16, F32, MXFP4, NVFP4, Dense, E
 
 from ..ops.cases import GPT_OSS, LEVEL4, Case
 from ..ops.checks import NODE_NAME, ORT_ERRORS, Trial, model_of
+from ..ops.dequantized import Products
+from ..ops.test_dequantized import FORMS
 from ..ops.test_other_models import check_plain_model
 from ..targets import Target
 
@@ -42,6 +44,9 @@ def check(target):
     with pytest.raises(ORT_ERRORS, match=f"{NODE_NAME}.*attribute k"):
         target.session(model_of(layer.node(rng), layer.feeds(rng, 1)))
     if target.route == "ep":
+        for form in FORMS.values():
+            net = Products()
+            assert not net.returning(net.times(form(net, zeros=True))).check(target)
         model = model_of(Dense().node(rng), Dense().feeds(rng, 1))
         assert nibble.session(model, target.kind).get_providers()[0] == target.device().ep_name
 

@@ -15,6 +15,7 @@ import onnxruntime as ort
 from .. import _count_threads
 from .._log import VERBOSE, captured_log
 from .._messages import cause_of
+from ..nodes.reference import INPUT_NAMES
 from .model import Model
 
 Facts = dict[str, Any]
@@ -32,6 +33,11 @@ class NodeReport:
     error: float | None = None  # against the reference
     tolerance: float | None = None
     failure: str | None = None  # of a run, or of the comparison
+
+    def is_layer(self) -> bool:
+        """Whether it is a QMoE, a MoE, a MatMulNBits, or a product with dequantized weights."""
+        is_dequantized = "bits" in (self.weights or ()) or (self.reason or "").startswith("dequantized weights")
+        return self.op in INPUT_NAMES or is_dequantized
 
 
 def open_session(

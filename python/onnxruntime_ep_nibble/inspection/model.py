@@ -16,6 +16,8 @@ from ..engine.links import Links
 from ..engine.sharing import mark_sharing
 from ..nodes.reference import INPUT_NAMES
 
+PRODUCTS = ("MatMul", "Gemm")
+
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:
     lengths = [int(entry.value) for entry in tensor.external_data if entry.key == "length"]
@@ -39,12 +41,28 @@ class Model:
             if not node.name or node.name in self._all_nodes:
                 node.name = f"{node.name or node.op_type}#{len(self._all_nodes)}"
             self._all_nodes[node.name] = node
-        # Those of the types that every provider of the plugin runs.
+        self._makers = {output: node for node in self._all_nodes.values() for output in node.output}
+        # Those that every provider of the plugin runs.
         self.nodes = {
             name: node
             for name, node in self._all_nodes.items()
-            if node.domain == "com.microsoft" and node.op_type in INPUT_NAMES
+            if (node.domain == "com.microsoft" and node.op_type in INPUT_NAMES) or self.dequantizing(node)
         }
+
+    def dequantizing(self, product: onnx.NodeProto) -> list[onnx.NodeProto]:
+        """The nodes that make a MatMul's or a Gemm's weights, if the first of them is a DequantizeLinear."""
+        chain: list[onnx.NodeProto] = []
+        names = product.input[1:2] if product.op_type in PRODUCTS else []
+        while names and (maker := self._makers.get(names[0])) and maker not in chain:
+            chain.insert(0, maker)
+            if maker.op_type == "DequantizeLinear":
+                return chain
+            names = maker.input[:1] if maker.op_type in ("Cast", "Reshape", "Transpose") else []
+        return []
+
+    def original(self, name: str) -> onnx.NodeProto | None:
+        """Of `nodes`. ONNX Runtime gives a new name to a MatMul that it merges with an Add."""
+        return self.nodes.get(name, self.nodes.get(name.rpartition("/MatMulAddFusion")[0]))
 
     def weight_bytes(self) -> int:
         return sum(map(stored_bytes, self.constants.values()))

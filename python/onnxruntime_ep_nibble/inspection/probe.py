@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnxruntime as ort
-from onnx import helper, numpy_helper
+from onnx import NodeProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from .._log import captured_log
 from .._messages import cause_of
 from .._runtime import Buffer, Target, bind
+from ..engine.links import attributes
 from ..nodes.graph import onnx_type
 from ..nodes.layers import Tensors
 from ..nodes.reference import INPUT_NAMES, Array, Node, evaluate, tolerance
@@ -24,28 +26,40 @@ _SAMPLED_ROWS = 4  # of each run; the reference is slow
 
 def can_probe(model: Model, report: NodeReport) -> bool:
     """Not if an optimizer made the node, or computed its weights."""
-    if report.weights is None or (node := model.nodes.get(report.name)) is None:
+    if report.weights is None or (node := model.original(report.name)) is None:
         return False
-    inputs = zip(INPUT_NAMES[node.op_type], node.input, strict=False)
-    return all(name in model.constants for role, name in inputs if name and role not in _ACTIVATIONS)
+    return _weight_names(model, node) <= model.constants.keys()
+
+
+def _roles(node: NodeProto) -> Sequence[str]:
+    """A Gemm runs without its input C, which need not be constant."""
+    return INPUT_NAMES.get(node.op_type, ("A", "B"))[: len(node.input)]
+
+
+def _weight_names(model: Model, node: NodeProto) -> set[str]:
+    chain = model.dequantizing(node)
+    read = {name for role, name in zip(_roles(node), node.input, strict=False) if role not in _ACTIVATIONS}
+    return read.union(*(step.input for step in chain)).difference([""], *(step.output for step in chain))
 
 
 class Probe:
-    def __init__(self, model: Model, name: str, facts: Facts, options: Mapping[str, str]) -> None:
+    def __init__(self, model: Model, original: NodeProto, facts: Facts, options: Mapping[str, str]) -> None:
         self._folder, self._facts, self._options = model.weights_folder, facts, options
         self._dtype = np.dtype(facts["type"])
-        self._node = node = copy.deepcopy(model.nodes[name])
+        self._node = node = copy.deepcopy(original)
+        self._chain = model.dequantizing(original)
+        del node.input[len(_roles(node)) :]
         self._widths: dict[str, int] = {}
-        for place, role in enumerate(INPUT_NAMES[node.op_type][: len(node.input)]):
+        for place, role in enumerate(_roles(node)):
             if node.input[place] and role in _ACTIVATIONS:
                 node.input[place] = role
                 self._widths[role] = facts[{"A": "k", "input": "hidden"}.get(role, "experts")]
         node.output[0] = "y"
-        self._weights = [model.constants[name] for name in {*node.input} - {"", *self._widths}]
+        self._weights = [model.constants[name] for name in _weight_names(model, original)]
         kind = onnx_type(self._dtype)
         inputs = [helper.make_tensor_value_info(role, kind, [None, width]) for role, width in self._widths.items()]
         outputs = [helper.make_tensor_value_info("y", kind, None)]
-        graph = helper.make_graph([node], "probe", inputs, outputs, self._weights)
+        graph = helper.make_graph([*self._chain, node], "probe", inputs, outputs, self._weights)
         self._model = helper.make_model(
             graph, opset_imports=model.proto.opset_import, ir_version=model.proto.ir_version
         )
@@ -90,7 +104,7 @@ class Probe:
         values = {role: _sampled([feeds[role] for feeds in runs]) for role in self._widths}
         # Reading external data stores it in the tensor, where a whole model's would pile up: hence the copy.
         values |= {each.name: numpy_helper.to_array(each, str(self._folder)) for each in copy.deepcopy(self._weights)}
-        expected = evaluate(Node.from_onnx(self._node, values), self._options.get("weights_layout"))
+        expected = self._expected(values)
         # A row of few channels can cancel to nothing, so none counts as smaller than a typical one.
         sizes = np.linalg.norm(expected, axis=1)
         sizes = np.maximum(sizes, max(np.sqrt(np.mean(sizes**2)), 1e-100))
@@ -99,6 +113,16 @@ class Probe:
         report.error = error if np.isfinite(error) else None
         if not error <= report.tolerance:
             report.failure = f"it is off the reference by {error:.1e}, above {report.tolerance:.0e}"
+
+    def _expected(self, values: dict[str, Array]) -> Array:
+        if not self._chain:
+            return evaluate(Node.from_onnx(self._node, values), self._options.get("weights_layout"))
+        outputs = [helper.make_empty_tensor_value_info(self._node.input[1])]
+        # Older opsets mean the same, and have no evaluator.
+        evaluator = ReferenceEvaluator(helper.make_graph(self._chain, "weights", [], outputs), {"": 25})
+        [weights] = evaluator.run(None, values)
+        is_transposed = attributes(self._node).get("transB")
+        return np.asarray(values["A"].astype(np.float64) @ (weights.T if is_transposed else weights).astype(np.float64))
 
 
 def _sampled(runs: Sequence[Array]) -> Array:

@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from .. import _choose, _devices
 from .._log import FATAL
-from ..nodes.reference import INPUT_NAMES
 from .loading import NodeReport, load
 from .model import Model
 from .probe import Probe, can_probe
@@ -19,7 +18,7 @@ from .probe import Probe, can_probe
 
 @dataclass
 class OtherNodes:
-    """Nodes of one type, other than QMoE, MoE and MatMulNBits, that share a fate."""
+    """Nodes of one type, other than layers, that share a fate."""
 
     op: str
     taken: bool
@@ -60,15 +59,23 @@ def examine(
     reports = []
     for name, device in _devices().items() if only is None else [_choose(only)]:
         everything, failure = load(model, device, options)
-        nodes = [node for node in everything if node.op in INPUT_NAMES]
+        nodes = [node for node in everything if node.is_layer()]
         _probe_all(model, nodes, device, options, token_counts, verify)
         repacked = {node.name: node.weights["bytes"] for node in nodes if node.weights}
-        copied, left = model.bytes_read_outside(set(repacked), {node.name: node.taken for node in everything})
+        copied, left = _other_bytes(model, everything, set(repacked))
         sizes = sum(repacked.values()) + copied, left
-        fates = Counter((node.op, node.taken, node.reason) for node in everything if node.op not in INPUT_NAMES)
+        fates = Counter((node.op, node.taken, node.reason) for node in everything if not node.is_layer())
         others = [OtherNodes(*fate, count) for fate, count in fates.most_common()]
         reports.append(DeviceReport(name, device.ep_metadata["name"], failure, *sizes, nodes, others))
     return Report(str(model.path), model.weight_bytes(), model.cache_bytes_per_token(), verify, reports)
+
+
+def _other_bytes(model: Model, nodes: list[NodeReport], repacked: set[str]) -> tuple[int, int]:
+    """ONNX Runtime gives each reader of a DequantizeLinear a copy of it, and may keep some of the copies."""
+    kept = {node.name.partition("/duplicated")[0] for node in nodes if node.op == "DequantizeLinear" and not node.taken}
+    chains = {step.name for layer in filter(None, map(model.original, repacked)) for step in model.dequantizing(layer)}
+    ours = {node.name: node.taken for node in nodes} | dict.fromkeys(kept, False)
+    return model.bytes_read_outside(repacked | (chains - kept), ours)
 
 
 def _probe_all(
@@ -82,9 +89,10 @@ def _probe_all(
     """Nodes of the same sizes and attributes get the same kernels, so unless they are verified only one is run."""
     first_of_kind: dict[str, NodeReport] = {}
     for node in tqdm([node for node in nodes if can_probe(model, node)], unit="node", disable=None, leave=False):
-        assert node.weights
-        first = first_of_kind.setdefault(f"{node.weights} {model.nodes[node.name].attribute}", node)
+        original = model.original(node.name)
+        assert node.weights and original
+        first = first_of_kind.setdefault(f"{node.weights} {original.attribute}", node)
         if verify or first is node:
-            Probe(model, node.name, node.weights, options).fill(node, device, token_counts, verify)
+            Probe(model, original, node.weights, options).fill(node, device, token_counts, verify)
         else:
             node.kernels = first.kernels

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from .loading import Facts, NodeReport
+from .model import PRODUCTS
 from .report import DeviceReport, Report
 
 _NO_REASON = "ONNX Runtime gave it to another provider"
@@ -25,7 +27,7 @@ def _describe(facts: Facts) -> str:
         parts = [f"top {facts['top_k']} of {facts['experts']} experts, {facts['hidden']} to {facts['inter']} and back"]
     parts.append(facts["type"])
     if "bits" in facts:
-        scales = f"in blocks of {facts['block']}" if facts["block"] else "per channel"
+        scales = f"in blocks of {facts['block']}" if 0 < facts["block"] <= facts.get("k", math.inf) else "per channel"
         codes = facts.get("format", f"int{facts['bits']}")
         parts += [f"{codes} {scales}", f"{facts['layout']} layout"]
     zeros = "float zero points" if facts.get("float_zero_points") else "zero points"
@@ -58,7 +60,9 @@ def _device_lines(device: DeviceReport, verified: bool) -> Iterator[str]:
         yield "  The model does not load."
     else:
         taken, ours, others = sum(node.taken for node in device.nodes), device.plugin_bytes, device.other_bytes
-        yield f"  Nibble takes {taken} of {len(device.nodes)} QMoE, MoE and MatMulNBits nodes."
+        has_products = any(node.op in PRODUCTS for node in device.nodes)
+        kinds = "QMoE, MoE, MatMulNBits and dequantized MatMul" if has_products else "QMoE, MoE and MatMulNBits"
+        yield f"  Nibble takes {taken} of {len(device.nodes)} {kinds} nodes."
         if count := sum(kind.count for kind in device.other_nodes):
             yield f"  Of {count} other nodes, it takes {sum(kind.count for kind in device.other_nodes if kind.taken)}."
         yield f"  Memory for weights: {_size(ours)} in Nibble, {_size(others)} on the host for other nodes."

@@ -2,7 +2,9 @@
 
 mod beside;
 mod checked;
+mod codes;
 mod dense;
+mod dequantized;
 mod expert_format;
 mod experts;
 mod fusion;
@@ -20,6 +22,8 @@ use std::sync::Arc;
 pub use beside::Beside;
 use checked::{analyse, count_rows, expect_routing};
 pub use checked::{has_unknown_value, needs_exact_f32};
+pub use dequantized::Dequantized;
+pub(super) use dequantized::{DEQUANTIZE, GEMM};
 pub use misread::misread;
 use mixture_fusion::Parts;
 pub(super) use schemas::{MATMUL, MATMUL_NBITS, MOE, QMOE};

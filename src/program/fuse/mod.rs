@@ -12,7 +12,7 @@ use super::{Graph, Id};
 use crate::float::Floats;
 use crate::ops::{Arithmetic, Element, Map, Op, Options};
 
-/// `results` leave the region, so they must still be made. `log` gets a line for each fusion.
+/// There is a draft for each node. `results` leave the region, so they must still be made. `log` gets a line for each fusion.
 pub fn fuse<'a>(
     graph: &Graph<'a>,
     drafts: Vec<Draft<'a>>,
@@ -20,15 +20,13 @@ pub fn fuse<'a>(
     options: &Options,
     log: &dyn Fn(&str),
 ) -> Vec<Draft<'a>> {
-    let mut makers = vec![None; graph.values.len()];
     let mut readers = vec![0; graph.values.len()];
-    for (index, Draft { task, .. }) in drafts.iter().enumerate() {
-        task.outputs.iter().flatten().for_each(|&id| makers[id] = Some(index));
+    for Draft { task, .. } in &drafts {
         task.inputs.iter().flatten().for_each(|&id| readers[id] += 1);
     }
     results.iter().for_each(|&id| readers[id] += 1);
     let drafts = drafts.into_iter().map(Some).collect();
-    let mut pass = Pass { graph, options, log, results, drafts, makers, readers };
+    let mut pass = Pass { graph, options, log, results, drafts, makers: graph.makers(), readers };
     for rules in [Pass::attention_rules, Pass::recurrent_rules, Pass::layer_rules, Pass::norm_rules, Pass::map_rules] {
         for index in 0..pass.drafts.len() {
             if pass.drafts[index].is_some() {
