@@ -28,6 +28,8 @@ from . import (
 )
 from .family import Family
 
+__all__ = ["FAMILIES", "Family", "family_of"]
+
 # By the `model_type` of config.json.
 FAMILIES = {
     "deepseek_v2": deepseek_v2.FAMILY,

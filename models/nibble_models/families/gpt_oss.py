@@ -7,7 +7,7 @@ from ..architecture import Decoder
 from ..blocks.mixture import Experts, Mixture
 from ..blocks.routers import Router
 from ..config import Config
-from ..matrix import Matrix
+from ..matrix import Matrix, alternated, joined
 from ..scope import Scope
 from . import common
 from .common import FULL, SLIDING
@@ -30,6 +30,13 @@ class _Experts(Experts):
 
     def read(self, scope: Scope, count: int, size: int) -> tuple[list[Matrix], list[Matrix]]:
         """Gate and up rows alternate already. Floats are stored as [inputs, outputs]."""
+        own_bias, stacked_bias = (scope.tensor(f"experts.{name}") for name in ("0.down_proj.bias", "down_proj_bias"))
+        if scope.weights.has(own_bias) and not scope.weights.has(stacked_bias):  # As llm-compressor saves them.
+            gates, ups, downs = (
+                [scope.matrix(f"experts.{index}.{module}", *shape, bias=True) for index in range(count)]
+                for module, shape in zip(self.projections, [(self.width, size)] * 2 + [(size, self.width)], strict=True)
+            )
+            return [alternated(joined(pair)) for pair in zip(gates, ups, strict=True)], downs
 
         def projection(module: str, n: int, k: int) -> list[Matrix]:
             weights, name = scope.weights, scope.tensor(f"experts.{module}")

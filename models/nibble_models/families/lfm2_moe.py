@@ -8,7 +8,7 @@ from ..config import Config
 from . import common
 from .common import FULL
 from .family import Family
-from .mixtral import PROJECTIONS
+from .mixtral import EXPERT_RENAMES, PROJECTIONS
 
 
 def describe(config: Config) -> Decoder:
@@ -42,4 +42,4 @@ FAMILY = Family(describe, dict(
     conv_L_cache=3, num_dense_layers=2, num_experts=32, num_experts_per_tok=4, use_expert_bias=True,
     routed_scaling_factor=1, norm_topk_prob=True, tie_word_embeddings=True,
     pad_token_id=0, bos_token_id=1, eos_token_id=2,
-))
+), renames=EXPERT_RENAMES)

@@ -9,6 +9,10 @@ from . import common
 from .family import Family
 
 PROJECTIONS = ("w1", "w3", "w2")
+# llm-compressor and ModelOpt give every family's experts the usual names.
+EXPERT_RENAMES = {
+    rf"(\.experts\.\d+)\.{usual}\.": rf"\1.{own}." for own, usual in zip(PROJECTIONS, mlp.PROJECTIONS, strict=True)
+}
 
 
 def spelling(mixture: str, router: str) -> dict[str, str]:
@@ -37,5 +41,5 @@ FAMILY = Family(
         num_key_value_heads=8, num_local_experts=8, num_experts_per_tok=2, max_position_embeddings=131072,
         rms_norm_eps=1e-5, rope_theta=1e6, bos_token_id=1, eos_token_id=2,
     ),
-    renames={r"\.mlp\.": ".block_sparse_moe."},
+    renames={r"\.mlp\.": ".block_sparse_moe."} | EXPERT_RENAMES,
 )
