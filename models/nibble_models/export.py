@@ -1,4 +1,4 @@
-"""Turns a checkpoint folder into an ONNX folder."""
+"""Turns a checkpoint into an ONNX folder."""
 
 import sys
 from contextlib import ExitStack
@@ -10,19 +10,18 @@ import numpy as np
 
 from .builder import write_decoder
 from .chat import Chat
-from .config import Config
 from .descriptions import write_descriptions
 from .destination import new_export, require_destination
 from .errors import ModelError, RangeError
-from .families import family_of
 from .files import read_json
 from .folder import FORMAT_VERSION, RECORD_FILE
-from .folder_weights import open_weights
+from .gguf.file_names import is_gguf
 from .recipes import DEFAULT_CHOICE, Choice
 from .rounding import Rounder
 from .sampling_defaults import read_sampling
-from .special_ids import GENERATION_FILE, read_special_ids
-from .tokenizer import CLASS_KEYS, copy_tokenizer, describe_choice
+from .source import Source, open_folder
+from .special_ids import read_special_ids
+from .tokenizer import copy_tokenizer, describe_choice
 
 # Raise it when the same checkpoint and options would give another export, so that cached ones are made again.
 REVISION = 8
@@ -40,7 +39,7 @@ def export(
     float_type: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Creates the folder `destination` from the checkpoint folder `source`, whole or not at all.
+    """Creates the folder `destination` from `source`, a checkpoint folder or a GGUF file, whole or not at all.
 
     Float matrices are rounded as `recipe` says, or all to `bits` bits, 4 or 8, and in blocks of `block_size` if that is
     given. Quantized ones keep their values. MXFP4 experts are stored as
@@ -68,35 +67,38 @@ def _write(
     source: Path, destination: Path, choice: Choice, native_mxfp4: bool, overwrite: bool, float_type: str | None
 ) -> None:
     require_destination(destination, overwrite)
-    config = Config.read(source / "config.json")
-    family = family_of(config)
-    model = family.decoder(config)
-    sampling = read_sampling(Config.read(source / GENERATION_FILE) if (source / GENERATION_FILE).exists() else config)
     with ExitStack() as files:
-        weights = open_weights(config, family, len(model.layers), files, choice)
+        opened = _open(source, files, choice)
+        model, weights, sampling = opened.model, opened.weights, read_sampling(opened.generation or opened.config)
         if native_mxfp4 and not weights.has_fp4_experts():
             raise ModelError(f"{source} has no MXFP4 experts to keep in their native form")
         if float_type is None and weights.is_f32(model):
             print("Exporting in f32, since the checkpoint keeps f32 beside its codes", file=sys.stderr)
             float_type = "f32"
         float_type = float_type or "f16"
-        chat = Chat(source)
-        tokens = read_special_ids(config, chat, model.vocab_size)
+        chat = Chat(tokenizer_folder := opened.tokenizer_folder())
+        tokens = read_special_ids(opened.config, opened.generation, chat, model.vocab_size)
         with new_export(destination, overwrite) as folder:
-            copy_tokenizer(source, folder)
+            copy_tokenizer(tokenizer_folder, folder)
             write_decoder(model, weights, folder, Rounder(choice.resolve()), native_mxfp4, FLOAT_TYPES[float_type])
-            names = {key: config.values[key] for key in CLASS_KEYS if config.has(key)}
-            names |= describe_choice(folder, chat.class_name)
+            names = opened.class_hints | describe_choice(folder, chat.class_name)
             options = {"rounding": choice.label, "native_mxfp4": native_mxfp4, "float": float_type}
             options |= weights.conversions.report(8 * np.dtype(FLOAT_TYPES[float_type]).itemsize)
             write_descriptions(folder, model, tokens, sampling, {"recipe": REVISION, **names, **options})
 
 
+def _open(source: Path, files: ExitStack, choice: Choice) -> Source:
+    if not (source.is_file() or is_gguf(source.name)) or source.is_dir():
+        return open_folder(source, files, choice)
+    from .gguf.model import open_gguf  # Every load would wait for the `gguf` package.
+
+    return open_gguf(source, files, choice)
+
+
 def has_mxfp4(source: Path) -> bool:
     """Whether the checkpoint's experts are FP4."""
-    config = Config.read(source / "config.json")
     with ExitStack() as files:
-        return open_weights(config, family_of(config), 0, files, DEFAULT_CHOICE).has_fp4_experts()
+        return _open(source, files, DEFAULT_CHOICE).weights.has_fp4_experts()
 
 
 def is_current(folder: Path, choice: Choice) -> bool:

@@ -121,8 +121,7 @@ def _read_any_record(path: Path) -> dict[str, Any]:
             raise ModelError(f"the last export to {path} was stopped halfway: run it again, with --overwrite")
         return record.values
     if not (path / GENAI_FILE).is_file():
-        advice = "; `nibble export` makes one from a checkpoint" if (path / "config.json").is_file() else ""
-        raise ModelError(f"{path} is not an exported folder: it has no {GENAI_FILE}{advice}")
+        raise ModelError(f"{path} is not an exported folder: it has no {GENAI_FILE}")
     return {}
 
 

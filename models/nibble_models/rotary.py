@@ -12,6 +12,8 @@ from .matrix import Indices, Table
 from .quantize import BLOCK_SIZE
 from .quantized import Floats
 
+# Among the settings, an array with a divisor for each frequency. That is how a GGUF file has the `llama3` type.
+DIVISORS = "divisors"
 _CHANNELS_PER_STEP = 16  # GroupQueryAttention rotates a multiple of this.
 
 
@@ -57,6 +59,8 @@ def read_rotary(config: Config, head_size: int, may_be_partial: bool = False) ->
     if kind == "proportional":
         return _proportional(rope.with_defaults(factor=1), head_size, size // 2, positions)
     frequencies = rope.number("rope_theta", above=1) ** -(np.arange(0, size, 2) / size)
+    if isinstance(divisors := rope.values.get(DIVISORS), np.ndarray):
+        frequencies /= divisors
     if kind in ("default", "linear"):
         return Rotary(frequencies / rope.number("factor") if kind == "linear" else frequencies, positions)
     key = "original_max_position_embeddings"

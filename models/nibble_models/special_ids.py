@@ -8,10 +8,12 @@ from .families import family_of
 GENERATION_FILE = "generation_config.json"
 
 
-def read_special_ids(config: Config, chat: Chat, vocab_size: int) -> dict[str, int | list[int]]:
+def read_special_ids(
+    config: Config, generation: Config | None, chat: Chat, vocab_size: int
+) -> dict[str, int | list[int]]:
     """As onnxruntime-genai names them. generation_config.json overrides config.json, as in transformers."""
-    family, path = family_of(config), config.path.with_name(GENERATION_FILE)
-    sources = [*([Config.read(path)] if path.exists() else []), family.complete(config)]
+    family = family_of(config)
+    sources = [*([generation] if generation else []), family.complete(config)]
 
     def stated(key: str, source: Config) -> list[int]:
         ids = source.token_ids(key) if source.has(key) else []

@@ -84,7 +84,7 @@ def test_a_damaged_folder_is_one_line_that_names_the_file(exported, tmp_path, ca
 
 def test_other_mistakes_are_named(exported, checkpoint, capsys):
     for arguments, cause in [
-        ([checkpoint, "--prompt=Hi"], "`nibble export` makes one"),
+        ([checkpoint.parent, "--prompt=Hi"], "is not an exported folder"),
         ([exported, "--prompt=Hi", "--option=speed=11"], "speed"),
         ([exported, "--prompt=Hi", "--device=tpu"], "unknown device 'tpu'"),
         ([exported, "--prompt=\udcff"], "not valid UTF-8"),

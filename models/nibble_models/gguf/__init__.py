@@ -1,0 +1,1 @@
+"""Reads llama.cpp's GGUF files as checkpoints."""
