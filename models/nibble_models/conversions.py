@@ -44,6 +44,8 @@ class Conversions:
     def converted(self, source: Matrix | Inexact) -> Matrix:
         """To floats if the user chose how to round, unless its codes fit 4 bits as they are."""
         if isinstance(source, Matrix):
+            if source.form and source.form.fp4_scale and source.form.block_size == 16:
+                self.note(_NVFP4_NOTE)
             return source
         floats = Matrix(source.shape, None, source.read)
         matrix = source.closest() if source.closest else floats.rounded(_PLAIN)

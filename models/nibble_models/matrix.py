@@ -9,7 +9,6 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .mxfp4 import Mxfp4
 from .quantize import quantize
 from .quantized import Floats, Form, Quantized, common_form, concatenated
 
@@ -34,7 +33,6 @@ class Matrix:
     form: Form | None
     read: Callable[[Indices], Quantized | Floats]
     bias: Floats | None = None
-    mxfp4: Callable[[], Mxfp4] | None = None  # Reads all of it as the checkpoint has it, if that is MXFP4.
     dtype: DTypeLike = np.float32  # A type that holds its floats exactly.
 
     def floats(self, rows: Indices) -> Floats:
@@ -82,7 +80,10 @@ class Matrix:
             found, by = self.read(rows), np.float32(factor)
             return replace(found, scales=found.scales * by) if isinstance(found, Quantized) else found * by
 
-        return Matrix(self.shape, self.form, read, None if self.bias is None else self.bias * np.float32(factor))
+        form = self.form
+        if form and form.fp4_scale:
+            form = replace(form, fp4_scale=form.fp4_scale * float(factor))
+        return Matrix(self.shape, form, read, None if self.bias is None else self.bias * np.float32(factor))
 
 
 def form_of(matrices: Sequence[Matrix]) -> Form:

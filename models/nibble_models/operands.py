@@ -50,7 +50,7 @@ def store_experts(
     fc1, fc2 = zip(codes, scales, biases, strict=True)
     fc3, fc3_zeros = ("", "", ""), ""
     inputs = [*fc1, *fc2, *fc3, *zeros, fc3_zeros, router_weights, *global_scales]
-    return Operands(inputs, attributes | {"weights_prepacked": 0})
+    return Operands(inputs, {"weights_prepacked": 0} | attributes)
 
 
 def _store_biases(graph: Graph, name: str, experts: list[Matrix]) -> str:

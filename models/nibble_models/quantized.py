@@ -15,10 +15,13 @@ class Form:
     bits: int
     block_size: int
     has_zeros: bool = False
+    fp4_scale: float | None = None  # Where the codes are twice FP4 values: the factor that all blocks' scales share.
 
 
 def common_form(forms: Sequence[Form]) -> Form:
     """The least that holds the weights of all, as one node needs them."""
+    if len(set(forms)) == 1:
+        return forms[0]
     return Form(max(f.bits for f in forms), min(f.block_size for f in forms), any(f.has_zeros for f in forms))
 
 

@@ -7,13 +7,13 @@ from typing import Protocol
 import numpy as np
 
 from .architecture import Decoder
-from .checkpoint import Checkpoint, Tensor
+from .checkpoint import Checkpoint
 from .conversions import Conversions, Inexact
 from .errors import ModelError
 from .formats.format import Format, flat
+from .formats.fp4 import Mxfp4
 from .jobs import VALUES_PER_JOB
 from .matrix import Indices, Matrix
-from .mxfp4 import MXFP4_BLOCK_SIZE, MXFP4_FORM, Mxfp4, read_mxfp4
 from .quantize import BLOCK_SIZE
 from .quantized import Floats
 from .recipes import Choice
@@ -83,10 +83,7 @@ class CheckpointWeights:
         return [Matrix((n, k), None, partial(columns, index)) for index in range(count)]
 
     def mxfp4(self, name: str, count: int, n: int, k: int) -> list[Matrix]:
-        blocks = count, n, k // MXFP4_BLOCK_SIZE
-        codes = self._checkpoint.integers(f"{name}_blocks", "U8", *blocks, MXFP4_BLOCK_SIZE // 2)
-        exponents = self._checkpoint.integers(f"{name}_scales", "U8", *blocks)
-        return [_mxfp4_matrix(codes, exponents, index * n, n, k) for index in range(count)]
+        return Mxfp4().read(self._checkpoint, name, (count, n, k)).parts(count)
 
     def ends(self, model: Decoder) -> tuple[Matrix, Matrix | None]:
         """As in transformers, two tables that differ are not tied."""
@@ -144,13 +141,6 @@ class CheckpointWeights:
         name = f"{module}.bias"
         if not bias and self.has(name) and self._is_quantized(f"{module}.weight") and self.floats(name, n).any():
             raise ModelError(f"tensor {name} is not zero, but the architecture has no such bias")
-
-
-def _mxfp4_matrix(codes: Tensor, exponents: Tensor, start: int, n: int, k: int) -> Matrix:
-    def read(rows: Indices) -> Mxfp4:
-        return read_mxfp4(codes, exponents, rows + start, k)
-
-    return Matrix((n, k), MXFP4_FORM, lambda rows: read(rows).as_int8(), mxfp4=lambda: read(np.arange(n)))
 
 
 def _are_equal(one: Matrix, other: Matrix) -> bool:

@@ -50,7 +50,7 @@ def fp4_matrix(
         codes, scales = read(rows)
         return Quantized(8, INT8_PAIRS.take(codes).view(np.uint8), scales * np.float32(0.5))
 
-    return Matrix(shape, Form(8, block_size), as_int8)
+    return Matrix(shape, Form(8, block_size, fp4_scale=global_scale), as_int8)
 
 
 def read_mxfp4(checkpoint: Checkpoint, codes: Tensor, scales: str, shape: Shape) -> Matrix:

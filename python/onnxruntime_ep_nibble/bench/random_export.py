@@ -18,10 +18,10 @@ from nibble_models.builder import write_decoder
 from nibble_models.config import Config
 from nibble_models.descriptions import write_descriptions
 from nibble_models.families import family_of
+from nibble_models.formats.fp4 import MXFP4_BLOCK_SIZE, fp4_matrix
 from nibble_models.matrix import Indices, Matrix
-from nibble_models.mxfp4 import MXFP4_BLOCK_SIZE, MXFP4_FORM, Mxfp4
 from nibble_models.quantize import BLOCK_SIZE
-from nibble_models.quantized import Floats, Form, Quantized
+from nibble_models.quantized import Bytes, Floats, Form, Quantized
 from nibble_models.recipes import Choice
 from nibble_models.rounding import Rounder
 from nibble_models.tokenizer import describe_choice
@@ -77,11 +77,11 @@ class _RandomWeights:
 
     def mxfp4(self, _name: str, count: int, n: int, k: int) -> list[Matrix]:
         def matrix(first: int) -> Matrix:
-            def read(rows: Indices) -> Mxfp4:
-                exponents = _rows(self._bytes, first, rows, k // MXFP4_BLOCK_SIZE) % 2 + 118
-                return Mxfp4(_rows(self._bytes, first, rows, k // 2), exponents)
+            def read(rows: Indices) -> tuple[Bytes, Floats]:
+                steps = _rows(self._bytes, first, rows, k // MXFP4_BLOCK_SIZE) % 2 + 1
+                return _rows(self._bytes, first, rows, k // 2), steps * np.float32(2**-9)
 
-            return Matrix((n, k), MXFP4_FORM, lambda rows: read(rows).as_int8(), mxfp4=lambda: read(np.arange(n)))
+            return fp4_matrix((n, k), MXFP4_BLOCK_SIZE, read)
 
         return [matrix(self._first()) for _ in range(count)]
 
