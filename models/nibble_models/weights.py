@@ -10,7 +10,7 @@ from .architecture import Decoder
 from .checkpoint import Checkpoint
 from .conversions import Conversions, Inexact
 from .errors import ModelError
-from .formats.format import Format, flat
+from .formats.format import Format, flat, float_matrix
 from .formats.fp4 import Mxfp4
 from .jobs import VALUES_PER_JOB
 from .matrix import Indices, Matrix
@@ -122,8 +122,7 @@ class CheckpointWeights:
         module = name.removesuffix(".weight")
         if self._format is None and any(f"{module}.{part}" in self._checkpoint for part in _QUANTIZERS_TENSORS):
             raise ModelError(f"{module} is quantized, but config.json has no quantization_config that says how")
-        tensor = self._checkpoint.floats(name, *shape)
-        return Matrix(flat(shape), None, partial(tensor.rows, width=shape[-1]), dtype=tensor.dtype)
+        return float_matrix(self._checkpoint, name, shape)
 
     def _values(self, name: str, *shape: int) -> Floats:
         source, rows = self._source(name, *shape), np.arange(flat(shape)[0])

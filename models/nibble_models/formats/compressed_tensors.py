@@ -74,7 +74,7 @@ class CompressedTensors(Format):
                 raise ModelError(f"tensor {zeros.tensor.name} is not zero, which only integers support")
         if scheme.bits == 8:
             values = checkpoint.take(name, FP8_TYPES, shape)
-            return fp8_matrix(values, read_tiles(checkpoint, scales, shape, [scheme.tile], SCALE_TYPES))
+            return fp8_matrix(values, read_tiles(checkpoint, scales, shape, [scheme.tile], SCALE_TYPES), shape)
         pairs = checkpoint.integers(f"{name}_packed", "U8", *shape[:-1], shape[-1] // 2)
         if scheme.tile[1] == MXFP4_BLOCK_SIZE:
             return read_mxfp4(checkpoint, pairs, scales, shape)

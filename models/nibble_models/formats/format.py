@@ -1,5 +1,6 @@
 """What a quantized checkpoint's format does."""
 
+from functools import partial
 from typing import Protocol
 
 from ..checkpoint import Checkpoint
@@ -23,3 +24,8 @@ class Format(Protocol):
 
 def flat(shape: Shape) -> tuple[int, int]:
     return shape[0] * shape[1] if len(shape) == 3 else shape[0], shape[-1]
+
+
+def float_matrix(checkpoint: Checkpoint, name: str, shape: Shape) -> Matrix:
+    tensor = checkpoint.floats(name, *shape)
+    return Matrix(flat(shape), None, partial(tensor.rows, width=shape[-1]), dtype=tensor.dtype)

@@ -1,6 +1,7 @@
 """FP8 weights, with a scale for the whole matrix, for each row or for each block."""
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,10 @@ import numpy as np
 from ..checkpoint import FLOAT_TYPES, Checkpoint, Tensor
 from ..config import Config
 from ..conversions import Inexact
+from ..errors import ModelError
 from ..matrix import Indices, Matrix
 from ..quantized import Floats, Form, Quantized
-from .format import Format, Shape, flat
+from .format import Format, Shape, flat, float_matrix
 from .integers import block_size_for
 from .tiles import E8M0_TYPES, ROW, WHOLE, Tiles, read_tile, read_tiles
 
@@ -18,6 +20,7 @@ from .tiles import E8M0_TYPES, ROW, WHOLE, Tiles, read_tile, read_tiles
 FP8_TYPES = {"F8_E4M3": (3, 2.0**-9), "F8_E5M2": (2, 2.0**-16)}
 SCALE_TYPES = (*E8M0_TYPES, *FLOAT_TYPES)
 _BLOCK_SIZE = 32
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(?:(down_proj|w2)|(up_proj|w3)|gate_proj|w1)\.weight")
 
 
 class Fp8(Format):
@@ -31,18 +34,44 @@ class Fp8(Format):
         self._block = read_tile(settings, "weight_block_size") if settings.has("weight_block_size") else None
 
     def holds(self, checkpoint: Checkpoint, name: str) -> bool:
-        return checkpoint.type_of(name) in FP8_TYPES or any(name + x in checkpoint for x in ("_scale", "_scale_inv"))
+        """The scales of a stack that is stored expert by expert do not count."""
+        has_scales = name in checkpoint and _own_scales(checkpoint, name) in checkpoint
+        return has_scales or checkpoint.type_of(name) in FP8_TYPES
 
-    def read(self, checkpoint: Checkpoint, name: str, shape: Shape) -> Inexact:
+    def read(self, checkpoint: Checkpoint, name: str, shape: Shape) -> Matrix | Inexact:
+        scales = _own_scales(checkpoint, name)
+        if self._block and checkpoint.type_of(name) in FLOAT_TYPES and np.remainder(shape[-2:], self._block).any():
+            checkpoint.skip(scales)  # transformers leaves such a matrix as it is, and saves scales that it never set.
+            return float_matrix(checkpoint, name, shape)
         codes = checkpoint.take(name, FP8_TYPES, shape)
-        scales = f"{name}_scale" if f"{name}_scale" in checkpoint else f"{name}_scale_inv"
-        halves = [(shape[1] // 2, WHOLE[1])] if name.endswith("gate_up_proj") else []
-        tiles = [self._block] if self._block else [WHOLE, ROW, *halves]
-        return fp8_matrix(codes, read_tiles(checkpoint, scales, shape, tiles, SCALE_TYPES))
+        tiles = None if scales in checkpoint else self._stacked_scales(checkpoint, name, *shape[-2:])
+        return fp8_matrix(codes, tiles or self._scales(checkpoint, scales, shape), shape)
+
+    def _scales(self, checkpoint: Checkpoint, name: str, shape: Shape) -> Tiles:
+        halves = [(shape[1] // 2, WHOLE[1])] if "gate_up_proj" in name else []
+        return read_tiles(checkpoint, name, shape, [self._block] if self._block else [WHOLE, ROW, *halves], SCALE_TYPES)
+
+    def _stacked_scales(self, checkpoint: Checkpoint, name: str, n: int, k: int) -> Tiles | None:
+        """When transformers has quantized a model itself, it saves each expert's codes apart, but not their scales."""
+        if not (match := _EXPERT.fullmatch(name)):
+            return None
+        experts, index, is_down, is_up = match.groups()
+        stack, rows = (f"{experts}.down_proj_scale_inv", n) if is_down else (f"{experts}.gate_up_proj_scale_inv", 2 * n)
+        if stack not in checkpoint:
+            return None
+        if int(index) >= (count := [*checkpoint.header(stack).shape, 0][0]):
+            raise ModelError(f"tensor {stack} has no scales for expert {index}")
+        scales = self._scales(checkpoint, stack, (count, rows, k))
+        return replace(scales, first_row=int(index) * rows + n * bool(is_up))
 
 
-def fp8_matrix(codes: Tensor, scales: Tiles) -> Inexact:
-    shape, k = flat(scales.shape), scales.shape[-1]
+def _own_scales(checkpoint: Checkpoint, name: str) -> str:
+    spellings = f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale"
+    return next(filter(checkpoint.__contains__, spellings), spellings[0])
+
+
+def fp8_matrix(codes: Tensor, scales: Tiles, stacked_shape: Shape) -> Inexact:
+    shape, k = flat(stacked_shape), stacked_shape[-1]
     size = math.gcd(block_size_for(scales.tensor.name, scales.tile[1], k), _BLOCK_SIZE)
     mantissa_bits, smallest_step = FP8_TYPES[codes.type_name]
 
@@ -70,10 +99,10 @@ def fp8_matrix(codes: Tensor, scales: Tiles) -> Inexact:
         found = (np.rint(values / step) + 128).astype(np.uint8)
         return Quantized(8, found.reshape(len(rows), k), (step * factors)[..., 0])
 
-    bits = 8 + 8 * scales.tensor.dtype.itemsize * math.prod(scales.tensor.shape) / math.prod(shape)
+    bits = 8 + 8 * scales.tensor.dtype.itemsize * math.prod(scales.tensor.shape) / math.prod(scales.shape)
     return Inexact("FP8", bits, shape, read, steps, lambda: Matrix(shape, Form(8, size), as_int8))
 
 
 def read_mxfp8(checkpoint: Checkpoint, codes: Tensor, scales: str, shape: Shape) -> Inexact:
     tiles = read_tiles(checkpoint, scales, shape, [(1, _BLOCK_SIZE)], E8M0_TYPES)
-    return fp8_matrix(replace(codes, type_name="F8_E4M3"), tiles)
+    return fp8_matrix(replace(codes, type_name="F8_E4M3"), tiles, shape)

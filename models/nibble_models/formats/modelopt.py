@@ -41,7 +41,7 @@ class ModelOpt(Format):
             raise ModelError(f"tensor {smoothing} scales the inputs (AWQ or SmoothQuant), which is not supported")
         if self._fp8 and not (self._fp4 and checkpoint.type_of(name) == "U8"):
             codes = checkpoint.take(name, ["F8_E4M3"], shape)
-            return fp8_matrix(codes, read_tiles(checkpoint, scales, shape, self._fp8, SCALE_TYPES))
+            return fp8_matrix(codes, read_tiles(checkpoint, scales, shape, self._fp8, SCALE_TYPES), shape)
         if not self._fp4:
             raise ModelError(f"tensor {name} is quantized, but the settings have no quant_algo that says how")
         codes = checkpoint.integers(name, "U8", *shape[:-1], shape[-1] // 2)

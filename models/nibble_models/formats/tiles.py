@@ -25,11 +25,12 @@ class Tiles:
     tensor: Tensor
     shape: Shape  # Of the weights.
     tile: Tile
+    first_row: int = 0  # Of the matrix that is read, if that is a part of the weights.
 
     def at(self, rows: Indices, block_size: int) -> NDArray[Any]:
         """One for each block of these rows."""
         (n, k), (down, across) = self.shape[-2:], _counts(self.shape, self.tile)[-2:]
-        is_single = math.prod(self.tensor.shape) == 1
+        rows, is_single = rows + self.first_row, math.prod(self.tensor.shape) == 1
         found = self.tensor.rows(0 * rows if is_single else rows // n * down + rows % n // self.tile[0], across)
         return found if block_size == self.tile[1] else found[:, np.arange(0, k, block_size) // self.tile[1]]
 
