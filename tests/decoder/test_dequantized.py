@@ -5,6 +5,7 @@ import re
 import pytest
 
 from nibble_models.folder import GRAPH_FILE, Folder
+from nibble_models.recipes import Choice
 from onnxruntime_ep_nibble._log import VERBOSE, captured_log
 from onnxruntime_ep_nibble.bench.random_export import write_random_export
 from onnxruntime_ep_nibble.bench.shapes import SHAPES, TINY
@@ -29,7 +30,7 @@ def fusions_and_logits(target, path):
 @on_providers
 @pytest.mark.parametrize(("shape", "transposes"), [("gpt-oss-20b", False), ("qwen3.5-35b-a3b", True)])
 def test_the_fusions_and_the_bits_are_the_same(target, tmp_path, shape, transposes):
-    write_random_export(SHAPES[shape] | TINY | SMALL, tmp_path)
+    write_random_export(SHAPES[shape] | TINY | SMALL, tmp_path, Choice())
     fusions, logits = fusions_and_logits(target, tmp_path)
     with editing(tmp_path / GRAPH_FILE) as graph:
         as_dequantized(graph, transposes=transposes)

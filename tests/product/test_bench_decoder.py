@@ -1,13 +1,18 @@
 """Runs `nibble bench --decoder` on a shrunken graph. No time is judged."""
 
 import json
+from dataclasses import asdict
 
+import onnx
 import pytest
 
+from nibble_models.export import export
+from nibble_models.recipes import RECIPES, Choice
 from onnxruntime_ep_nibble.bench.decoder_floor import Work
 from onnxruntime_ep_nibble.bench.random_export import write_random_export
 from onnxruntime_ep_nibble.bench.shapes import SHAPES, TINY
 from onnxruntime_ep_nibble.cli import main
+from tests.models import tiny
 
 from .command import assert_refused, nibble, output
 
@@ -38,12 +43,31 @@ def test_every_shape_generates(capsys, shape):
 
 
 def test_the_floor_counts_the_chosen_experts_the_caches_and_the_state(tmp_path):
-    write_random_export(SHAPES["qwen3.5-35b-a3b"] | TINY, tmp_path)
+    write_random_export(SHAPES["qwen3.5-35b-a3b"] | TINY, tmp_path, Choice(bits=4))
     work = Work(tmp_path / "model.onnx", 256)
     rounded = 64 * (136 + 2 * (8 + 1) * 3 * 64 + (768 + 256) + (1536 + 512))  # Head, experts, delta, attention.
     floats, state = 64 * (2 * (256 + 1) + 4), 2 * 128 * 128
     assert work.decode(10) == {"bytes": rounded * 9 // 16 + 2 * floats + 2 * 4 * state + 10 * 2 * 256 * 2}
     assert work.prefill(3)["ops"] == 2 * (3 * (rounded + floats) - 2 * 64 * 136 + (1 + 2 + 3) * 2 * 2 * 256)
+
+
+@pytest.mark.parametrize("choice", [*map(Choice, RECIPES), Choice(bits=4), Choice(block_size=16)], ids=str)
+@pytest.mark.parametrize("tied", [False, True])
+def test_random_weights_are_stored_as_a_checkpoints_are(tmp_path, choice, tied):
+    def layout(folder):
+        graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+        return {
+            each.name: (each.dims, each.data_type)
+            for each in graph.initializer
+            if each.name.endswith(("qweight", "scales", "zero_points"))
+        }
+
+    config, weights = tiny.CONFIG | {"tie_word_embeddings": tied}, tiny.tensors()
+    weights |= {} if tied else {"lm_head.weight": weights["model.embed_tokens.weight"][::-1].copy()}
+    checkpoint = tiny.write_checkpoint(tmp_path / "checkpoint", weights, config)
+    export(checkpoint, tmp_path / "export", **asdict(choice))
+    write_random_export(config, tmp_path, choice)
+    assert layout(tmp_path) == layout(tmp_path / "export") != {}
 
 
 def test_a_failure_is_reported():
@@ -56,6 +80,8 @@ def test_a_failure_is_reported():
         (["--decoder", "--only=x"], 2, "'--only' does not go with --decoder"),
         (["--decoder", "--shape=glm-4.7-flash", "folder"], 2, "'--shape' does not go with MODEL"),
         (["--decode-steps=4"], 2, "'--decode-steps' needs --decoder"),
+        (["--bits=4"], 2, "'--bits' needs --decoder"),
+        (["--decoder", "--recipe=best"], 1, "there is no recipe 'best'"),
         (["--decoder", "--peer=humming"], 2, "times nibble alone"),
     ],
 )

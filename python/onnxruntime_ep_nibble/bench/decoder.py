@@ -13,6 +13,7 @@ import numpy as np
 import onnxruntime_ep_nibble as nibble
 from nibble_models.folder import Folder
 from nibble_models.hub import find_export
+from nibble_models.recipes import Choice
 
 from ..engine.model import Model
 from .decoder_floor import Work, tokens_per_second
@@ -43,6 +44,7 @@ def speeds(model: Model, context: int, new_tokens: int, **sampling: Any) -> dict
 
 def measure(
     source: str | Mapping[str, Any],
+    choice: Choice,
     device: str,
     options: Mapping[str, Any],
     contexts: Sequence[int],
@@ -53,8 +55,8 @@ def measure(
     """`source` is a model, or the config of one with random weights. With `rates`, each speed has its floor."""
     with tempfile.TemporaryDirectory(prefix="nibble-bench-") as temporary:
         if not isinstance(source, str):
-            write_random_export(source, Path(temporary))
-        folder = Folder.open(find_export(source) if isinstance(source, str) else Path(temporary))
+            write_random_export(source, Path(temporary), choice)
+        folder = Folder.open(find_export(source, choice) if isinstance(source, str) else Path(temporary))
         work = Work(folder.graph, folder.head_size)
         empty, start = device_bytes(), time.perf_counter()
         with nibble.load(str(folder.path), device, **options) as model:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +22,8 @@ from nibble_models.descriptions import write_descriptions
 from nibble_models.families import family_of
 from nibble_models.formats.fp4 import MXFP4_BLOCK_SIZE, fp4_matrix
 from nibble_models.matrix import Indices, Matrix
-from nibble_models.quantize import BLOCK_SIZE
-from nibble_models.quantized import Bytes, Floats, Form, Quantized
-from nibble_models.recipes import Choice
+from nibble_models.quantized import Bytes, Floats, Quantized
+from nibble_models.recipes import Choice, Kind
 from nibble_models.rounding import Rounder
 from nibble_models.tokenizer import describe_choice
 
@@ -30,12 +31,13 @@ _POOL = 1 << 20
 _STARTS = 1_000_003  # A prime, so that no two rows of a matrix are the same.
 
 
-def write_random_export(settings: Mapping[str, Any], folder: Path) -> None:
+def write_random_export(settings: Mapping[str, Any], folder: Path, choice: Choice) -> None:
     """`settings` are those of a config.json."""
     config = Config(folder / "config.json", dict(settings))
     model = family_of(config).decoder(config)
     has_mxfp4 = settings["model_type"] == "gpt_oss"
-    write_decoder(model, _RandomWeights(), folder, Rounder(Choice(bits=4).resolve()), has_mxfp4, np.float16)
+    rounder = _RandomRounder(choice.resolve())
+    write_decoder(model, _RandomWeights(rounder), folder, rounder, has_mxfp4, np.float16)
     Tokenizer(models.WordLevel({f"w{id}": id for id in range(model.vocab_size)}, "w0")).save(f"{folder}/tokenizer.json")
     record = describe_choice(folder, "TokenizersBackend")
     write_descriptions(folder, model, {"eos_token_id": [0]}, {"temperature": 0.0}, record)
@@ -45,15 +47,41 @@ def _rows(pool: NDArray[Any], first: int, rows: Indices, width: int) -> NDArray[
     return sliding_window_view(pool, width)[(first + rows * 7919) % _STARTS]
 
 
+@cache
+def _pools() -> tuple[Bytes, Floats]:
+    """Codes, and scales of both signs: otherwise the codes' mean would give every token the same experts."""
+    random = np.random.default_rng(1)
+    normal = random.standard_normal(_POOL, np.float32)
+    return random.integers(256, size=_POOL, dtype=np.uint8), np.sign(normal) + normal / 4
+
+
+class _RandomRounder(Rounder):
+    """Rounding billions of weights would take long. So a matrix gets the recipe's form, with random codes."""
+
+    def rounded(self, matrix: Matrix, kind: Kind, x: str = "") -> Matrix:
+        found, k = super().rounded(matrix, kind, x), matrix.shape[1]
+        if matrix.form or not (form := found.form):
+            return found
+
+        def read(rows: Indices) -> Quantized:
+            (codes, scales), blocks, sample = _pools(), k // form.block_size, matrix.floats(np.arange(1))
+            first, midpoint = zlib.crc32(sample.tobytes()), 1 << (form.bits - 1)
+            unit = np.float32(sample.std() * 1.6 / midpoint)  # It keeps the weights' size.
+            zeros = midpoint - _rows(codes, first, rows, blocks) % 2 if form.has_zeros else None
+            packed = _rows(codes, first, rows, k * form.bits // 8)
+            return Quantized(form.bits, packed, _rows(scales, first, rows, blocks) * unit, zeros)
+
+        return replace(found, read=read)
+
+
 class _RandomWeights:
     """The embedding outweighs the layers, so routing follows the token and is close to uniform."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounder: Rounder) -> None:
+        self._rounder = rounder
         self._random = np.random.default_rng(0)
         self._bytes = self._random.integers(256, size=_POOL, dtype=np.uint8)
         self._normal = self._random.standard_normal(_POOL, np.float32)
-        # Scales have both signs, or the codes' mean would give every token the same experts.
-        self._signed = np.sign(self._normal) + self._normal / 4
 
     def has(self, _name: str) -> bool:
         """So experts are stacked, and in MXFP4 where the family has that."""
@@ -70,10 +98,10 @@ class _RandomWeights:
         return np.asarray(_rows(self._normal, self._first(), np.arange(n), k) * k**-0.5, np.float32)
 
     def matrix(self, module: str, n: int, k: int, bias: bool) -> Matrix:
-        return replace(self._int4(n, k, spread=0.5), bias=self.floats(f"{module}.bias", n) if bias else None)
+        return replace(self._matrix(n, k, 0.5 / k**0.5), bias=self.floats(f"{module}.bias", n) if bias else None)
 
     def stacked(self, _name: str, count: int, n: int, k: int, transposed: bool = False) -> list[Matrix]:
-        return self._int4(count * n, k, spread=0.5).parts(count)
+        return self._matrix(count * n, k, 0.5 / k**0.5).parts(count)
 
     def mxfp4(self, _name: str, count: int, n: int, k: int) -> list[Matrix]:
         def matrix(first: int) -> Matrix:
@@ -86,11 +114,12 @@ class _RandomWeights:
         return [matrix(self._first()) for _ in range(count)]
 
     def ends(self, model: Decoder) -> tuple[Matrix, Matrix | None]:
-        shape, first = (model.vocab_size, model.hidden_size), self._first()
-        table = Matrix(
-            shape, None, lambda rows: 4 * _rows(self._normal, first, rows, shape[1]), dtype=ml_dtypes.bfloat16
-        )
-        return self._int4(*shape, spread=3), None if model.tied_embedding else table
+        shape = model.vocab_size, model.hidden_size
+        head = self._rounder.rounded(self._matrix(*shape, 3 / shape[1] ** 0.5), "head")
+        table = replace(self._matrix(*shape, 4), dtype=ml_dtypes.bfloat16)
+        if self._rounder.recipe.embedding:
+            table = self._rounder.rounded(table, "embedding")
+        return head, None if model.tied_embedding else table
 
     def require_layers(self, _count: int) -> None:
         """It has as many as are asked for."""
@@ -101,12 +130,6 @@ class _RandomWeights:
     def _first(self) -> int:
         return int(self._random.integers(_STARTS))
 
-    def _int4(self, n: int, k: int, spread: float) -> Matrix:
-        """`spread` is that of the outputs, for inputs of 1."""
-        first, unit = self._first(), np.float32(spread / 5 / k**0.5)
-
-        def read(rows: Indices) -> Quantized:
-            scales = _rows(self._signed, first, rows, k // BLOCK_SIZE) * unit
-            return Quantized(4, _rows(self._bytes, first, rows, k // 2), scales)
-
-        return Matrix((n, k), Form(4, BLOCK_SIZE), read)
+    def _matrix(self, n: int, k: int, spread: float) -> Matrix:
+        first = self._first()
+        return Matrix((n, k), None, lambda rows: _rows(self._normal, first, rows, k) * np.float32(spread))

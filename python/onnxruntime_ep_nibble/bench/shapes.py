@@ -4,6 +4,12 @@ from typing import Any
 
 # fmt: off
 SHAPES: dict[str, dict[str, Any]] = {
+    "granite-1b": dict(
+        model_type="granitemoe", hidden_size=1024, intermediate_size=512, num_hidden_layers=24, num_attention_heads=16,
+        num_key_value_heads=8, num_local_experts=32, num_experts_per_tok=8, vocab_size=49155, tie_word_embeddings=True,
+        attention_multiplier=1 / 64, embedding_multiplier=12, residual_multiplier=0.22, logits_scaling=6,
+        max_position_embeddings=131072,
+    ),
     "gpt-oss-20b": dict(model_type="gpt_oss", num_hidden_layers=24, num_local_experts=32),
     "qwen3.5-35b-a3b": dict(model_type="qwen3_5_moe_text", max_position_embeddings=262144, rope_theta=1e7),
     "gemma-4-26b-a4b": dict(

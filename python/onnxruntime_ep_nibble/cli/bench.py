@@ -9,7 +9,7 @@ from click.core import ParameterSource
 
 from ..bench.peers import PEERS
 from ..bench.shapes import SHAPES, TINY
-from .shared import plugin_options, report
+from .shared import plugin_options, recipe_options, report
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -57,6 +57,7 @@ tiny_option = click.option("--tiny", is_flag=True, help="Shrink the workloads, t
 @click.option("--decoder", is_flag=True, help="Time generation with MODEL, or else with random weights.")
 @click.option("--shape", type=click.Choice(list(SHAPES)), default="gpt-oss-20b", help="Of --decoder's random weights.")
 @click.option("--decode-steps", type=click.IntRange(1), help="With --decoder, watch memory this long. Default: 10000.")
+@recipe_options
 @plugin_options
 def bench(
     model: str | None,
@@ -73,6 +74,9 @@ def bench(
     decoder: bool,
     shape: str,
     decode_steps: int | None,
+    recipe: str | None,
+    bits: int | None,
+    block_size: int | None,
     options: dict[str, str],
 ) -> None:
     """Time Nibble beside its peers, as a table and a plot.
@@ -86,9 +90,12 @@ def bench(
             _refuse("does not go with MODEL", "shape")
         if others := [peer for peer in peers if peer not in ("nibble", "floor")]:
             raise click.UsageError(f"--decoder times nibble alone, and not --peer {others[0]}")
+        from nibble_models.recipes import Choice
+
         from ..bench import contest
         from ..bench.decoder import measure
 
+        choice = Choice(recipe, bits, block_size)
         options |= {"variant": variant} if variant else {}
         backend = contest.choose_backend(device)
         has_floor = "floor" in contest.choose_peers(backend, peers) if peers else contest.can_time("floor", backend)
@@ -96,10 +103,10 @@ def bench(
         if rates:
             click.echo(json.dumps(rates))
         source = model or SHAPES[shape] | (TINY if tiny else {})
-        for row in measure(source, device, options, tokens, tiny, decode_steps, rates):
+        for row in measure(source, choice, device, options, tokens, tiny, decode_steps, rates):
             click.echo(json.dumps({"peer": "nibble"} | row))
         return
-    _refuse("needs --decoder", "shape", "decode_steps", "options")
+    _refuse("needs --decoder", "shape", "decode_steps", "recipe", "bits", "block_size", "options")
     from ..bench import contest, figures, table, workloads
     from ..bench.plot import check_path, draw
 
