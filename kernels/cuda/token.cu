@@ -29,7 +29,8 @@ __host__ __device__ int routed_slices(const NibbleToken& token) {
 
 // The others need the expert at once, but its weight only for FC2.
 template <int kPerLane, class Shared>
-__device__ __forceinline__ void route_rank(const NibbleChoice& choice, int own_rank, Shared& shared) {
+__device__ __forceinline__ void route_rank(const NibbleToken& token, int own_rank, Shared& shared) {
+  const NibbleChoice& choice = token.choice;
   if (own_rank >= choice.top_k - choice.shared) arrive(kHasExpert);
   const auto found = [&](int rank, int expert) {
     if (rank == own_rank) shared.expert = expert, arrive(kHasExpert);
@@ -37,7 +38,8 @@ __device__ __forceinline__ void route_rank(const NibbleChoice& choice, int own_r
   const auto weighed = [&](int rank, int, float weight) {
     if (rank == own_rank) shared.weight = weight;
   };
-  shared.weight = 1;
+  const bool is_weighed = own_rank == choice.top_k && token.second_logit;
+  shared.weight = is_weighed ? sigmoid(to_float(load_bits(token.second_logit, choice.type, 0), choice.type)) : 1;
   __syncwarp();
   if (own_rank < choice.top_k) choose_experts<kPerLane>(choice, 0, weighed, found);
   __syncwarp();
@@ -45,7 +47,7 @@ __device__ __forceinline__ void route_rank(const NibbleChoice& choice, int own_r
 }
 
 template <class T, Code kCode, int kPerLane>
-__global__ void __launch_bounds__(kThreads) slice_kernel(const __grid_constant__ NibbleToken token) {
+__device__ __forceinline__ void run_slice(const NibbleToken& token) {
   using Slice = TokenSlice<T, kCode, kWarps, kStages>;
   extern __shared__ __align__(128) char token_shared[];
   auto& shared = *reinterpret_cast<typename Slice::Shared*>(token_shared);
@@ -58,7 +60,7 @@ __global__ void __launch_bounds__(kThreads) slice_kernel(const __grid_constant__
       asm volatile("prefetch.global.L2 [%0];" ::"l"(choice.score_biases + first));
     }
     follow_previous();
-    return route_rank<kPerLane>(choice, rank, shared);
+    return route_rank<kPerLane>(token, rank, shared);
   }
 
   const NibbleMlp& mlp = token.mlps[rank == choice.top_k];
@@ -81,6 +83,12 @@ __global__ void __launch_bounds__(kThreads) slice_kernel(const __grid_constant__
   slice.contract(token.parts + int64_t{blockIdx.x} * token.width);
 }
 
+template <class T, Code kFirst, Code kSecond, int kPerLane>
+__global__ void __launch_bounds__(kThreads) slice_kernel(const __grid_constant__ NibbleToken token) {
+  if (kFirst != kSecond && blockIdx.x >= routed_slices(token)) return run_slice<T, kSecond, kPerLane>(token);
+  run_slice<T, kFirst, kPerLane>(token);
+}
+
 constexpr int kSumWarps = 8, kSumColumns = 32;
 // Shared memory that goes unused. It keeps the blocks from crowding into the few multiprocessors that have no slice.
 constexpr int kSumRoom = 100 << 10;
@@ -92,7 +100,8 @@ __global__ void __launch_bounds__(32 * kSumWarps) sum_kernel(const __grid_consta
   __shared__ float totals[kSumWarps][kSumColumns];
   const int per_mlp = token.width / kSumColumns, mlp = blockIdx.x >= per_mlp;
   const int first_column = (blockIdx.x - mlp * per_mlp) * kSumColumns, lane = threadIdx.x % 32;
-  const int begin = mlp ? routed_slices(token) : 0, end = routed_slices(token) + mlp * slices_of(token.mlps[1]);
+  const bool adds_second = mlp || !token.mlps[1].output;
+  const int begin = mlp ? routed_slices(token) : 0, end = routed_slices(token) + adds_second * slices_of(token.mlps[1]);
   const float* columns = token.parts + first_column + lane % 8 * 4;
   // Not sooner: the next GEMM's blocks would crowd into the multiprocessors that have no slice.
   follow_previous();
@@ -120,35 +129,37 @@ __global__ void __launch_bounds__(32 * kSumWarps) sum_kernel(const __grid_consta
   static_cast<T*>(token.mlps[mlp].output)[first_column + lane] = static_cast<T>(total);
 }
 
-template <class T, Code kCode, int kPerLane>
+template <class T, Code kFirst, Code kSecond, int kPerLane>
 cudaError_t launch_slices(const NibbleToken& token, const Target& target) {
-  const int bytes = sizeof(typename TokenSlice<T, kCode, kWarps, kStages>::Shared) + token.width * sizeof(T);
+  const int bytes = sizeof(typename TokenSlice<T, kSecond, kWarps, kStages>::Shared) + token.width * sizeof(T);
   const int blocks = routed_slices(token) + slices_of(token.mlps[1]);
-  NIBBLE_TRY((launch<slice_kernel<T, kCode, kPerLane>>(target, blocks, kThreads, bytes, token)));
-  const int sums = (token.mlps[1].input ? 2 : 1) * token.width / kSumColumns;
+  NIBBLE_TRY((launch<slice_kernel<T, kFirst, kSecond, kPerLane>>(target, blocks, kThreads, bytes, token)));
+  const int sums = (token.mlps[1].output ? 2 : 1) * token.width / kSumColumns;
   return launch<sum_kernel<T>>(target, sums, 32 * kSumWarps, kSumRoom, token);
 }
 
-template <class T, Code kCode>
+template <class T, Code kFirst, Code kSecond>
 cudaError_t launch_as(const NibbleToken& token, const Target& target) {
   const int experts = token.choice.experts;
-  if (experts <= 4 * 32) return launch_slices<T, kCode, 4>(token, target);
-  if (experts <= 8 * 32) return launch_slices<T, kCode, 8>(token, target);
-  if (experts <= 16 * 32) return launch_slices<T, kCode, 16>(token, target);
-  return launch_slices<T, kCode, NIBBLE_LONE_TOKEN_EXPERTS / 32>(token, target);
+  if (experts <= 4 * 32) return launch_slices<T, kFirst, kSecond, 4>(token, target);
+  if (experts <= 8 * 32) return launch_slices<T, kFirst, kSecond, 8>(token, target);
+  if (experts <= 16 * 32) return launch_slices<T, kFirst, kSecond, 16>(token, target);
+  return launch_slices<T, kFirst, kSecond, NIBBLE_LONE_TOKEN_EXPERTS / 32>(token, target);
 }
 
 template <class T>
 cudaError_t launch_as(const NibbleToken& token, const Target& target) {
-  return token.bits == 4 ? launch_as<T, Code::kInt4>(token, target) : launch_as<T, Code::kInt8>(token, target);
+  if (token.mlps[0].bits == 8) return launch_as<T, Code::kInt8, Code::kInt8>(token, target);
+  if (token.mlps[1].bits == 8) return launch_as<T, Code::kInt4, Code::kInt8>(token, target);
+  return launch_as<T, Code::kInt4, Code::kInt4>(token, target);
 }
 
 }  // namespace
 
-cudaError_t launch_token(const NibbleToken& token, const Target& target) {
+cudaError_t launch_lone_token(const NibbleToken& token, const Target& target) {
   return token.choice.type == NIBBLE_F16 ? launch_as<__half>(token, target) : launch_as<__nv_bfloat16>(token, target);
 }
 
 }  // namespace nibble
 
-NIBBLE_ENTRY(token, NibbleToken, "running a token's experts")
+NIBBLE_ENTRY(lone_token, NibbleToken, "running a token's experts")

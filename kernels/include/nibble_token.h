@@ -20,20 +20,22 @@ typedef struct NibbleMlp {
   NibbleActivation activation;
   const void* input;  // [width]
   void* output;       // [width], aligned to its element
+  int32_t bits;       // 4 or 8, in both layers
 } NibbleMlp;
 
 // The first MLP has the experts of `choice`, and its output is their weighted sum. The second has one expert, or a null
-// input. It has nothing to do with the first, and shares the launches to save its own.
+// input, and at least the first's bits. It shares the launches to save its own. If its output is null, its result is
+// added to the first's, times the sigmoid of its logit if there is one.
 typedef struct NibbleToken {
   NibbleChoice choice;  // of one token, in f16 or bf16, and of at most NIBBLE_LONE_TOKEN_EXPERTS
   NibbleMlp mlps[2];
-  float* parts;   // scratch: [slice][width], for every slice of every rank and then of the second MLP
-  int32_t width;  // a multiple of 64
-  int32_t bits;   // 4 or 8, in all weights
+  const void* second_logit;  // one element; or null
+  float* parts;              // scratch: [slice][width], for every slice of every rank and then of the second MLP
+  int32_t width;             // a multiple of 64
 } NibbleToken;
 
 // It needs the shared memory of an sm_90.
-NIBBLE_EXPORT NibbleStatus nibble_token(NibbleQueue queue, const NibbleToken* token);
+NIBBLE_EXPORT NibbleStatus nibble_lone_token(NibbleQueue queue, const NibbleToken* token);
 
 #ifdef __cplusplus
 }

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 41af78b0b5cac276.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 143bcda2969e0b82.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -1243,16 +1243,18 @@ pub struct Mlp {
     pub activation: Activation,
     pub input: Pointer,
     pub output: Pointer,
+    pub bits: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Mlp"][::core::mem::size_of::<Mlp>() - 176usize];
+    ["Size of Mlp"][::core::mem::size_of::<Mlp>() - 184usize];
     ["Alignment of Mlp"][::core::mem::align_of::<Mlp>() - 8usize];
     ["Offset of field: Mlp::fc1"][::core::mem::offset_of!(Mlp, fc1) - 0usize];
     ["Offset of field: Mlp::fc2"][::core::mem::offset_of!(Mlp, fc2) - 64usize];
     ["Offset of field: Mlp::activation"][::core::mem::offset_of!(Mlp, activation) - 128usize];
     ["Offset of field: Mlp::input"][::core::mem::offset_of!(Mlp, input) - 160usize];
     ["Offset of field: Mlp::output"][::core::mem::offset_of!(Mlp, output) - 168usize];
+    ["Offset of field: Mlp::bits"][::core::mem::offset_of!(Mlp, bits) - 176usize];
 };
 impl Default for Mlp {
     fn default() -> Self {
@@ -1268,19 +1270,19 @@ impl Default for Mlp {
 pub struct Token {
     pub choice: Choice,
     pub mlps: [Mlp; 2usize],
+    pub second_logit: Pointer,
     pub parts: Pointer,
     pub width: i32,
-    pub bits: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Token"][::core::mem::size_of::<Token>() - 432usize];
+    ["Size of Token"][::core::mem::size_of::<Token>() - 456usize];
     ["Alignment of Token"][::core::mem::align_of::<Token>() - 8usize];
     ["Offset of field: Token::choice"][::core::mem::offset_of!(Token, choice) - 0usize];
     ["Offset of field: Token::mlps"][::core::mem::offset_of!(Token, mlps) - 64usize];
-    ["Offset of field: Token::parts"][::core::mem::offset_of!(Token, parts) - 416usize];
-    ["Offset of field: Token::width"][::core::mem::offset_of!(Token, width) - 424usize];
-    ["Offset of field: Token::bits"][::core::mem::offset_of!(Token, bits) - 428usize];
+    ["Offset of field: Token::second_logit"][::core::mem::offset_of!(Token, second_logit) - 432usize];
+    ["Offset of field: Token::parts"][::core::mem::offset_of!(Token, parts) - 440usize];
+    ["Offset of field: Token::width"][::core::mem::offset_of!(Token, width) - 448usize];
 };
 impl Default for Token {
     fn default() -> Self {

@@ -173,14 +173,24 @@ pub struct LayerInputs {
     pub score_biases: Pointer,
     /// One for each row.
     pub shared_logits: Pointer,
-    /// The input and the output of the MLP of [`Layer::beside`].
-    pub beside: (Pointer, Pointer),
+    pub beside: MlpEnds,
+}
+
+/// The tensors of the MLP of [`Layer::beside`].
+#[derive(Clone, Copy)]
+pub struct MlpEnds {
+    pub input: Pointer,
+    /// If it is null, the result is added to the mixture's.
+    pub output: Pointer,
+    /// Unless it is null, its sigmoid weighs a result that is added.
+    pub logit: Pointer,
 }
 
 impl LayerInputs {
     pub const fn of(x: Pointer) -> Self {
         let null = Pointer::NULL;
-        Self { x, logits: null, given_weights: null, score_biases: null, shared_logits: null, beside: (null, null) }
+        let beside = MlpEnds { input: null, output: null, logit: null };
+        Self { x, logits: null, given_weights: null, score_biases: null, shared_logits: null, beside }
     }
 }
 

@@ -7,7 +7,7 @@ use super::gemm::Gemms;
 use super::library::KernelFunction;
 use super::scratch::Scratch;
 use super::{Context, Dense, Device, Moe, Pointer, abi, int};
-use crate::backend::{Layer, LayerInputs};
+use crate::backend::{Layer, LayerInputs, MlpEnds};
 use crate::error::Result;
 use crate::float::Float;
 use crate::problem;
@@ -32,18 +32,17 @@ impl Token {
         let fits =
             machine.has_sm90a && problem.float != Float::F32 && problem.experts <= abi::LONE_TOKEN_EXPERTS as usize;
         let parts = mlp([gemms.unpadded(0), gemms.unpadded(1)]).filter(|_| pays && fits);
-        let Some((mlp, bits)) = parts else { return Ok(None) };
-        let launch =
-            abi::Token { mlps: [mlp, abi::Mlp::default()], width: int(problem.hidden), bits, ..Default::default() };
-        let function = device.library.kernel_function("token")?;
+        let Some(mlp) = parts else { return Ok(None) };
+        let launch = abi::Token { mlps: [mlp, abi::Mlp::default()], width: int(problem.hidden), ..Default::default() };
+        let function = device.library.kernel_function("lone_token")?;
         Ok(Some(Self { device, function, launch, slices, scratch: Scratch::default() }))
     }
 
     /// The same, with these layers as its second MLP, if there are multiprocessors left for them.
     pub fn beside(&self, layers: [&Dense; 2]) -> Option<Self> {
-        let (mlp, bits) = mlp(layers.map(|layer| layer.gemm.unpadded(0)))?;
+        let mlp = mlp(layers.map(|layer| layer.gemm.unpadded(0)))?;
         let slices = self.slices + mlp.fc2.depth as usize / SLICE;
-        let fits = bits == self.launch.bits && mlp.fc1.depth == self.launch.width;
+        let fits = mlp.bits >= self.launch.mlps[0].bits && mlp.fc1.depth == self.launch.width;
         let launch = abi::Token { mlps: [self.launch.mlps[0], mlp], ..self.launch };
         (fits && slices <= self.device.machine().multiprocessors).then(|| Self {
             launch,
@@ -68,9 +67,9 @@ impl Token {
         }
         let lease = self.scratch.lease(device, context.stream, slices * launch.width as usize * size_of::<f32>())?;
         (launch.choice, launch.parts) = (choice, lease.pointer());
-        for (mlp, tensors) in launch.mlps.iter_mut().zip([(inputs.x, output), inputs.beside]) {
-            (mlp.input, mlp.output) = tensors;
-        }
+        let [first, second] = &mut launch.mlps;
+        (first.input, first.output) = (inputs.x, output);
+        MlpEnds { input: second.input, output: second.output, logit: launch.second_logit } = inputs.beside;
         // SAFETY: the caller's promise, and that is the function's structure.
         device.library.check(unsafe { function(device.queue(context.stream), ptr::from_ref(&launch).cast()) })
     }
@@ -79,14 +78,14 @@ impl Token {
 /// The weights, activation and bits of a GEMM.
 pub type Unpadded = (abi::Weights, abi::Activation, i32);
 
-/// With its bits, if the two GEMMs keep to the rules of `NibbleMlp`.
-fn mlp([first, second]: [Option<Unpadded>; 2]) -> Option<(abi::Mlp, i32)> {
+/// `None` unless the two GEMMs keep to the rules of `NibbleMlp`.
+fn mlp([first, second]: [Option<Unpadded>; 2]) -> Option<abi::Mlp> {
     let ((fc1, activation, bits), (fc2, last, second_bits)) = (first?, second?);
     let has_sizes = fc1.channels == fc2.depth * (1 + activation.gated) && fc1.depth == fc2.channels;
     let has_groups = fc1.group_shift.min(fc2.group_shift) >= 5 && fc2.depth % (1 << fc2.group_shift) == 0;
     let is_linear = last.function == abi::IDENTITY && last.gated == 0;
     (has_sizes && has_groups && is_linear && bits == second_bits && fc1.depth <= abi::TOKEN_MAX_WIDTH)
-        .then(|| (abi::Mlp { fc1, fc2, activation, ..Default::default() }, bits))
+        .then(|| abi::Mlp { fc1, fc2, activation, bits, ..Default::default() })
 }
 
 /// A mixture and an MLP in the same launches.

@@ -7,7 +7,7 @@ import pytest
 
 from onnxruntime_ep_nibble.nodes.layers import BF16, F16, Experts
 
-from .net import Net, check, check_logged, each_float, on_providers
+from .net import Net, check, check_logged, each_float, launches, on_providers
 from .test_fusion import fusions_and_launches, ids
 
 HIDDEN, INTER = 64, 32
@@ -142,7 +142,8 @@ def test_a_token_takes_a_norm_and_a_mixture_that_routes_itself(target, experts):
     [
         ({}, "83"),
         ({"mlp_first": True, "activation": "relu2", "bits": 8, "zeros": True, "bias": True}, "83"),
-        ({"own": {"bits": 8}}, "80"),
+        ({"own": {"bits": 8}}, "83"),
+        ({"bits": 8, "own": {"bits": 4}}, "80"),
         ({"width": 200}, "80"),
         ({"width": 4096}, "80"),
         ({"block": 16}, None),
@@ -169,3 +170,26 @@ def test_slices_take_a_sigmoid_router_and_a_gated_shared_mlp(target, experts):
     net.returning(net.op("GatedAdd", routed, mlp(net, x, 512), net.op("Sigmoid", net.dense(x, 1, HIDDEN))))
     log = check_logged(target, net)
     assert target.backend != "mock" or "slices=80" in log, log
+
+
+@on_providers
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "gate", "slices"),
+    [(1, None, "83"), (1, (1, 1, 1), "83"), (1, (1, 2, 1), "80"), (3, None, None), (3, (1, 3, 1), None)],
+    ids=str,
+)
+def test_slices_add_a_shared_mlp_of_another_format(target, rows, gate, slices, dtype):
+    net = Net(dtype)
+    x = net.input(1, rows, HIDDEN)
+    routed = times(net, mixture(net, x, net.input(rows, 12), 12, 10, 512, zeros=True), 2.5)
+    second = mlp(net, x, 192, bits=8, block=64)
+    if gate:
+        net.returning(net.op("GatedAdd", routed, second, net.op("Sigmoid", net.input(*gate))))
+    else:
+        net.returning(net.op("Add", second, routed))
+    check(target, net, skews=(1,))
+    log = check_logged(target, net)
+    if target.backend == "mock":
+        assert re.findall(r"slices=(\d+)", log) == [slices] * bool(slices), log
+        assert launches(log)[0][0] == (1 if slices == "83" else 4), log

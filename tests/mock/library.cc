@@ -199,7 +199,7 @@ NibbleStatus nibble_combine(NibbleQueue queue, const NibbleCombine* combine) {
   return guarded([&] { enqueue(queue, *combine, mock::check_combine, mock::run_combine); });
 }
 
-NibbleStatus nibble_token(NibbleQueue queue, const NibbleToken* token) {
+NibbleStatus nibble_lone_token(NibbleQueue queue, const NibbleToken* token) {
   return guarded([&] {
     REQUIRE(state.capability == 90);
     enqueue(queue, *token, mock::check_token, mock::run_token);

@@ -19,7 +19,7 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use beside::Beside;
+pub use beside::{Beside, Sum};
 use checked::{analyse, count_rows, expect_routing};
 pub use checked::{has_unknown_value, needs_exact_f32};
 pub use dequantized::Dequantized;

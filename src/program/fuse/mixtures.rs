@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::Pass;
 use crate::ops::group_router::GroupRouter;
-use crate::ops::layer::{Beside, Layer};
+use crate::ops::layer::{Beside, Layer, Sum};
 use crate::ops::planner::Task;
 use crate::ops::{Arithmetic, Map, Node, Norm, Unary};
 use crate::program::Id;
@@ -32,8 +32,7 @@ impl Pass<'_, '_> {
             let mut operands = self.operands(index, Arithmetic::Add)?.into_iter();
             return operands.find_map(|(routed, shared)| self.share(index, routed, shared).map(drop));
         }
-        let sigmoid =
-            self.maker(self.input(index, 2)?, 1).filter(|&map| self.is_map(map, Map::Unary(Unary::Sigmoid)))?;
+        let sigmoid = self.sigmoid_gate(index)?;
         let logits = self.input(sigmoid, 0)?;
         // That gives a logit for each token.
         let gemm = self.draft(self.makers[logits]?);
@@ -46,6 +45,12 @@ impl Pass<'_, '_> {
         self.merge(sigmoid, index);
         self.connect(index, place, logits);
         Some(())
+    }
+
+    /// The `Sigmoid` whose only reader is the task, as the gate of a `GatedAdd`.
+    fn sigmoid_gate(&self, index: usize) -> Option<usize> {
+        let gate = self.maker(self.input(index, 2)?, 1)?;
+        (self.is_map(index, Map::GatedAdd) && self.is_map(gate, Map::Unary(Unary::Sigmoid))).then_some(gate)
     }
 
     /// The mixture takes the place of the task at `sum`. Gives the place for the shared experts' logits.
@@ -67,7 +72,8 @@ impl Pass<'_, '_> {
         Some(place)
     }
 
-    /// A norm or a map that alone reads a mixture's output and an MLP's, so that neither depends on the other.
+    /// A norm or a map that alone reads a mixture's output and an MLP's, so that neither depends on the other. If it adds
+    /// the two, they take its place.
     pub(super) fn mlp_beside(&mut self, index: usize) -> Option<()> {
         let draft = self.drafts[index]
             .as_ref()
@@ -80,20 +86,26 @@ impl Pass<'_, '_> {
             (element(up) == element(mixture) && Beside::is_mlp([self.layer(up)?, self.layer(down)?]))
                 .then_some((up, down))
         })?;
-        let (x, heir) = (self.input(up, 0)?, mixture.max(down));
+        let sigmoid = self.sigmoid_gate(index).filter(|_| makers[..2] == [mixture, down]);
+        let is_plain_sum = self.is_map(index, Map::Binary(Arithmetic::Add));
+        let sum = if sigmoid.is_some() { Some(Sum::Weighed) } else { is_plain_sum.then_some(Sum::Plain) };
+        let (x, heir) = (self.input(up, 0)?, if sum.is_some() { index } else { mixture.max(down) });
+        let logits = sigmoid.and_then(|sigmoid| self.merge(sigmoid, mixture).task.inputs[0]);
+        let summed = sum.map(|_| self.merge(index, mixture).task.outputs);
         let (up, down) = (self.merge(up, mixture), self.merge(down, mixture));
         let first = self.drafts[mixture].take()?;
         let (label, inputs) = (first.task.label.clone(), first.task.inputs.clone());
-        let outputs = vec![first.task.outputs[0], down.task.outputs[0]];
+        let outputs = summed.unwrap_or_else(|| vec![first.task.outputs[0], down.task.outputs[0]]);
         let mut nodes = Vec::new();
-        let beside = Beside::new([first, up, down].map(|draft| {
+        let layers = [first, up, down].map(|draft| {
             nodes.extend_from_slice(&draft.nodes);
             (*(draft.task.operator as Box<dyn Any>).downcast().expect("it was matched above"), draft.nodes.len())
-        }));
-        let place = beside.second_input();
+        });
+        let beside = Beside::new(layers, sum);
+        let places = [beside.second_input(), beside.logits()];
         outputs.iter().flatten().for_each(|&id| self.makers[id] = Some(heir));
         self.drafts[heir] = Some(Draft { task: Task { label, operator: Box::new(beside), inputs, outputs }, nodes });
-        self.connect(heir, place, x);
+        places.into_iter().zip([x].into_iter().chain(logits)).for_each(|(place, id)| self.connect(heir, place, id));
         Some(())
     }
 
