@@ -8,13 +8,14 @@ from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
 from .architecture import Decoder
+from .calibration import Calibration
 from .checksum import checksum
 from .errors import ModelError
 from .folder import GRAPH_FILE, LAST_LOGITS_GRAPH_FILE, WEIGHTS_FILE
 from .graph import Graph
 from .headroom import stream_scale
-from .matrix import Matrix, Table
-from .operands import Operands, store_matrix, store_table
+from .matrix import Matrix
+from .operands import Operands, store_floats, store_matrix
 from .rounding import Rounder
 from .scope import Scope, Shared
 from .stream import Stream
@@ -22,20 +23,25 @@ from .weights import Weights
 
 
 def write_decoder(
-    model: Decoder, weights: Weights, folder: Path, rounder: Rounder, native_mxfp4: bool, float_type: DTypeLike
+    model: Decoder,
+    weights: Weights,
+    folder: Path,
+    rounder: Rounder,
+    float_type: DTypeLike,
+    calibration: Calibration | None = None,
 ) -> None:
     """The whole graph is laid out first, so a missing, misshapen or unknown tensor fails before the long work."""
     with (folder / WEIGHTS_FILE).open("wb", buffering=0) as weights_file:
         graph = Graph(weights_file, float_type)
         ids = graph.input("input_ids", TensorProto.INT64, ["batch_size", "sequence_length"])
-        shared = Shared(_attention_lengths(graph), native_mxfp4, rounder, model.has_experts)
+        shared = Shared(_attention_lengths(graph), rounder, model.has_experts)
         scope = Scope(graph, weights, shared, model.hidden_size)
         weights.require_layers(len(model.layers))
         head, table = weights.ends(model)
         scale = stream_scale(head if table is None else table, model.embedding_scale)
         scale = scale if graph.float_type == np.float16 else 1.0
         gain = scope.gain(model.final_norm, model.hidden_size)
-        stored_head = store_matrix(graph, "/lm_head", head.rounded(rounder.recipe.head, gain))
+        stored_head = store_matrix(graph, "/lm_head", rounder.head(head, gain))
         stream = Stream(_embed(scope.within("embed_tokens"), model, ids, table or stored_head, scale), scale)
         for index, steps in enumerate(model.layers):
             for step in steps:
@@ -47,7 +53,12 @@ def write_decoder(
         whole, last = (replace(scope, graph=each, name="/lm_head") for each in (graph, graph.branch()))
         _logits(whole, model, hidden, stored_head, "sequence_length")
         _logits(last, model, last.op("Gather", hidden, last.graph.constant([-1], np.int64), axis=1), stored_head, 1)
+        if calibration and not rounder.sites:
+            raise ModelError("there is nothing to calibrate: this export rounds no matrix to 4 bits")
         graph.write_deferred()
+        if calibration:
+            last.graph.save(folder / LAST_LOGITS_GRAPH_FILE, weights_checksum="")
+            calibration.run(folder, rounder.sites, model.context_length)
 
     weights_checksum = checksum(folder / WEIGHTS_FILE)
     last.graph.save(folder / LAST_LOGITS_GRAPH_FILE, weights_checksum)
@@ -69,19 +80,18 @@ def _embed(scope: Scope, model: Decoder, ids: str, table: Matrix | Operands, sca
     """`table` is the head's operands where the head is the embedding too."""
     graph, name = scope.graph, f"{scope.name}.weight"
     if isinstance(table, Matrix) and (form := table.form or scope.shared.rounder.recipe.embedding):
-        table = store_matrix(graph, scope.name, table.rounded(form))
+        table = store_matrix(graph, scope.name, scope.shared.rounder.rounded(table, form))
     if isinstance(table, Operands):
         codes, scales, zeros = table.inputs
         sizes = {key: table.attributes[key] for key in ("bits", "block_size")}
         inputs = scope.reshaped(codes, model.vocab_size, -1), ids, scales, zeros
         rows = scope.op("com.microsoft.GatherBlockQuantized", *inputs, **sizes, gather_axis=0, quantize_axis=1)
         return scope.scaled(rows, model.embedding_scale * scale)
-    floats = Table(table.shape, table.floats)
     if np.dtype(table.dtype).itemsize < graph.float_type.itemsize:
-        rows = scope.op("Gather", store_table(graph, name, floats, table.dtype), ids)
+        rows = scope.op("Gather", store_floats(graph, name, table, table.dtype), ids)
         rows = scope.op("Cast", rows, to=graph.element_type)
     else:
-        rows = scope.op("Gather", store_table(graph, name, floats, graph.float_type, scale), ids)
+        rows = scope.op("Gather", store_floats(graph, name, table, graph.float_type, scale), ids)
     return scope.scaled(rows, model.embedding_scale)
 
 

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from .builder import write_decoder
+from .calibration import Calibration
 from .chat import Chat
 from .descriptions import write_descriptions
 from .destination import new_export, require_destination
@@ -35,6 +36,7 @@ def export(
     recipe: str | None = None,
     bits: int | None = None,
     block_size: int | None = None,
+    calibration: Calibration | None = None,
     native_mxfp4: bool = False,
     float_type: str | None = None,
     overwrite: bool = False,
@@ -42,7 +44,7 @@ def export(
     """Creates the folder `destination` from `source`, a checkpoint folder or a GGUF file, whole or not at all.
 
     Float matrices are rounded as `recipe` says, or all to `bits` bits, 4 or 8, and in blocks of `block_size` if that is
-    given. Quantized ones keep their values. MXFP4 experts are stored as
+    given. `calibration` improves those of 4 bits. Quantized matrices keep their values. MXFP4 experts are stored as
     int8, or with `native_mxfp4` as QMoE's `quant_type=fp4`. `float_type` is "f16", "bf16" or "f32"; by default the
     first, or the last if a weight does not fit that. `overwrite` replaces the files of an earlier export, once the new
     ones are complete. Raises `ModelError` for a fault in the checkpoint, the request or the disk.
@@ -50,7 +52,7 @@ def export(
     choice = Choice(recipe, bits, block_size)
     if float_type not in (None, *FLOAT_TYPES):
         raise ModelError(f"cannot export to the float type {float_type}, only {', '.join(FLOAT_TYPES)}")
-    write = partial(_write, source, destination, choice, native_mxfp4, overwrite)
+    write = partial(_write, source, destination, choice, calibration, native_mxfp4, overwrite)
     try:
         try:
             write(float_type)
@@ -64,7 +66,13 @@ def export(
 
 
 def _write(
-    source: Path, destination: Path, choice: Choice, native_mxfp4: bool, overwrite: bool, float_type: str | None
+    source: Path,
+    destination: Path,
+    choice: Choice,
+    calibration: Calibration | None,
+    native_mxfp4: bool,
+    overwrite: bool,
+    float_type: str | None,
 ) -> None:
     require_destination(destination, overwrite)
     with ExitStack() as files:
@@ -80,9 +88,16 @@ def _write(
         tokens = read_special_ids(opened.config, opened.generation, chat, model.vocab_size)
         with new_export(destination, overwrite) as folder:
             copy_tokenizer(tokenizer_folder, folder)
-            write_decoder(model, weights, folder, Rounder(choice.resolve()), native_mxfp4, FLOAT_TYPES[float_type])
+            write_decoder(
+                model, weights, folder, Rounder(choice.resolve(), native_mxfp4), FLOAT_TYPES[float_type], calibration
+            )
             names = opened.class_hints | describe_choice(folder, chat.class_name)
-            options = {"rounding": choice.label, "native_mxfp4": native_mxfp4, "float": float_type}
+            options = {
+                "rounding": choice.label,
+                "calibrated": calibration is not None,
+                "native_mxfp4": native_mxfp4,
+                "float": float_type,
+            }
             options |= weights.conversions.report(8 * np.dtype(FLOAT_TYPES[float_type]).itemsize)
             write_descriptions(folder, model, tokens, sampling, {"recipe": REVISION, **names, **options})
 

@@ -100,14 +100,16 @@ class Graph:
 
     def write_deferred(self) -> None:
         largest: dict[str, float] = {}
-        for found in run_all(self._jobs):
+        for found in run_all(self._jobs, "Exporting"):
             largest |= {name: max(size, largest.get(name, 0)) for name, size in found.items()}
         for name, size in largest.items():
             self._require_range(name, size, may_be_small=False)
 
     def _fill(self, places: Sequence[Place], compute: Compute, start: int, stop: int, first: int) -> dict[str, float]:
-        arrays = zip(places, compute(np.arange(start, stop)), strict=True)
-        return {place.name: self._write(place, first + start, array) for place, array in arrays}
+        return self.fill(places, first + start, compute(np.arange(start, stop)))
+
+    def fill(self, places: Sequence[Place], first_row: int, arrays: Sequence[NDArray[Any]]) -> dict[str, float]:
+        return {place.name: self._write(place, first_row, array) for place, array in zip(places, arrays, strict=True)}
 
     def _write(self, place: Place, first_row: int, array: NDArray[Any]) -> float:
         """f32 is converted to the place's type, and its largest magnitude returned."""

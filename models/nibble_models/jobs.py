@@ -28,12 +28,12 @@ class Job(NamedTuple):
 _inherited: Sequence[Job] = ()  # Set only in a worker.
 
 
-def run_all(jobs: Sequence[Job]) -> list[Any]:
+def run_all(jobs: Sequence[Job], title: str) -> list[Any]:
     total, results = sum(job.values for job in jobs), []
     processes = min(len(os.sched_getaffinity(0)), total // _VALUES_PER_PROCESS, _MAX_PROCESSES)
     with (
         _results(jobs, processes) as coming,
-        tqdm(desc="Exporting", total=total, unit=" weights", unit_scale=True, disable=None, leave=False) as progress,
+        tqdm(desc=title, total=total, unit=" weights", unit_scale=True, disable=None, leave=False) as progress,
     ):
         for job, result in zip(jobs, coming, strict=True):
             results.append(result)

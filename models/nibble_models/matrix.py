@@ -18,14 +18,6 @@ _BESIDE_CODES = Form(8, 32)
 
 
 @dataclass(frozen=True)
-class Table:
-    """A matrix that is stored as floats."""
-
-    shape: tuple[int, int]
-    read: Callable[[Indices], Floats]
-
-
-@dataclass(frozen=True)
 class Matrix:
     """Of N outputs and K inputs. Without a `form` it is read as floats, which are still to be rounded."""
 
@@ -47,12 +39,12 @@ class Matrix:
     def dequantize(self) -> Floats:
         return self.floats(np.arange(self.shape[0]))
 
-    def rounded(self, form: Form, input_sizes: Floats | None = None) -> "Matrix":
+    def rounded(self, form: Form, importance: Floats | None = None) -> "Matrix":
         """Codes stay as they are. Blocks get smaller if they must, to divide a row."""
         if self.form:
             return self
         form = replace(form, block_size=math.gcd(form.block_size, self.shape[1]))
-        return Matrix(self.shape, form, lambda rows: quantize(self.floats(rows), form, input_sizes), self.bias)
+        return Matrix(self.shape, form, lambda rows: quantize(self.floats(rows), form, importance), self.bias)
 
     def rows(self, order: Indices) -> "Matrix":
         bias = None if self.bias is None else self.bias[order]

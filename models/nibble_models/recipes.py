@@ -6,7 +6,7 @@ from typing import Literal
 from .errors import ModelError
 from .quantized import Form
 
-Kind = Literal["bulk", "shared", "mixers", "head", "embedding"]
+Kind = Literal["bulk", "shared", "mixers"]  # Of a matrix in a layer.
 BITS = (4, 8)
 BLOCK_SIZES = (16, 32, 64, 128)
 
@@ -25,7 +25,7 @@ def _uniform(form: Form) -> Recipe:
 
 
 RECIPES = {
-    "small": Recipe(Form(4, 32), Form(4, 32), Form(4, 32), Form(4, 32), Form(4, 32)),
+    "small": Recipe(Form(4, 128), Form(8, 128), Form(8, 128), Form(8, 128), Form(8, 128)),
     "balanced": Recipe(Form(4, 32), Form(8, 32), Form(8, 32), Form(8, 32), Form(8, 32)),
     "precise": _uniform(Form(8, 32)),
 }

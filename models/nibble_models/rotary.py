@@ -1,4 +1,4 @@
-"""Rotary position embeddings: a config's settings, as the tables that attention takes."""
+"""Rotary position embeddings: a config's settings, as the angles that attention turns by."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from .config import MAX_POSITIONS, Config
 from .errors import ModelError
-from .matrix import Indices, Table
+from .matrix import Indices
 from .quantize import BLOCK_SIZE
-from .quantized import Floats
 
 # Among the settings, an array with a divisor for each frequency. That is how a GGUF file has the `llama3` type.
 DIVISORS = "divisors"
@@ -26,13 +25,11 @@ class Rotary:
     amplitude: float = 1.0
     order: Indices | None = None  # A head's channels as attention needs them, where the checkpoint's differ.
 
-    def table(self, function: np.ufunc) -> Table:
-        """The cosines or the sines."""
-
-        def read(positions: Indices) -> Floats:
-            return np.asarray(self.amplitude * function(np.outer(positions, self.frequencies)), np.float32)
-
-        return Table((self.positions, len(self.frequencies)), read)
+    def factors(self) -> tuple[NDArray[np.complex128], NDArray[np.complex128]]:
+        """The turns of every so many positions, and those of the first so many. Their products are all the turns."""
+        step = 1 << (self.positions.bit_length() // 2)
+        coarse, fine = (np.outer(x, self.frequencies) for x in (range(0, self.positions, step), range(step)))
+        return np.exp(1j * coarse), np.exp(1j * fine) * np.complex128(self.amplitude)
 
     def interleaved(self) -> "Rotary":
         """For heads whose neighbouring channels are the pairs."""

@@ -11,7 +11,7 @@ from .architecture import Norm
 from .folder import cache_names
 from .graph import Graph
 from .matrix import Matrix, joined
-from .operands import Operands, store_matrix
+from .operands import Operands
 from .quantized import Floats
 from .recipes import Kind
 from .rotary import Rotary
@@ -26,7 +26,6 @@ class Shared:
     """What the layers have in common."""
 
     lengths: list[str]  # Attention's two inputs.
-    native_mxfp4: bool
     rounder: Rounder
     has_experts: bool
     tables: dict[Rotary, list[str]] = field(default_factory=dict)
@@ -88,9 +87,9 @@ class Scope:
         return self.graph.free_name(f"{self.name}/{op.rpartition('.')[2]}")
 
     def linear(self, name: str, x: str, matrix: Matrix) -> str:
-        own, matrix = self.within(name), self.shared.rounder.rounded(matrix, self.kind, x)
+        own = self.within(name)
         bias = "" if matrix.bias is None else own.constant("bias", matrix.bias, is_added=True)
-        return own.multiply(x, store_matrix(self.graph, own.name, matrix), bias)
+        return own.multiply(x, self.shared.rounder.store(self.graph, own.name, matrix, self.kind, x), bias)
 
     def multiply(self, x: str, matrix: Operands, bias: str = "") -> str:
         return self.op("com.microsoft.MatMulNBits", x, *matrix.inputs, "", bias, **matrix.attributes)  # No g_idx.
@@ -128,7 +127,7 @@ class Scope:
             return self.as_channels(self.rms_norm(spans, gain, epsilon), size)
         weight = self.constant("weight", gain)
         x = self.op("SimplifiedLayerNormalization", x, weight, epsilon=epsilon, axis=-1, stash_type=1)
-        self.shared.rounder.gains[x] = gain
+        self.shared.rounder.note_norm(x, gain)
         return x
 
     def norm_of_sum(self, x: str, y: str, gain: Floats, epsilon: float, keeps_sum: bool = False) -> tuple[str, str]:
@@ -136,7 +135,7 @@ class Scope:
         op, total = "com.microsoft.SkipSimplifiedLayerNormalization", f"{self.name}/sum" if keeps_sum else ""
         others = ["", "", total] if keeps_sum else []
         x = self.stateful_op(op, [x, y, self.constant("weight", gain)], others, epsilon=epsilon)
-        self.shared.rounder.gains[x] = gain
+        self.shared.rounder.note_norm(x, gain)
         return x, total
 
     def state(self, kind: str, *shape: int) -> tuple[str, str]:

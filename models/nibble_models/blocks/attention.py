@@ -1,12 +1,11 @@
 """Grouped-query attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..architecture import Norm
 from ..matrix import Matrix, by_group, in_each_head, joined
-from ..operands import store_table
 from ..rotary import Rotary
 from ..scope import Scope
 
@@ -95,9 +94,18 @@ class Attention:
 
 
 def _tables(scope: Scope, rotary: Rotary) -> list[str]:
-    graph, tables = scope.graph, scope.shared.tables
+    """The cosines and the sines. ONNX Runtime computes them as it loads the graph, which saves up to 200 MB on disk."""
+    tables = scope.shared.tables
     if rotary not in tables:
-        suffix = f"_{len(tables)}" if tables else ""
-        functions = {f"cos_cache{suffix}": np.cos, f"sin_cache{suffix}": np.sin}
-        tables[rotary] = [store_table(graph, name, rotary.table(f), graph.float_type) for name, f in functions.items()]
+        scope, (coarse, fine) = replace(scope, name=f"/model/rotary.{len(tables)}"), rotary.factors()
+        first = scope.f32_constant("coarse", np.stack([coarse.real, coarse.imag]).astype(np.float32))
+        tables[rotary] = []
+        for name, parts in {"cos": [fine.real, -fine.imag], "sin": [fine.imag, fine.real]}.items():
+            x = scope.op(
+                "Einsum", first, scope.f32_constant(name, np.array(parts, np.float32)), equation="pcf,pnf->cnf"
+            )
+            x = scope.reshaped(scope.op("Cast", x, to=scope.graph.element_type), -1, len(rotary.frequencies))
+            if rotary.positions % len(fine):
+                x = scope.op("Slice", x, *(scope.graph.constant([end], np.int64) for end in (0, rotary.positions)))
+            tables[rotary].append(x)
     return tables[rotary]

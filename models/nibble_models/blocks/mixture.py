@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..matrix import Matrix, alternated, joined
-from ..operands import store_experts
 from ..scope import Scope
 from .mlp import PROJECTIONS, Activation, Mlp
 from .routers import Router, Routing
@@ -19,20 +18,16 @@ class Experts:
     projections: tuple[str, str, str] = PROJECTIONS
 
     def build(self, scope: Scope, x: str, size: int, router: Router, routing: Routing) -> str:
-        first, second = scope.shared.rounder.experts(*self.read(scope, router.experts, size), x)
+        first, second = self.read(scope, router.experts, size)
         projections = {f"{scope.name}/gate_up_proj": first, f"{scope.name}/down_proj": second}
-        stored = store_experts(scope.graph, projections, routing.weights, scope.shared.native_mxfp4)
-        return scope.op(
-            "com.microsoft.QMoE",
-            x,
-            routing.scores,
-            *stored.inputs,
-            k=router.chosen,
-            normalize_routing_weights=int(router.normalize),
-            use_sparse_mixer=0,
-            **self.attributes(),
-            **stored.attributes,
-        )
+        node: dict[str, Any] = {
+            "k": router.chosen,
+            "normalize_routing_weights": int(router.normalize),
+            "use_sparse_mixer": 0,
+        }
+        node |= self.attributes()
+        stored = scope.shared.rounder.store_experts(scope.graph, projections, x, routing, node)
+        return scope.op("com.microsoft.QMoE", x, routing.scores, *stored.inputs, **(node | stored.attributes))
 
     def attributes(self) -> dict[str, Any]:
         swiglu = {"activation_alpha": 1.0, "activation_beta": 0.0} if self.activation == "swiglu" else {}

@@ -28,7 +28,9 @@ class Router:
 
     def route(self, scope: Scope, x: str) -> Routing:
         # It stays in float: rounding it changes which experts are chosen, to save very little.
-        logits = scope.float_linear("router", x, scope.dense(self.module, self.experts, scope.hidden_size, self.bias))
+        weights = scope.dense(self.module, self.experts, scope.hidden_size, self.bias)
+        scope.shared.rounder.note_router(x, weights)
+        logits = scope.float_linear("router", x, weights)
         scope = scope.within("router")
         if self.bias:
             bias = scope.constant("bias", scope.floats(f"{self.module}.bias", self.experts), is_added=True)

@@ -21,9 +21,9 @@ from nibble_models.config import Config
 from nibble_models.descriptions import write_descriptions
 from nibble_models.families import family_of
 from nibble_models.formats.fp4 import MXFP4_BLOCK_SIZE, fp4_matrix
-from nibble_models.matrix import Indices, Matrix
-from nibble_models.quantized import Bytes, Floats, Quantized
-from nibble_models.recipes import Choice, Kind
+from nibble_models.matrix import Indices, Matrix, form_of
+from nibble_models.quantized import Bytes, Floats, Form, Quantized
+from nibble_models.recipes import Choice
 from nibble_models.rounding import Rounder
 from nibble_models.tokenizer import describe_choice
 
@@ -36,8 +36,7 @@ def write_random_export(settings: Mapping[str, Any], folder: Path, choice: Choic
     config = Config(folder / "config.json", dict(settings))
     model = family_of(config).decoder(config)
     has_mxfp4 = settings["model_type"] == "gpt_oss"
-    rounder = _RandomRounder(choice.resolve())
-    write_decoder(model, _RandomWeights(rounder), folder, rounder, has_mxfp4, np.float16)
+    write_decoder(model, _RandomWeights(), folder, _RandomRounder(choice.resolve(), has_mxfp4), np.float16)
     Tokenizer(models.WordLevel({f"w{id}": id for id in range(model.vocab_size)}, "w0")).save(f"{folder}/tokenizer.json")
     record = describe_choice(folder, "TokenizersBackend")
     write_descriptions(folder, model, {"eos_token_id": [0]}, {"temperature": 0.0}, record)
@@ -58,10 +57,11 @@ def _pools() -> tuple[Bytes, Floats]:
 class _RandomRounder(Rounder):
     """Rounding billions of weights would take long. So a matrix gets the recipe's form, with random codes."""
 
-    def rounded(self, matrix: Matrix, kind: Kind, x: str = "") -> Matrix:
-        found, k = super().rounded(matrix, kind, x), matrix.shape[1]
-        if matrix.form or not (form := found.form):
-            return found
+    def rounded(self, matrix: Matrix, form: Form, importance: Floats | None = None) -> Matrix:
+        if matrix.form:
+            return matrix
+        found, k = matrix.rounded(form), matrix.shape[1]
+        form = form_of([found])
 
         def read(rows: Indices) -> Quantized:
             (codes, scales), blocks, sample = _pools(), k // form.block_size, matrix.floats(np.arange(1))
@@ -77,8 +77,7 @@ class _RandomRounder(Rounder):
 class _RandomWeights:
     """The embedding outweighs the layers, so routing follows the token and is close to uniform."""
 
-    def __init__(self, rounder: Rounder) -> None:
-        self._rounder = rounder
+    def __init__(self) -> None:
         self._random = np.random.default_rng(0)
         self._bytes = self._random.integers(256, size=_POOL, dtype=np.uint8)
         self._normal = self._random.standard_normal(_POOL, np.float32)
@@ -115,10 +114,8 @@ class _RandomWeights:
 
     def ends(self, model: Decoder) -> tuple[Matrix, Matrix | None]:
         shape = model.vocab_size, model.hidden_size
-        head = self._rounder.rounded(self._matrix(*shape, 3 / shape[1] ** 0.5), "head")
+        head = self._matrix(*shape, 3 / shape[1] ** 0.5)
         table = replace(self._matrix(*shape, 4), dtype=ml_dtypes.bfloat16)
-        if self._rounder.recipe.embedding:
-            table = self._rounder.rounded(table, "embedding")
         return head, None if model.tied_embedding else table
 
     def require_layers(self, _count: int) -> None:
