@@ -34,7 +34,7 @@ def write_decoder(
     with (folder / WEIGHTS_FILE).open("wb", buffering=0) as weights_file:
         graph = Graph(weights_file, float_type)
         ids = graph.input("input_ids", TensorProto.INT64, ["batch_size", "sequence_length"])
-        shared = Shared(_attention_lengths(graph), rounder, model.has_experts)
+        shared = Shared(_attention_lengths(graph), rounder)
         scope = Scope(graph, weights, shared, model.hidden_size)
         weights.require_layers(len(model.layers))
         head, table = weights.ends(model)

@@ -89,7 +89,12 @@ def _write(
         with new_export(destination, overwrite) as folder:
             copy_tokenizer(tokenizer_folder, folder)
             write_decoder(
-                model, weights, folder, Rounder(choice.resolve(), native_mxfp4), FLOAT_TYPES[float_type], calibration
+                model,
+                weights,
+                folder,
+                Rounder(choice.resolve(model.has_experts), native_mxfp4),
+                FLOAT_TYPES[float_type],
+                calibration,
             )
             names = opened.class_hints | describe_choice(folder, chat.class_name)
             options = {

@@ -100,7 +100,7 @@ class Graph:
 
     def write_deferred(self) -> None:
         largest: dict[str, float] = {}
-        for found in run_all(self._jobs, "Exporting"):
+        for found in run_all(self._jobs):
             largest |= {name: max(size, largest.get(name, 0)) for name, size in found.items()}
         for name, size in largest.items():
             self._require_range(name, size, may_be_small=False)

@@ -28,7 +28,7 @@ class Job(NamedTuple):
 _inherited: Sequence[Job] = ()  # Set only in a worker.
 
 
-def run_all(jobs: Sequence[Job], title: str) -> list[Any]:
+def run_all(jobs: Sequence[Job], title: str = "Exporting") -> list[Any]:
     total, results = sum(job.values for job in jobs), []
     processes = min(len(os.sched_getaffinity(0)), total // _VALUES_PER_PROCESS, _MAX_PROCESSES)
     with (

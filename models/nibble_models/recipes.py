@@ -6,15 +6,16 @@ from typing import Literal
 from .errors import ModelError
 from .quantized import Form
 
-Kind = Literal["bulk", "shared", "mixers"]  # Of a matrix in a layer.
+Kind = Literal["mlps", "mixers"]  # Of a matrix that is not an expert's.
 BITS = (4, 8)
 BLOCK_SIZES = (16, 32, 64, 128)
+_INT4, _INT8, _COARSE_INT4, _COARSE_INT8 = Form(4, 32), Form(8, 32), Form(4, 128), Form(8, 128)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    bulk: Form  # Routed experts, or the MLPs of a model that has none.
-    shared: Form  # The MLPs of a model that has experts too.
+    experts: Form  # The routed ones.
+    mlps: Form  # Those that every token goes through, such as shared experts.
     mixers: Form  # The projections of attention and of recurrent layers.
     head: Form  # With the embedding, if that is the same matrix.
     embedding: Form | None  # None leaves it as floats.
@@ -24,11 +25,14 @@ def _uniform(form: Form) -> Recipe:
     return Recipe(form, form, form, form, None)
 
 
+# Routed experts have nine tenths of a mixture's weights, and cause a quarter of what it loses at 4 bits.
 RECIPES = {
-    "small": Recipe(Form(4, 128), Form(8, 128), Form(8, 128), Form(8, 128), Form(8, 128)),
-    "balanced": Recipe(Form(4, 32), Form(8, 32), Form(8, 32), Form(8, 32), Form(8, 32)),
-    "precise": _uniform(Form(8, 32)),
+    "small": Recipe(_COARSE_INT4, _COARSE_INT8, _COARSE_INT8, _COARSE_INT8, _INT4),
+    "balanced": Recipe(_INT4, _INT8, _INT8, _INT8, _INT8),
+    "precise": _uniform(_INT8),
 }
+# In a model without experts, the other matrices are the bulk.
+_WITHOUT_EXPERTS = {"small": {"mlps": _INT4, "mixers": _INT4}, "balanced": {"mlps": _INT4}, "precise": {}}
 DEFAULT_RECIPE = "balanced"
 
 
@@ -60,8 +64,11 @@ class Choice:
         name = f"{self.bits}-bit" if self.bits else self.recipe or "default"
         return f"{name}-{self.block_size}" if self.block_size else name
 
-    def resolve(self) -> Recipe:
-        recipe = _uniform(Form(self.bits, 32)) if self.bits else RECIPES[self.recipe or DEFAULT_RECIPE]
+    def resolve(self, has_experts: bool) -> Recipe:
+        name = self.recipe or DEFAULT_RECIPE
+        recipe = RECIPES[name] if has_experts else replace(RECIPES[name], **_WITHOUT_EXPERTS[name])
+        if self.bits:
+            recipe = _uniform(Form(self.bits, 32))
         if self.block_size is None:
             return recipe
         forms = {field.name: getattr(recipe, field.name) for field in fields(recipe)}

@@ -54,7 +54,7 @@ class Rounder:
     ) -> Operands:
         """`routing` has the names of the router's scores and weights, and `node` QMoE's other attributes."""
         lengths = [experts[0].shape[1] for experts in layers.values()]
-        asked = replace(self.recipe.bulk, block_size=math.gcd(self.recipe.bulk.block_size, *lengths))
+        asked = replace(self.recipe.experts, block_size=math.gcd(self.recipe.experts.block_size, *lengths))
         rounded = {
             name: [self.rounded(matrix, asked, importance) for matrix in experts]
             for (name, experts), importance in zip(layers.items(), (self._by_router.get(x), None), strict=True)

@@ -27,7 +27,6 @@ class Shared:
 
     lengths: list[str]  # Attention's two inputs.
     rounder: Rounder
-    has_experts: bool
     tables: dict[Rotary, list[str]] = field(default_factory=dict)
 
 
@@ -49,7 +48,7 @@ class Scope:
         return replace(self.within(f"layers.{index}", f"layers.{index}"), layer=index)
 
     def of_mlp(self) -> Self:
-        return replace(self, kind="shared" if self.shared.has_experts else "bulk")
+        return replace(self, kind="mlps")
 
     def tensor(self, name: str) -> str:
         return f"{self.module}.{name}"

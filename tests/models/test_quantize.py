@@ -39,7 +39,7 @@ def test_the_weights_of_large_inputs_are_kept_closest():
     def error(result):
         return (((result.dequantize() - weights) * sizes) ** 2).sum()
 
-    assert error(quantize(weights, INT4, sizes)) < 0.6 * error(quantize(weights, INT4))
+    assert error(quantize(weights, INT4, sizes**2)) < 0.6 * error(quantize(weights, INT4))
     assert error(quantize(weights, INT4, 0 * sizes)) == pytest.approx(error(quantize(weights, INT4)), rel=1e-2)
 
 

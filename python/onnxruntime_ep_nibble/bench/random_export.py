@@ -36,7 +36,9 @@ def write_random_export(settings: Mapping[str, Any], folder: Path, choice: Choic
     config = Config(folder / "config.json", dict(settings))
     model = family_of(config).decoder(config)
     has_mxfp4 = settings["model_type"] == "gpt_oss"
-    write_decoder(model, _RandomWeights(), folder, _RandomRounder(choice.resolve(), has_mxfp4), np.float16)
+    write_decoder(
+        model, _RandomWeights(), folder, _RandomRounder(choice.resolve(model.has_experts), has_mxfp4), np.float16
+    )
     Tokenizer(models.WordLevel({f"w{id}": id for id in range(model.vocab_size)}, "w0")).save(f"{folder}/tokenizer.json")
     record = describe_choice(folder, "TokenizersBackend")
     write_descriptions(folder, model, {"eos_token_id": [0]}, {"temperature": 0.0}, record)
