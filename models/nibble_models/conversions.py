@@ -61,6 +61,8 @@ class Conversions:
     def report(self, scale_bits: int) -> dict[str, Any]:
         """Prints it, and returns it for the export's record. The checkpoint must still be open."""
         entries = [_entry(kind, form, pairs, scale_bits) for (kind, form), pairs in self._done.items()]
+        if len({form.bits for _, form in self._done if form}) > 1:
+            self.note("Matrices that share a node, as a layer's experts do, are all stored at its greatest width")
         for line in (*map(_sentence, entries), *self._notes):
             print(line, file=sys.stderr)
         return {key: value for key, value in {"conversions": entries, "notes": self._notes}.items() if value}
@@ -86,8 +88,9 @@ def _added_error(pairs: Sequence[tuple[Inexact, Matrix]], sizes: Sequence[int]) 
         index = int(np.searchsorted(starts, place, side="right")) - 1
         source, matrix = pairs[index]
         n, k = source.shape
-        first = (place - starts[index]) // k
-        rows = np.arange(first, min(first + max(_VALUES_PER_SAMPLE // k, 1), n))
+        count = max(_VALUES_PER_SAMPLE // k, 1)
+        first = (place - starts[index]) // k // count * count
+        rows = np.arange(first, min(first + count, n))
         added += np.square(matrix.floats(rows) - source.read(rows), dtype=np.float64).mean()
         own += np.square(source.steps(rows), dtype=np.float64).mean() / 12
     return added / own if own else 0.0

@@ -31,6 +31,7 @@ def open_weights(config: Config, family: Family, layers: int, files: ExitStack, 
     if is_mlx and family.is_multimodal:
         checkpoint.skip(*OTHER_PARTS)
     weights = (MlxWeights if is_mlx else CheckpointWeights)(checkpoint, format, choice)
-    if format and (checkpoint.skip_endings(_ACTIVATION_TENSORS) or format.quantizes_activations):
+    is_stated = config.flag("quantize_activations")  # MLX's key.
+    if format and (checkpoint.skip_endings(_ACTIVATION_TENSORS) or format.quantizes_activations or is_stated):
         weights.conversions.note(_ACTIVATIONS_NOTE)
     return weights

@@ -16,6 +16,7 @@ from .quantized import Bytes
 _FP4_PAIRS = np.zeros(1 << 16, np.uint8)
 _FP4_PAIRS[INT8_PAIRS[::-1]] = np.arange(256)[::-1]
 _EXPONENT_BIAS = 127
+_VALUES_PER_PASS = 1 << 19  # NumPy widens the indices of a lookup to 8 bytes each.
 
 
 def store_fp4(
@@ -50,10 +51,8 @@ def _store(graph: Graph, name: str, experts: list[Matrix], is_mx: bool) -> list[
     ]
 
     def compute(matrix: Matrix, _rows: Indices) -> list[NDArray[Any]]:
-        """Dividing gives the checkpoint's scales again, but for an error far below their last bit."""
-        found = matrix.codes(np.arange(n))
-        codes = _FP4_PAIRS.take(np.ascontiguousarray(found.codes).view(np.uint16))
-        scales = found.scales.astype(np.float64) * (2 / _global_scale(matrix))
+        pieces = [_as_fp4(matrix, rows) for rows in np.array_split(np.arange(n), min(-(-n * k // _VALUES_PER_PASS), n))]
+        codes, scales = (np.concatenate(parts) for parts in zip(*pieces, strict=True))
         if not is_mx:
             return [codes[None], scales.astype(dtype)[None]]
         exponents = np.rint(np.log2(np.maximum(scales, 2.0**-_EXPONENT_BIAS))) + _EXPONENT_BIAS
@@ -63,6 +62,13 @@ def _store(graph: Graph, name: str, experts: list[Matrix], is_mx: bool) -> list[
         graph.defer(places, (1, n * k), partial(compute, matrix), first_row=index)
     global_scales = graph.weight(f"{name}.global_scales", np.array([*map(_global_scale, experts)], np.float32))
     return [*(place.name for place in places), "", global_scales]
+
+
+def _as_fp4(matrix: Matrix, rows: Indices) -> tuple[Bytes, NDArray[np.float64]]:
+    """Dividing gives the checkpoint's scales again, but for an error far below their last bit."""
+    found = matrix.codes(rows)
+    codes = _FP4_PAIRS.take(np.ascontiguousarray(found.codes).view(np.uint16))
+    return codes, found.scales.astype(np.float64) * (2 / _global_scale(matrix))
 
 
 def _packed_along_n(codes: Bytes) -> Bytes:

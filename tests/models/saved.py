@@ -36,7 +36,7 @@ class Saved:
 
     def tensors(self):
         has_sharp_attention = self.config["model_type"].startswith(("gemma4", "qwen3_5", "qwen3_next"))
-        found = {name: _values(name, shape, has_sharp_attention) for name, shape in self.shapes.items()}
+        found = {name: random_values(name, shape, has_sharp_attention) for name, shape in self.shapes.items()}
         return {name: values.astype(ml_dtypes.bfloat16) for name, values in found.items()}
 
 
@@ -52,7 +52,7 @@ def write_checkpoint(folder, case, weights=None, **changes):
     )
 
 
-def _values(name, shape, has_sharp_attention):
+def random_values(name, shape, has_sharp_attention):
     random = np.random.RandomState(zlib.crc32(name.encode()))  # NumPy keeps this generator's stream fixed.
     if name.endswith("A_log"):
         return random.uniform(-4, 1, shape)  # Some heads remember all the tokens.

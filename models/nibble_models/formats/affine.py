@@ -82,10 +82,11 @@ def _closest_grid(scales: Floats, offsets: Floats, lowest: Bytes | int, highest:
     zero = np.where(is_flat, 0, -offsets / np.where(scales == 0, 1, scales).astype(np.float64))
     below, above = np.maximum(zero - lowest, 0), np.where(is_flat, 1, np.maximum(highest - zero, 0))
     parts = top / np.maximum(below + above, 1)
-    errors, least = 1 / (12 * parts**2), np.inf
+    errors = 1 / (12 * parts**2)
+    least = errors
     for count in range(1, min(round(parts.max()), _MAX_PARTS) + 1):
         error = np.square(zero - np.rint(count * zero) / count)
-        is_better = (np.rint(count * below) + np.rint(count * above) <= top) & (error < np.minimum(errors, least))
+        is_better = (np.rint(count * below) + np.rint(count * above) <= top) & (error < least)
         parts, errors = np.where(is_better, count, parts), np.where(is_better, error, errors)
         least = np.where(is_better, error - _NEGLIGIBLE, least)
     zeros = np.rint(parts * below).astype(np.float32)

@@ -20,6 +20,7 @@ _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -1
 # For each byte of two E2M1 codes, their two int8 codes.
 INT8_PAIRS = (_DOUBLED_E2M1 + 128).astype(np.uint8)[unpack(np.arange(256, dtype=np.uint8), 4)].view(np.uint16)
 _LARGEST_E2M1 = 6
+_NO_FACTOR = np.ones(1, np.float32)
 _GLOBAL_SCALE_RANGE = 1e-30, 1e30
 
 
@@ -54,10 +55,12 @@ def fp4_matrix(
 
 
 def read_mxfp4(checkpoint: Checkpoint, codes: Tensor, scales: str, shape: Shape) -> Matrix:
-    return _matrix(codes, read_tiles(checkpoint, scales, shape, [(1, MXFP4_BLOCK_SIZE)], E8M0_TYPES), np.ones(1))
+    return _matrix(codes, read_tiles(checkpoint, scales, shape, [(1, MXFP4_BLOCK_SIZE)], E8M0_TYPES), _NO_FACTOR)
 
 
-def read_nvfp4(checkpoint: Checkpoint, codes: Tensor, scales: str, shape: Shape, factors: Floats) -> Matrix:
+def read_nvfp4(
+    checkpoint: Checkpoint, codes: Tensor, scales: str, shape: Shape, factors: Floats = _NO_FACTOR
+) -> Matrix:
     """`factors` has one global scale, or one for each matrix of a stack."""
     return _matrix(codes, read_tiles(checkpoint, scales, shape, [(1, NVFP4_BLOCK_SIZE)], ("F8_E4M3", "U8")), factors)
 
@@ -74,7 +77,7 @@ def _matrix(codes: Tensor, scales: Tiles, factors: Floats) -> Matrix:
     (n, k), block_size = scales.shape[-2:], scales.tile[1]
     if k % block_size:
         raise ModelError(f"tensor {codes.name} has rows of {k}, which is not a multiple of {block_size}")
-    pairs, factors = replace(codes, type_name="U8"), factors.astype(np.float32)
+    pairs = replace(codes, type_name="U8")
 
     def read(rows: Indices) -> tuple[Bytes, Floats]:
         with np.errstate(over="ignore"):

@@ -31,7 +31,8 @@ class Mlx(Format):
         self._schemes = list(dict.fromkeys([_scheme(settings), *self._own.values()]))
 
     def holds(self, checkpoint: Checkpoint, name: str) -> bool:
-        return checkpoint.type_of(name) == "U32" or f"{name.removesuffix('.weight')}.scales" in checkpoint
+        module = name.removesuffix(".weight")
+        return module != name and (checkpoint.type_of(name) == "U32" or f"{module}.scales" in checkpoint)
 
     def read(self, checkpoint: Checkpoint, name: str, shape: Shape) -> Matrix | Inexact:
         module, k = name.removesuffix(".weight"), shape[-1]
@@ -44,9 +45,9 @@ class Mlx(Format):
             return _read_affine(checkpoint, codes, module, shape, bits, group_size)
         if mode != "nvfp4":
             return (read_mxfp4 if mode == "mxfp4" else read_mxfp8)(checkpoint, codes, scales, shape)
-        factors = np.ones(1, np.float32)
-        if f"{module}.global_scale" in checkpoint:
-            factors = read_global_scales(checkpoint, f"{module}.global_scale", shape) / np.float32(_NVFP4_RANGE)
+        if f"{module}.global_scale" not in checkpoint:
+            return read_nvfp4(checkpoint, codes, scales, shape)
+        factors = read_global_scales(checkpoint, f"{module}.global_scale", shape) / np.float32(_NVFP4_RANGE)
         return read_nvfp4(checkpoint, codes, scales, shape, factors)
 
     def _scheme_of(self, codes: Tensor, scales: Tensor, k: int) -> tuple[str, int, int]:
