@@ -108,7 +108,7 @@ class _RandomWeights:
         def matrix(first: int) -> Matrix:
             def read(rows: Indices) -> tuple[Bytes, Floats]:
                 steps = _rows(self._bytes, first, rows, k // MXFP4_BLOCK_SIZE) % 2 + 1
-                return _rows(self._bytes, first, rows, k // 2), steps * np.float32(2**-9)
+                return _rows(self._bytes, first, rows, k // 2), (steps * 2**-9).astype(np.float32)
 
             return fp4_matrix((n, k), MXFP4_BLOCK_SIZE, read)
 
