@@ -57,6 +57,11 @@ def test_every_architecture_and_type_has_a_case(tmp_path):
     assert set(TYPES) - set(ggufs.TYPES) == {"F16", "BF16", "F32", "F64"}
 
 
+def test_gpt_oss_can_keep_its_mxfp4(tmp_path):
+    assert_matches(ggufs.unpacked(tmp_path, "gpt-oss"), "gpt-oss", bits=8, native_mxfp4=True)
+    assert b"quant_type" in (tmp_path / "gpt-oss.out" / GRAPH_FILE).read_bytes()
+
+
 def test_layers_for_multi_token_prediction_are_skipped(tmp_path):
     keys = {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
     tensors = {"blk.2.nextn.enorm.weight": np.ones(128, np.float32), "blk.2.attn_q.weight": np.ones((8, 8), np.float32)}
@@ -116,7 +121,9 @@ def test_a_quantized_model_computes_with_the_package_s_values(tmp_path, mixture)
     path = ggufs.unpacked(tmp_path, mixture)
     # Plain NumPy, with the rows of queries and keys as the file has them.
     expected = granite_logits(ggufs.dequantized(path))
-    assert worst_row_error(logits_of(path), expected) < (0.02 if mixture == "Q4_K_M" else tiny.TOLERANCE)
+    found = logits_of(path, native_mxfp4=mixture == "MXFP4_MOE")
+    assert (b"quant_type" in (path.with_suffix(".out") / GRAPH_FILE).read_bytes()) == (mixture == "MXFP4_MOE")
+    assert worst_row_error(found, expected) < (0.02 if mixture == "Q4_K_M" else tiny.TOLERANCE)
 
 
 def granite_logits(tensors):

@@ -210,6 +210,7 @@ def ernie4_5_moe(s: Settings) -> Values:
 
 
 def _decoder(s: Settings, model_type: str, epsilon: float | None = None) -> Values:
+    s.ignore("tensor_data_layout", "attention.layer_norm_epsilon")
     return {
         "model_type": model_type,
         "num_hidden_layers": s.layers,

@@ -26,8 +26,6 @@ _END_SPELLINGS = (
 )
 # fmt: on
 _END_SPELLINGS_OF_CONTROLS = ("</s>", "<PAD>", "[PAD]")  # In other vocabularies these are text, such as HTML.
-# Settings of which Nibble has only these values.
-_FIXED = {"remove_extra_whitespaces": False, "suppress_tokens": [], "normalizer.lowercase": False}
 _MAX_PIECE = 256  # SentencePiece's own limit is 16 characters, and the search for merges grows with its square.
 
 
@@ -41,8 +39,9 @@ class Vocabulary:
                 known = ", ".join(SPLITTINGS)
                 raise ModelError(f"{metadata.path}: {_PREFIX}pre = {name!r:.80} is not supported, only {known}")
             self._splitting = SPLITTINGS[name]
-        for key, value in _FIXED.items():
-            metadata.require(_PREFIX + key, value)
+        metadata.require(f"{_PREFIX}suppress_tokens", [])
+        if self._kind == "gemma4":
+            metadata.require(f"{_PREFIX}metaspace.prepend_scheme", "never")
         self.tokens = [text or f"[EMPTY_{id}]" for id, text in enumerate(self._list("tokens", str))]
         self._ids = {text: id for id, text in enumerate(self.tokens)}
         if len(self._ids) < len(self.tokens):
