@@ -77,6 +77,7 @@ fn size(element: Element, dims: &[usize]) -> Option<usize> {
         Element::U8 | Element::E8m0 | Element::E4m3 => 1,
         Element::I32 => 4,
         Element::I64 | Element::Other(_) => 8,
+        Element::U2 | Element::I2 | Element::U4 | Element::I4 | Element::I8 => unreachable!("no layer reads these"),
     };
     Some(dims.iter().fold(bytes, |bytes, &dim| bytes.saturating_mul(dim))).filter(|&bytes| bytes <= MAX_BYTES)
 }
@@ -106,7 +107,7 @@ fn ordinary_values(dice: &mut Dice, node: &Node, name: &str, element: Element, b
             };
             values.as_chunks_mut().0.fill_with(|| (dice.within(0..groups as usize) as u32).to_le_bytes());
         }
-        Element::U8 | Element::I64 | Element::Other(_) => {}
+        _ => {}
     }
     values
 }

@@ -62,7 +62,8 @@ def test_every_form_is_taken(target, form):
 @pytest.mark.parametrize("codes", [INT2, UINT2, INT4, UINT4, np.int8, np.uint8], ids=lambda kind: kind.__name__)
 def test_every_type_is_taken(target, dtype, codes):
     net = Products(dtype, opset=25 if codes in (INT2, UINT2) else 21)
-    net.returning(*(net.times(net.weights((K + 1, N + 1), codes, zeros)) for zeros in (False, True)))
+    net.returning(*(net.times(net.weights((K + 1, 261), codes, zeros)) for zeros in (False, True)))
+    net.returning(net.times(net.transposed(net.weights((N + 1, K + 1), codes, True, axis=1))))
     assert not (left := net.check(target)), left
 
 

@@ -2,7 +2,7 @@
 
 use crate::quant::Code;
 
-/// The channels and the depths that are transposed at once. The depths fill whole bytes.
+/// The depths that are transposed at once, and the bytes of each.
 const TILE: usize = 64;
 
 #[derive(Clone, Copy)]
@@ -19,34 +19,45 @@ impl Codes<'_> {
         self.code.unpack(self.bytes, index) ^ if self.is_signed { self.code.midpoint() } else { 0 }
     }
 
-    /// Puts each channel's codes at the start of its row of `out`, which holds zeros.
-    pub fn copy_rows(self, sizes: [usize; 2], strides: [usize; 2], out: &mut [u8]) {
-        // A constant width makes the loops several times faster.
-        match self.code {
-            Code::Int2 => Self { code: Code::Int2, ..self }.copy_tiles(sizes, strides, out),
-            Code::Int4 => Self { code: Code::Int4, ..self }.copy_tiles(sizes, strides, out),
-            _ => Self { code: Code::Int8, ..self }.copy_tiles(sizes, strides, out),
+    /// Fills `out` with the packed codes from `index` on. Those past the tensor's end are arbitrary.
+    fn read(self, index: usize, out: &mut [u8]) {
+        let bits = self.code.bits();
+        let (bytes, shift) = (&self.bytes[index * bits / 8..], index * bits % 8);
+        let signs = if self.is_signed { u8::MAX / (u8::MAX >> (8 - bits)) * self.code.midpoint() } else { 0 };
+        out.iter_mut().zip(bytes).for_each(|(to, byte)| *to = (byte ^ signs) >> shift);
+        if shift > 0 {
+            out.iter_mut().zip(&bytes[1..]).for_each(|(to, next)| *to |= (next ^ signs) << (8 - shift));
         }
     }
 
-    #[inline(always)]
-    fn copy_tiles(self, [channels, depth]: [usize; 2], [across, down]: [usize; 2], out: &mut [u8]) {
+    /// Puts each channel's codes at the start of its row of `out`.
+    pub fn copy_rows(self, [channels, depth]: [usize; 2], [across, down]: [usize; 2], out: &mut [u8]) {
         let (bits, row_bytes) = (self.code.bits(), out.len() / channels);
-        let mut tile = [[0; TILE]; TILE];
-        for (strip, rows) in out.chunks_mut(TILE * row_bytes).enumerate() {
+        if down == 1 {
+            for (channel, row) in out.chunks_mut(row_bytes).enumerate() {
+                self.read(channel * across, &mut row[..(depth * bits).div_ceil(8)]);
+            }
+            return;
+        }
+        let (per_byte, mask) = (8 / bits, u8::MAX >> (8 - bits));
+        let (mut lines, mut merged) = ([[0; TILE]; TILE], [[0; TILE]; TILE]);
+        for (strip, rows) in out.chunks_mut(TILE * per_byte * row_bytes).enumerate() {
             for start in (0..depth).step_by(TILE) {
-                let (first, count) = (strip * TILE * across + start * down, TILE.min(depth - start));
-                let width = rows.len() / row_bytes;
-                // In the file's order.
-                if down == 1 {
-                    (0..width).for_each(|n| (0..count).for_each(|k| tile[n][k] = self.get(first + n * across + k)));
-                } else {
-                    (0..count).for_each(|k| (0..width).for_each(|n| tile[n][k] = self.get(first + k * down + n)));
+                for (k, line) in (start..depth).zip(&mut lines) {
+                    self.read(k * down + strip * TILE * per_byte, line);
                 }
-                for (row, codes) in rows.chunks_mut(row_bytes).zip(&tile) {
-                    let bytes = &mut row[start * bits / 8..][..(count * bits).div_ceil(8)];
-                    for (byte, codes) in bytes.iter_mut().zip(codes.chunks_exact(8 / bits)) {
-                        *byte = codes.iter().enumerate().fold(0, |byte, (place, code)| byte | code << (place * bits));
+                // A byte of a line has several channels. For one of them, a byte of `merged` gets several depths.
+                for place in 0..per_byte {
+                    for (bytes, lines) in merged.iter_mut().zip(lines.chunks(per_byte)) {
+                        *bytes = [0; TILE];
+                        for (k, line) in lines.iter().enumerate() {
+                            let moved = line.iter().map(|byte| (byte >> (place * bits) & mask) << (k * bits));
+                            bytes.iter_mut().zip(moved).for_each(|(byte, code)| *byte |= code);
+                        }
+                    }
+                    for (column, row) in rows.chunks_mut(row_bytes).skip(place).step_by(per_byte).enumerate() {
+                        let own = row[start / per_byte..].iter_mut().zip(&merged[..TILE / per_byte]);
+                        own.for_each(|(to, bytes)| *to = bytes[column]);
                     }
                 }
             }
