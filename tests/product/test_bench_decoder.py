@@ -12,7 +12,9 @@ from onnxruntime_ep_nibble.bench.decoder_floor import Work
 from onnxruntime_ep_nibble.bench.random_export import write_random_export
 from onnxruntime_ep_nibble.bench.shapes import SHAPES, TINY
 from onnxruntime_ep_nibble.cli import main
+from tests.decoder.test_models import editing
 from tests.models import tiny
+from tests.ops.dequantized import as_dequantized
 
 from .command import assert_refused, nibble, output
 
@@ -49,6 +51,15 @@ def test_the_floor_counts_the_chosen_experts_the_caches_and_the_state(tmp_path):
     floats, state = 64 * (2 * (256 + 1) + 4), 2 * 128 * 128
     assert work.decode(10) == {"bytes": rounded * 9 // 16 + 2 * floats + 2 * 4 * state + 10 * 2 * 256 * 2}
     assert work.prefill(3)["ops"] == 2 * (3 * (rounded + floats) - 2 * 64 * 136 + (1 + 2 + 3) * 2 * 2 * 256)
+
+
+def test_the_floor_counts_dequantized_weights(tmp_path):
+    write_random_export(SHAPES["granite-1b"] | TINY, tmp_path, Choice(bits=4))
+    before = Work(tmp_path / "model.onnx", 32).prefill(3)
+    with editing(tmp_path / "model.onnx") as graph:
+        as_dequantized(graph, transposes=True)
+    zero_points = 64 * (136 + 2 * (128 + 64)) // 32 // 2
+    assert Work(tmp_path / "model.onnx", 32).prefill(3) == before | {"bytes": before["bytes"] + zero_points}
 
 
 @pytest.mark.parametrize("choice", [*map(Choice, RECIPES), Choice(bits=4), Choice(block_size=16)], ids=str)

@@ -11,7 +11,9 @@ from tokenizers import Tokenizer, normalizers, processors
 
 from nibble_models.chat import Chat
 from nibble_models.export import export
+from nibble_models.recipes import Choice
 from onnxruntime_ep_nibble.cli import main
+from onnxruntime_ep_nibble.engine import loading
 from onnxruntime_ep_nibble.scoring import texts
 from tests.models import tiny
 from tests.models.running import all_logits
@@ -98,6 +100,14 @@ def test_an_export_has_lost_nothing_against_itself(exported, text, capsys):
     [line] = scored(capsys, exported, "--against", exported, "--text", text)
     perplexity, tokens = expected(exported, [TEXT])
     assert figures(line) == pytest.approx([perplexity, tokens, perplexity, 0, 100], rel=1e-4)
+
+
+def test_one_name_is_compared_in_two_recipes(exported, eight_bits, text, capsys, monkeypatch):
+    folders = {("owner/tiny", Choice("small", block_size=64)): exported, ("owner/tiny", Choice(bits=8)): eight_bits}
+    by_folders = scored(capsys, exported, "--against", eight_bits, "--text", text)
+    monkeypatch.setattr(loading, "find_export", lambda name, choice: folders[name, choice])
+    flags = ("--recipe=small", "--block-size=64", "--against-bits=8", "--text", text)
+    assert scored(capsys, "owner/tiny", *flags) == by_folders
 
 
 @pytest.mark.parametrize("opening", [(), (1,)])

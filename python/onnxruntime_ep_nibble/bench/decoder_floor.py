@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from onnx import NodeProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from nibble_models.external import read_unchecked_graph
 
 from .figures import Row
 
 _MATRICES = ("MatMulNBits", "MatMul", "Einsum", "QMoE")
+_ON_THE_WAY = ("DequantizeLinear", "Cast", "Reshape", "Transpose")  # From quantized weights to a MatMul.
+_PER_BYTE: dict[int, int] = {TensorProto.INT4: 2, TensorProto.UINT4: 2, TensorProto.INT2: 4, TensorProto.UINT2: 4}
 
 
 class Work:
@@ -22,6 +24,7 @@ class Work:
         self._tensors = {tensor.name: (list(tensor.dims), tensor.data_type) for tensor in graph.initializer}
         kinds = {value.name: value.type.tensor_type for value in graph.input}
         self._inputs = {name: ([dim.dim_value for dim in x.shape.dim], x.elem_type) for name, x in kinds.items()}
+        self._makers = {node.output[0]: node for node in graph.node if node.op_type in _ON_THE_WAY}
         self._matrices = [node for node in graph.node if node.op_type in _MATRICES and self._weights(node)]
         self._attentions = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
 
@@ -48,6 +51,10 @@ class Work:
         return {"bytes": self.decode(0)["bytes"], "ops": round(2 * products)}
 
     def _weights(self, node: NodeProto) -> list[tuple[list[int], int]]:
+        if node.op_type == "MatMul" and (maker := self._makers.get(node.input[1])):
+            while maker.input[0] in self._makers:
+                maker = self._makers[maker.input[0]]
+            node = maker if maker.op_type == "DequantizeLinear" else node
         return [self._tensors[name] for name in node.input if name in self._tensors]
 
     def _weight_bytes(self, node: NodeProto) -> int:
@@ -77,7 +84,7 @@ def _attribute(node: NodeProto, name: str, default: int = 0) -> int:
 
 
 def _bytes(dims: list[int], element_type: int) -> int:
-    return math.prod(dims) * helper.tensor_dtype_to_np_dtype(element_type).itemsize
+    return math.prod(dims) * helper.tensor_dtype_to_np_dtype(element_type).itemsize // _PER_BYTE.get(element_type, 1)
 
 
 def _share(node: NodeProto, first_weights: list[int]) -> float:

@@ -53,7 +53,7 @@ def _pools() -> tuple[Bytes, Floats]:
     """Codes, and scales of both signs: otherwise the codes' mean would give every token the same experts."""
     random = np.random.default_rng(1)
     normal = random.standard_normal(_POOL, np.float32)
-    return random.integers(256, size=_POOL, dtype=np.uint8), np.sign(normal) + normal / 4
+    return random.integers(256, size=_POOL, dtype=np.uint8), np.sign(normal) + normal / np.float32(4)
 
 
 class _RandomRounder(Rounder):

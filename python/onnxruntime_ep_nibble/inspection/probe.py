@@ -120,9 +120,9 @@ class Probe:
         outputs = [helper.make_empty_tensor_value_info(self._node.input[1])]
         # Older opsets mean the same, and have no evaluator.
         evaluator = ReferenceEvaluator(helper.make_graph(self._chain, "weights", [], outputs), {"": 25})
-        [weights] = evaluator.run(None, values)
+        [weights] = np.asarray(evaluator.run(None, values), np.float64)
         is_transposed = attributes(self._node).get("transB")
-        return np.asarray(values["A"].astype(np.float64) @ (weights.T if is_transposed else weights).astype(np.float64))
+        return np.asarray(values["A"].astype(np.float64) @ (weights.T if is_transposed else weights))
 
 
 def _sampled(runs: Sequence[Array]) -> Array:
