@@ -25,7 +25,9 @@ class Work:
         kinds = {value.name: value.type.tensor_type for value in graph.input}
         self._inputs = {name: ([dim.dim_value for dim in x.shape.dim], x.elem_type) for name, x in kinds.items()}
         self._makers = {node.output[0]: node for node in graph.node if node.op_type in _ON_THE_WAY}
-        self._matrices = [node for node in graph.node if node.op_type in _MATRICES and self._weights(node)]
+        # A product of constants alone, such as a rotary table, is computed at load.
+        products = (node for node in graph.node if node.op_type in _MATRICES and node.input[0] not in self._tensors)
+        self._matrices = [node for node in products if self._weights(node)]
         self._attentions = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
 
     def decode(self, context: int) -> Row:

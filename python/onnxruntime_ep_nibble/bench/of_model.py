@@ -47,12 +47,10 @@ def workloads_of(name: str, backend: str) -> list[Workload]:
     """One per kind of node, with as many layers as the model has of it, or as keep the cache cold if that is fewer."""
     ort.set_default_logger_severity(FATAL)
     # Only the shapes are used, so a model whose layout is ambiguous need not be refused.
-    nodes, failure = load(
-        Model(name), Target(backend, "ep").device(), {"weights_layout": "raw", "operators": "quantized"}
-    )
+    nodes, failure = load(Model(name), Target(backend, "ep").device(), {"weights_layout": "raw", "fusion": "0"})
     if failure:
         raise RuntimeError(f"the model does not load: {failure}")
-    found = [_workload(node.weights) for node in nodes if node.weights]
+    found = [_workload(node.weights) for node in nodes if node.weights and node.is_layer()]
     if not found:
         raise RuntimeError(f"Nibble takes no node of {name}: `nibble inspect` says why")
     counts, kinds = Counter(each.label for each in found), {each.label: each for each in found}

@@ -26,7 +26,7 @@ def inspect(
 ) -> None:
     """Show a model's layout and memory, and what each device does with its nodes.
 
-    MODEL is an ONNX file, or anything that `nibble run` takes.
+    MODEL is an ONNX file, or anything that `nibble run` takes, such as a GGUF file or a checkpoint folder.
     """
     from ..inspection.model import Model
     from ..inspection.report import examine

@@ -48,7 +48,7 @@ def perplexity(
 ) -> None:
     """Measure a model's perplexity, and how far it is from another export.
 
-    MODEL and OTHER are as for `nibble run`.
+    MODEL and OTHER are as for `nibble run`: an export, a checkpoint folder, a GGUF file or a Hugging Face name.
     """
     from tqdm import tqdm
 

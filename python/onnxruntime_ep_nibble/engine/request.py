@@ -43,7 +43,6 @@ class Request:
     rewritten: int = 0  # The prompt's last tokens, which the template replaces in a chat's next turn.
     last_role: str | None = None  # Of a chat's messages.
     tags: Tags | None = None  # Around the reasoning.
-    tokens_per_step: int | None = None  # In place of the device's own number.
 
 
 def read_request(prompt: Prompt, settings: Mapping[str, Any], folder: Folder, chat: Chat) -> Request:

@@ -53,12 +53,12 @@ class Scheduler:
 
     def __init__(self, request: Request, limits: Limits) -> None:
         self._request, self._limits = request, limits
-        self._chunk = request.tokens_per_step or limits.chunk
+        self._chunk = limits.chunk
         # The last token of an answer is never read, so it needs no room.
         room = limits.context - len(request.prompt) + 1
         self.max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         self.drawn = 0
-        self._is_plain = request.prompt_logprobs is None and not request.tokens_per_step
+        self._is_plain = request.prompt_logprobs is None
         length = len(request.prompt)
         self._settled = length - request.rewritten if self._is_plain else length
         # Where the next request is expected to go on. One with a seed can do so only after a whole chunk.
@@ -97,7 +97,7 @@ class Scheduler:
     def chunks(self, reused: int) -> Iterator[Chunk]:
         length = len(self._request.prompt)
         if self._request.prompt_logprobs is not None:
-            step = (self._request.tokens_per_step or _SCORED_PER_STEP) if self._limits.scores_every_row else 1
+            step = _SCORED_PER_STEP if self._limits.scores_every_row else 1
             yield from (Chunk(start, min(start + step, length - 1), True) for start in range(0, length - 1, step))
             reused = length - 1
         for first, end in pairwise([reused, self._cut, length]):

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
+from onnx.shape_inference import infer_shapes
 
 from nibble_models.external import all_graphs, follow_links, read_graph
 from nibble_models.folder import Folder
+from nibble_models.gguf.file_names import is_gguf
 from nibble_models.hub import find_export
 
 from ..engine.links import Links
@@ -25,10 +27,16 @@ def stored_bytes(tensor: onnx.TensorProto) -> int:
     return sum(lengths) or len(tensor.raw_data) or math.prod(tensor.dims) * itemsize
 
 
+def _bytes(tensor: onnx.TypeProto.Tensor) -> int:
+    """0 unless its shape is known."""
+    count = math.prod(dim.dim_value for dim in tensor.shape.dim) if tensor.HasField("shape") else 0
+    return count and count * onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize
+
+
 class Model:
     def __init__(self, name: str) -> None:
-        """`name` is a file, an exported folder or a Hugging Face name."""
-        is_file = Path(name).is_file() or (name.endswith(".onnx") and not Path(name).is_dir())
+        """`name` is an ONNX file, or anything that `find_export` takes."""
+        is_file = (Path(name).is_file() and not is_gguf(name)) or (name.endswith(".onnx") and not Path(name).is_dir())
         self.folder = None if is_file else Folder.open(find_export(name))
         self.path = self.folder.graph if self.folder else Path(name)
         self.proto = read_graph(self.path)
@@ -72,14 +80,16 @@ class Model:
 
         `ours` places each node that ONNX Runtime kept. One that it folded away counts where its result is read.
         """
+        sizes = {name: stored_bytes(tensor) for name, tensor in self.constants.items()}
+        inferred = {value.name: value.type.tensor_type for value in infer_shapes(self.proto).graph.value_info}
+        for name, node in self._all_nodes.items():
+            if name not in names and name not in ours and all(each in sizes for each in node.input):
+                sizes |= {each: size for each in node.output if each in inferred and (size := _bytes(inferred[each]))}
         read: dict[bool, set[str]] = {True: set(), False: set()}
         for name, node in reversed(self._all_nodes.items()):
-            if name not in names:
+            if name not in names and sizes.keys().isdisjoint(node.output):
                 read[ours.get(name, not read[True].isdisjoint(node.output))].update(node.input)
-        on_plugin, elsewhere = (
-            sum(stored_bytes(self.constants[name]) for name in read[side] & self.constants.keys())
-            for side in (True, False)
-        )
+        on_plugin, elsewhere = (sum(sizes.get(name, 0) for name in read[side]) for side in (True, False))
         return on_plugin, elsewhere
 
     def cache_bytes_per_token(self) -> int | None:

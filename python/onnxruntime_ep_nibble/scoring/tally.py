@@ -51,11 +51,10 @@ def _predictions(runner: Runner, tokens: list[int], tokens_per_run: int) -> Iter
 
 
 def _normalized(logits: NDArray[Any], source: object) -> NDArray[np.float64]:
-    values: NDArray[np.float64] = logits.astype(np.float64)
+    values = logits.astype(np.float64)
     if not np.isfinite(largest := values.max()):
         advice = ". If its activations pass f16's range, export it with --float bf16 or --float f32"
         raise ModelError(f"the logits of {source} are not finite{advice * (logits.dtype == np.float16)}")
     # A token that is ruled out would otherwise make the divergence 0 times infinity.
     values = np.maximum(values - largest, np.finfo(np.float32).min)
-    values -= np.log(np.exp(values).sum())
-    return values
+    return np.asarray(values - np.log(np.exp(values).sum()))
