@@ -95,10 +95,10 @@ def load(
     block_size: int | None = None,
     **options: str | int,
 ) -> Model:
-    """Opens an exported folder, or a Hugging Face name, which is exported on first use. It needs the extra `cli`.
+    """Opens an exported folder, or a checkpoint, a GGUF file or a Hugging Face name, which is exported on first use.
 
-    `device` and `options` are as for `session`, but on a CPU `accuracy_level` is 4 unless it is given. `recipe`,
-    `bits` and `block_size` choose the export, as they do for `nibble export`.
+    It needs the extra `cli`. `recipe`, `bits` and `block_size` choose the export, as they do for `nibble export`.
+    `device` and `options` are as for `session`, but on a CPU `accuracy_level` is 4 unless it is given.
     """
     from nibble_models.recipes import Choice
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import onnxruntime_ep_nibble
 from nibble_models.chat import Chat
 from nibble_models.hub import DEFAULT_MODEL, find_checkpoint, find_export
-from nibble_models.quantize import quantize
+from nibble_models.tokenizer import copy_tokenizer
 from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from .running import all_logits, export_f32, plain_session
@@ -40,28 +40,15 @@ def logits_of(model, tokens):
 
 
 @torch.no_grad()
-def rounded(checkpoint, rounding):
-    """The model with every matrix but the routers replaced by `rounding` of it."""
+def plainly_rounded(checkpoint):
+    """Every matrix but the routers, as onnxruntime-genai's builder rounds: a block's largest weight sets its scale."""
     model = load(checkpoint)
-    gains = {model.lm_head: model.model.norm.weight}
-    for layer in model.model.layers:
-        gains |= {getattr(layer.self_attn, f"{x}_proj"): layer.input_layernorm.weight for x in "qkv"}
-    gain_of = {module.weight: gain.detach().numpy() for module, gain in gains.items()}
     for name, weights in model.named_parameters():
         if weights.ndim > 1 and "router" not in name:
-            weights.copy_(rounding(weights.detach().flatten(0, -2), gain_of.get(weights)).view_as(weights))
+            blocks = weights.view(-1, 32)
+            scale = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+            blocks.copy_((blocks / scale).nan_to_num().round().clamp(-8, 7) * scale)
     return model
-
-
-def plain_rounding(matrix, gain):
-    """As onnxruntime-genai's builder rounds: a block's largest weight sets its scale."""
-    blocks = matrix.view(-1, 32)
-    scale = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
-    return (blocks / scale).nan_to_num().round().clamp(-8, 7) * scale
-
-
-def our_rounding(matrix, gain):
-    return torch.from_numpy(quantize(matrix.numpy(), input_sizes=gain).dequantize())
 
 
 def log_probabilities(logits):
@@ -105,9 +92,12 @@ def check(name, device, short, folder):
     texts = [chat.tokenizer.encode(text).ids[:MAX_TOKENS] for text in ([PROSE] if short else [PROSE, MANUAL])]
     open_session = plain_session if device is None else partial(onnxruntime_ep_nibble.session, device=device)
     exported = [all_logits(folder, tokens, open_session) for tokens in texts]
-    error = worst_row_error(exported[0], logits_of(rounded(checkpoint, our_rounding), texts[0]))
+    originals, plains = on_texts(load(checkpoint)), on_texts(rounded := plainly_rounded(checkpoint))
+    rounded.save_pretrained(saved := folder.with_name("rounded"))
+    copy_tokenizer(checkpoint, saved)
+    export_f32(saved, exact := folder.with_name("exact"), bits=8)  # Which hold those weights exactly.
+    error = worst_row_error(all_logits(exact, texts[0], open_session), plains[0])
     print(f"Against transformers with the same int4 weights: worst row error {error:.1e}")
-    originals, plains = on_texts(load(checkpoint)), on_texts(rounded(checkpoint, plain_rounding))
     for tokens, original, plain, ours in zip(texts, originals, plains, exported, strict=True):
         print(f"{len(tokens)} tokens")
         report("Unquantized", original, original, tokens)

@@ -102,7 +102,7 @@ def test_output_to_a_full_disk_is_an_error(exported):
 def test_export_takes_its_flags(checkpoint, tmp_path, capsys):
     command = ["export", str(checkpoint), str(tmp_path / "out")]
     assert [main([*command, *flags]) for flags in ([], ["--bits=8"], ["--bits=8", "--overwrite"])] == [0, 1, 0]
-    assert json.loads((tmp_path / "out" / RECORD_FILE).read_text())["bits"] == 8
+    assert json.loads((tmp_path / "out" / RECORD_FILE).read_text())["rounding"] == "8-bit"
     assert main([*command, "--overwrite", "--native-mxfp4"]) == 1
     assert "no MXFP4 experts" in capsys.readouterr().err
 

@@ -86,7 +86,7 @@ class Routed:
         """The same function, with larger weights in FC2 where its inputs are large, so that these round more finely."""
         if "swiglu_limit" in self.attributes or self.layers[0][0].bias is not None:  # Those would need scaling too.
             return first, second, inner
-        factors = (inner.diagonal() / nonzero(np.square(second).mean(axis=0))) ** _BALANCE
+        factors = inner.diagonal() ** _BALANCE / nonzero(np.square(second).mean(axis=0)) ** _BALANCE
         factors = (factors / np.median(factors)).clip(*_BALANCE_RANGE)
         divisors = np.sqrt(factors) if len(first) == len(factors) else np.c_[np.ones_like(factors), factors].reshape(-1)
         return first / divisors[:, None], second * factors, inner / np.outer(factors, factors)

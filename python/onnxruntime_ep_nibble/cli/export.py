@@ -48,7 +48,7 @@ def export(
 ) -> None:
     """Write a checkpoint as a quantized ONNX folder.
 
-    CHECKPOINT is a folder or a Hugging Face name.
+    CHECKPOINT is a folder, a GGUF file or a Hugging Face name.
     """
     from nibble_models import export as exporter
     from nibble_models.calibration import Calibration

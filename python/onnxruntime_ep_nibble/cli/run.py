@@ -77,8 +77,9 @@ def run(
 ) -> None:
     """Stream a model's answer to a prompt, or chat with it.
 
-    MODEL is a folder from `nibble export` or from onnxruntime-genai's builder, or a Hugging Face name, which is
-    exported on first use. The sampling flags have the defaults that its checkpoint recommends.
+    MODEL is a folder from `nibble export` or from onnxruntime-genai's builder. Or it is a checkpoint's folder, a GGUF
+    file or a Hugging Face name, which is exported on first use.
+    The sampling flags have the defaults that its checkpoint recommends.
     """
     _require_temperature(sampling, sampling["temperature"])
     from nibble_models.recipes import Choice
