@@ -42,9 +42,13 @@ class Links:
         return [] if tensor is None or tensor.external_data else numpy_helper.to_array(tensor).ravel().tolist()
 
     def table_width(self, name: str) -> int:
-        """0 unless it is a constant matrix."""
-        dims = self.constants[name].dims if name in self.constants else []
-        return int(dims[1]) if len(dims) == 2 else 0
+        """0 unless it is a constant matrix, or the graph reshapes it to one and then at most drops rows."""
+        maker = self.makers.get(name)
+        if maker and maker.op_type == "Slice" and len(maker.input) == 3 and len(self.integers(maker.input[1])) == 1:
+            maker = self.makers.get(maker.input[0])
+        dims = self.integers(maker.input[1]) if maker and maker.op_type == "Reshape" else []
+        dims = list(self.constants[name].dims) if name in self.constants else dims
+        return max(dims[1], 0) if len(dims) == 2 else 0
 
 
 def reads(node: NodeProto) -> Iterator[str]:
