@@ -8,13 +8,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from nibble_models.recipes import DEFAULT_RECIPE, RECIPES
 from onnxruntime_ep_nibble.bench import figures
 from onnxruntime_ep_nibble.bench.figures import Line, Row
 from onnxruntime_ep_nibble.bench.table import markdown
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
 MARKED_TABLE = re.compile(r"(<!-- table: (\S+) -->\n)(?:\|.*\n)*")
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if MARKED_TABLE.search(page.read_text("utf-8"))
+]
 
 MOE = r"^(?!dense)\S+ b\d+$"
 DENSE = r"^dense .* b\d+$"
@@ -34,6 +39,8 @@ FAMILIES = {
     "glm-4.7-flash": "GLM-4.7-Flash",
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
 }
+EVERY_RECIPE = {"granite-1b": "Granite 1B", "gpt-oss-20b": "gpt-oss-20b", "qwen3.5-35b-a3b": "Qwen3.5-35B-A3B"}
+STEPS = [("decode", 512), ("decode", 32_000), ("prefill", 2048), ("prefill", 32_000)]
 
 
 def saved(*names: str) -> list[Row]:
@@ -104,30 +111,46 @@ def leads() -> str:
     return markdown(["4-bit layers: times as fast, on average (at worst)", "As ORT 1.32", "As Humming"], body)
 
 
+def whole_models(name: str, recipe: str | None = None) -> dict[tuple[str, str, int], Row]:
+    """By model, step and context. A recipe goes by the label of its `Choice`."""
+    rows = (row for row in saved(name) if "step" in row and row.get("recipe") == recipe)
+    return {(row["model"], row["step"], row["context"]): row for row in rows}
+
+
 def h100_decoder() -> str:
-    rows = [row for row in saved("h100-decoder") if "step" in row]
-    speeds = {(row["peer"], row["step"], row["context"]): row["tokens_per_s"] for row in rows}
+    columns = [whole_models("h100-recipes", DEFAULT_RECIPE), whole_models("h100-recipes", "4-bit")]
+    columns.append(whole_models("h100-decoder"))
 
     def cells(step: str, context: int) -> list[str]:
-        ours, theirs = speeds["nibble", step, context], speeds["llama.cpp", step, context]
+        default, ours, theirs = (rows["gpt-oss-20b", step, context]["tokens_per_s"] for rows in columns)
         title = f"Decode at {context:,}" if step == "decode" else f"Prefill of {context:,}"
-        return [title, number(ours, 0), number(theirs, 0), number(ours / theirs)]
+        return [title, *(number(speed, 0) for speed in (default, ours, theirs)), number(ours / theirs)]
 
-    steps = [("decode", 512), ("decode", 32_000), ("prefill", 2048), ("prefill", 32_000)]
-    return markdown(["Tokens per second", "Nibble", "llama.cpp", "Times as fast"], [cells(*step) for step in steps])
+    header = ["Tokens per second", "Default recipe", "`--bits 4`", "llama.cpp", "Times as fast, at 4 bits"]
+    return markdown(header, [cells(*step) for step in STEPS])
 
 
-def families(name: str) -> str:
-    rows = {(row["model"], row["step"], row["context"]): row for row in saved(name) if "step" in row}
+def families(name: str, recipe: str | None = None) -> str:
+    rows = whole_models(name, recipe)
 
     def cell(row: Row | None) -> str:
         return f"{row['tokens_per_s']:,.0f} ({row['floor_tokens_per_s']:,.0f})" if row else ""
 
-    steps = [("decode", 512), ("decode", 32_000), ("prefill", 2048), ("prefill", 32_000)]
-    body = [[title, *(cell(rows.get((model, *step))) for step in steps)] for model, title in FAMILIES.items()]
+    body = [[title, *(cell(rows.get((model, *step))) for step in STEPS)] for model, title in FAMILIES.items()]
     return markdown(
         ["Tokens per second (at the floor)", "Decode at 512", "At 32,000", "Prefill of 2,048", "Of 32,000"], body
     )
+
+
+def h100_recipes() -> str:
+    def cells(recipe: str) -> Iterator[str]:
+        rows = whole_models("h100-recipes", recipe)
+        for model in EVERY_RECIPE:
+            yield " / ".join(number(rows[model, *step]["tokens_per_s"], 0) for step in STEPS[::2])
+
+    titles = {"4-bit": "`--bits 4`"} | {name: f"`{name}`" for name in RECIPES}
+    header = ["Tokens per second: decode at 512 / prefill of 2,048", *EVERY_RECIPE.values()]
+    return markdown(header, [[title, *cells(recipe)] for recipe, title in titles.items()])
 
 
 def llama_table(header: Sequence[str], cells: Callable[[list[Row]], Iterator[str]]) -> str:
@@ -158,7 +181,9 @@ TABLES: dict[str, Callable[[], str]] = {
     "h100-other-moe": lambda: by_tokens(figures.lines(saved("h100-formats"), "^(?!dense)")),
     "h100-other-dense": lambda: by_tokens(figures.lines(saved("h100-formats"), "^dense")),
     "h100-decoder": h100_decoder,
-    "h100-families": partial(families, "h100-families"),
+    "h100-families": partial(families, "h100-recipes", "4-bit"),
+    "h100-families-default": partial(families, "h100-recipes", DEFAULT_RECIPE),
+    "h100-recipes": h100_recipes,
     "xeon-families": partial(families, "xeon-families"),
     "cpu-layers": lambda: layers(figures.lines(saved("zen5")), {"Nibble": "Nibble", "ORT": "ORT"}, decimals=0),
     "cpu-formats": lambda: by_tokens(figures.lines(saved("zen5-formats")), decimals=0),
