@@ -54,7 +54,9 @@ def write_decoder(
         _logits(whole, model, hidden, stored_head, "sequence_length")
         _logits(last, model, last.op("Gather", hidden, last.graph.constant([-1], np.int64), axis=1), stored_head, 1)
         if calibration and not rounder.sites:
-            raise ModelError("there is nothing to calibrate: this export rounds no matrix to 4 bits")
+            raise ModelError(
+                "there is nothing to calibrate: with these weights and this recipe, none is rounded to 4 bits"
+            )
         graph.write_deferred()
         if calibration:
             last.graph.save(folder / LAST_LOGITS_GRAPH_FILE, weights_checksum="")

@@ -25,7 +25,7 @@ def _uniform(form: Form) -> Recipe:
     return Recipe(form, form, form, form, None)
 
 
-# Routed experts have nine tenths of a mixture's weights, and cause a quarter of what it loses at 4 bits.
+# Routed experts have nine tenths of a mixture's weights, and cause a third of what it loses at 4 bits.
 RECIPES = {
     "small": Recipe(_COARSE_INT4, _COARSE_INT8, _COARSE_INT8, _COARSE_INT8, _INT4),
     "balanced": Recipe(_INT4, _INT8, _INT8, _INT8, _INT8),

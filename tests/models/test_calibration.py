@@ -110,7 +110,7 @@ def test_every_family_keeps_weights_that_4_bits_hold(tmp_path, monkeypatch, case
 
 @pytest.fixture(scope="module")
 def rough(tmp_path_factory):
-    """A checkpoint whose layers are off the grid and whose values inside are correlated, and its logits on another text."""
+    """A checkpoint whose layers are off the grid and have correlated inputs, and its logits on another text."""
     random, root = np.random.default_rng(0), tmp_path_factory.mktemp("rough")
     weights = {
         name: x if x.ndim == 1 else (random.normal(size=x.shape) / 12).astype(np.float32)

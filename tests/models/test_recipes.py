@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_nibble as nibble
@@ -12,9 +13,10 @@ from nibble_models.placement import nodes_elsewhere
 from nibble_models.recipes import RECIPES, Choice
 from nibble_models.rounding import Rounder
 from onnxruntime_ep_nibble.cli import main
+from onnxruntime_ep_nibble.nodes.reference import worst_row_error
 
 from . import cases, saved, tiny
-from .running import Steps, export_f32, plain_session
+from .running import Steps, all_logits, export_f32, plain_session
 from .test_saved import assert_matches
 
 pytestmark = pytest.mark.usefixtures("float_activations")
@@ -123,3 +125,15 @@ def test_the_weights_of_a_router_s_large_channels_are_kept_closest(tmp_path):
         for x in ("x", "other"):
             rounder.store(graph, x, Matrix(weights.shape, None, weights.__getitem__), "mlps", x)
     assert errors[0] < 0.6 * errors[1]
+
+
+@pytest.mark.parametrize("level", ["ORT_DISABLE_ALL", "ORT_ENABLE_BASIC"])
+def test_the_rotary_tables_are_right_whether_or_not_they_are_computed_at_load(exported, level):
+    settings = ort.SessionOptions()
+    settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    session = nibble.session(exported / GRAPH_FILE, "cpu", sess_options=settings)
+    assert (
+        worst_row_error(all_logits(exported, tiny.TOKENS, lambda _: session), np.load(tiny.ANSWER_FILE))
+        < tiny.TOLERANCE
+    )
+    assert level == "ORT_DISABLE_ALL" or not nodes_elsewhere(session)
