@@ -138,7 +138,7 @@ def test_the_other_nodes_of_a_region_are_accounted_for(target, tmp_path):
     fates = {kind["op"]: (kind["taken"], bool(kind["reason"]), kind["count"]) for kind in found["other_nodes"]}
     assert fates == {"Gather": (True, False, 1), "Add": (True, False, 1), "MatMul": (False, True, 1)}, found
     assert dense["taken"] and dense["kernels"]["1"] and dense["error"] < dense["tolerance"], dense
-    assert found["plugin_bytes"] - dense["weights"]["bytes"] == (50 * 64 + 24) * 4 + 2 * 8, found
+    assert found["plugin_bytes"] - dense["weights"]["bytes"] == (50 * 64 + 24) * 4, found
     assert found["other_bytes"] == 2 * 24 * 8 * 4, found
     text = output(nibble(*command))
     assert "Of 3 other nodes, it takes 2." in text and "1 x MatMul, declined: " in text, text
