@@ -17,9 +17,10 @@ from .errors import ModelError
 from .export import export, has_mxfp4, is_current
 from .families import family_of
 from .folder import FORMAT_VERSION, GENAI_FILE, RECORD_FILE
-from .formats import QUANTIZER_FILES, read_format
+from .formats import read_format
 from .gguf.file_names import choose_model, models_among, part_names
 from .hub_names import HubName
+from .quantizer_settings import QUANTIZER_FILES
 from .recipes import DEFAULT_CHOICE, Choice
 from .shards import find_shards
 from .special_ids import GENERATION_FILE

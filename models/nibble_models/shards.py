@@ -6,7 +6,7 @@ from pathlib import Path
 from .config import Config
 from .errors import ModelError
 from .files import require_inside
-from .formats import QUANTIZER_FILES
+from .quantizer_settings import QUANTIZER_FILES
 
 _SINGLE, _INDEX = ".safetensors", ".safetensors.index.json"
 

@@ -8,21 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checkpoint import Checkpoint
-from ..config import Config
 from ..errors import ModelError
 from ..matrix import Indices, Matrix
+from ..packed import Layout, Packing
 from ..quantized import Bytes, Quantized, pack
 from .format import Format, Shape
 from .integers import block_size_for, codes_in, integer_form
-from .packing import Layout, Packing, read_packing
 
 _AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in its word each of eight channels is.
 _WORD_BITS = {"I8": 8, "I16": 16, "I32": 32, "I64": 64}
 
 
 class Gptq(Format):
-    def __init__(self, settings: Config) -> None:
-        self._packing = read_packing(settings)
+    def __init__(self, packing: Packing) -> None:
+        self._packing = packing
 
     def holds(self, checkpoint: Checkpoint, name: str) -> bool:
         module = name.removesuffix(".weight")

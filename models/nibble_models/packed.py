@@ -3,8 +3,11 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from ..config import Config
-from ..errors import ModelError
+from .config import Config
+from .errors import ModelError
+from .quantizer_settings import find_settings
+
+PACKING_METHODS = ("gptq", "awq", "auto-round", "intel/auto-round")
 
 
 class Layout(Enum):
@@ -44,8 +47,9 @@ class Packing:
     planar_bits: tuple[int, ...]  # The widths whose codes are split into planes of 4, 2 and 1 bits.
 
 
-def read_packing(settings: Config) -> Packing:
-    method = settings.values["quant_method"].lower()
+def read_packing(config: Config) -> Packing:
+    settings = find_settings(config) or config
+    method = settings.choice("quant_method", PACKING_METHODS)
     overrides = _overrides(settings)
     for each in (settings, *overrides.values()):
         _require_weights_only(each)
