@@ -19,6 +19,33 @@ extern "C" {
 // Asks for the sm_90a kernel, whose tiles have about this many rows. It takes one split of a 16-bit type, a positive
 // scale and no soft cap, with `is_aligned`.
 #define NIBBLE_HOPPER_TILE 128
+#define NIBBLE_MIN_PAGE_SIZE 16
+
+// Makes a launch paged, if `table` is not null. Its `tokens` are then those of all sequences, one after another, so the
+// inputs, the output and the scratch have no batch axis. Sequence b has those from cumulative[b] up to
+// cumulative[b + 1], which may be none, at positions from past_lengths[b] on. Tokens of no sequence are padding.
+//
+// Each cache is a pool of `count` pages, which is both the past and the present. Position p of sequence b is row
+// p % size of page table[b][p / size]. An entry outside the pool is unmapped: no query sees its rows, and nothing is
+// written there. A query that sees no row gives zero. All new rows are written before any is read. Both capacities are
+// size * table_width, `window_cache` is 0, and `last_positions` is null.
+//
+// Any bits in these arrays are safe. A sequence is padding if its range is not within the tokens, its past length is
+// negative, or it ends past `max_length`. If `cumulative` falls anywhere, the output and the new rows are unspecified.
+// The arrays are older than the previous launch.
+typedef struct NibblePages {
+  const int32_t* cumulative;    // [batch + 1]
+  const int32_t* past_lengths;  // [batch]
+  const int32_t* table;         // [batch][table_width]
+  const int32_t* slots;         // [tokens], or null: page * size + row, for each new row; outside the pool for no write
+  int32_t count;                // at least 1; count * size * kv_heads is under 2^31
+  int32_t size;                 // a power of two, from NIBBLE_MIN_PAGE_SIZE
+  int32_t table_width;          // at least 1
+  int32_t heads_first;          // whether a page is [kv_heads][size][head_dim], rather than [size][kv_heads][head_dim]
+  // A promise, only where tokens == batch: token b is the only one of sequence b, or that sequence has none and the
+  // token is padding; and no sequence sees a row that another writes.
+  int32_t packed_decode;
+} NibblePages;
 
 // A sequence of length T = last_positions[b] + 1 brings Q = min(tokens, T) new tokens, at positions from T - Q on. Its
 // other tokens are padding: they are not read, and their output is zero. Each head of a query or a new key is
@@ -49,7 +76,8 @@ typedef struct NibbleAttention {
   const void* value_gain;         // the same
   const void* sinks;              // [heads], or null: one more score in each softmax, which has no value
   const void* gate;               // as the query, `gate_stride` apart, or null: its sigmoid multiplies the output
-  void* output;                   // [batch][tokens][heads][head_dim]
+  void* output;                   // [batch][tokens][heads][value_dim]
+  NibblePages pages;
   // Scratch, aligned to 16 bytes. `partials` has under 2^31 elements.
   void* staged;     // with `window_cache`: [2][batch][kv_heads][capacity + tokens][head_dim]
   float* partials;  // with several splits: [batch][tokens][heads][splits][head_dim + NIBBLE_PARTIAL_EXTRA]
@@ -62,13 +90,15 @@ typedef struct NibbleAttention {
   int32_t tokens;
   int32_t heads;  // a multiple of kv_heads
   int32_t kv_heads;
-  int32_t head_dim;  // a multiple of 8
+  int32_t head_dim;   // a multiple of 8
+  int32_t value_dim;  // `head_dim`; or if paged and without a gate, a smaller multiple of 8: a value's leading elements
   int32_t past_capacity;
   int32_t capacity;
   int32_t max_length;
   int32_t window;         // NIBBLE_MAX_POSITIONS for none
   int32_t window_cache;   // then both capacities are equal, and at least the window
-  int32_t rotary_size;    // the leading elements of a head that rotate; a multiple of 16
+  int32_t rotary_size;    // the elements of a head that rotate; a multiple of 16
+  int32_t rotary_offset;  // the first of them; a multiple of 8, and 0 unless paged
   int32_t interleaved;    // whether neighbours rotate together, rather than the two halves
   int32_t smooth;         // whether the sinks, where null, are 0
   int32_t tile_rows;      // 16 or 64: the queries of one key head that a block takes; or NIBBLE_HOPPER_TILE

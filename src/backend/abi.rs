@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 143bcda2969e0b82.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 020ed357463d9ce5.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -13,6 +13,7 @@ pub const PARTIAL_EXTRA: i32 = 8;
 pub const MAX_SPLITS: i32 = 64;
 pub const TALL_TILE_BYTES: i32 = 512;
 pub const HOPPER_TILE: i32 = 128;
+pub const MIN_PAGE_SIZE: i32 = 16;
 pub const MAP_RANK: i32 = 6;
 pub const MAP_INPUTS: i32 = 4;
 pub const MAP_STEPS: i32 = 16;
@@ -383,6 +384,42 @@ impl Default for Combine {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct Pages {
+    pub cumulative: Pointer,
+    pub past_lengths: Pointer,
+    pub table: Pointer,
+    pub slots: Pointer,
+    pub count: i32,
+    pub size: i32,
+    pub table_width: i32,
+    pub heads_first: i32,
+    pub packed_decode: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Pages"][::core::mem::size_of::<Pages>() - 56usize];
+    ["Alignment of Pages"][::core::mem::align_of::<Pages>() - 8usize];
+    ["Offset of field: Pages::cumulative"][::core::mem::offset_of!(Pages, cumulative) - 0usize];
+    ["Offset of field: Pages::past_lengths"][::core::mem::offset_of!(Pages, past_lengths) - 8usize];
+    ["Offset of field: Pages::table"][::core::mem::offset_of!(Pages, table) - 16usize];
+    ["Offset of field: Pages::slots"][::core::mem::offset_of!(Pages, slots) - 24usize];
+    ["Offset of field: Pages::count"][::core::mem::offset_of!(Pages, count) - 32usize];
+    ["Offset of field: Pages::size"][::core::mem::offset_of!(Pages, size) - 36usize];
+    ["Offset of field: Pages::table_width"][::core::mem::offset_of!(Pages, table_width) - 40usize];
+    ["Offset of field: Pages::heads_first"][::core::mem::offset_of!(Pages, heads_first) - 44usize];
+    ["Offset of field: Pages::packed_decode"][::core::mem::offset_of!(Pages, packed_decode) - 48usize];
+};
+impl Default for Pages {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct Attention {
     pub query: Pointer,
     pub key: Pointer,
@@ -400,6 +437,7 @@ pub struct Attention {
     pub sinks: Pointer,
     pub gate: Pointer,
     pub output: Pointer,
+    pub pages: Pages,
     pub staged: Pointer,
     pub partials: Pointer,
     pub query_stride: i64,
@@ -412,12 +450,14 @@ pub struct Attention {
     pub heads: i32,
     pub kv_heads: i32,
     pub head_dim: i32,
+    pub value_dim: i32,
     pub past_capacity: i32,
     pub capacity: i32,
     pub max_length: i32,
     pub window: i32,
     pub window_cache: i32,
     pub rotary_size: i32,
+    pub rotary_offset: i32,
     pub interleaved: i32,
     pub smooth: i32,
     pub tile_rows: i32,
@@ -434,7 +474,7 @@ pub struct Attention {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Attention"][::core::mem::size_of::<Attention>() - 280usize];
+    ["Size of Attention"][::core::mem::size_of::<Attention>() - 344usize];
     ["Alignment of Attention"][::core::mem::align_of::<Attention>() - 8usize];
     ["Offset of field: Attention::query"][::core::mem::offset_of!(Attention, query) - 0usize];
     ["Offset of field: Attention::key"][::core::mem::offset_of!(Attention, key) - 8usize];
@@ -452,37 +492,40 @@ const _: () = {
     ["Offset of field: Attention::sinks"][::core::mem::offset_of!(Attention, sinks) - 104usize];
     ["Offset of field: Attention::gate"][::core::mem::offset_of!(Attention, gate) - 112usize];
     ["Offset of field: Attention::output"][::core::mem::offset_of!(Attention, output) - 120usize];
-    ["Offset of field: Attention::staged"][::core::mem::offset_of!(Attention, staged) - 128usize];
-    ["Offset of field: Attention::partials"][::core::mem::offset_of!(Attention, partials) - 136usize];
-    ["Offset of field: Attention::query_stride"][::core::mem::offset_of!(Attention, query_stride) - 144usize];
-    ["Offset of field: Attention::key_stride"][::core::mem::offset_of!(Attention, key_stride) - 152usize];
-    ["Offset of field: Attention::value_stride"][::core::mem::offset_of!(Attention, value_stride) - 160usize];
-    ["Offset of field: Attention::gate_stride"][::core::mem::offset_of!(Attention, gate_stride) - 168usize];
-    ["Offset of field: Attention::type_"][::core::mem::offset_of!(Attention, type_) - 176usize];
-    ["Offset of field: Attention::batch"][::core::mem::offset_of!(Attention, batch) - 180usize];
-    ["Offset of field: Attention::tokens"][::core::mem::offset_of!(Attention, tokens) - 184usize];
-    ["Offset of field: Attention::heads"][::core::mem::offset_of!(Attention, heads) - 188usize];
-    ["Offset of field: Attention::kv_heads"][::core::mem::offset_of!(Attention, kv_heads) - 192usize];
-    ["Offset of field: Attention::head_dim"][::core::mem::offset_of!(Attention, head_dim) - 196usize];
-    ["Offset of field: Attention::past_capacity"][::core::mem::offset_of!(Attention, past_capacity) - 200usize];
-    ["Offset of field: Attention::capacity"][::core::mem::offset_of!(Attention, capacity) - 204usize];
-    ["Offset of field: Attention::max_length"][::core::mem::offset_of!(Attention, max_length) - 208usize];
-    ["Offset of field: Attention::window"][::core::mem::offset_of!(Attention, window) - 212usize];
-    ["Offset of field: Attention::window_cache"][::core::mem::offset_of!(Attention, window_cache) - 216usize];
-    ["Offset of field: Attention::rotary_size"][::core::mem::offset_of!(Attention, rotary_size) - 220usize];
-    ["Offset of field: Attention::interleaved"][::core::mem::offset_of!(Attention, interleaved) - 224usize];
-    ["Offset of field: Attention::smooth"][::core::mem::offset_of!(Attention, smooth) - 228usize];
-    ["Offset of field: Attention::tile_rows"][::core::mem::offset_of!(Attention, tile_rows) - 232usize];
-    ["Offset of field: Attention::splits"][::core::mem::offset_of!(Attention, splits) - 236usize];
-    ["Offset of field: Attention::split_keys"][::core::mem::offset_of!(Attention, split_keys) - 240usize];
-    ["Offset of field: Attention::past_is_older"][::core::mem::offset_of!(Attention, past_is_older) - 244usize];
-    ["Offset of field: Attention::is_aligned"][::core::mem::offset_of!(Attention, is_aligned) - 248usize];
-    ["Offset of field: Attention::scale"][::core::mem::offset_of!(Attention, scale) - 252usize];
-    ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 256usize];
-    ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 260usize];
-    ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 264usize];
-    ["Offset of field: Attention::value_epsilon"][::core::mem::offset_of!(Attention, value_epsilon) - 268usize];
-    ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 272usize];
+    ["Offset of field: Attention::pages"][::core::mem::offset_of!(Attention, pages) - 128usize];
+    ["Offset of field: Attention::staged"][::core::mem::offset_of!(Attention, staged) - 184usize];
+    ["Offset of field: Attention::partials"][::core::mem::offset_of!(Attention, partials) - 192usize];
+    ["Offset of field: Attention::query_stride"][::core::mem::offset_of!(Attention, query_stride) - 200usize];
+    ["Offset of field: Attention::key_stride"][::core::mem::offset_of!(Attention, key_stride) - 208usize];
+    ["Offset of field: Attention::value_stride"][::core::mem::offset_of!(Attention, value_stride) - 216usize];
+    ["Offset of field: Attention::gate_stride"][::core::mem::offset_of!(Attention, gate_stride) - 224usize];
+    ["Offset of field: Attention::type_"][::core::mem::offset_of!(Attention, type_) - 232usize];
+    ["Offset of field: Attention::batch"][::core::mem::offset_of!(Attention, batch) - 236usize];
+    ["Offset of field: Attention::tokens"][::core::mem::offset_of!(Attention, tokens) - 240usize];
+    ["Offset of field: Attention::heads"][::core::mem::offset_of!(Attention, heads) - 244usize];
+    ["Offset of field: Attention::kv_heads"][::core::mem::offset_of!(Attention, kv_heads) - 248usize];
+    ["Offset of field: Attention::head_dim"][::core::mem::offset_of!(Attention, head_dim) - 252usize];
+    ["Offset of field: Attention::value_dim"][::core::mem::offset_of!(Attention, value_dim) - 256usize];
+    ["Offset of field: Attention::past_capacity"][::core::mem::offset_of!(Attention, past_capacity) - 260usize];
+    ["Offset of field: Attention::capacity"][::core::mem::offset_of!(Attention, capacity) - 264usize];
+    ["Offset of field: Attention::max_length"][::core::mem::offset_of!(Attention, max_length) - 268usize];
+    ["Offset of field: Attention::window"][::core::mem::offset_of!(Attention, window) - 272usize];
+    ["Offset of field: Attention::window_cache"][::core::mem::offset_of!(Attention, window_cache) - 276usize];
+    ["Offset of field: Attention::rotary_size"][::core::mem::offset_of!(Attention, rotary_size) - 280usize];
+    ["Offset of field: Attention::rotary_offset"][::core::mem::offset_of!(Attention, rotary_offset) - 284usize];
+    ["Offset of field: Attention::interleaved"][::core::mem::offset_of!(Attention, interleaved) - 288usize];
+    ["Offset of field: Attention::smooth"][::core::mem::offset_of!(Attention, smooth) - 292usize];
+    ["Offset of field: Attention::tile_rows"][::core::mem::offset_of!(Attention, tile_rows) - 296usize];
+    ["Offset of field: Attention::splits"][::core::mem::offset_of!(Attention, splits) - 300usize];
+    ["Offset of field: Attention::split_keys"][::core::mem::offset_of!(Attention, split_keys) - 304usize];
+    ["Offset of field: Attention::past_is_older"][::core::mem::offset_of!(Attention, past_is_older) - 308usize];
+    ["Offset of field: Attention::is_aligned"][::core::mem::offset_of!(Attention, is_aligned) - 312usize];
+    ["Offset of field: Attention::scale"][::core::mem::offset_of!(Attention, scale) - 316usize];
+    ["Offset of field: Attention::softcap"][::core::mem::offset_of!(Attention, softcap) - 320usize];
+    ["Offset of field: Attention::query_epsilon"][::core::mem::offset_of!(Attention, query_epsilon) - 324usize];
+    ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 328usize];
+    ["Offset of field: Attention::value_epsilon"][::core::mem::offset_of!(Attention, value_epsilon) - 332usize];
+    ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 336usize];
 };
 impl Default for Attention {
     fn default() -> Self {

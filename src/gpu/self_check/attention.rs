@@ -73,6 +73,7 @@ fn attention(trial: &mut Trial, tokens: usize, head_dim: usize) -> Result<Work> 
         heads: heads as i32,
         kv_heads: 1,
         head_dim: head_dim as i32,
+        value_dim: head_dim as i32,
         past_capacity: capacity as i32,
         capacity: capacity as i32,
         max_length: length as i32,
