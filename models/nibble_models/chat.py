@@ -15,6 +15,7 @@ from .errors import ModelError, PromptError
 from .thinking import find_tags
 from .tokenizer import load_tokenizer
 from .turns import TRIALS, Turns, common_length
+from .vocabulary import Vocabulary
 
 Message = Mapping[str, Any]  # As in OpenAI's chat API.
 
@@ -27,6 +28,7 @@ class Chat:
         self._folder = folder
         self._loaded = load_tokenizer(folder)
         self.tokenizer: Tokenizer = self._loaded.backend_tokenizer
+        self.vocabulary = Vocabulary(self.tokenizer)
         self.class_name = type(self._loaded).__name__
         self.has_template: bool = self._loaded.chat_template is not None
         self._templates = str(self._loaded.chat_template or "")
@@ -39,6 +41,13 @@ class Chat:
         if harmony.Channels.after(self.tokenizer, ()):
             named += harmony.END_TOKENS
         return [id for id in map(self.tokenizer.token_to_id, filter(None, named)) if id is not None]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exactly, though they may be a part of a character. A special token has those of its name."""
+        return self.vocabulary.bytes_of(token)
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
 
     def encode(self, prompt: str, history: Sequence[Message] = (), context_length: int | None = None) -> list[int]:
         """The tokens of a user's message after `history`."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
-
 from . import harmony
+from .stops import Stops
 from .streaming import TextStream
 from .thinking import Tags, Thinking
+from .vocabulary import Vocabulary
 
 _PROMPT_END = 48  # Tokens. They hold any tag, even where each of its bytes is one.
 
@@ -15,21 +15,26 @@ class Reply:
     """`add` and `finish` give the new text of the answer, and that of the reasoning."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int] = (), stops: Sequence[str] = (), tags: Tags | None = None
+        self, vocabulary: Vocabulary, prompt: Sequence[int] = (), stops: Sequence[str] = (), tags: Tags | None = None
     ) -> None:
         """The answer ends before the first of `stops` that occurs in it."""
-        self._stream = TextStream(tokenizer)
+        if not isinstance(vocabulary, Vocabulary):
+            vocabulary = Vocabulary(vocabulary)
+        tokenizer, self._stream = vocabulary.tokenizer, TextStream(vocabulary)
         self._channels = harmony.Channels.after(tokenizer, prompt)
         self._thinking: Thinking | None = None
         self._controls: dict[int, str] = {}  # The tags that are special tokens.
         if tags and self._channels is None:
             self._thinking = Thinking(tags, tokenizer.decode(prompt[-_PROMPT_END:], skip_special_tokens=False))
             ids = {tokenizer.token_to_id(tag): tag for tag in (tags.opening, tags.closing)}
-            self._controls = {id: tag for id, tag in ids.items() if id in self._stream.special}
+            self._controls = {id: tag for id, tag in ids.items() if id in vocabulary.special}
         self._is_reasoning = False
-        self._stops = stops
-        self._held = ""  # It may be the start of a stop.
+        self._stops = Stops(stops) if stops else None
         self.is_stopped = False
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._is_reasoning or (self._thinking is not None and self._thinking.is_reasoning)
 
     def add(self, token: int) -> tuple[str, str]:
         if self._channels is not None and not self._channels.is_text(token):
@@ -45,7 +50,7 @@ class Reply:
         if self.is_stopped:
             return "", ""
         answer, reasoning = self._sort(self._stream.finish(), is_last=True)
-        return answer + self._held, reasoning
+        return answer + (self._stops.held if self._stops else ""), reasoning
 
     def _sort(self, text: str, is_last: bool = False) -> tuple[str, str]:
         if self._is_reasoning:
@@ -54,11 +59,8 @@ class Reply:
         return self._before_stop(answer), reasoning
 
     def _before_stop(self, text: str) -> str:
-        text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.is_stopped, self._held = True, ""
-            return text[: min(starts)]
-        begins_stop = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        shown = next(begins_stop, len(text))
-        self._held = text[shown:]
-        return text[:shown]
+        if self._stops is None:
+            return text
+        text = self._stops.add(text)
+        self.is_stopped = self._stops.is_met
+        return text

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .errors import PromptError
 
+MAX_ALTERNATIVES = 20  # The likeliest tokens that can be reported beside the chosen one.
 _LIMIT = 1e6  # Of any factor or term, which keeps scores far inside f32.
 
 

@@ -1,10 +1,7 @@
 """Turns tokens into text as they arrive. The pieces, joined, equal all the tokens decoded at once."""
 
-import re
+from .vocabulary import BYTE_TOKEN, Vocabulary
 
-from tokenizers import Tokenizer
-
-_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 # Enough to hold a character that is not finished, and to decide whether the next word gets a space.
 _CONTEXT_TOKENS = 4
 
@@ -12,33 +9,41 @@ _CONTEXT_TOKENS = 4
 class TextStream:
     """Special tokens have no text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._known = vocabulary, vocabulary.known_texts
         self._window: list[int] = []
-        self._shown = 0  # How much of the window's text has been returned.
+        self._shown = 0  # How much of the window's text has been returned, unless that is all.
+        self._is_all_shown = False  # And the text has begun.
 
     def add(self, token: int) -> str:
         """The text that no later token can change."""
-        spelling = self._tokenizer.id_to_token(token)
-        if spelling is None or token in self.special:
+        if self._is_all_shown and (known := self._known.get(token)) is not None:
+            self._window = [token]
+            return known
+        spelling = self._vocabulary.tokenizer.id_to_token(token)
+        if spelling is None or token in self._vocabulary.special:
             return ""
+        if was_all_shown := self._is_all_shown:
+            self._shown, self._is_all_shown = len(self._text()), False
         self._window.append(token)
         # A run of byte tokens is decoded as one: if any part of it is not UTF-8, each of its bytes becomes U+FFFD.
-        if _BYTE_TOKEN.fullmatch(spelling):
+        if BYTE_TOKEN.fullmatch(spelling):
             return ""
         text = self._text()
-        held = int(text.endswith("\ufffd"))  # It may be the start of a character.
-        piece = text[self._shown : len(text) - held]
+        self._is_all_shown = not text.endswith("\ufffd")  # It may be the start of a character.
+        piece = text[self._shown : len(text) - (not self._is_all_shown)]
         del self._window[:-_CONTEXT_TOKENS]
-        self._shown = len(self._text()) - held
+        if not self._is_all_shown:
+            self._shown = len(self._text()) - 1
+        elif was_all_shown and self._vocabulary.is_local:
+            self._known[token] = piece
         return piece
 
     def finish(self) -> str:
         """What was held back. The next token starts a new text."""
-        piece = self._text()[self._shown :]
-        self._window, self._shown = [], 0
+        piece = "" if self._is_all_shown else self._text()[self._shown :]
+        self._window, self._shown, self._is_all_shown = [], 0, False
         return piece
 
     def _text(self) -> str:
-        return str(self._tokenizer.decode(self._window))
+        return str(self._vocabulary.tokenizer.decode(self._window))

@@ -45,6 +45,10 @@ class Thinking:
         elif prompt_end.rstrip().endswith(tags.closing):
             self._state = self._before_answer
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._state in (self._before_reasoning, self._in_reasoning)
+
     def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
         """The new text of the answer, and that of the reasoning."""
         self._held += text
@@ -58,7 +62,7 @@ class Thinking:
     def add_control(self, tag: str) -> tuple[str, str]:
         """For a tag that is a special token. Where it has no meaning it has no text either."""
         if tag == self._tags.closing:
-            return self.add(tag * (self._state in (self._before_reasoning, self._in_reasoning)))
+            return self.add(tag * self.is_reasoning)
         if self._state == self._at_start:
             return self.add(tag)
         if self._tags.reopens and self._state in (self._before_answer, self._in_answer):

@@ -20,7 +20,7 @@ HARMONY = [f"<|{name}|>" for name in ("start", "channel", "constrain", "message"
 
 def read_reply(chat, tokens, prompt=()):
     """The pieces of the answer, and those of the reasoning."""
-    reply = Reply(chat.tokenizer, prompt)
+    reply = Reply(chat.vocabulary, prompt)
     return list(zip(*map(reply.add, tokens), reply.finish(), strict=True))
 
 

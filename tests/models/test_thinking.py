@@ -41,7 +41,7 @@ def chat_for(folder, family, tags="added"):
 
 def parts(chat, variables, text, stops=()):
     prompt = chat.encode_messages(QUESTION, variables=variables)
-    reply = Reply(chat.tokenizer, prompt, stops, chat.turns(variables).tags)
+    reply = Reply(chat.vocabulary, prompt, stops, chat.turns(variables).tags)
     pieces = [reply.add(token) for token in chat.tokenizer.encode(text).ids if not reply.is_stopped]
     answer, reasoning = map("".join, zip(*pieces, reply.finish(), strict=True))
     return reasoning, answer

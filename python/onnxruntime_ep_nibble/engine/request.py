@@ -10,10 +10,8 @@ import numpy as np
 from nibble_models.chat import Chat
 from nibble_models.errors import PromptError
 from nibble_models.folder import Folder
-from nibble_models.sampling import Sampler, require_integer
+from nibble_models.sampling import MAX_ALTERNATIVES, Sampler, require_integer
 from nibble_models.thinking import Tags
-
-from .sampler import MAX_ALTERNATIVES
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -43,6 +41,7 @@ class Request:
     rewritten: int = 0  # The prompt's last tokens, which the template replaces in a chat's next turn.
     last_role: str | None = None  # Of a chat's messages.
     tags: Tags | None = None  # Around the reasoning.
+    grammar: str | None = None  # For `Grammars.matcher`.
 
 
 def read_request(prompt: Prompt, settings: Mapping[str, Any], folder: Folder, chat: Chat) -> Request:
