@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from .config import MAX_HEAD_SIZE, MAX_LAYERS, MAX_POSITIONS, Config
+from .config import MAX_HEAD_SIZE, MAX_LAYERS, Config
 from .errors import ModelError
 from .sampling_defaults import read_sampling
 
@@ -30,29 +30,12 @@ def cache_names(layer: int) -> list[tuple[str, str]]:
 
 
 @dataclass(frozen=True)
-class Window:
-    """A cache that holds only the latest positions."""
-
-    size: int  # The positions that a token sees.
-    rows: int
-
-    def first_position(self, length: int) -> int:
-        """Of its first row. When it is full, it drops as many as it can."""
-        step = self.rows - self.size + 1
-        return -(-max(length - self.rows, 0) // step) * step
-
-
-@dataclass(frozen=True)
 class StateNames:
     """An input that takes what an output gave in the step before. The graph need not have it."""
 
     past: str
     present: str
     is_cache: bool  # Keys or values.
-    window: Window | None = None
-    # What the graph allows where Nibble runs the node that reads it. The engine finds these.
-    is_in_place: bool = False  # Of a recurrent state: its past and present may be one buffer.
-    same_as: str | None = None  # Of values: the cache of keys that may serve for them.
 
 
 @dataclass(frozen=True)
@@ -80,6 +63,9 @@ class Folder:
         model = config.section("model")
         decoder = model.section("decoder").with_defaults(inputs={}, outputs={})
         inputs, outputs = decoder.section("inputs"), decoder.section("outputs")
+        if decoder.has("sliding_window"):
+            for key in ("slide_key_value_cache", "slide_inputs"):  # These ask the host to move the window.
+                decoder.section("sliding_window").require(key, False)
         search = config.section("search").with_defaults(do_sample=False, min_p=record.get("min_p"))
         if not record and not search.flag("do_sample"):  # genai's builder then writes a top_k that nobody chose.
             search = Config(search.path, search.values | {"top_k": None})
@@ -135,17 +121,4 @@ def _states(decoder: Config) -> Iterator[StateNames]:
         for kind in ("key", "value", "conv", "recurrent"):
             past = _name(inputs, f"past_{kind}_names", _PAST + kind).replace("%d", str(layer))
             present = _name(outputs, f"present_{kind}_names", _PRESENT + kind).replace("%d", str(layer))
-            yield StateNames(past, present, kind in ("key", "value"), _window(decoder, layer))
-
-
-def _window(decoder: Config, layer: int) -> Window | None:
-    if not decoder.has("sliding_window"):
-        return None
-    sliding = decoder.section("sliding_window")
-    for key in ("slide_key_value_cache", "slide_inputs"):  # These ask the host to move the window.
-        sliding.require(key, False)
-    if layer not in (sliding.values.get("layers") or [layer]):
-        return None
-    slack = sliding.count("cache_slack", at_most=MAX_POSITIONS) if sliding.values.get("cache_slack") else 0
-    size = sliding.count("window_size", at_most=MAX_POSITIONS)
-    return Window(size, size + slack)
+            yield StateNames(past, present, kind in ("key", "value"))

@@ -93,20 +93,29 @@ def load(
     recipe: str | None = None,
     bits: int | None = None,
     block_size: int | None = None,
+    max_batch: int | None = None,
+    batch_tokens: int | None = None,
+    cache_tokens: int | None = None,
+    prefix_cache: bool = True,
     **options: str | int,
 ) -> Model:
     """Opens an exported folder, or a checkpoint, a GGUF file or a Hugging Face name, which is exported on first use.
 
     It needs the extra `cli`. `recipe`, `bits` and `block_size` choose the export, as they do for `nibble export`.
     `device` and `options` are as for `session`, but on a CPU `accuracy_level` is 4 unless it is given.
+
+    A step has at most `max_batch` sequences and `batch_tokens` tokens, and the caches hold at most `cache_tokens`. By
+    default these follow the device and its free memory. With `prefix_cache`, a prompt reuses what an earlier one read.
     """
     from nibble_models.recipes import Choice
 
     from .engine import loading
+    from .engine.planning import Wishes
 
+    wishes = Wishes(max_batch, batch_tokens, cache_tokens, prefix_cache)
     folder = loading.find_folder(os.fspath(name_or_folder), device, Choice(recipe, bits, block_size))
     given = {key: str(value) for key, value in options.items()}
-    return loading.open_model(folder, device, threads, loading.fast_options(device, given))
+    return loading.open_model(folder, device, threads, loading.fast_options(device, given), wishes=wishes)
 
 
 def _open(

@@ -1,13 +1,11 @@
 """Exports of today's families by onnxruntime-genai's own builder, against transformers."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from nibble_models.folder import Folder, Window
+from nibble_models.folder import Folder
 from nibble_models.placement import nodes_elsewhere
 from onnxruntime_ep_nibble.engine.graph import adapt
 from onnxruntime_ep_nibble.engine.links import Links, set_attribute
@@ -34,7 +32,7 @@ def test_an_export_runs_whole_and_gives_the_logits_of_transformers(target, name,
     family, form = name.split("-")
     answers, steps = np.load(genai_exports / f"{family}.npz"), Steps(Folder.open(genai_exports / name), open_session)
     tokens, ends = answers["tokens"].tolist(), [9, 10, 11, 14, *range(15, 21)]
-    found = np.array([steps.feed(tokens[steps.slot.length : end]) for end in ends])
+    found = np.array([steps.feed(tokens[steps.length : end]) for end in ends])
     expected = answers["logits"][np.array(ends) - 1]
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     if form == "cpu" and not target.on_gpu:
@@ -42,7 +40,6 @@ def test_an_export_runs_whole_and_gives_the_logits_of_transformers(target, name,
     else:  # Rounding can change one token's choice of experts.
         assert np.median(errors) < (5e-2 if form == "bf16" else 1e-2), errors
     assert not nodes_elsewhere(steps.runner.session), nodes_elsewhere(steps.runner.session)
-    assert steps.runner.reads_cursor and steps.runner.runs_ahead == target.on_gpu, steps.runner.places
 
 
 @on_providers
@@ -61,17 +58,14 @@ def test_only_a_rotary_that_attention_can_do_is_moved_there(genai_exports, chang
         rotary.input[1] = "input_ids"
     elif change:
         set_attribute(rotary, change, 1)
-    adapt(graph, folder, keep_only_windows=True)
+    adapt(graph, folder)
     assert [node.op_type for node in graph.node].count("RotaryEmbedding") == (2 if change else 0)
     assert ("position_ids" in Links(graph).inputs) == bool(change)
 
 
-def test_a_window_that_only_the_config_has_and_an_extra_output_are_left_out(genai_exports):
+def test_an_extra_output_is_left_out(genai_exports):
     folder = Folder.open(genai_exports / "qwen3_5_moe-cpu")
     graph = onnx.load(folder.graph).graph
     graph.output.add(name=(hidden := Links(graph).makers["logits"].input[0]))
-    states = tuple(replace(names, window=Window(4, 4)) if names.is_cache else names for names in folder.states)
-    adapted = adapt(graph, replace(folder, states=states), keep_only_windows=True)
-    links = Links(graph)
-    assert not any(names.window for names in adapted.states if names.past in links.inputs)
-    assert hidden not in links.outputs
+    adapt(graph, folder)
+    assert hidden not in Links(graph).outputs

@@ -27,11 +27,12 @@ def genai_folder(exported, path, search=(), **decoder):
 
 
 def assert_decodes(folder, expected):
-    """Step by step, then after going back, then after going on again."""
-    decoder, tokens = Steps(folder, windows=False), tiny.TOKENS
+    """Step by step, and then as another sequence."""
+    decoder, tokens = Steps(folder), tiny.TOKENS
     steps = [decoder.feed(tokens[:5]), *(decoder.feed([token]) for token in tokens[5:])]
-    steps += [decoder.resume(tokens[:end]) for end in (4, 4, len(tokens))]
-    assert worst_row_error(np.array(steps), expected[[*range(4, len(tokens)), 3, 3, -1]]) < tiny.TOLERANCE
+    decoder.length = 0
+    steps += [decoder.feed(tokens[:4]), decoder.feed(tokens[4:])]
+    assert worst_row_error(np.array(steps), expected[[*range(4, len(tokens)), 3, -1]]) < tiny.TOLERANCE
 
 
 @pytest.mark.parametrize("shared", [True, False])

@@ -3,12 +3,12 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime_ep_nibble.engine.sharing import mark_sharing
 
 import onnxruntime_ep_nibble as nibble
 from nibble_models.export import export
 from nibble_models.folder import Folder
 from onnxruntime_ep_nibble.engine.links import COSINES, VALUE, Links
-from onnxruntime_ep_nibble.engine.sharing import mark_sharing
 from onnxruntime_ep_nibble.inspection.model import Model
 from tests.decoder.net import on_providers
 from tests.models import saved

@@ -13,7 +13,8 @@ import onnxruntime as ort
 from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE, Folder, cache_names
 from onnxruntime_ep_nibble.engine.graph import adapt
-from onnxruntime_ep_nibble.engine.runner import Runner, Slot
+from onnxruntime_ep_nibble.engine.plain import PlainRunner
+from onnxruntime_ep_nibble.engine.single import SingleSequence
 
 from . import families
 
@@ -58,28 +59,23 @@ def python(*arguments, **environment):
     )
 
 
-class Steps:
-    """Feeds tokens to an export, as the engine's runner does, and shows the logits."""
+class Steps(SingleSequence):
+    """Feeds tokens to an export on the engine's plain runner, and shows the logits."""
 
-    SPARE_POSITIONS = 2
+    MOST_TOKENS = 128
 
-    def __init__(self, folder, open_session=plain_session, windows=True):
+    def __init__(self, folder, open_session=plain_session):
         model = onnx.load(folder.graph)
-        folder = adapt(model.graph, folder, keep_only_windows=windows)
-        self.runner = Runner(open_session(model.SerializeToString()), folder)
-        self.slot = Slot(self.runner)
+        adapt(model.graph, folder)
+        runner = PlainRunner(open_session(model.SerializeToString()), folder)
+        super().__init__(runner, self.MOST_TOKENS, self.MOST_TOKENS)
 
     def feed(self, tokens, rows=None):
         """The logits after the last token, or after each of the last `rows`."""
-        if (needed := self.slot.length + len(tokens)) > self.slot.capacity:
-            self.slot.reserve(max(needed + self.SPARE_POSITIONS, 2 * self.slot.capacity))
-        self.slot.read(tokens, rows or 1)
-        logits = self.slot.logits.read().astype(np.float32)[0]
+        assert len(tokens) <= self.MOST_TOKENS
+        self.read(tokens, rows or 1)
+        logits = self.runner.logits.read()[: rows or 1].astype(np.float32)
         return logits if rows else logits[0]
-
-    def resume(self, tokens):
-        """Goes back to before the last of `tokens`, which the sequence must start with, and feeds what is missing."""
-        return self.feed(tokens[self.slot.go_back(min(len(tokens) - 1, self.slot.length)) :])
 
 
 def greedy_tokens(path, prompt, limit):

@@ -31,7 +31,7 @@ def test_the_decoder_matches_transformers(exported, target):
     limit = 1e-2 if target.on_gpu else tiny.TOLERANCE  # A GPU multiplies f32 with a 10-bit mantissa.
     error = worst_row_error(all_logits(exported, tiny.TOKENS, open_session), expected)
     assert error < limit, f"one run: row error {error:.1e}"
-    decoder = Steps(Folder.open(exported), open_session, windows=False)
+    decoder = Steps(Folder.open(exported), open_session)
     steps = [decoder.feed(tiny.TOKENS[:5]), *(decoder.feed([token]) for token in tiny.TOKENS[5:])]
     error = worst_row_error(np.array(steps), expected[4:])
     assert error < limit, f"step by step: row error {error:.1e}"

@@ -57,7 +57,7 @@ def perplexity(
 
     from .._log import WARNING
     from ..engine.loading import open_runner
-    from ..scoring.tally import Tally, score
+    from ..scoring.tally import Reader, Tally, score
     from ..scoring.texts import DEFAULT_TEXTS, Tokenizers, open_text
     from .opening import find_folder
     from .placement import reporting_placement
@@ -74,12 +74,13 @@ def perplexity(
             runners.append(open_runner(folder, device, threads, options, WARNING))
             describe(runners[-1].session)
     window = min(window, *(runner.folder.context_length for runner in runners))
+    readers = [Reader(runner, min(tokens_per_run, window)) for runner in runners]
 
     tallies = dict.fromkeys(texts, Tally())
     for name, pieces in texts.items():
         with tqdm(desc=name, unit=" tokens", leave=False, disable=None) as progress:
             for each in tokenizers.windows(pieces, window):
-                tallies[name] += score(runners, each, tokens_per_run)
+                tallies[name] += score(readers, each)
                 progress.update(tallies[name].predicted - progress.n)
         if not tallies[name].predicted:
             raise ModelError(f"perplexity needs a text of at least 2 tokens, and {name} has fewer")

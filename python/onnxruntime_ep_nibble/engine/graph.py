@@ -1,39 +1,41 @@
 """Adapts a decoder's graph for generation, as it loads. The files stay as they are, and the result is plain ONNX."""
 
-from dataclasses import replace
-
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from nibble_models.errors import ModelError
-from nibble_models.folder import Folder, Window
+from nibble_models.folder import GENAI_FILE, Folder
 
-from .links import LAST_POSITIONS, PAST_KEY, PAST_VALUE, TOTAL_LENGTH, attributes, reads, set_attribute
+from .links import LAST_POSITIONS, TOTAL_LENGTH, Links, reads, shape_of
 from .rotary import fold_rotary
-from .sharing import mark_sharing
 
 # The new inputs. The first lists the step's tokens that get logits, counted from the end.
 ROWS, LAST_POSITION, LENGTH = "nibble.rows", "nibble.last_position", "nibble.length"
 
 _ELEMENTWISE = ("Add", "Cast", "Div", "Mul", "Tanh")
-# A window cache is allocated whole, so a longer one would cost a short sequence more than it saves a long one.
-_MAX_WINDOW = 8192
 
 
-def adapt(graph: GraphProto, folder: Folder, keep_only_windows: bool) -> Folder:
-    """Changes `graph` in place, and returns the folder as it then is."""
+def adapt(graph: GraphProto, folder: Folder) -> None:
+    """For the plain runner. It changes `graph` in place."""
+    require_cache_sizes(graph, folder)
     _narrow_tokens(graph, folder.token_inputs["input_ids"])
     _select_rows(graph, folder)
-    attentions = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
-    folder = _without_false_windows(attentions, folder)
+    attentions = Links(graph).attentions
+    for node in attentions:  # Every cache holds all positions.
+        _keep(node, "attribute", [each for each in node.attribute if each.name != "sliding_window_cache"])
     if folder.shares_cache and attentions:
         _take_lengths_as_inputs(graph, attentions)
-        if keep_only_windows:
-            folder = _use_window_caches(attentions, folder)
         fold_rotary(graph, folder)
-    used = {folder.logits_output, *(names.present for names in folder.states)}  # Not hidden states, for instance.
-    _keep(graph, "output", [value for value in graph.output if value.name in used])
-    _drop_unread(graph)
-    return mark_sharing(graph, folder)
+    drop_unused(graph, folder)
+
+
+def require_cache_sizes(graph: GraphProto, folder: Folder) -> None:
+    """The folder's sizes stand in for those that the graph leaves open, so they must be those of some layer."""
+    pasts = {names.past for names in folder.states if names.is_cache}
+    shapes = {value.name: shape_of(value.type.tensor_type) for value in graph.input if value.name in pasts}
+    for axis, (key, size) in enumerate([("num_key_value_heads", folder.kv_heads), ("head_size", folder.head_size)]):
+        if shapes and all(folder.cache_sizes(shape)[axis] != size for shape in shapes.values()):
+            name, shape = next(iter(shapes.items()))
+            raise ModelError(f"{GENAI_FILE}: {key} is {size}, but the graph's {name} has shape {shape}")
 
 
 def _narrow_tokens(graph: GraphProto, name: str) -> None:
@@ -87,27 +89,10 @@ def _take_lengths_as_inputs(graph: GraphProto, attentions: list[NodeProto]) -> N
     graph.input.append(helper.make_tensor_value_info(LENGTH, TensorProto.INT32, []))
 
 
-def _without_false_windows(attentions: list[NodeProto], folder: Folder) -> Folder:
-    """onnxruntime-genai's builder lists a window for Mistral, and gives its attention a cache of every position."""
-    whole = (node for node in attentions if not attributes(node).get("sliding_window_cache"))
-    pasts = {name for node in whole for name in node.input[PAST_KEY : PAST_VALUE + 1]}
-    states = (replace(names, window=None) if names.past in pasts else names for names in folder.states)
-    return replace(folder, states=tuple(states))
-
-
-def _use_window_caches(attentions: list[NodeProto], folder: Folder) -> Folder:
-    """With room for two windows, such a cache moves its rows once in a window's steps, and in place."""
-    windows: dict[str, Window] = {}
-    for node in attentions:
-        size = attributes(node).get("local_window_size", -1)
-        if 0 < size <= _MAX_WINDOW and 2 * size < folder.context_length:
-            set_attribute(node, "sliding_window_cache", 1)
-            windows |= dict.fromkeys(node.input[PAST_KEY : PAST_VALUE + 1], Window(size, 2 * size))
-    states = (replace(names, window=windows.get(names.past, names.window)) for names in folder.states)
-    return replace(folder, states=tuple(states))
-
-
-def _drop_unread(graph: GraphProto) -> None:
+def drop_unused(graph: GraphProto, folder: Folder) -> None:
+    """Outputs other than the logits and the states, and then all that no output needs."""
+    used = {folder.logits_output, *(names.present for names in folder.states)}
+    _keep(graph, "output", [value for value in graph.output if value.name in used])
     needed, nodes = {value.name for value in graph.output}, []
     for node in reversed(graph.node):
         if not needed.isdisjoint(node.output):
@@ -118,7 +103,7 @@ def _drop_unread(graph: GraphProto) -> None:
         _keep(graph, field, [value for value in getattr(graph, field) if value.name in needed])
 
 
-def _keep(graph: GraphProto, field: str, entries: list[object]) -> None:
+def _keep(graph: GraphProto | NodeProto, field: str, entries: list[object]) -> None:
     if len(entries) < len(getattr(graph, field)):
         del getattr(graph, field)[:]
         getattr(graph, field).extend(entries)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from nibble_models.external import all_graphs
 
@@ -57,6 +57,11 @@ def reads(node: NodeProto) -> Iterator[str]:
         for graph in all_graphs(attribute.g) if attribute.HasField("g") else ():
             yield from (name for inner in graph.node for name in inner.input)
             yield from (value.name for value in graph.output)
+
+
+def shape_of(tensor: TypeProto.Tensor) -> list[int | str]:
+    """A name, which may be empty, stands for each size that is open."""
+    return [dim.dim_value or dim.dim_param for dim in tensor.shape.dim]
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:

@@ -14,15 +14,13 @@ from nibble_models.recipes import DEFAULT_CHOICE, Choice
 from nibble_models.sampling import require_integer
 
 from .. import _choose, _open
-from .._runtime import ort_release
 from .core import Engine
 from .graph import adapt
 from .model import Model
-from .runner import Runner
-from .sampler import SamplerSession
+from .plain import PlainRunner
+from .planning import Wishes
+from .runner import SessionRunner
 
-# The first that is known to have attention's attribute `sliding_window_cache`.
-_WINDOW_CACHE_RELEASE = (1, 30)
 _MAX_THREADS = 1024
 
 
@@ -39,7 +37,7 @@ def fast_options(device: str, options: Mapping[str, str]) -> dict[str, str]:
 
 def open_runner(
     folder: Folder, device: str, threads: int | None, options: Mapping[str, str], log_level: int | None = None
-) -> Runner:
+) -> SessionRunner:
     settings, model = ort.SessionOptions(), read_unchecked_graph(folder.graph)
     as_read = deepcopy(model)
     if log_level is not None:
@@ -49,7 +47,7 @@ def open_runner(
         settings.intra_op_num_threads = threads
     weights = follow_links(model, folder.graph)
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
-    folder = adapt(model.graph, folder, keep_only_windows=ort_release() >= _WINDOW_CACHE_RELEASE)
+    adapt(model.graph, folder)
     # A request's tokens and lengths are checked before it starts.
     options = ({"integers": "device"} if folder.shares_cache else {}) | dict(options)
     serialized = model.SerializeToString()
@@ -57,9 +55,21 @@ def open_runner(
     with ThreadPoolExecutor(1) as background:
         checked = background.submit(require_own_weights, as_read, folder.graph)
         try:
-            return Runner(_open(serialized, device, options, settings), folder)
+            return PlainRunner(_open(serialized, device, options, settings), folder)
         finally:
             checked.result()  # Damage would also be the cause of any other error.
+
+
+def open_engine(
+    folder: Folder,
+    device: str,
+    threads: int | None,
+    options: Mapping[str, str],
+    wishes: Wishes,
+    log_level: int | None = None,
+) -> Engine:
+    """It loads no tokenizer."""
+    return Engine(open_runner(folder, device, threads, options, log_level), wishes, options.get("variant"))
 
 
 def open_model(
@@ -69,10 +79,10 @@ def open_model(
     options: Mapping[str, str],
     log_level: int | None = None,
     on_session: Callable[[ort.InferenceSession], object] = id,
+    wishes: Wishes | None = None,
 ) -> Model:
     with ThreadPoolExecutor(1) as background:
         chat = background.submit(Chat, folder.path)
         runner = open_runner(folder, device, threads, options, log_level)
     on_session(runner.session)
-    sampler = SamplerSession(runner.place, runner.logits_type, options.get("variant"))
-    return Model(Engine(runner, sampler), runner.folder, chat.result())
+    return Model(Engine(runner, wishes or Wishes(), options.get("variant")), folder, chat.result())

@@ -14,8 +14,8 @@ from nibble_models.folder import Folder
 from nibble_models.gguf.file_names import is_gguf
 from nibble_models.hub import find_export
 
-from ..engine.links import Links
-from ..engine.sharing import mark_sharing
+from ..engine.latent import is_latent
+from ..engine.links import PAST_KEY, PAST_VALUE, Links, attributes, shape_of
 from ..nodes.reference import INPUT_NAMES
 
 PRODUCTS = ("MatMul", "Gemm")
@@ -96,8 +96,11 @@ class Model:
         if self.folder is None:
             return None
         links, total = Links(self.proto.graph), 0
-        for names in mark_sharing(self.proto.graph, self.folder).states:
-            if names.is_cache and not (names.window or names.same_as) and (cache := links.inputs.get(names.past)):
-                sizes = self.folder.cache_sizes([dim.dim_value or None for dim in cache.shape.dim])
-                total += math.prod(sizes) * onnx.helper.tensor_dtype_to_np_dtype(cache.elem_type).itemsize
+        windows = (node for node in links.attentions if attributes(node).get("sliding_window_cache"))
+        left_out = {name for node in windows for name in node.input[PAST_KEY : PAST_VALUE + 1]}
+        left_out |= {node.input[PAST_VALUE] for node in links.attentions if is_latent(node, links)}
+        for names in self.folder.states:
+            if names.is_cache and names.past not in left_out and (cache := links.inputs.get(names.past)):
+                count = math.prod(self.folder.cache_sizes(shape_of(cache)))
+                total += count * onnx.helper.tensor_dtype_to_np_dtype(cache.elem_type).itemsize
         return total

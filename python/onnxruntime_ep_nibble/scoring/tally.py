@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from nibble_models.errors import ModelError
 
-from ..engine.runner import Runner, Slot
+from ..engine.runner import SessionRunner
+from ..engine.single import SingleSequence
 from .texts import Window
 
 
@@ -27,27 +28,33 @@ class Tally:
         return type(self)(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
-def score(runners: Sequence[Runner], window: Window, tokens_per_run: int) -> Tally:
-    """Of the first runner's model, against the last one's."""
+class Reader:
+    """A model that reads windows, so many tokens at a time."""
+
+    def __init__(self, runner: SessionRunner, tokens_per_run: int) -> None:
+        self._runner, self._step = runner, tokens_per_run if runner.layout.scores_every_row else 1
+        self._sequence = SingleSequence(runner, self._step, self._step)
+
+    def predictions(self, tokens: list[int]) -> Iterator[NDArray[np.float64]]:
+        """The log-probabilities of what follows each token."""
+        folder, self._sequence.length = self._runner.folder, 0
+        for start in range(0, len(tokens), self._step):
+            chunk = tokens[start : start + self._step]
+            self._sequence.read(chunk, len(chunk))
+            for row in self._runner.logits.read()[: len(chunk)]:
+                yield _normalized(row[: folder.vocab_size], folder.path)
+
+
+def score(readers: Sequence[Reader], window: Window) -> Tally:
+    """Of the first reader's model, against the last one's."""
     total = Tally()
-    predictions = zip(*(_predictions(runner, window.tokens[:-1], tokens_per_run) for runner in runners), strict=True)
+    predictions = zip(*(reader.predictions(window.tokens[:-1]) for reader in readers), strict=True)
     for position, rows in enumerate(predictions, 1):
         if position >= window.first_scored:
             ours, theirs, token = rows[0], rows[-1], window.tokens[position]
             divergence = float(np.sum(np.exp(theirs) * (theirs - ours))) if len(rows) > 1 else 0
             total += Tally(1, -ours[token], -theirs[token], divergence, int(ours.argmax() == theirs.argmax()))
     return total
-
-
-def _predictions(runner: Runner, tokens: list[int], tokens_per_run: int) -> Iterator[NDArray[np.float64]]:
-    """The log-probabilities of what follows each token."""
-    slot, step = Slot(runner), tokens_per_run if runner.gives_every_row else 1
-    slot.reserve(len(tokens))
-    for start in range(0, len(tokens), step):
-        chunk = tokens[start : start + step]
-        slot.read(chunk, len(chunk))
-        for row in slot.logits.read()[0]:
-            yield _normalized(row[: runner.folder.vocab_size], runner.folder.path)
 
 
 def _normalized(logits: NDArray[Any], source: object) -> NDArray[np.float64]:
