@@ -31,12 +31,12 @@ pub use map::{Arithmetic, Map, Unary};
 pub use node::{Input, Node};
 pub use norm::Norm;
 pub use options::{Options, SESSION_PREFIX};
-pub use schema::{Loader, Operator, Setup, check};
+pub use schema::{Loader, Operator, Output, Setup, check};
 pub use shape::{Dims, Shape, at_most, product, with_width};
 pub use tensor::{Element, Integers, Tensor};
 
 // Each is named as in ONNX files.
-schema::operators! {
+recurrent::operators_and! {
     MatMulNBits => layer::MATMUL_NBITS,
     QMoE => layer::QMOE,
     MoE => layer::MOE,
@@ -45,11 +45,6 @@ schema::operators! {
     DequantizeLinear => layer::DEQUANTIZE,
     GroupQueryAttention => attention::SCHEMA,
     MoEGroupRouter => group_router::SCHEMA,
-    CausalConvWithState => recurrent::CONVOLUTION,
-    GatedDeltaNet => recurrent::GATED_DELTA_NET,
-    LinearAttention => recurrent::LINEAR_ATTENTION,
-    LinearAttentionGate => recurrent::LINEAR_ATTENTION_GATE,
-    GatedRMSNorm => recurrent::GATED_NORM,
     SimplifiedLayerNormalization => norm::NORM,
     SkipSimplifiedLayerNormalization => norm::SKIP_NORM,
     Gather => gather::GATHER,

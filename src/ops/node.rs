@@ -58,6 +58,11 @@ impl Node<'_> {
         present.filter(|&(index, _)| self.op.is_weight(index))
     }
 
+    /// `None` if the input is omitted, or of unknown rank.
+    pub fn shape_of(&self, place: usize) -> Option<&Shape> {
+        self.inputs.get(place)?.as_ref()?.shape.as_ref()
+    }
+
     /// `None` if the input is omitted, or if this operator has none of that name.
     pub(super) fn optional(&self, name: &str) -> Option<Named<'_>> {
         self.at(self.op.inputs().iter().position(|&known| known == name)?)

@@ -3,11 +3,11 @@
 use super::planner::Planner;
 use super::schema::{Checked, Schema};
 use super::shape::{expect_dims, int32};
-use super::{Element, Node, Op, Operator, Setup, Shape, Tensor, at_most, product};
+use super::{Element, Node, Operator, Output, Setup, Shape, Tensor, at_most, product};
 use crate::backend::{Kernel, Pointer, Transfer, Work, abi, type_code};
 use crate::error::{Error, Result};
 
-pub const SCHEMA: Schema = Schema { domain: Op::OWN_DOMAIN, ..Schema::microsoft(&INPUTS, check) };
+pub const SCHEMA: Schema = Schema::own(&INPUTS, &[Output::Of(Element::U8); 3], check);
 
 const INPUTS: [&str; 4] = ["logits", "settings", "cursors", "adjustments"];
 const LOGITS: usize = 0;

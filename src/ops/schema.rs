@@ -3,8 +3,8 @@
 use std::any::Any;
 use std::ops::RangeInclusive;
 
-use super::planner::Planner;
-use super::{Node, Op, Options};
+use super::planner::{Id, Planner};
+use super::{Element, Node, Op, Options, Shape};
 use crate::backend::{Backend, Limits};
 use crate::error::{Error, Result};
 use crate::float::Float;
@@ -15,6 +15,9 @@ pub trait Operator: Any + Send + Sync {
     fn load(&mut self, _nodes: &[Node], _loader: &Loader) -> Result<()> {
         Ok(())
     }
+
+    /// Moves the task's inputs from the node's places to the operator's own, where those differ.
+    fn arrange(&self, _inputs: &mut Vec<Option<Id>>) {}
 
     /// Whether the integers at `place` could stay in the back end's memory, unchecked.
     fn may_leave_on_device(&self, _place: usize) -> bool {
@@ -57,6 +60,17 @@ pub struct Loader<'a> {
 
 pub type Checked = Result<Box<dyn Operator>>;
 
+/// What the runtime is told about an output of an operator of our own.
+#[derive(Clone, Copy)]
+pub enum Output {
+    /// Of this type, and of a shape that only the graph states.
+    Of(Element),
+    /// Of the type and the shape of the input at this place.
+    Like(usize),
+    /// Of the float type of the input at this place. A size that both leave unknown, but for the last, is that input's.
+    Shaped(usize, fn(&Node) -> Option<Shape>),
+}
+
 pub struct Schema {
     pub domain: &'static str,
     /// The opsets in which the schema changed. A later one may mean something else.
@@ -65,6 +79,8 @@ pub struct Schema {
     /// If the operator has weights, the places of its other inputs. Weights are read once, on the host.
     pub activations: Option<&'static [usize]>,
     pub attributes: &'static [&'static [&'static str]],
+    /// Only in [`Op::OWN_DOMAIN`]: the runtime knows those of the others.
+    pub outputs: &'static [Output],
     pub check: fn(&Node, Setup) -> Checked,
 }
 
@@ -74,11 +90,15 @@ impl Schema {
         inputs: &'static [&str],
         check: fn(&Node, Setup) -> Checked,
     ) -> Self {
-        Self { domain: "", versions, inputs, activations: None, attributes: &[], check }
+        Self { domain: "", versions, inputs, activations: None, attributes: &[], outputs: &[], check }
     }
 
     pub const fn microsoft(inputs: &'static [&str], check: fn(&Node, Setup) -> Checked) -> Self {
         Self { domain: Op::DOMAIN, ..Self::onnx(Op::OPSET..=Op::OPSET, inputs, check) }
+    }
+
+    pub const fn own(inputs: &'static [&str], outputs: &'static [Output], check: fn(&Node, Setup) -> Checked) -> Self {
+        Self { domain: Op::OWN_DOMAIN, outputs, ..Self::microsoft(inputs, check) }
     }
 }
 
@@ -124,6 +144,15 @@ impl Op {
         Self::ALL.iter().copied().find(|op| op.schema().domain == domain && op.name() == name)
     }
 
+    /// Those whose schemas the runtime gets from us.
+    pub fn own() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|op| op.is_own())
+    }
+
+    pub fn is_own(self) -> bool {
+        self.schema().domain == Self::OWN_DOMAIN
+    }
+
     pub fn is_quantized(self) -> bool {
         Self::QUANTIZED.contains(&self)
     }
@@ -131,6 +160,10 @@ impl Op {
     /// The inputs' names, in order.
     pub const fn inputs(self) -> &'static [&'static str] {
         self.schema().inputs
+    }
+
+    pub const fn outputs(self) -> &'static [Output] {
+        self.schema().outputs
     }
 
     pub fn attributes(self) -> impl Iterator<Item = &'static str> {

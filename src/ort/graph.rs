@@ -83,7 +83,9 @@ impl GraphReader<'_> {
             }
             if in_full {
                 for attribute in list!(api, Node_GetNumAttributes, Node_GetAttributes, handle) {
-                    node.attributes.0.insert(text(fetch!(api, OpAttr_GetName(attribute))?), self.attribute(attribute)?);
+                    node.attributes
+                        .0
+                        .insert(text(fetch!(api, OpAttr_GetName(attribute))?), read_attribute(api, attribute)?);
                 }
             }
             Ok(node)
@@ -113,47 +115,46 @@ impl GraphReader<'_> {
             Ok(Some(id))
         }
     }
+}
 
-    unsafe fn attribute(&self, attribute: *const sys::OrtOpAttr) -> Result<Attribute> {
-        let api = self.api;
-        // SAFETY: `attribute` is this node's, and each read is given the length of its buffer.
-        unsafe {
-            let kind = fetch!(api, OpAttr_GetType(attribute))?;
-            let all_bytes = || {
-                // With no room this fails, but it gives the length.
-                let mut length = 0;
-                let _ = call!(api, ReadOpAttr(attribute, kind, ptr::null_mut(), 0, &mut length));
-                let mut words = vec![0_u64; length.div_ceil(8)];
-                let read = fetch!(api, ReadOpAttr(attribute, kind, words.as_mut_ptr().cast(), length));
-                read.map(|_| bytemuck::cast_slice::<_, u8>(&words)[..length].to_vec())
-            };
-            Ok(match kind {
-                sys::ORT_OP_ATTR_INT => {
-                    let mut value = 0_i64;
-                    fetch!(api, ReadOpAttr(attribute, kind, (&raw mut value).cast(), size_of::<i64>()))?;
-                    Attribute::Int(value)
-                }
-                sys::ORT_OP_ATTR_FLOAT => {
-                    let mut value = 0_f32;
-                    fetch!(api, ReadOpAttr(attribute, kind, (&raw mut value).cast(), size_of::<f32>()))?;
-                    Attribute::Float(value)
-                }
-                sys::ORT_OP_ATTR_STRING => Attribute::Text(String::from_utf8_lossy(&all_bytes()?).into_owned()),
-                sys::ORT_OP_ATTR_INTS => Attribute::Ints(bytemuck::pod_collect_to_vec(&all_bytes()?)),
-                sys::ORT_OP_ATTR_TENSOR => {
-                    let value = fetch!(api, OpAttr_GetTensorAttributeAsOrtValue(attribute))?;
-                    let _release = Owned::new(value, function!(api, ReleaseValue));
-                    match weight(api, value)? {
-                        Input { element: Element::Float(kind), bytes: Some(bytes), .. }
-                            if bytes.len() == kind.bytes() =>
-                        {
-                            Attribute::Element(kind, Floats { kind, bytes }.get(0))
-                        }
-                        _ => Attribute::Other,
+/// # Safety
+/// `attribute` is live.
+pub(super) unsafe fn read_attribute(api: Api, attribute: *const sys::OrtOpAttr) -> Result<Attribute> {
+    // SAFETY: the caller's promise, and each read is given the length of its buffer.
+    unsafe {
+        let kind = fetch!(api, OpAttr_GetType(attribute))?;
+        let all_bytes = || {
+            // With no room this fails, but it gives the length.
+            let mut length = 0;
+            let _ = call!(api, ReadOpAttr(attribute, kind, ptr::null_mut(), 0, &mut length));
+            let mut words = vec![0_u64; length.div_ceil(8)];
+            let read = fetch!(api, ReadOpAttr(attribute, kind, words.as_mut_ptr().cast(), length));
+            read.map(|_| bytemuck::cast_slice::<_, u8>(&words)[..length].to_vec())
+        };
+        Ok(match kind {
+            sys::ORT_OP_ATTR_INT => {
+                let mut value = 0_i64;
+                fetch!(api, ReadOpAttr(attribute, kind, (&raw mut value).cast(), size_of::<i64>()))?;
+                Attribute::Int(value)
+            }
+            sys::ORT_OP_ATTR_FLOAT => {
+                let mut value = 0_f32;
+                fetch!(api, ReadOpAttr(attribute, kind, (&raw mut value).cast(), size_of::<f32>()))?;
+                Attribute::Float(value)
+            }
+            sys::ORT_OP_ATTR_STRING => Attribute::Text(String::from_utf8_lossy(&all_bytes()?).into_owned()),
+            sys::ORT_OP_ATTR_INTS => Attribute::Ints(bytemuck::pod_collect_to_vec(&all_bytes()?)),
+            sys::ORT_OP_ATTR_TENSOR => {
+                let value = fetch!(api, OpAttr_GetTensorAttributeAsOrtValue(attribute))?;
+                let _release = Owned::new(value, function!(api, ReleaseValue));
+                match weight(api, value)? {
+                    Input { element: Element::Float(kind), bytes: Some(bytes), .. } if bytes.len() == kind.bytes() => {
+                        Attribute::Element(kind, Floats { kind, bytes }.get(0))
                     }
+                    _ => Attribute::Other,
                 }
-                _ => Attribute::Other,
-            })
-        }
+            }
+            _ => Attribute::Other,
+        })
     }
 }

@@ -19,7 +19,7 @@ pub const fn onnx_type(float: Float) -> sys::ONNXTensorElementDataType {
     }
 }
 
-fn element(number: sys::ONNXTensorElementDataType) -> Element {
+pub(super) fn element(number: sys::ONNXTensorElementDataType) -> Element {
     match number {
         FLOAT8E8M0 => Element::E8m0,
         // The runtime numbers these differently from ONNX too.
@@ -94,7 +94,7 @@ pub(super) unsafe fn declared(api: Api, type_info: *const sys::OrtTypeInfo) -> R
 ///
 /// # Safety
 /// `info` is live.
-pub unsafe fn dimensions(api: Api, info: *const sys::OrtTensorTypeAndShapeInfo) -> Result<Vec<i64>> {
+pub(super) unsafe fn dimensions(api: Api, info: *const sys::OrtTensorTypeAndShapeInfo) -> Result<Vec<i64>> {
     // SAFETY: the caller's promise.
     unsafe {
         let mut dims = vec![0; fetch!(api, GetDimensionsCount(info))?];

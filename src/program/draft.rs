@@ -21,12 +21,13 @@ impl<'a> Draft<'a> {
         let vertex = &graph.vertices[index];
         let node = fit_for_region(graph, index).map_err(|error| error.within(vertex))?;
         let inputs = vertex.inputs.iter().enumerate().map(|(place, id)| id.filter(|_| !node.op.is_weight(place)));
-        let task = Task {
+        let mut task = Task {
             label: node.to_string().into(),
             operator: ops::check(&node, setup)?,
             inputs: inputs.collect(),
             outputs: vertex.outputs.clone(),
         };
+        task.operator.arrange(&mut task.inputs);
         Ok(Self { task, nodes: vec![node] })
     }
 

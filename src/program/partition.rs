@@ -68,11 +68,12 @@ pub fn partition(graph: &Graph, setup: Setup, reach: Reach) -> Claims {
     }
 }
 
-/// A malformed node fits. It fails as its region is compiled, since the runtime drops an error that is raised here.
+/// A malformed node fits, and so does one of our own domain, which no other provider could run. It fails as its region
+/// is compiled, since the runtime drops an error that is raised here.
 fn fits_region(graph: &Graph, index: usize, setup: Setup, claims: &mut Claims) -> bool {
     match Draft::new(graph, index, setup) {
         checked if graph.vertices[index].is_quantized() => checked.is_ok() && !runs_on_host(graph, index, setup),
-        Err(Error::Unsupported(reason)) => {
+        Err(Error::Unsupported(reason)) if !graph.vertices[index].op().is_some_and(Op::is_own) => {
             claims.declined.push(reason);
             false
         }
@@ -116,10 +117,9 @@ fn group(
         let is_heavy = |index: &usize| {
             is_quantized(index)
                 || is_product[*index]
-                || matches!(
-                    graph.vertices[*index].op(),
-                    Some(Op::GroupQueryAttention | Op::GatedDeltaNet | Op::LinearAttention | Op::NibbleSample)
-                )
+                || graph.vertices[*index].op().is_some_and(|op| {
+                    op.is_own() || matches!(op, Op::GroupQueryAttention | Op::GatedDeltaNet | Op::LinearAttention)
+                })
         };
         // The runtime has few bf16 kernels, and without one the model would not load.
         let is_bf16 = |id: &Id| graph.values[*id].known.element == Element::Float(Float::Bf16);

@@ -97,6 +97,7 @@ fn attention_agrees_with_the_portable_kernel() {
                 heads: HEADS as i32,
                 kv_heads: 1,
                 head_dim: head_dim as i32,
+                value_dim: head_dim as i32,
                 past_capacity: LENGTH as i32,
                 capacity: LENGTH as i32,
                 window: 270,

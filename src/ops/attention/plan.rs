@@ -71,6 +71,7 @@ impl Operator for Attention {
             heads: self.heads as i32,
             kv_heads: self.kv_heads as i32,
             head_dim: self.head_dim as i32,
+            value_dim: self.head_dim as i32,
             past_capacity: past_capacity as i32,
             capacity: capacity as i32,
             max_length: max_length as i32,

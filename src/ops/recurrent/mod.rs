@@ -46,3 +46,18 @@ fn expect_f32(node: &Node, places: &[usize]) -> Result<()> {
 fn wrong_rank(name: &str, expected: &str, found: &[usize]) -> Error {
     Error::Invalid(format!("input {name}: expected rank {expected}, found shape {found:?}"))
 }
+
+/// Defines the table of operators: these, and the `others`.
+macro_rules! operators_and {
+    ($($others:tt)*) => {
+        schema::operators! {
+            CausalConvWithState => recurrent::CONVOLUTION,
+            GatedDeltaNet => recurrent::GATED_DELTA_NET,
+            LinearAttention => recurrent::LINEAR_ATTENTION,
+            LinearAttentionGate => recurrent::LINEAR_ATTENTION_GATE,
+            GatedRMSNorm => recurrent::GATED_NORM,
+            $($others)*
+        }
+    };
+}
+pub(super) use operators_and;
