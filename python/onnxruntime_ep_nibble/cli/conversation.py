@@ -10,7 +10,7 @@ import click
 
 from nibble_models.chat import Message
 
-from ..engine.core import Progress
+from ..engine.events import Progress
 from ..engine.model import Answer, Model
 from .shared import report
 

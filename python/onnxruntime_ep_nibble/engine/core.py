@@ -1,169 +1,260 @@
-"""The engine's loop: it has the runner and the sampler take the steps that the scheduler asks for."""
+"""The engine's loop: it has the runner and the sampler take the steps that the scheduler plans."""
 
-import threading
-import traceback
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 
-from nibble_models.errors import ModelError
+from nibble_models.errors import ModelError, PromptError
+from nibble_models.grammar import Grammars, Matcher
+from nibble_models.sampling import Sampler
 
-from .._messages import cause_of
-from .memory import HOST
+from .events import Counts, Draw, Event, Failure, Progress, Token
+from .holding import Store
+from .memory import HOST, free_bytes
+from .planning import Size, Wishes, plan_limits
+from .pools import Pool
 from .request import Request
-from .runner import Runner, Slot
-from .sampler import Draw, Drawer, SamplerSession
-from .scheduler import Chunk, History, Limits, Scheduler
-
-# The tokens of a prompt that are read at once. Working memory grows with them.
-_CPU_CHUNK, _GPU_CHUNK = 512, 4096
+from .sampler import Ask, Sampling, Seat
+from .scheduler import Scheduler
+from .sequence import Due, Sequence
+from .step import NONE, Runner
 
 
-@dataclass(frozen=True)
-class Progress:
-    """Of a prompt. The first one of a request comes before any step."""
+@dataclass(slots=True)
+class _Drawer:
+    """What a request needs once its first logits are there."""
 
-    unread: int
-    scores: list[Draw] = field(default_factory=list)  # Of the tokens after those just read, if they were asked for.
-
-
-@dataclass(frozen=True)
-class Token:
-    draw: Draw
-    finish_reason: str | None
-
-
-class _Sequence:
-    """A slot, with the request that it serves or last served."""
-
-    def __init__(self, runner: Runner, sampler: SamplerSession) -> None:
-        self._runner, self._sampler = runner, sampler
-        self.slot, self._history = Slot(runner), History()
-
-    def begin(self, request: Request, scheduler: Scheduler) -> int:
-        """Returns how many of the prompt's tokens the slot already holds."""
-        self._request, self._scheduler = request, scheduler
-        slot = self.slot
-        reused = slot.go_back(*scheduler.reusable(self._history))
-        slot.copies.wanted = scheduler.mark
-        slot.reserve(scheduler.capacity(slot.capacity))
-        self._history = self._history.cut_to(reused)
-        self._after_prompt = scheduler.history_after_prompt(self._history)
-        self._unread: int | None = None
-        self._drawer = Drawer.of_answer(
-            self._sampler, slot.last_logits, slot.cursor, request.sampler, request.prompt, request.logprobs or 0
-        )
-        return reused
-
-    def read(self, chunk: Chunk) -> list[Draw]:
-        request, tokens = self._request, self._request.prompt[chunk.start : chunk.end]
-        self.slot.read(tokens, len(tokens) if chunk.is_scored else 1)
-        self._history.tokens += tokens
-        if chunk.end == len(request.prompt):
-            self._history = self._after_prompt
-        if not chunk.is_scored:
-            return []
-        following = request.prompt[chunk.start + 1 : chunk.end + 1]
-        scorer = Drawer.of_given(self._sampler, self.slot.logits, following, request.prompt_logprobs or 0)
-        scorer.submit()
-        return [self._finite(draw, chunk.start + 1 + row) for row, draw in enumerate(scorer.collect())]
-
-    def draw(self) -> Token:
-        """On a GPU, the step that reads the token is queued before the host knows it."""
-        if self._unread is not None:
-            self._advance(self._unread)
-            self._history.tokens.append(self._unread)
-        length, may_go_on = self.slot.length, self._scheduler.expect_draw()
-        # Saving the state would hold this token up.
-        runs_ahead = may_go_on and self._runner.runs_ahead and not self.slot.copies.is_due(length, 1)
-        self._drawer.submit()
-        if runs_ahead:
-            self._advance(None)
-        draw = self._finite(self._drawer.collect()[0], length)
-        if runs_ahead:
-            self._history.tokens.append(draw.token)
-        self._unread = None if runs_ahead else draw.token
-        return Token(draw, "stop" if draw.token in self._request.stop_tokens else None if may_go_on else "length")
-
-    def _advance(self, token: int | None) -> None:
-        self.slot.reserve(self._scheduler.capacity(self.slot.capacity))
-        self.slot.advance(token)
-
-    def _finite(self, draw: Draw, length: int) -> Draw:
-        if draw.token >= 0:
-            return draw
-        advice = ". If its activations pass f16's range, export it with --float bf16 or --float f32"
-        is_f16 = self._runner.logits_type == "float16"
-        raise ModelError(f"the model's logits after token {length} are not finite{advice * is_f16}")
+    seat: Seat
+    scorer: Seat | None
+    matcher: Matcher | None
 
 
 class Engine:
-    """Any number of requests may be under way, each in a slot of its own. They take turns, a step at a time."""
+    """For one thread at a time. Requests have keys, which their events carry."""
 
-    def __init__(self, runner: Runner, sampler: SamplerSession) -> None:
-        chunk = _CPU_CHUNK if runner.place == HOST else _GPU_CHUNK
-        self._limits = Limits(runner.folder.context_length, chunk, runner.gives_every_row, runner.states.remembers)
-        self._new_sequence: Callable[[], _Sequence] | None = lambda: _Sequence(runner, sampler)
-        # Reentrant, since the garbage collector may close a stream in the middle of another's step.
-        self._lock = threading.RLock()
-        # Only these refer to sessions and slots, so that `close` frees those whatever streams are still open.
-        self._active: dict[Scheduler, _Sequence] = {}
-        self._idle: _Sequence | None = None  # The last to finish. The next prompt may begin as its did.
+    def __init__(self, runner: Runner, wishes: Wishes, variant: str | None = None) -> None:
+        self._runner, self._variant = runner, variant
+        layout, on_gpu = runner.layout, runner.place != HOST
+        self._limits = limits = plan_limits(
+            layout, wishes, runner.folder.context_length, free_bytes(runner.place), on_gpu
+        )
+        self.max_length, self.max_batch = limits.length, limits.sequences
+        runner.allocate(limits.tokens, limits.sequences, limits.rows, limits.saved_rows)
+        pools = [Pool(size, partial(runner.grow, index)) for index, size in enumerate(limits.pools)]
+        states = None if layout.state_bytes is None else pools.pop()
+        rows = Pool(Size(limits.saved_rows, limits.saved_rows))
+        self._store = Store(layout, pools, states, rows, runner.copy_block)
+        self._grammars, self._compiler, self._counts = Grammars(runner.folder), ThreadPoolExecutor(1), Counts()
+        self._no_memory = "out of memory on the GPU" if on_gpu else "out of memory"
+        self.reset()
 
-    def run(self, request: Request) -> Generator[Progress | Token]:
-        """Closing the generator cancels the request."""
-        scheduler = Scheduler(request, self._limits)
-        try:
-            with self._step(scheduler):
-                reused = self._sequence_of(scheduler).begin(request, scheduler)
-            yield Progress(len(request.prompt) - reused)
-            for chunk in scheduler.chunks(reused):
-                with self._step(scheduler):
-                    scores = self._active[scheduler].read(chunk)
-                yield Progress(len(request.prompt) - chunk.end, scores)
-            is_finished = scheduler.max_tokens == 0
-            while not is_finished:
-                with self._step(scheduler):
-                    token = self._active[scheduler].draw()
-                is_finished = token.finish_reason is not None
-                yield token
-        finally:
-            with self._lock:
-                self._idle = self._active.pop(scheduler, self._idle)
+    def reset(self) -> None:
+        """Drops every request and the prefix cache. A step that has failed or was interrupted calls for it."""
+        store = self._store
+        for pool in (*store.pools, store.rows):
+            pool.clear()
+        self._store = Store(store.layout, store.caches, store.states, store.rows, store.copy_block)
+        self._scheduler = Scheduler(self._store, self._limits, self._counts, self._no_memory)
+        runner = self._runner
+        threads = runner.session.get_session_options().intra_op_num_threads
+        asks = self._limits.rows + self._limits.sequences  # A draw from saved logits takes no row of the step.
+        self._sampling = Sampling(runner.logits, runner.tokens, asks, self._variant, threads)
+        self._sequences: dict[int, Sequence] = {}
+        self._drawers: dict[Sequence, _Drawer] = {}
+        self._matchers: dict[Sequence, Future[Matcher]] = {}
+        self._compiling: deque[Sequence] = deque()
+        self._has_run = False
 
-    def _sequence_of(self, scheduler: Scheduler) -> _Sequence:
-        assert self._new_sequence is not None
-        self._active[scheduler], self._idle = self._idle or self._new_sequence(), None
-        return self._active[scheduler]
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._sequences or self._scheduler.events)
 
-    @contextmanager
-    def _step(self, scheduler: Scheduler) -> Iterator[None]:
-        """A step that fails or is interrupted may leave its slot in any state, so that slot is dropped."""
-        with self._lock:
-            if self._new_sequence is None:
-                raise ModelError("the model is closed")
+    def submit(self, key: int, request: Request) -> None:
+        sequence, events = Sequence(key, request, self.max_length), self._scheduler.events
+        if sequence.prompt_length > self.max_length:
+            message = f"{sequence.prompt_length} tokens do not fit the cache, which has room for {self.max_length}"
+            events.append((key, Failure(PromptError(message))))
+        elif request.max_tokens == 0 and sequence.unscored == sequence.prompt_length:
+            events.append((key, Progress(0)))
+        else:
+            self._sequences[key] = sequence
+            if request.grammar is None:
+                self._scheduler.waiting.append(sequence)
+            else:
+                matcher = self._compiler.submit(self._grammars.matcher, request.grammar, request.stop_tokens)
+                self._matchers[sequence] = matcher
+                self._compiling.append(sequence)
+
+    def cancel(self, key: int) -> None:
+        if sequence := self._sequences.get(key):
+            self._end(sequence)
+        self._scheduler.events[:] = [event for event in self._scheduler.events if event[0] != key]
+
+    def step(self) -> list[tuple[int, Event]]:
+        """On a GPU, the events are those of the step before, and this one is still running."""
+        runner, scheduler = self._runner, self._scheduler
+        if self._compiling:
+            self._queue_compiled()
+        due = self._take_due()
+        parts = scheduler.plan(is_drawing=bool(due))
+        if parts:
+            if runner.runs_ahead and self._has_run and not due:
+                runner.tokens.read()  # No draw would keep the host from queueing all of a long prompt.
+            runner.prepare(parts)
+        if not runner.runs_ahead:
+            if parts:
+                runner.run()
+            due = self._take_due()
+        due = self._ask(due)
+        if parts and runner.runs_ahead:
+            runner.run()
+        self._has_run = bool(parts)
+        if due:
+            self._answer(due, iter(self._sampling.collect()))
+        events, scheduler.events = scheduler.events, []
+        for key, event in events:
+            if type(event) is Failure and key in self._sequences:
+                self._end(self._sequences[key])
+        return events
+
+    def _queue_compiled(self) -> None:
+        """Grammars compile on a thread of their own, so that a large one does not hold up the running answers."""
+        if len(self._compiling) == len(self._sequences):
+            wait([self._matchers[self._compiling[0]]])
+        while self._compiling and self._matchers[self._compiling[0]].done():
+            self._scheduler.waiting.append(self._compiling.popleft())
+
+    def _take_due(self) -> list[Due]:
+        due, self._scheduler.due = self._scheduler.due, []
+        return [each for each in due if not each.sequence.is_over]
+
+    def _ask(self, due: list[Due]) -> list[Due]:
+        """Returns those for which the sampler has been asked."""
+        asks, asked = list[Ask](), []
+        for each in due:
+            sequence, row, length, scores, _ = each
+            if sequence.is_over:
+                continue
             try:
-                yield
-            except BaseException as error:
-                self._active.pop(scheduler, None)
-                # A traceback would keep the slot's memory for as long as the caller keeps the error.
-                traceback.clear_frames(error.__traceback__)
-                if isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime"):
-                    raise ModelError(cause_of(error)) from None
-                raise
+                drawer = self._drawers.get(sequence) or self._begin(sequence)
+                mask = drawer.matcher.mask() if drawer.matcher and not scores else None
+            except (PromptError, ModelError) as error:
+                self._fail(sequence, error)
+                continue
+            asked.append(each)
+            if scores and drawer.scorer:
+                given = enumerate(sequence.tokens[length : length + scores])
+                asks += [Ask(drawer.scorer, row + index, length + index, NONE, token) for index, token in given]
+                continue
+            asks.append(Ask(drawer.seat, row, length, sequence.destination, NONE, mask))
+        if asks:
+            self._sampling.submit(asks)
+        for sequence, row, _, _, mark in asked:
+            if mark and sequence.holding and (saved := sequence.holding.save_row(mark)) != NONE:
+                logits = self._runner.logits
+                size = logits.size // logits.shape[0]
+                logits.copy_from(logits, row * size, (self._limits.rows + saved) * size, size)
+        return asked
+
+    def _begin(self, sequence: Sequence) -> _Drawer:
+        request, begin = sequence.request, self._sampling.begin
+        matcher = self._matchers[sequence].result() if sequence in self._matchers else None
+        seat = begin(request.sampler, request.prompt, request.logprobs or 0)
+        scorer = None if request.prompt_logprobs is None else begin(Sampler(), (), request.prompt_logprobs)
+        self._drawers[sequence] = drawer = _Drawer(seat, scorer, matcher)
+        return drawer
+
+    def _answer(self, due: list[Due], draws: Iterator[Draw]) -> None:
+        events = self._scheduler.events
+        for sequence, _, length, scores, _ in due:
+            if scores:
+                self._score(sequence, length, list(islice(draws, scores)))
+                continue
+            draw = next(draws)
+            if sequence.is_over:
+                continue
+            if draw.token < 0:
+                self._fail_at(sequence, length)
+                continue
+            if not sequence.is_sound or length == sequence.prompt_length:
+                self._scheduler.confirm(sequence)
+            sequence.tokens.append(draw.token)
+            self._counts.generated_tokens += 1
+            if draw.token in sequence.request.stop_tokens:
+                reason = "stop"
+            else:
+                reason = "length" if length >= sequence.last_length else None
+            events.append((sequence.key, Token(draw, reason)))
+            if reason:
+                self._end(sequence)
+            elif sequence.request.grammar is not None:
+                self._accept(sequence, draw.token)
+
+    def _score(self, sequence: Sequence, length: int, draws: list[Draw]) -> None:
+        if sequence.is_over:
+            return
+        if bad := [index for index, draw in enumerate(draws) if draw.token < 0]:
+            self._fail_at(sequence, length + bad[0])
+            return
+        unread = sequence.prompt_length - length - len(draws)
+        self._scheduler.events.append((sequence.key, Progress(unread, 0, draws)))
+        if not unread and sequence.request.max_tokens == 0:
+            self._end(sequence)
+
+    def _accept(self, sequence: Sequence, token: int) -> None:
+        try:
+            if matcher := self._drawers[sequence].matcher:
+                matcher.accept(token)
+        except PromptError as error:
+            self._fail(sequence, error)
+
+    def _fail_at(self, sequence: Sequence, length: int) -> None:
+        advice = ". If its activations pass f16's range, export it with --float bf16 or --float f32"
+        is_f16 = self._runner.logits.dtype == "float16"
+        sequence.is_sound = False
+        self._fail(sequence, ModelError(f"the model's logits after token {length} are not finite{advice * is_f16}"))
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        self._scheduler.events.append((sequence.key, Failure(error.with_traceback(None))))
+        self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.key]
+        if matcher := self._matchers.pop(sequence, None):
+            matcher.cancel()
+        if matcher and sequence in self._compiling:
+            self._compiling.remove(sequence)
+        elif not sequence.is_over:
+            self._scheduler.end(sequence)
+        if drawer := self._drawers.pop(sequence, None):
+            for seat in filter(None, (drawer.seat, drawer.scorer)):
+                self._sampling.end(seat)
+
+    def warm_up(self) -> None:
+        """Takes the pools' first memory, and on a GPU that of the largest step, so that a lack of it shows now."""
+        if not all(pool.reserve(1) for pool in self._store.pools):
+            raise ModelError(f"{self._no_memory} for the caches")
+        length = min(self._limits.tokens if self._runner.place != HOST else 2, self.max_length)
+        self.submit(0, Request([0] * length, Sampler(), max_tokens=3))
+        while self.is_busy:
+            self.step()
+        self._counts = Counts()
+        self.reset()
+
+    def counts(self) -> Counts:
+        pools, scheduler = self._store.pools, self._scheduler
+        blocks = {"blocks_used": sum(pool.used for pool in pools), "blocks": sum(pool.size.limit for pool in pools)}
+        return replace(self._counts, running=len(scheduler.running), waiting=len(scheduler.waiting), **blocks)
 
     def cache_bytes(self) -> int:
-        """Of all slots."""
-        with self._lock:
-            sequences = filter(None, [*self._active.values(), self._idle])
-            return sum(cache.buffer.size for each in sequences for cache in each.slot.buffered if cache.buffer)
+        """Of the blocks and states that have been written to."""
+        layout = self._store.layout
+        sizes = [*(caches.block_bytes for caches in layout.caches), layout.state_bytes or 0]
+        return sum(pool.touched * size for pool, size in zip(self._store.pools, sizes, strict=False))
 
     def close(self) -> None:
-        with self._lock:
-            # The slots go first: the provider gives its cached memory back as its last session is released.
-            self._active.clear()
-            self._idle = None
-            self._new_sequence = None
-
-    def __del__(self) -> None:
-        self.close()
+        """Frees the device's memory, whoever still refers to the engine."""
+        vars(self).clear()

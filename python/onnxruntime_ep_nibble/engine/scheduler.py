@@ -1,116 +1,217 @@
-"""Decides which steps a request takes. It touches no session and no device."""
+"""Decides which tokens each step reads. It touches no session and no device."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections import deque
+from itertools import islice
 
-from nibble_models.turns import common_length
+from nibble_models.errors import ModelError
 
-from .request import Request
-from .saving import Mark
+from .events import Counts, Event, Failure, Progress
+from .holding import Holding, Store
+from .planning import Limits
+from .prefixes import Hit, find
+from .sequence import Due, Sequence
+from .step import NONE, Part
 
-# Room for an answer, so that the caches are not copied right after its prompt.
+# So many may pass a request that waits for a prefix, and it waits for so many others.
+_LOOK_AHEAD, _MAX_LEADERS = 32, 2
+# A lone request gets room for an answer, so that the caches are not copied right after its prompt.
 _SPARE_POSITIONS = 512
-# Each has a row of logits, which is the size of the vocabulary.
-_SCORED_PER_STEP = 256
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Some of a prompt's positions, which are read in one step."""
-
-    start: int
-    end: int
-    is_scored: bool = False  # Whether the token after each gets its log-probability.
-
-
-@dataclass
-class History:
-    """What a slot holds."""
-
-    tokens: list[int] = field(default_factory=list)
-    prompt_length: int = 0
-    settled: int = 0  # How much of the prompt a chat's next turn starts with.
-    # How many were read in whole chunks from the start. Reading them again would give the very same bits.
-    repeatable: int = 0
-    turns: tuple[int, ...] = ()  # Of a chat, `settled` as it was when each of its last two turns began.
-
-    def cut_to(self, length: int) -> "History":
-        turns = tuple(start for start in self.turns if start <= length)
-        return History(self.tokens[:length], length, length, min(length, self.repeatable), turns)
-
-
-@dataclass(frozen=True)
-class Limits:
-    context: int
-    chunk: int  # The most tokens of one step.
-    scores_every_row: bool
-    remembers: Callable[[int, int], bool]  # Whether the state at the second length can go back to the first.
+_UNKNOWN = (0,)
 
 
 class Scheduler:
-    """For one request."""
+    """First come, first served. When blocks run out, the youngest gives its own back and is read again later."""
 
-    def __init__(self, request: Request, limits: Limits) -> None:
-        self._request, self._limits = request, limits
-        self._chunk = limits.chunk
-        # The last token of an answer is never read, so it needs no room.
-        room = limits.context - len(request.prompt) + 1
-        self.max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-        self.drawn = 0
-        self._is_plain = request.prompt_logprobs is None
-        length = len(request.prompt)
-        self._settled = length - request.rewritten if self._is_plain else length
-        # Where the next request is expected to go on. One with a seed can do so only after a whole chunk.
-        is_seeded = self._is_plain and request.sampler.seed is not None
-        mark = min(self._settled, length - 1) // self._chunk * self._chunk if is_seeded else self._settled
-        self.mark = Mark(mark, begins_turn=request.last_role != "tool")
-        # A step must end there, if the state cannot go back to it afterwards.
-        self._cut = length if limits.remembers(mark, length) else mark
+    def __init__(self, store: Store, limits: Limits, counts: Counts, no_memory: str) -> None:
+        self._store, self._limits, self._counts, self._no_memory = store, limits, counts, no_memory
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # The oldest first.
+        self.due: list[Due] = []  # After the step that was last planned. The caller takes them.
+        self.events: list[tuple[int, Event]] = []  # Likewise.
 
-    def reusable(self, history: History) -> tuple[int, int]:
-        """How many of a slot's tokens need not be read again, and what any smaller number must be a multiple of.
+    def plan(self, is_drawing: bool) -> list[Part]:
+        """`is_drawing` says whether the step before has draws that the host has not seen."""
+        self._parts: list[Part] = []
+        self._left_states: list[int] = []
+        preemptions = self._counts.preemptions
+        reading = self._plan_answers()
+        self._tokens = self._limits.tokens - len(self._parts)
+        self._row = len(self._parts)
+        for sequence in reading:
+            self._plan_chunk(sequence)
+        if self.waiting and preemptions == self._counts.preemptions:
+            self._admit_some()
+        if self._store.states:
+            for state in self._left_states:
+                self._store.states.release(state)
+        if self.running and not (self._parts or self.due or is_drawing):
+            self._preempt()
+        return self._parts
 
-        Other kernels read a prompt than write an answer, and they round differently. So only the next turn of a chat
-        takes all that it can. Any other request gives what it would in a new slot.
-        """
-        if not self._is_plain:
-            return 0, 1
-        request, length = self._request, len(self._request.prompt)
-        common = common_length(history.tokens, request.prompt[: (most := min(self._cut, length - 1))])
-        # A prompt that is cut where the last one was takes the same steps from there on.
-        goes_on = common >= history.settled and (length > history.prompt_length or self._cut == history.settled)
-        # The user has changed the last message, or the template has rewritten a reply.
-        branches = request.last_role is not None and any(start <= common < most for start in history.turns)
-        if request.sampler.seed is None and (goes_on or branches):
-            return common, 1
-        return min(common, history.repeatable) // self._chunk * self._chunk, self._chunk
+    def _plan_answers(self) -> list[Sequence]:
+        """One token of each. Returns the other sequences."""
+        parts, reading = self._parts, []
+        for sequence in self.running:  # Preemption shortens it.
+            read, known, holding = sequence.read, len(sequence.tokens), sequence.holding
+            assert holding is not None
+            sequence.destination = NONE
+            if read >= sequence.last_length:
+                continue
+            if read < sequence.prompt_length or read < known - 1:
+                reading.append(sequence)
+                continue
+            while read >= holding.room and sequence.holding and not holding.extend(read, read + 1):
+                self._preempt()
+            source = holding.state
+            if sequence.holding is None or (holding.shares_state and not holding.own_state(self._left_states)):
+                continue
+            if read == known:
+                sequence.destination = len(parts)
+            self.due.append(Due(sequence, len(parts), read + 1))
+            parts.append(Part(sequence.tokens[read:] or _UNKNOWN, read, 1, holding.tables, source, holding.state))
+            sequence.read = read + 1
+        return reading
 
-    def history_after_prompt(self, kept: History) -> History:
-        """`kept` is what was reused."""
-        prompt, reused, turns = self._request.prompt, len(kept.tokens), kept.turns
-        is_repeatable = self._is_plain and reused == kept.repeatable and reused % self._chunk == 0
-        if self._request.last_role not in (None, "tool") and self._settled not in turns:
-            turns = (*turns[-1:], self._settled)
-        return History(list(prompt), len(prompt), self._settled, self._cut if is_repeatable else kept.repeatable, turns)
+    def _plan_chunk(self, sequence: Sequence) -> None:
+        start, holding, rows = sequence.read, sequence.holding, self._limits.rows - self._row
+        if holding is None or not rows:
+            return
+        length = min(len(sequence.tokens), sequence.last_length)
+        end = min(length, start + self._tokens, *(cut for cut in sequence.cuts if cut > start))
+        scores = 0
+        if sequence.unscored < sequence.prompt_length:
+            if start < sequence.unscored - 1:  # It was preempted.
+                end = min(end, sequence.unscored - 1)
+            else:
+                end = min(end, start + (rows if self._store.layout.scores_every_row else 1))
+                scores = min(end, sequence.prompt_length - 1) - start
+        source = holding.state
+        if end == start or not holding.extend(start, end):
+            return
+        if holding.shares_state and not holding.own_state(self._left_states):
+            return
+        draws = end == len(sequence.tokens)
+        self._parts.append(
+            Part(sequence.tokens[start:end], start, scores + draws, holding.tables, source, holding.state)
+        )
+        sequence.read, sequence.is_sound, mark = end, False, None
+        is_prompt = end <= sequence.prompt_length == len(sequence.tokens)
+        if (
+            self._limits.prefix_cache
+            and is_prompt
+            and (draws or end in sequence.cuts or self._is_milestone(start, end))
+        ):
+            mark = holding.mark(end, end == sequence.settled and sequence.request.last_role not in (None, "tool"))
+        if scores:
+            self.due.append(Due(sequence, self._row, start + 1, scores))
+            sequence.unscored += scores
+        elif is_prompt and sequence.request.prompt_logprobs is None:
+            self.events.append((sequence.key, Progress(length - end, sequence.cached or 0)))
+        if draws:
+            self.due.append(Due(sequence, self._row + scores, end, 0, mark))
+        self._tokens -= end - start
+        self._row += scores + draws
 
-    def chunks(self, reused: int) -> Iterator[Chunk]:
-        length = len(self._request.prompt)
-        if self._request.prompt_logprobs is not None:
-            step = _SCORED_PER_STEP if self._limits.scores_every_row else 1
-            yield from (Chunk(start, min(start + step, length - 1), True) for start in range(0, length - 1, step))
-            reused = length - 1
-        for first, end in pairwise([reused, self._cut, length]):
-            yield from (Chunk(start, min(start + self._chunk, end)) for start in range(first, end, self._chunk))
+    def _is_milestone(self, start: int, end: int) -> bool:
+        """A long prompt keeps a state each time that its length doubles, for others that share only its start."""
+        return self._store.layout.is_packed and end >= self._limits.tokens and start.bit_length() < end.bit_length()
 
-    def capacity(self, held: int) -> int:
-        """For the next step, of caches that have room for `held` positions. They double when they are full."""
-        needed = len(self._request.prompt) + self.drawn
-        if needed <= held:
-            return held
-        return min(max(needed + _SPARE_POSITIONS, 2 * held), self._limits.context)
+    def _admit_some(self) -> None:
+        skipped = 0
+        while skipped < min(len(self.waiting), _LOOK_AHEAD) and len(self.running) < self._limits.sequences:
+            if not self._tokens or self._row == self._limits.rows:
+                return
+            sequence = self.waiting[skipped]
+            hit = self._find(sequence)
+            if self._follows_another(sequence, hit):
+                skipped += 1
+            elif self._admit(sequence, hit):
+                del self.waiting[skipped]
+            elif self.running:
+                return
+            else:
+                self._refuse(sequence)
 
-    def expect_draw(self) -> bool:
-        """Counts a token that is about to be drawn, and says whether another may follow it."""
-        self.drawn += 1
-        return self.drawn < self.max_tokens
+    def _find(self, sequence: Sequence) -> Hit:
+        is_scored = sequence.unscored == sequence.prompt_length
+        most = min(len(sequence.tokens), sequence.last_length) if is_scored else sequence.unscored - 1
+        return find(self._store.root, sequence.tokens, self._store.layout, most) if self._limits.prefix_cache else Hit()
+
+    def _follows_another(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether a running request is about to put more of its prompt into the cache."""
+        if any(leader.holding and not leader.is_sound for leader in sequence.leaders):
+            return True
+        is_free = self._limits.prefix_cache and sequence.request.prompt_logprobs is None
+        if not is_free or hit.length == len(sequence.tokens) or len(sequence.leaders) == _MAX_LEADERS:
+            return False
+        shared = hit.length + self._store.layout.block_size
+        start = sequence.tokens[:shared]
+        for other in islice(reversed(self.running), _LOOK_AHEAD):
+            if not other.is_sound and other.tokens[:shared] == start:
+                sequence.leaders.append(other)
+                return True
+        return False
+
+    def _admit(self, sequence: Sequence, hit: Hit) -> bool:
+        store, length = self._store, len(sequence.tokens)
+        block = store.layout.block_size
+        # A third prompt may part from the others where this one does.
+        branch = [hit.common] if hit.length + block <= hit.common < length else []
+        holding = Holding(store, {hit.length, sequence.settled, sequence.prompt_length, *branch})
+        if not self.running:
+            store.caches[0].reserve(-(-min(length + _SPARE_POSITIONS, sequence.last_length) // block))
+            store.caches[0].is_refused = False
+        if not holding.start(hit, length, spare=len(self.running)):
+            holding.release(sequence.tokens[:0])
+            return False
+        self.running.append(sequence)
+        sequence.holding, sequence.read, sequence.leaders = holding, hit.length, []
+        sequence.cuts = {sequence.settled, *branch} if store.states and self._limits.prefix_cache else set()
+        if sequence.cached is None:
+            sequence.cached = min(hit.length, length - 1)  # Clients expect the last token to count as read.
+            self._counts.prompt_tokens += length
+            self._counts.cached_tokens += sequence.cached
+            self.events.append((sequence.key, Progress(length - sequence.cached, sequence.cached)))
+        sequence.is_sound = hit.length == length
+        if hit.length == length:
+            self.due.append(Due(sequence, self._limits.rows + holding.row, length))
+        else:
+            self._plan_chunk(sequence)
+        return True
+
+    def confirm(self, sequence: Sequence) -> None:
+        """A draw has shown that what it has read is finite."""
+        sequence.is_sound = True
+        if sequence.holding:
+            sequence.holding.release_row()
+            if self._limits.prefix_cache:
+                sequence.holding.publish(sequence.tokens[: sequence.read])
+
+    def _preempt(self) -> None:
+        sequence = self.running[-1]
+        if len(self.running) == 1:
+            self._refuse(sequence)
+        else:
+            self._release(self.running.pop())
+            self.waiting.appendleft(sequence)
+            self._counts.preemptions += 1
+
+    def _refuse(self, sequence: Sequence) -> None:
+        """The limits leave room for any one sequence, so the device has less memory than it had."""
+        self.events.append((sequence.key, Failure(ModelError(f"{self._no_memory} for {len(sequence.tokens)} tokens"))))
+        self.end(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        sequence.is_over, sequence.leaders = True, []
+        (self.running if sequence.holding else self.waiting).remove(sequence)
+        self._release(sequence)
+        for pool in self._store.pools:
+            pool.is_refused = False
+
+    def _release(self, sequence: Sequence) -> None:
+        if holding := sequence.holding:
+            kept = min(sequence.read, len(sequence.tokens)) if sequence.is_sound and self._limits.prefix_cache else 0
+            if kept == sequence.read > 0:
+                holding.mark(kept)
+            holding.release(sequence.tokens[:kept])
+        sequence.holding, sequence.destination = None, NONE

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from .memory import Buffer
+from onnxruntime import InferenceSession
+
+from nibble_models.folder import Folder
+
+from .memory import Buffer, Place
 
 NONE = -1  # For a block or a state.
 
@@ -42,6 +46,9 @@ class Part(NamedTuple):
 class Runner(Protocol):
     """Runs steps. All calls take effect in their order, and in order with the sampler's."""
 
+    session: InferenceSession
+    folder: Folder
+    place: Place
     layout: Layout
     runs_ahead: bool  # Whether the calls only queue their work, and the sampler can write to `tokens`.
     tokens: Buffer  # int32: those of all parts, one after another.
