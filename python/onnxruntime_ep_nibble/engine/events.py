@@ -12,7 +12,7 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Progress:
-    """Of a prompt. A request's first event is one, and a request for no tokens ends with the one that has none unread."""
+    """Of a prompt. A request begins with one. If it asks for no tokens, it ends with the one that has none unread."""
 
     unread: int
     cached: int = 0  # The tokens that came from the prefix cache.
