@@ -3,6 +3,9 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= What is the capital of France?
 DEVICE ?= auto
 MAX_NEW_TOKENS ?= 256
+# Some shells set HOST to the machine's name, so only `make serve HOST=...` changes it.
+HOST = 127.0.0.1
+PORT ?= 8000
 
 # The prompt reaches the program through the environment, unexpanded, so that it may hold quotes and dollar signs.
 override PROMPT := $(value PROMPT)
@@ -15,7 +18,7 @@ VENV := .venv/requirements.txt
 CARGO := $(BIN)/python scripts/cargo.py
 NATIVE_SOURCES = $(shell find kernels tests examples -regextype egrep -regex '.*\.(c|cc|cpp|cu|cuh|h|hpp)')
 
-.PHONY: build run wheel tables test lint
+.PHONY: build run serve wheel tables test lint
 
 build: $(VENV)
 	$(CARGO) build --release --locked
@@ -23,6 +26,9 @@ build: $(VENV)
 run: build
 	@$(BIN)/python -m onnxruntime_ep_nibble run "$$MODEL" --prompt="$$PROMPT" --device="$(DEVICE)" \
 		--max-new-tokens="$(MAX_NEW_TOKENS)" </dev/null
+
+serve: build
+	@exec $(BIN)/python -m onnxruntime_ep_nibble serve "$$MODEL" --host="$(HOST)" --port="$(PORT)" --device="$(DEVICE)"
 
 wheel: $(VENV)
 	$(BIN)/python -m hatchling build --target wheel

@@ -83,7 +83,9 @@ def serve(
     with listening.reserve(host, port) as listener:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         if not (is_local or api_key or no_api_key):
-            raise click.UsageError(f"other machines can reach {host}: give --api-key or NIBBLE_API_KEY, or --no-api-key")
+            raise click.UsageError(
+                f"other machines can reach {host}: give --api-key or NIBBLE_API_KEY, or --no-api-key"
+            )
         policy = Policy(
             served_name or model,
             api_key,

@@ -21,7 +21,9 @@ class Metrics:
         self.first_token = histogram("time_to_first_token", "From a request's arrival to a choice's first token")
         self.between_tokens = histogram("time_between_tokens", "From one token of a choice to the next")
         self.duration = histogram("request_duration", "From a request's arrival to a choice's last token")
-        self.responses = Counter("nibble_responses", "By HTTP status; 499 if the client left", ["status"], registry=registry)
+        self.responses = Counter(
+            "nibble_responses", "By HTTP status; 499 if the client left", ["status"], registry=registry
+        )
         registry.register(self)
         ProcessCollector(registry=registry)
         ProcessCollector("nibble_engine", lambda: engine.pid, registry=registry)

@@ -62,7 +62,9 @@ class ResponsesForm(Form):
             "tool_choice": fields.tool_choice or "auto",
             "temperature": self.requests[0].sampler.temperature,
             "top_p": self.requests[0].sampler.top_p,
-            **fields.model_dump(include={"instructions", "max_output_tokens", "metadata", "reasoning", "text", "tools"}),
+            **fields.model_dump(
+                include={"instructions", "max_output_tokens", "metadata", "reasoning", "text", "tools"}
+            ),
         }
 
     def whole(self, pieces: Pieces) -> Json:

@@ -123,7 +123,9 @@ class ResponsesBody(ConversationBody):
 
         for item in [_Message(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
             if isinstance(item, _Reasoning):
-                assistant_without("reasoning", "content", "tool_calls")["reasoning"] = _text(item.content or item.summary)
+                assistant_without("reasoning", "content", "tool_calls")["reasoning"] = _text(
+                    item.content or item.summary
+                )
             elif isinstance(item, _Call):
                 function = {"name": item.name, "arguments": item.arguments}
                 call = {"id": item.call_id, "type": "function", "function": function}

@@ -28,6 +28,7 @@ class Served:
 
     def requests(self, field: str, prompt: Any, settings: Mapping[str, Any], n: int = 1) -> list[Request]:
         """One for each choice of the prompt, which is the body's `field`."""
+        settings = {name: value for name, value in settings.items() if value is not None}
         try:
             request = read_request(prompt, settings, self.folder, self.chat)
         except ModelError as error:  # Such as a template's, which refuses these messages.

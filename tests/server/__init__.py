@@ -1,0 +1,1 @@
+"""Tests of `nibble serve`, through the official client and plain HTTP."""
