@@ -14,7 +14,7 @@ from onnxruntime_ep_nibble.engine.events import Counts, Draw, Failure, Progress,
 
 
 class Scripted:
-    """To "say:HEX." it answers with that text. After "hold", "fail" or "crash" it writes one token, and then does so."""
+    """To "say:HEX." it answers with that text. To "hold", "fail" or "crash" it writes one token, then does so."""
 
     max_length = 4096
 

@@ -3,7 +3,7 @@
 import os
 import signal
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import openai
@@ -75,10 +75,8 @@ def test_the_engines_end_fails_open_requests_and_the_server(served_folder, cause
             list(stream)
         with closing(whole):
             assert whole.getresponse().status == 503
-        try:
+        with suppress(ConnectionError):
             error_of(server.ask("/health"), 503)
-        except ConnectionError:
-            pass
         assert server.process.wait(PATIENCE) == 1
         assert server.log().splitlines()[-1].startswith("error: the engine has stopped") and cause in server.log()
 
