@@ -5,6 +5,7 @@
 #include "architectures.h"
 #include "entry.cuh"
 #include "nibble_decoder.h"
+#include "nibble_memory.h"
 #include "recording.cuh"
 #include "registry.cuh"
 #include "steps.cuh"
@@ -62,6 +63,15 @@ NibbleStatus nibble_allocate(int32_t device, size_t bytes, void** pointer) {
 
 NibbleStatus nibble_free(int32_t device, void* pointer) {
   return on_device("freeing GPU memory", device, [&] { return free_between_recordings(device, pointer); });
+}
+
+NibbleStatus nibble_allocate_pinned(int32_t device, size_t bytes, void** pointer) {
+  return on_device("pinning host memory", device, [&] { return cudaHostAlloc(pointer, bytes, cudaHostAllocMapped); });
+}
+
+NibbleStatus nibble_free_bytes(int32_t device, size_t* bytes) {
+  size_t total = 0;
+  return on_device("measuring GPU memory", device, [&] { return cudaMemGetInfo(bytes, &total); });
 }
 
 NibbleStatus nibble_stream_create(int32_t device, void** stream) {

@@ -1,48 +1,42 @@
-// What the sampler's launches leave for each other in the scratch, and how a block adds up its threads' findings.
+// What the sampler's first launch leaves in the scratch, and how a block adds up its threads' findings.
 #pragma once
 
 #include "sample_tally.cuh"
 
 namespace nibble::sampling {
 
-constexpr int kMaxWarps = 32;
+constexpr int kMaxWarps = 16;
 // Shared memory starts with a tally for each warp.
 constexpr int kWarpTallyBytes = kMaxWarps * sizeof(Tally);
 
-// A chunk's scratch is five vectors. Only a row's first chunk has an outcome.
-enum Part { kSummary = 0, kBeforeWinner = 2, kOutcome = 3 };
-
-__device__ __forceinline__ uint4* place_of(const NibbleSample& sample, int row, int chunk, Part part) {
-  static_assert(NIBBLE_SUMMARY_BYTES == 5 * sizeof(uint4));
-  const int64_t index = int64_t{row} * ceil_div(sample.vocabulary, NIBBLE_SAMPLE_CHUNK) + chunk;
-  return static_cast<uint4*>(sample.summaries) + 5 * index + part;
+__host__ __device__ inline int chunks_of(const NibbleSample& sample) {
+  return ceil_div(sample.vocabulary, NIBBLE_SAMPLE_CHUNK);
 }
 
-__device__ __forceinline__ Tally read_tally(const uint4* from) {
-  const uint4 bits = load(from);
-  return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), static_cast<int>(bits.w)};
-}
-
-__device__ __forceinline__ void write_tally(uint4* to, const Tally& tally) {
-  store(to, uint4{__float_as_uint(tally.count), __float_as_uint(tally.weight), __float_as_uint(tally.lead),
-                  static_cast<uint32_t>(tally.winner)});
-}
-
-// Of a chunk or, as its outcome, of a whole row.
+// Of a chunk.
 struct Summary {
   float best_logit;
   float logit_weight;  // relative to the best logit's; NaN if anything is not finite
   float best_score;
-  Tally tally;  // relative to the best score
+  Tally tally;  // relative to the best score, and without a count
 
-  static __device__ __forceinline__ Summary read(const uint4* from) {
-    const uint4 bits = load(from);
-    return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), read_tally(from + 1)};
+  static __device__ __forceinline__ Summary read(const NibbleSample& sample, int ask, int chunk) {
+    const uint4 *const from = place(sample, ask, chunk), low = load(from), high = load(from + 1);
+    const Tally tally{0, __uint_as_float(high.x), __uint_as_float(high.y), static_cast<int>(high.z)};
+    return {__uint_as_float(low.x), __uint_as_float(low.y), __uint_as_float(low.z), tally};
   }
 
-  __device__ __forceinline__ void write(uint4* to) const {
+  __device__ __forceinline__ void write(const NibbleSample& sample, int ask, int chunk) const {
+    uint4* const to = place(sample, ask, chunk);
     store(to, uint4{__float_as_uint(best_logit), __float_as_uint(logit_weight), __float_as_uint(best_score), 0});
-    write_tally(to + 1, tally);
+    store(to + 1,
+          uint4{__float_as_uint(tally.weight), __float_as_uint(tally.lead), static_cast<uint32_t>(tally.winner), 0});
+  }
+
+ private:
+  static __device__ __forceinline__ uint4* place(const NibbleSample& sample, int ask, int chunk) {
+    static_assert(NIBBLE_SUMMARY_BYTES == 2 * sizeof(uint4));
+    return static_cast<uint4*>(sample.summaries) + 2 * (int64_t{ask} * chunks_of(sample) + chunk);
   }
 };
 

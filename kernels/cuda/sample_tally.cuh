@@ -6,22 +6,34 @@
 
 namespace nibble::sampling {
 
-static_assert(NIBBLE_SAMPLE_CHUNK == 32 * kVecSize);
+// A warp reads a chunk. Each lane has so many vectors of it.
+constexpr int kVecs = NIBBLE_SAMPLE_CHUNK / (32 * kVecSize);
+constexpr float kLog2E = 1.44269504f;
 
-// Tokens rank as their keys do. None is 0.
+// Tokens rank as their keys do.
 using Key = uint64_t;
 constexpr Key kTokenMask = (Key{1} << NIBBLE_TOKEN_BITS) - 1;
 
-__device__ __forceinline__ Key key_of(float score, int token) {
-  const uint32_t bits = score == 0 ? 0 : __float_as_uint(score);
-  return Key{bits >> 31 ? ~bits : bits | 1u << 31} << NIBBLE_TOKEN_BITS | (kTokenMask - token);
-}
+// A place in the ranking.
+struct Bar {
+  float score;
+  int token;
 
-__device__ __forceinline__ uint32_t mix(uint32_t x) {
-  x = (x ^ x >> 16) * 0x7feb352d;
-  x = (x ^ x >> 15) * 0x846ca68b;
-  return x ^ x >> 16;
-}
+  __device__ __forceinline__ bool follows(float other_score, int other_token) const {
+    return other_score > score || (other_score == score && other_token < token);
+  }
+
+  __device__ __forceinline__ Key key() const {
+    const uint32_t bits = score == 0 ? 0 : __float_as_uint(score);
+    return Key{bits >> 31 ? ~bits : bits | 1u << 31} << NIBBLE_TOKEN_BITS | (kTokenMask - token);
+  }
+
+  static __device__ __forceinline__ Bar of(Key key) {
+    const uint32_t high = key >> NIBBLE_TOKEN_BITS, bits = high >> 31 ? high ^ 1u << 31 : ~high;
+    // No token has the key of -0, and every zero ranks before it.
+    return {__uint_as_float(bits), bits == 1u << 31 ? INT_MAX : static_cast<int>(kTokenMask - (key & kTokenMask))};
+  }
+};
 
 __device__ __forceinline__ float largest_over_lanes(float value) {
 #pragma unroll
@@ -31,11 +43,13 @@ __device__ __forceinline__ float largest_over_lanes(float value) {
   return value;
 }
 
+constexpr int kNobody = INT_MAX;
+
 struct Tally {
   float count = 0;  // exact, since there are fewer than 2^24 tokens
   float weight = 0;
-  float lead = -INFINITY;  // the logarithm of the winner's speed
-  int winner = INT_MAX;
+  float lead = -INFINITY;  // the binary logarithm of the winner's speed
+  int winner = kNobody;
 
   __device__ __forceinline__ void add(const Tally& other) {
     count += other.count, weight += other.weight;
@@ -54,93 +68,87 @@ struct Tally {
   }
 };
 
-// A lane's share of a chunk. Past the vocabulary both values are -infinity.
+// A lane's share of a chunk: logits or scores. Those that are masked, or past the vocabulary, are -infinity.
 struct Tokens {
   int first;
-  float logits[kVecSize];
-  float scores[kVecSize];
+  float values[kVecs][kVecSize];
+
+  __device__ __forceinline__ int token(int vec, int i = 0) const { return first + vec * 32 * kVecSize + i; }
+
+  // Calls `visit(value, token)`, from the lowest token up.
+  template <class Visit>
+  __device__ __forceinline__ void each(Visit visit) {
+#pragma unroll
+    for (int vec = 0; vec < kVecs; ++vec) {
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) visit(values[vec][i], token(vec, i));
+    }
+  }
+
+  // Of the whole chunk.
+  __device__ __forceinline__ float best() {
+    float own = -INFINITY;
+    each([&](float value, int) { own = fmaxf(own, value); });
+    return largest_over_lanes(own);
+  }
 };
 
-class Row {
+__device__ __forceinline__ uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16) * 0x7feb352d;
+  x = (x ^ x >> 15) * 0x846ca68b;
+  return x ^ x >> 16;
+}
+
+// The weights and the times of one ask's tokens.
+class Race {
  public:
-  // What this reads is older than any of the sampler's launches, so the later ones need not follow first.
-  __device__ __forceinline__ Row(const NibbleSample& sample, int row) : sample_(sample), row_(row) {
-    const NibbleSettings* from = sample.settings + row;
-    settings = {load_early(&from->temperature),
-                load_early(&from->top_k),
-                load_early(&from->top_p),
-                load_early(&from->min_p),
-                load_early(&from->repetition_penalty),
-                load_early(&from->presence_penalty),
-                load_early(&from->frequency_penalty),
-                load_early(&from->alternatives),
-                load_early(&from->given),
-                {load_early(&from->seed[0]), load_early(&from->seed[1])}};
-    const uint32_t length = load_early(&sample.cursors[row].length);
-    salt_[0] = mix(settings.seed[0] + mix(length ^ mix(settings.seed[1])));
-    salt_[1] = mix(settings.seed[1] + mix(salt_[0] ^ length));
-    sharpness_ = is_greedy() ? 1.0f : fminf(1.0f / settings.temperature, 1e30f);
+  __device__ __forceinline__ explicit Race(const NibbleAsk& ask) {
+    const NibbleSettings& settings = ask.settings;
+    const uint32_t position = ask.position;
+    salt_[0] = mix(settings.seed[0] + mix(position ^ mix(settings.seed[1])));
+    salt_[1] = mix(settings.seed[1] + mix(salt_[0] ^ position));
+    is_greedy = ask.given >= 0 || !(settings.temperature > 0);
+    sharpness_ = is_greedy ? 1.0f : fminf(fmaxf(1.0f / settings.temperature, 1e-30f), 1e30f) * kLog2E;
   }
 
-  __device__ __forceinline__ bool is_greedy() const { return !(settings.temperature > 0); }
-  __device__ __forceinline__ bool has_top_k() const {
-    return settings.top_k > 0 && settings.top_k < sample_.vocabulary;
-  }
-  __device__ __forceinline__ bool has_limits() const {
-    return !is_greedy() && (has_top_k() || settings.top_p < 1 || settings.min_p > 0);
-  }
-  __device__ __forceinline__ int64_t index(int token) const { return int64_t{row_} * sample_.vocabulary + token; }
-  __device__ __forceinline__ float logit(int token) const {
-    return load_float(sample_.logits, sample_.type, index(token));
+  // The binary logarithm of a weight, relative to that of the score `best`.
+  __device__ __forceinline__ float exponent(float score, float best) const { return (score - best) * sharpness_; }
+
+  // The weight and the winner of a lane's tokens.
+  __device__ __forceinline__ Tally run(Tokens& scores, float best) const {
+    Tally own;
+    float leading_weight = 0, leading_time = 1;
+    scores.each([&](float score, int token) {
+      const float weight = power_of_two(exponent(score, best)), time = time_of(token);
+      own.weight += weight;
+      if (weight * leading_time > leading_weight * time)
+        leading_weight = weight, leading_time = time, own.winner = token;
+    });
+    own.lead = log2f(leading_weight / leading_time);
+    return own;
   }
 
-  __device__ __forceinline__ float score(int token, float logit) const {
-    if (!sample_.adjustments) return logit;
-    const NibbleAdjustment* adjustment = sample_.adjustments + index(token);
-    const int occurrences = load(&adjustment->occurrences);
-    float score = logit + load(&adjustment->bias);
-    if (occurrences != 0) score = score < 0 ? score * settings.repetition_penalty : score / settings.repetition_penalty;
-    return occurrences > 1 ? score - settings.presence_penalty - settings.frequency_penalty * (occurrences / 2) : score;
+  // The count and the weight of those before `bar`.
+  __device__ __forceinline__ Tally weigh(Tokens& scores, float best, const Bar& bar) const {
+    Tally own;
+    scores.each([&](float score, int token) {
+      const float weight = power_of_two(exponent(score, best));
+      if (bar.follows(score, token)) own.count += 1, own.weight += weight;
+    });
+    return own;
   }
 
-  __device__ __forceinline__ float log_weight(float score, float best) const { return (score - best) * sharpness_; }
-
-  __device__ __forceinline__ Tokens read(int chunk) const {
-    Tokens tokens;
-    tokens.first = chunk * NIBBLE_SAMPLE_CHUNK + threadIdx.x % 32 * kVecSize;
-    const int count = vec_count(sample_.vocabulary - tokens.first);
-    widen(fetch(sample_.logits, sample_.type, index(tokens.first), count), sample_.type, tokens.logits);
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) {
-      if (i >= count) tokens.logits[i] = -INFINITY;
-      tokens.scores[i] = i < count ? score(tokens.first + i, tokens.logits[i]) : -INFINITY;
-    }
-    return tokens;
-  }
-
-  // Of those that rank before `bar`, with weights relative to that of the score `best`.
-  __device__ __forceinline__ Tally tally(const Tokens& tokens, Key bar, float best) const {
-    Tally all;
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) {
-      const int token = tokens.first + i;
-      if (token >= sample_.vocabulary || key_of(tokens.scores[i], token) <= bar) continue;
-      const float exponent = log_weight(tokens.scores[i], best);
-      all.add({1, expf(exponent), is_greedy() ? exponent : exponent - log_time(token), token});
-    }
-    return all;
-  }
-
-  NibbleSettings settings;
+  bool is_greedy;
 
  private:
-  __device__ __forceinline__ float log_time(int token) const {
-    const float u = (static_cast<float>(mix(mix(token ^ salt_[0]) + salt_[1])) + 0.5f) * 0x1p-32f;
-    return logf(-log1pf(-fminf(u, 1 - 0x1p-24f)));
+  // At a weight of 1. Winners have a small u, for which the hardware's logarithm is too coarse.
+  __device__ __forceinline__ float time_of(int token) const {
+    const float u = fmaf(static_cast<float>(mix(mix(token ^ salt_[0]) + salt_[1])), 0x1p-32f, 0x1p-33f);
+    const float series = u * fmaf(u, fmaf(u, fmaf(u, 1 / 4.0f, 1 / 3.0f), 1 / 2.0f), 1);
+    const float logarithm = -fast_log(fmaxf(1 - u, 0x1p-24f));
+    return u < 1 / 32.0f ? series : logarithm;
   }
 
-  const NibbleSample& sample_;
-  const int row_;
   uint32_t salt_[2];
   float sharpness_;
 };

@@ -1,4 +1,4 @@
-// Draws tokens from logits. The rules of nibble_decoder.h hold, but the cursors and the adjustments change in place.
+// Draws tokens from logits. The rules of nibble_decoder.h hold, but the tokens and the adjustments change in place.
 #ifndef NIBBLE_SAMPLING_H_
 #define NIBBLE_SAMPLING_H_
 
@@ -11,8 +11,8 @@ extern "C" {
 #define NIBBLE_TOKEN_BITS 22
 #define NIBBLE_MAX_ALTERNATIVES 20
 // The logits that a GPU summarizes together, and the scratch for them.
-#define NIBBLE_SAMPLE_CHUNK 256
-#define NIBBLE_SUMMARY_BYTES 80
+#define NIBBLE_SAMPLE_CHUNK 1024
+#define NIBBLE_SUMMARY_BYTES 32
 
 // A token's score is its logit, plus its bias, with the penalties. Its weight is exp((score - best) / temperature).
 // Tokens rank by score, and equal ones by the lower number. The three limits each keep the first few, and the best
@@ -28,7 +28,7 @@ typedef struct NibbleSettings {
   float presence_penalty;
   float frequency_penalty;
   int32_t alternatives;  // how many of the largest logits to report
-  int32_t given;         // a token to report in place of a drawn one, or -1
+  int32_t adjustments;   // a row of them, or -1 for no bias and no penalty. No two draws of a launch share one
   uint32_t seed[2];
 } NibbleSettings;
 
@@ -37,16 +37,21 @@ typedef struct NibbleAdjustment {
   int32_t occurrences;  // 1 if it is in the prompt, plus 2 for each time that it was drawn
 } NibbleAdjustment;
 
-// Where a sequence stands. A decoder reads these as its inputs, so that no step passes through the host.
-typedef struct NibbleCursor {
-  int32_t token;          // becomes the one that was drawn
-  int32_t last_position;  // this and the next go up by 1
-  int32_t length;
-} NibbleCursor;
+// An index outside its array is like -1.
+typedef struct NibbleAsk {
+  NibbleSettings settings;
+  int32_t row;          // of the logits; -1 gives no token
+  int32_t position;     // with the seed, it decides the race
+  int32_t destination;  // the element of `tokens` that gets the token, or -1
+  int32_t given;        // a token to report, which no adjustment or mask applies to; or -1 to draw one
+  int32_t mask;         // a row of the masks, or -1 to allow every token
+} NibbleAsk;
 
 // Log-probabilities are those of the plain logits.
 typedef struct NibbleDraw {
-  int32_t token;  // -1 if a logit or a score is not finite; then nothing else is written, anywhere
+  // -1 if a logit or a score is not finite, the mask allows nothing, or the given token does not exist. Then nothing
+  // else is written, anywhere.
+  int32_t token;
   float logprob;
   int32_t alternatives[NIBBLE_MAX_ALTERNATIVES];  // the best first; as many as were asked for and exist
   float logprobs[NIBBLE_MAX_ALTERNATIVES];
@@ -54,17 +59,22 @@ typedef struct NibbleDraw {
 
 // Each token that stays runs a race, in a time that is exponentially distributed at the rate of its weight, and the
 // first to finish is drawn. Its time is -log(1 - u) / weight, where u = (mix(mix(token ^ a) + b) + 0.5) / 2^32,
-// a = mix(seed[0] + mix(length ^ mix(seed[1]))), b = mix(seed[1] + mix(a ^ length)), and mix is "lowbias32" of the
+// a = mix(seed[0] + mix(position ^ mix(seed[1]))), b = mix(seed[1] + mix(a ^ position)), and mix is "lowbias32" of the
 // Hash Prospector. So a seed draws the same token on every device, unless rounding decides the race.
 typedef struct NibbleSample {
   const void* logits;  // [rows][vocabulary]
-  // The next four are [rows], and aligned to 4 bytes. They may hold any bits.
-  const NibbleSettings* settings;
-  NibbleCursor* cursors;
-  NibbleAdjustment* adjustments;  // [rows][vocabulary]; or null for no bias and no penalty
-  NibbleDraw* draws;
-  void* summaries;  // scratch: [rows][ceil(vocabulary / NIBBLE_SAMPLE_CHUNK)], aligned to 16 bytes
+  // The next five are aligned to 4 bytes, and may hold any bits.
+  const NibbleAsk* asks;          // [count]
+  const uint8_t* masks;           // [mask_rows][4 * ceil(vocabulary / 32)]: a bit for each allowed token, lowest first
+  NibbleAdjustment* adjustments;  // [adjustment_rows][vocabulary]
+  int32_t* tokens;                // [destinations]
+  NibbleDraw* draws;              // [count]
+  void* summaries;                // scratch: [count][ceil(vocabulary / NIBBLE_SAMPLE_CHUNK)], aligned to 16 bytes
+  int32_t count;
   int32_t rows;
+  int32_t mask_rows;
+  int32_t adjustment_rows;
+  int32_t destinations;
   int32_t vocabulary;  // at most 2^NIBBLE_TOKEN_BITS
   int32_t type;
 } NibbleSample;

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 020ed357463d9ce5.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers cae1045ad3456e2d.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -19,6 +19,7 @@ pub const MAP_INPUTS: i32 = 4;
 pub const MAP_STEPS: i32 = 16;
 pub const MAP_DEPTH: i32 = 4;
 pub const HEAD_PADDING: i32 = 64;
+pub const UPLOAD_ALIGNMENT: i32 = 16;
 pub const NORM_OUTPUTS: i32 = 3;
 pub const NORM_PROJECTIONS: i32 = 2;
 pub const MAX_TAPS: i32 = 4;
@@ -28,8 +29,8 @@ pub const CHUNK_FLOATS: i32 = 1408;
 pub const COUNTERS_PER_KEY_HEAD: i32 = 8;
 pub const TOKEN_BITS: i32 = 22;
 pub const MAX_ALTERNATIVES: i32 = 20;
-pub const SAMPLE_CHUNK: i32 = 256;
-pub const SUMMARY_BYTES: i32 = 80;
+pub const SAMPLE_CHUNK: i32 = 1024;
+pub const SUMMARY_BYTES: i32 = 32;
 pub const SLICE: i32 = 64;
 pub const TOKEN_MAX_WIDTH: i32 = 8192;
 pub type Status = i32;
@@ -793,6 +794,30 @@ impl Default for HeadProduct {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct Upload {
+    pub to: Pointer,
+    pub from: Pointer,
+    pub bytes: i64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Upload"][::core::mem::size_of::<Upload>() - 24usize];
+    ["Alignment of Upload"][::core::mem::align_of::<Upload>() - 8usize];
+    ["Offset of field: Upload::to"][::core::mem::offset_of!(Upload, to) - 0usize];
+    ["Offset of field: Upload::from"][::core::mem::offset_of!(Upload, from) - 8usize];
+    ["Offset of field: Upload::bytes"][::core::mem::offset_of!(Upload, bytes) - 16usize];
+};
+impl Default for Upload {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct Scaling {
     pub gain: Pointer,
     pub epsilon: f32,
@@ -1179,7 +1204,7 @@ pub struct Settings {
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
     pub alternatives: i32,
-    pub given: i32,
+    pub adjustments: i32,
     pub seed: [u32; 2usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1194,7 +1219,7 @@ const _: () = {
     ["Offset of field: Settings::presence_penalty"][::core::mem::offset_of!(Settings, presence_penalty) - 20usize];
     ["Offset of field: Settings::frequency_penalty"][::core::mem::offset_of!(Settings, frequency_penalty) - 24usize];
     ["Offset of field: Settings::alternatives"][::core::mem::offset_of!(Settings, alternatives) - 28usize];
-    ["Offset of field: Settings::given"][::core::mem::offset_of!(Settings, given) - 32usize];
+    ["Offset of field: Settings::adjustments"][::core::mem::offset_of!(Settings, adjustments) - 32usize];
     ["Offset of field: Settings::seed"][::core::mem::offset_of!(Settings, seed) - 36usize];
 };
 #[repr(C)]
@@ -1212,18 +1237,24 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
-pub struct Cursor {
-    pub token: i32,
-    pub last_position: i32,
-    pub length: i32,
+pub struct Ask {
+    pub settings: Settings,
+    pub row: i32,
+    pub position: i32,
+    pub destination: i32,
+    pub given: i32,
+    pub mask: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Cursor"][::core::mem::size_of::<Cursor>() - 12usize];
-    ["Alignment of Cursor"][::core::mem::align_of::<Cursor>() - 4usize];
-    ["Offset of field: Cursor::token"][::core::mem::offset_of!(Cursor, token) - 0usize];
-    ["Offset of field: Cursor::last_position"][::core::mem::offset_of!(Cursor, last_position) - 4usize];
-    ["Offset of field: Cursor::length"][::core::mem::offset_of!(Cursor, length) - 8usize];
+    ["Size of Ask"][::core::mem::size_of::<Ask>() - 64usize];
+    ["Alignment of Ask"][::core::mem::align_of::<Ask>() - 4usize];
+    ["Offset of field: Ask::settings"][::core::mem::offset_of!(Ask, settings) - 0usize];
+    ["Offset of field: Ask::row"][::core::mem::offset_of!(Ask, row) - 44usize];
+    ["Offset of field: Ask::position"][::core::mem::offset_of!(Ask, position) - 48usize];
+    ["Offset of field: Ask::destination"][::core::mem::offset_of!(Ask, destination) - 52usize];
+    ["Offset of field: Ask::given"][::core::mem::offset_of!(Ask, given) - 56usize];
+    ["Offset of field: Ask::mask"][::core::mem::offset_of!(Ask, mask) - 60usize];
 };
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -1246,28 +1277,38 @@ const _: () = {
 #[derive(Debug, Copy, Clone)]
 pub struct Sample {
     pub logits: Pointer,
-    pub settings: Pointer,
-    pub cursors: Pointer,
+    pub asks: Pointer,
+    pub masks: Pointer,
     pub adjustments: Pointer,
+    pub tokens: Pointer,
     pub draws: Pointer,
     pub summaries: Pointer,
+    pub count: i32,
     pub rows: i32,
+    pub mask_rows: i32,
+    pub adjustment_rows: i32,
+    pub destinations: i32,
     pub vocabulary: i32,
     pub type_: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Sample"][::core::mem::size_of::<Sample>() - 64usize];
+    ["Size of Sample"][::core::mem::size_of::<Sample>() - 88usize];
     ["Alignment of Sample"][::core::mem::align_of::<Sample>() - 8usize];
     ["Offset of field: Sample::logits"][::core::mem::offset_of!(Sample, logits) - 0usize];
-    ["Offset of field: Sample::settings"][::core::mem::offset_of!(Sample, settings) - 8usize];
-    ["Offset of field: Sample::cursors"][::core::mem::offset_of!(Sample, cursors) - 16usize];
+    ["Offset of field: Sample::asks"][::core::mem::offset_of!(Sample, asks) - 8usize];
+    ["Offset of field: Sample::masks"][::core::mem::offset_of!(Sample, masks) - 16usize];
     ["Offset of field: Sample::adjustments"][::core::mem::offset_of!(Sample, adjustments) - 24usize];
-    ["Offset of field: Sample::draws"][::core::mem::offset_of!(Sample, draws) - 32usize];
-    ["Offset of field: Sample::summaries"][::core::mem::offset_of!(Sample, summaries) - 40usize];
-    ["Offset of field: Sample::rows"][::core::mem::offset_of!(Sample, rows) - 48usize];
-    ["Offset of field: Sample::vocabulary"][::core::mem::offset_of!(Sample, vocabulary) - 52usize];
-    ["Offset of field: Sample::type_"][::core::mem::offset_of!(Sample, type_) - 56usize];
+    ["Offset of field: Sample::tokens"][::core::mem::offset_of!(Sample, tokens) - 32usize];
+    ["Offset of field: Sample::draws"][::core::mem::offset_of!(Sample, draws) - 40usize];
+    ["Offset of field: Sample::summaries"][::core::mem::offset_of!(Sample, summaries) - 48usize];
+    ["Offset of field: Sample::count"][::core::mem::offset_of!(Sample, count) - 56usize];
+    ["Offset of field: Sample::rows"][::core::mem::offset_of!(Sample, rows) - 60usize];
+    ["Offset of field: Sample::mask_rows"][::core::mem::offset_of!(Sample, mask_rows) - 64usize];
+    ["Offset of field: Sample::adjustment_rows"][::core::mem::offset_of!(Sample, adjustment_rows) - 68usize];
+    ["Offset of field: Sample::destinations"][::core::mem::offset_of!(Sample, destinations) - 72usize];
+    ["Offset of field: Sample::vocabulary"][::core::mem::offset_of!(Sample, vocabulary) - 76usize];
+    ["Offset of field: Sample::type_"][::core::mem::offset_of!(Sample, type_) - 80usize];
 };
 impl Default for Sample {
     fn default() -> Self {

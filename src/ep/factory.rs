@@ -6,7 +6,7 @@ use std::{ptr, thread};
 
 use super::allocator::{Allocator, memory_info};
 use super::domain::own_domain;
-use super::ordered_copy::ordered_copy;
+use super::memory_calls;
 use super::provider::Provider;
 use super::stream::SyncStream;
 use super::transfer::{Transfer, find_device};
@@ -94,10 +94,9 @@ impl Factory {
         unsafe {
             let entry = |hardware, name: &str, variants: Vec<String>| -> Result<_> {
                 let threads = thread::available_parallelism().map_or(1, NonZero::get).to_string();
-                let (variants, copy) =
-                    (variants.join(","), (ordered_copy as *const ()).expose_provenance().to_string());
+                let (variants, calls) = (variants.join(","), memory_calls::address().to_string());
                 let metadata =
-                    [("name", name), ("variants", &variants), ("host_threads", &threads), ("ordered_copy", &copy)];
+                    [("name", name), ("variants", &variants), ("host_threads", &threads), ("memory_calls", &calls)];
                 let metadata = Pairs::new(api, &metadata);
                 let entry = fetch!(api, ep.CreateEpDevice(table, hardware, metadata.map.get(), ptr::null()))?;
                 Ok(Owned::new(entry, function!(api, ep.ReleaseEpDevice)))

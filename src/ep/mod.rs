@@ -7,7 +7,7 @@ mod domain;
 mod factory;
 mod kernel;
 mod memcpy;
-mod ordered_copy;
+mod memory_calls;
 mod provider;
 mod region;
 mod registry;

@@ -100,7 +100,7 @@ impl Buffer for Allocation {
 }
 
 /// A block of the device's pool, which gets it back when this is dropped.
-pub(super) struct Pooled {
+pub struct Pooled {
     device: &'static Device,
     pointer: Pointer,
 }

@@ -10,6 +10,7 @@ use super::pool::{Driver, MemoryStats, Pool};
 use super::readback::Readback;
 use super::scratch::SharedBlocks;
 use super::slabs::Slabs;
+use super::uploads::Uploads;
 use super::{Kind, Pointer, Stream, lock};
 use crate::backend::Transfer;
 use crate::error::{Error, Result};
@@ -75,7 +76,7 @@ fn holds_sm90a_kernels(library: &Library) -> bool {
     variant.is_some_and(|variant| library.kernel(variant.kernel_name(Element::F16, variant.forms()[0])).is_ok())
 }
 
-struct Heap {
+pub(super) struct Heap {
     library: &'static Library,
     ordinal: i32,
 }
@@ -103,11 +104,12 @@ pub struct Device {
     /// The stream on which launches are recorded.
     pub(super) recorder: Mutex<Option<Stream>>,
     pub(super) readback: Readback,
+    pub(super) uploads: Uploads,
     kind: Kind,
     ordinal: i32,
     name: String,
     stream: Mutex<Option<Stream>>,
-    pool: Mutex<Pool<Heap>>,
+    pub(super) pool: Mutex<Pool<Heap>>,
 }
 
 impl Device {
@@ -140,6 +142,7 @@ impl Device {
             weight_slabs: Slabs::default(),
             recorder: None.into(),
             readback: Readback::default(),
+            uploads: Uploads::default(),
             kind,
             ordinal,
             name,
@@ -202,6 +205,14 @@ impl Device {
         lock(&self.pool).free(pointer);
     }
 
+    /// The driver's, and those that the pool would give back to it.
+    pub fn free_bytes(&self) -> Result<usize> {
+        let (MemoryStats { in_use, reserved, .. }, mut bytes) = (self.stats(), 0);
+        // SAFETY: it only writes `bytes`.
+        self.library.check(unsafe { (self.library.streams()?.free_bytes)(self.ordinal, &mut bytes) })?;
+        Ok(bytes + reserved - in_use)
+    }
+
     /// A stream on which to copy the tensor at `address` to the host. It has waited for the work that writes it.
     pub fn stream_for_reading(&self, address: Pointer) -> Result<Stream> {
         self.readback.take(address).map_or_else(|| self.stream(), Ok)
@@ -259,40 +270,5 @@ impl Device {
 
     pub(super) fn queue(&self, stream: Stream) -> Queue {
         Queue { device: self.ordinal, stream }
-    }
-}
-
-/// Device memory of an exact size that is never cached. Dropping it waits for the device.
-pub struct Allocation {
-    device: &'static Device,
-    pointer: Pointer,
-    bytes: usize,
-}
-
-impl Allocation {
-    pub fn new(device: &'static Device, bytes: usize) -> Result<Self> {
-        Ok(Self { device, pointer: lock(&device.pool).allocate_exact(bytes)?, bytes })
-    }
-
-    pub fn pointer(&self) -> Pointer {
-        self.pointer
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// Copies `data` to `offset`, and returns once it has arrived.
-    pub fn upload(&self, offset: usize, data: &[u8]) -> Result<()> {
-        assert!(offset + data.len() <= self.bytes, "an upload overruns its allocation");
-        let copy = Transfer { to: self.pointer.at(offset), from: Pointer::of(data), bytes: data.len() };
-        // SAFETY: the stream is ours, and the range was checked.
-        unsafe { self.device.copy_and_wait(self.device.stream()?, &[copy]) }
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        lock(&self.device.pool).free_exact(self.pointer, self.bytes);
     }
 }

@@ -121,6 +121,9 @@ pub struct StreamFunctions {
     pub replay: unsafe extern "C" fn(queue: Queue, recording: Pointer) -> Status,
     pub record_destroy: unsafe extern "C" fn(device: i32, recording: Pointer) -> Status,
     pub stream_follow: unsafe extern "C" fn(queue: Queue, leader_stream: Stream) -> Status,
+    pub allocate_pinned: unsafe extern "C" fn(device: i32, bytes: usize, pointer: *mut Pointer) -> Status,
+    pub free_bytes: unsafe extern "C" fn(device: i32, bytes: *mut usize) -> Status,
+    pub upload: unsafe extern "C" fn(queue: Queue, upload: *const Upload) -> Status,
 }
 impl StreamFunctions {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -140,7 +143,20 @@ impl StreamFunctions {
         let replay = unsafe { __library.get(b"nibble_replay\0") }.map(|sym| *sym)?;
         let record_destroy = unsafe { __library.get(b"nibble_record_destroy\0") }.map(|sym| *sym)?;
         let stream_follow = unsafe { __library.get(b"nibble_stream_follow\0") }.map(|sym| *sym)?;
-        Ok(StreamFunctions { __library, record_begin, record_end, replay, record_destroy, stream_follow })
+        let allocate_pinned = unsafe { __library.get(b"nibble_allocate_pinned\0") }.map(|sym| *sym)?;
+        let free_bytes = unsafe { __library.get(b"nibble_free_bytes\0") }.map(|sym| *sym)?;
+        let upload = unsafe { __library.get(b"nibble_upload\0") }.map(|sym| *sym)?;
+        Ok(StreamFunctions {
+            __library,
+            record_begin,
+            record_end,
+            replay,
+            record_destroy,
+            stream_follow,
+            allocate_pinned,
+            free_bytes,
+            upload,
+        })
     }
     pub unsafe fn nibble_record_begin(&self, queue: Queue) -> Status {
         unsafe { (self.record_begin)(queue) }
@@ -156,5 +172,14 @@ impl StreamFunctions {
     }
     pub unsafe fn nibble_stream_follow(&self, queue: Queue, leader_stream: Stream) -> Status {
         unsafe { (self.stream_follow)(queue, leader_stream) }
+    }
+    pub unsafe fn nibble_allocate_pinned(&self, device: i32, bytes: usize, pointer: *mut Pointer) -> Status {
+        unsafe { (self.allocate_pinned)(device, bytes, pointer) }
+    }
+    pub unsafe fn nibble_free_bytes(&self, device: i32, bytes: *mut usize) -> Status {
+        unsafe { (self.free_bytes)(device, bytes) }
+    }
+    pub unsafe fn nibble_upload(&self, queue: Queue, upload: *const Upload) -> Status {
+        unsafe { (self.upload)(queue, upload) }
     }
 }

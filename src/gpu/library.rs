@@ -57,9 +57,7 @@ impl Library {
     }
 
     pub fn streams(&self) -> Result<&StreamFunctions> {
-        self.streams
-            .as_ref()
-            .ok_or_else(|| Error::Runtime("the kernel library cannot record launches or order streams".into()))
+        self.streams.as_ref().ok_or_else(|| Error::Runtime("only CUDA's kernel library has this function".into()))
     }
 
     /// The headers' `nibble_<name>`.

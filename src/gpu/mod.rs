@@ -1,6 +1,7 @@
 //! The GPU back end: it plans each run, and a kernel library that is loaded at run time launches it.
 #![allow(unsafe_code)]
 
+mod allocation;
 mod attention;
 mod backend;
 mod dense;
@@ -25,13 +26,15 @@ mod slabs;
 #[cfg(test)]
 mod tests;
 mod token;
+mod uploads;
 mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use backend::Gpu;
+pub use allocation::Allocation;
+pub use backend::{Gpu, Pooled};
 pub use dense::Dense;
-pub use device::{Allocation, Device, current_device, devices, is_emulated};
+pub use device::{Device, current_device, devices, is_emulated};
 pub use moe::Moe;
 pub use plan::Kind;
 pub use pool::MemoryStats;

@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::device::{Allocation, Device};
+use super::{Allocation, Device};
 use super::{Pointer, Stream, lock};
 use crate::error::Result;
 use crate::gpu::plan::scratch::block_bytes;

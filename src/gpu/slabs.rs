@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use super::device::{Allocation, Device};
+use super::{Allocation, Device};
 use super::{Pointer, lock};
 use crate::error::{Error, Result};
 

@@ -9,12 +9,13 @@ use crate::error::{Error, Result};
 
 pub const SCHEMA: Schema = Schema::own(&INPUTS, &[Output::Of(Element::U8); 3], check);
 
-const INPUTS: [&str; 4] = ["logits", "settings", "cursors", "adjustments"];
+const INPUTS: [&str; 5] = ["logits", "asks", "masks", "adjustments", "tokens"];
 const LOGITS: usize = 0;
-const SETTINGS: usize = 1;
-const CURSORS: usize = 2;
+const ASKS: usize = 1;
+const MASKS: usize = 2;
 const ADJUSTMENTS: usize = 3;
-/// The other outputs are the new cursors and adjustments, which may lie on the old ones.
+const TOKENS: usize = 4;
+/// The other outputs are the new adjustments and tokens, which may lie on the old ones.
 const DRAWS: usize = 0;
 
 // SAFETY: the header declares it so.
@@ -29,11 +30,11 @@ struct Sample;
 
 fn check(node: &Node, _: Setup) -> Checked {
     node.float(&[LOGITS])?;
-    for place in [SETTINGS, CURSORS, ADJUSTMENTS] {
+    for place in [ASKS, MASKS, ADJUSTMENTS, TOKENS] {
         node.input(place)?.expect_element(Element::U8)?;
     }
     if node.outputs != [true; 3] {
-        return Err(Error::Invalid("expected three outputs: draws, cursors and adjustments".into()));
+        return Err(Error::Invalid("expected three outputs: draws, adjustments and tokens".into()));
     }
     Ok(Box::new(Sample))
 }
@@ -46,37 +47,47 @@ impl Operator for Sample {
             return Err(Error::Invalid(format!("input logits: expected at least one row of tokens, found {found}")));
         };
         at_most("the vocabulary", vocabulary, 1 << abi::TOKEN_BITS)?;
-        let adjusted_rows = if planner.tensor(ADJUSTMENTS)?.bytes > 0 { rows } else { 0 };
-        let settings = records(planner, SETTINGS, [rows, size_of::<abi::Settings>()])?;
-        let cursors = records(planner, CURSORS, [rows, size_of::<abi::Cursor>()])?;
-        let adjustments = records(planner, ADJUSTMENTS, [adjusted_rows, vocabulary * size_of::<abi::Adjustment>()])?;
+        let (asks, count) = records(planner, ASKS, size_of::<abi::Ask>())?;
+        let (masks, mask_rows) = records(planner, MASKS, vocabulary.div_ceil(32) * size_of::<u32>())?;
+        let (adjustments, adjustment_rows) = records(planner, ADJUSTMENTS, vocabulary * size_of::<abi::Adjustment>())?;
+        let (tokens, destinations) = records(planner, TOKENS, size_of::<i32>())?;
         let chunks = vocabulary.div_ceil(abi::SAMPLE_CHUNK as usize);
-        let draws = planner.byte_output(DRAWS, &[rows, size_of::<abi::Draw>()], None)?;
+        let draws = planner.byte_output(DRAWS, &[asks.dims[0], size_of::<abi::Draw>()], None)?;
         let sample = abi::Sample {
             logits: logits.address,
-            settings: aligned(settings.address)?,
-            cursors: updated(planner, CURSORS, &cursors)?,
+            asks: aligned(asks.address)?,
+            masks: aligned(masks.address)?,
             adjustments: updated(planner, ADJUSTMENTS, &adjustments)?,
+            tokens: updated(planner, TOKENS, &tokens)?,
             draws: aligned(draws)?,
-            summaries: planner.scratch(product("the logits", &[rows, chunks, abi::SUMMARY_BYTES as usize])?)?,
+            summaries: planner.scratch(product("the asks", &[asks.dims[0], chunks, abi::SUMMARY_BYTES as usize])?)?,
+            count,
             rows: int32("the number of rows", rows)?,
+            mask_rows,
+            adjustment_rows,
+            destinations,
             vocabulary: vocabulary as i32,
             type_: type_code(logits.float()),
         };
-        planner.launch(sample);
-        planner.publish(draws);
+        if count > 0 {
+            planner.launch(sample);
+            planner.publish(draws);
+        }
         Ok(())
     }
 }
 
-fn records(planner: &Planner, place: usize, dims: [usize; 2]) -> Result<Tensor> {
+/// An input with rows of `bytes`, and their number.
+fn records(planner: &Planner, place: usize, bytes: usize) -> Result<(Tensor, i32)> {
     let tensor = planner.tensor(place)?;
-    expect_dims(INPUTS[place], &tensor.dims, &dims).map(|()| tensor)
+    let rows = tensor.dims.first().copied().unwrap_or(1);
+    expect_dims(INPUTS[place], &tensor.dims, &[rows, bytes])?;
+    Ok((tensor, int32("the number of records", rows)?))
 }
 
 /// The output that goes with the input at `place`, and holds a copy of it. Null if that is empty.
 fn updated(planner: &mut Planner, place: usize, input: &Tensor) -> Result<Pointer> {
-    let output = planner.byte_output(place - 1, &input.dims, Some(place))?;
+    let output = planner.byte_output(place - MASKS, &input.dims, Some(place))?;
     if input.bytes == 0 {
         return Ok(Pointer::NULL);
     }

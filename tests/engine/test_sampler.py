@@ -7,8 +7,7 @@ import pytest
 
 from nibble_models.sampling import Sampler
 from onnxruntime_ep_nibble.engine.memory import HOST, Buffer, Place
-from onnxruntime_ep_nibble.engine.runner import CURSOR
-from onnxruntime_ep_nibble.engine.sampler import Drawer, SamplerSession
+from onnxruntime_ep_nibble.engine.sampler import Ask, Sampling
 from onnxruntime_ep_nibble.nodes.layers import F16, F32
 from tests.decoder.net import each_float, on_providers
 
@@ -38,25 +37,31 @@ def place_of(target):
     return Place("cuda", 0) if target.on_gpu else HOST
 
 
-def drawer_of(place, logits, sampler, rows=1, alternatives=0, variant=None):
-    """Each row is at another position, and so has a race of its own."""
-    cursors = np.zeros(rows, CURSOR)
-    cursors["length"] = 1000 * np.arange(rows)
-    buffers = Buffer.holding(place, np.tile(logits, (rows, 1))), Buffer.holding(place, cursors)
-    session = SamplerSession(place, logits.dtype, variant)
-    return Drawer.of_answer(session, *buffers, replace(sampler, seed=sampler.seed or 1), PROMPT, alternatives), buffers[
-        1
-    ]
+def sampling_of(place, logits, most_asks=1, **settings):
+    """With the buffer of its tokens, which are all -7."""
+    tokens = Buffer.holding(place, np.full(most_asks, -7, np.int32))
+    return Sampling(Buffer.holding(place, np.atleast_2d(logits)), tokens, most_asks, **settings), tokens
 
 
-def draw(drawer):
-    drawer.submit()
-    return drawer.collect()
+def seat_of(sampling, sampler, alternatives=0):
+    return sampling.begin(replace(sampler, seed=sampler.seed or 1), PROMPT, alternatives)
 
 
-def tokens_of(place, logits, sampler, rows, turns=1, variant=None):
-    drawer, _ = drawer_of(place, logits, sampler, rows, variant=variant)
-    return np.array([[each.token for each in draw(drawer)] for _ in range(turns)]).reshape(-1)
+def draw(sampling, asks):
+    sampling.submit(asks)
+    return sampling.collect()
+
+
+def tokens_of(place, logits, sampler, rows, turns=1, mask=None, **settings):
+    """Each draw is at another position, and so has a race of its own."""
+    sampling, _ = sampling_of(place, logits, rows, **settings)
+    seats = [seat_of(sampling, sampler) for _ in range(rows)]
+    asks = [[Ask(seat, 0, 1000 * row + turn, mask=mask) for row, seat in enumerate(seats)] for turn in range(turns)]
+    return np.array([each.token for batch in asks for each in draw(sampling, batch)])
+
+
+def mask_of(tokens, words):
+    return np.packbits(np.isin(np.arange(32 * words), tokens), bitorder="little").view(np.int32)
 
 
 def assert_distributed(drawn, tokens, odds):
@@ -118,10 +123,57 @@ def test_that_test_sees_a_temperature_that_is_off_by_a_twentieth():
 @each_sampler
 @each_float
 def test_a_seed_draws_the_tokens_that_it_draws_on_the_cpu(target, name, dtype):
-    for vocabulary, rows in [(601, 12), (201_088, 40)] if target.backend == "cuda" else [(601, 12)]:
+    for vocabulary, rows in [(2101, 6), (201_088, 40)] if target.backend == "cuda" else [(2101, 6)]:
         logits = logits_of(vocabulary, dtype)
         found, expected = (tokens_of(place, logits, SAMPLERS[name], rows, 2) for place in (place_of(target), HOST))
-        assert (found != expected).sum() <= (vocabulary > 1000), (found, expected)
+        assert (found != expected).sum() <= (vocabulary > 10_000), (found, expected)
+
+
+@pytest.mark.targets("cuda-ep", "mock-ep")
+@pytest.mark.parametrize("limits", [{"top_p": 0.2}, {"top_k": 5}, {"top_k": 30, "top_p": 0.5}, {"min_p": 0.9}], ids=str)
+def test_so_it_does_where_most_winners_are_outside_the_limits(target, limits):
+    for vocabulary, rows in [(5000, 4), (201_088, 40)] if target.backend == "cuda" else [(5000, 4)]:
+        logits, sampler = logits_of(vocabulary, F16) / 20, Sampler(1.0, **limits)
+        found, expected = (tokens_of(place, logits, sampler, rows) for place in (place_of(target), HOST))
+        assert (found != expected).sum() <= (vocabulary > 10_000), (found, expected)
+
+
+@on_providers
+def test_an_ask_has_the_same_answer_in_any_batch(target):
+    logits, mask = np.stack([logits_of(1203, F16, seed) for seed in range(4)]), mask_of(range(0, 1203, 3), 38)
+    sampling, tokens = sampling_of(place_of(target), logits, 12, threads=2)
+    samplers = [*SAMPLERS.values(), Sampler(), Sampler(2.0, presence_penalty=1.0)]
+
+    def asks():
+        seats = [seat_of(sampling, sampler, alternatives=index % 3) for index, sampler in enumerate(samplers)]
+        return [Ask(seat, i % 4, 50 + i, 11 - i, mask=None if i % 2 else mask) for i, seat in enumerate(seats)]
+
+    together = draw(sampling, asks())
+    assert tokens.read().tolist() == [-7, *(each.token for each in reversed(together))], together
+    assert [len(each.alternatives) for each in together] == [index % 3 for index in range(11)], together
+    assert [draw(sampling, [ask])[0] for ask in asks()] == together == draw(sampling, asks()[::-1])[::-1]
+    assert draw(sampling, []) == []
+
+
+@pytest.mark.targets("cpu-ep", "cuda-ep")
+@pytest.mark.parametrize("name", ["hot", "top p", "top k and p", "bias and repetition"])
+def test_allowed_tokens_have_the_exact_distribution(target, name):
+    sampler, logits, allowed = SAMPLERS[name], logits_of(2300), np.r_[4:290:3, 2100:2300]
+    drawn = tokens_of(place_of(target), logits, sampler, 4000, mask=mask_of(allowed, 72))
+    kept, odds = sampler.odds(sampler.scores(logits, PROMPT)[allowed])
+    assert_distributed(drawn, allowed[kept], odds)
+
+
+@on_providers
+@pytest.mark.parametrize("sampler", [Sampler(), Sampler(1e-40), Sampler(1e30, top_k=9), Sampler(1, logit_bias={5: 99})])
+def test_a_mask_of_any_length_allows_only_its_tokens(target, sampler):
+    logits = logits_of(2100)
+    logits[2099] = 30
+    sampling, tokens = sampling_of(place_of(target), logits, 4)
+    masks = [mask_of([1500], 47), mask_of([31, 2100, 2111, 3000], 99), mask_of([], 66), mask_of([2101], 66)]
+    found = draw(sampling, [Ask(seat_of(sampling, sampler, 1), 0, 9, i, mask=mask) for i, mask in enumerate(masks)])
+    assert [each.token for each in found] == [1500, 31, -1, -1] and tokens.read().tolist() == [1500, 31, -7, -7], found
+    assert found[0].logprob == pytest.approx(logits[1500] - 30, abs=1e-4) and list(found[0].alternatives) == [2099]
 
 
 @pytest.mark.targets("cpu-ep")
@@ -158,15 +210,22 @@ def test_ties_go_to_the_lower_token(target):
 
 
 @on_providers
-def test_penalties_count_what_has_been_drawn_and_the_cursor_moves(target):
+def test_penalties_count_what_a_seat_has_drawn_while_others_come_and_go(target):
     sampler, logits = Sampler(repetition_penalty=1.2, presence_penalty=0.7, frequency_penalty=0.4), logits_of(300)
-    drawer, cursor = drawer_of(place_of(target), logits, sampler)
-    drawn = []
-    for _ in range(30):
-        expected = sampler(logits, PROMPT, drawn)
-        drawn.append(draw(drawer)[0].token)
-        assert drawn[-1] == expected, drawn
-    assert len(set(drawn)) < len(drawn) and cursor.read().tolist() == [(drawn[-1], 30, 30)], (drawn, cursor.read())
+    sampling, _ = sampling_of(place_of(target), logits, 12)
+    drawn = {}
+    for turn in range(30):
+        if turn % 3 == 0:
+            drawn[seat_of(sampling, sampler)] = []
+        if turn % 10 == 9:
+            sampling.end(seat := list(drawn)[1])
+            del drawn[seat]
+        given = Ask(next(iter(drawn)), 0, turn, given=3)
+        found = draw(sampling, [given, *(Ask(seat, 0, turn) for seat in drawn)])
+        for tokens in drawn.values():
+            tokens.append(sampler(logits, PROMPT, tokens))
+        assert [each.token for each in found] == [3, *(tokens[-1] for tokens in drawn.values())], turn
+    assert len(set(drawn[given.seat])) < 30 and {seat.adjustments for seat in drawn} < set(range(8)), drawn
 
 
 @on_providers
@@ -175,7 +234,10 @@ def test_penalties_count_what_has_been_drawn_and_the_cursor_moves(target):
 def test_log_probabilities_are_those_of_the_plain_logits(target, dtype, vocabulary):
     logits = logits_of(vocabulary, dtype, step=0.25)
     exact = logits.astype(float) - np.logaddexp.reduce(logits.astype(float))
-    [found] = draw(drawer_of(place_of(target), logits, Sampler(0.5, logit_bias={1: 30}), alternatives=20)[0])
+    sampling, _ = sampling_of(place_of(target), logits, 2)
+    seat = seat_of(sampling, Sampler(0.5, logit_bias={1: 30}), alternatives=20)
+    found, given = draw(sampling, [Ask(seat, 0, 0), Ask(seat, 0, 0, given=2)])
+    assert given == (2, pytest.approx(exact[2], abs=1e-5), found.alternatives), given
     assert (found.token, found.logprob) == (1, pytest.approx(exact[1], abs=1e-5)), found
     assert list(found.alternatives) == np.argsort(-exact, kind="stable")[:20].tolist(), found
     assert list(found.alternatives.values()) == pytest.approx(exact[list(found.alternatives)], abs=1e-5), found
@@ -187,28 +249,38 @@ def test_log_probabilities_are_those_of_the_plain_logits(target, dtype, vocabula
 def test_a_logit_that_is_not_finite_gives_no_token(target, value, where):
     logits = logits_of(519, F16)
     logits[where] = value
-    for sampler in (Sampler(), SAMPLERS["all limits"], SAMPLERS["bias and repetition"]):
-        drawer, cursor = drawer_of(place_of(target), logits, sampler)
-        assert draw(drawer)[0].token == -1 and cursor.read().tolist() == [(0, 0, 0)], sampler
+    sampling, tokens = sampling_of(place_of(target), np.stack([logits, logits_of(519, F16)]), 4)
+    seats = [seat_of(sampling, each) for each in (Sampler(), SAMPLERS["all limits"], SAMPLERS["bias and repetition"])]
+    found = draw(sampling, [*(Ask(seat, 0, 0, 0) for seat in seats), Ask(seats[0], 1, 0, 1)])
+    assert [each.token for each in found[:3]] == [-1] * 3 and tokens.read()[:2].tolist() == [-7, found[3].token], found
 
 
 @on_providers
-def test_any_bits_in_the_settings_give_a_token_or_none(target):
-    random, place, rows = np.random.default_rng(0), place_of(target), 24
-    logits, cursors = Buffer.holding(place, np.tile(logits_of(300), (rows, 1))), Buffer(place, CURSOR, [rows])
-    session = SamplerSession(place, F32)
-    like = Drawer.of_answer(session, logits, cursors, Sampler(repetition_penalty=2), PROMPT)._kept[1]
-    odd = np.array([0, -1, 1, np.nan, np.inf, -np.inf, 1e-45, 3e38, 0.5, 1e-42], F32)
-    settings = random.choice(odd, like[0].size // 4).view(like[0].dtype)
-    for adjustments in (np.zeros((0, 300), like[2].dtype), np.ones((rows, 300), like[2].dtype)):
-        assert all(-1 <= each.token < 300 for each in draw(Drawer(session, logits, cursors, settings, adjustments)))
+def test_any_bits_in_an_ask_give_a_token_or_none(target):
+    random, rows = np.random.default_rng(0), 48
+    sampling, _ = sampling_of(place_of(target), logits_of(300), rows)
+    odd = np.array([0, 0, -1, 1, np.nan, np.inf, -np.inf, 1e-45, 3e38, 0.5, 1e-42], F32)
+    asks = []
+    for _ in range(rows):
+        seat = seat_of(sampling, Sampler(repetition_penalty=2))
+        words = random.choice(odd, len(seat.settings) // 4)
+        words[8] = np.int32(seat.adjustments * random.choice([1, -1, 10**6])).view(F32)
+        seat.settings = words.tobytes()
+        asks.append(Ask(seat, 0, *random.choice([-(2**31), -1, -1, 5, 300, 2**31 - 1], 3)))
+    assert all(-1 <= each.token < 300 for each in draw(sampling, asks))
+    seat = seat_of(sampling, Sampler())
+    assert [each.token for each in draw(sampling, [Ask(seat, -1, 0), Ask(seat, 1, 0), Ask(seat, 0, 0, given=300)])] == [
+        -1
+    ] * 3
 
 
 @on_providers
 def test_tensors_of_the_wrong_size_are_refused(target):
     place = place_of(target)
-    drawer = Drawer.of_answer(
-        SamplerSession(place, F32), Buffer(place, F32, [2, 9]), Buffer(place, CURSOR, [1]), Sampler(), []
-    )
-    with pytest.raises(RuntimeError, match=r"input cursors: expected shape \[2, ?12\]"):
-        drawer.submit()
+    sampling, _ = sampling_of(place, logits_of(9))
+    asks, masks = [Ask(seat_of(sampling, Sampler()), 0, 0)], Buffer(place, np.uint8, [2, 9])
+    with pytest.raises(ValueError, match="do not fit"):
+        sampling.submit(2 * asks)
+    sampling._binding.bind_input("masks", *masks.tensor())
+    with pytest.raises(RuntimeError, match=r"input masks: expected shape \[2, ?4\]"):
+        sampling.submit(asks)

@@ -4,6 +4,7 @@
 
 #include "attention_rules.h"
 #include "nibble_decoder.h"
+#include "nibble_memory.h"
 #include "nibble_sampling.h"
 #include "norm_rules.h"
 #include "simt.h"
@@ -43,8 +44,13 @@ inline void check(const NibbleGather& gather) {
 }
 
 inline void check(const NibbleSample& sample) {
-  REQUIRE(is_type(sample.type) && sample.rows >= 1);
+  REQUIRE(is_type(sample.type) && sample.rows >= 1 && sample.count >= 1);
   REQUIRE(sample.vocabulary >= 1 && sample.vocabulary <= 1 << NIBBLE_TOKEN_BITS);
+}
+
+inline void check(const NibbleUpload& upload) {
+  const auto phase = [](const void* address) { return reinterpret_cast<uintptr_t>(address) % NIBBLE_UPLOAD_ALIGNMENT; };
+  REQUIRE(upload.bytes >= 1 && phase(upload.to) == phase(upload.from));
 }
 
 }  // namespace mock

@@ -139,6 +139,14 @@ NibbleStatus nibble_free(int32_t index, void* pointer) {
   return guarded([&] { slow_device(index).free(pointer); });
 }
 
+NibbleStatus nibble_allocate_pinned(int32_t index, size_t bytes, void** pointer) {
+  return guarded([&] { *pointer = slow_device(index).memory.allocate_pinned(bytes); });
+}
+
+NibbleStatus nibble_free_bytes(int32_t index, size_t* bytes) {
+  return guarded([&] { *bytes = Memory::capacity() - std::min(device(index).memory.held(), Memory::capacity()); });
+}
+
 NibbleStatus nibble_stream_create(int32_t index, void** stream) {
   return guarded([&] { *stream = slow_device(index).create_stream(); });
 }

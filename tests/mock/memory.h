@@ -7,6 +7,7 @@
 
 #include <cstdlib>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "rules.h"
@@ -36,6 +37,15 @@ class Memory {
     blocks_[reinterpret_cast<uintptr_t>(address)] = std::move(data);
     held_ += bytes;
     return address;
+  }
+
+  // The host can touch this too. It is never freed.
+  void* allocate_pinned(size_t bytes) {
+    std::vector<uint8_t> data(bytes + kAlignment, kPoison);
+    const auto address = reinterpret_cast<uintptr_t>(data.data());
+    blocks_[address] = std::move(data);
+    pinned_.insert(address);
+    return reinterpret_cast<void*>(address + kAlignment - address % kAlignment);
   }
 
   void free(void* address) {
@@ -84,17 +94,19 @@ class Memory {
 
   // NaN in every float type, and -1 as an index.
   static constexpr uint8_t kPoison = 0xff;
-  static constexpr size_t kGuardBytes = 1 << 16;
+  static constexpr size_t kGuardBytes = 1 << 16, kAlignment = 256;
 
   Blocks::iterator find(const void* pointer) {
     auto address = reinterpret_cast<uintptr_t>(pointer);
     auto block = blocks_.upper_bound(address);
     if (block == blocks_.begin()) return blocks_.end();
     --block;
-    return address - block->first < block->second.size() + kGuardBytes ? block : blocks_.end();
+    const size_t guard = pinned_.count(block->first) ? 0 : kGuardBytes;
+    return address - block->first < block->second.size() + guard ? block : blocks_.end();
   }
 
   Blocks blocks_;
+  std::set<uintptr_t> pinned_;
   size_t held_ = 0;
 };
 

@@ -113,6 +113,11 @@ T load_early(const T* from) {
   return value;
 }
 
+template <class T>
+T __ldcv(const T* from) {
+  return load_early(from);
+}
+
 inline void prefetch(const void* line) { mock::Grid::get().early(line, 1); }
 
 template <class T>

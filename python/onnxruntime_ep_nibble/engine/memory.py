@@ -2,7 +2,9 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_size_t, c_void_p
 from functools import cache
 from typing import Any, NamedTuple, Self
 
@@ -14,15 +16,22 @@ from numpy.typing import DTypeLike, NDArray
 from nibble_models.errors import ModelError
 
 from .. import _choose, get_ep_names
+from .._log import FATAL
 from ..nodes.graph import onnx_type
+from .host_memory import available_bytes
 
 _NVIDIA = 0x10DE
 _FIRST_ZEROS = 1 << 18
+_OUT_OF_MEMORY = 1  # A status of the plugin.
 _FLOATS: dict[str, type[np.generic]] = {
     "tensor(float)": np.float32,
     "tensor(float16)": np.float16,
     "tensor(bfloat16)": ml_dtypes.bfloat16,
 }
+
+
+class OutOfMemoryError(ModelError):
+    """Nothing has changed, and the device can still be used."""
 
 
 class Place(NamedTuple):
@@ -57,52 +66,115 @@ def float_type(declared: ort.NodeArg) -> np.dtype[Any]:
     return np.dtype(_FLOATS[declared.type])
 
 
+def run_options(waits: bool) -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.log_severity_level = FATAL  # Errors arrive as exceptions.
+    # The default. Without the entry, ONNX Runtime's Python layer raises and catches an exception in every step.
+    options.add_run_config_entry("gpu_graph_id", "0")
+    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not waits)))
+    return options
+
+
+class _Calls(ctypes.Structure):
+    """The table of the plugin's memory_calls.rs."""
+
+    _fields_ = (
+        ("last_error", CFUNCTYPE(c_char_p)),
+        ("allocate", CFUNCTYPE(c_int32, c_size_t, c_size_t, POINTER(c_size_t), POINTER(c_size_t))),
+        ("release", CFUNCTYPE(None, c_size_t)),
+        ("free_bytes", CFUNCTYPE(c_int32, c_size_t, POINTER(c_size_t))),
+        *((name, CFUNCTYPE(c_int32, c_size_t, c_void_p, c_void_p, c_size_t)) for name in ("send", "copy", "read")),
+    )
+
+
 @cache
-def _ordered_copy() -> Callable[[int, int, int, int, bool], bytes | None]:
-    """The plugin's. With onnxruntime-gpu, an OrtValue's own copies would not wait for the plugin's runs."""
-    signature = ctypes.CFUNCTYPE(ctypes.c_char_p, *[ctypes.c_size_t] * 4, ctypes.c_bool)
-    return signature(int(_choose("cuda")[1].ep_metadata["ordered_copy"]))
+def _calls() -> _Calls:
+    return _Calls.from_address(int(_choose("cuda")[1].ep_metadata["memory_calls"]))
+
+
+def _check(status: int) -> None:
+    if status:
+        raise (OutOfMemoryError if status == _OUT_OF_MEMORY else ModelError)(_calls().last_error().decode())
+
+
+def free_bytes(place: Place) -> int:
+    """What this process can still allocate there."""
+    if place == HOST:
+        return available_bytes()
+    _check(_calls().free_bytes(place.number, free := c_size_t()))
+    return free.value
 
 
 class Buffer:
-    """A tensor that keeps its address. It is held as bytes, since ONNX Runtime's Python layer knows few types."""
+    """A tensor that keeps its address. On a GPU its copies are queued in order with the runs, and only `read` waits.
+
+    It may be dropped while queued work still uses it. Dropping a large one then waits for that work.
+    """
 
     def __init__(self, place: Place, dtype: DTypeLike, shape: Sequence[int]) -> None:
         """On a GPU it may hold anything."""
         self.place, self.dtype, self.shape = place, np.dtype(dtype), tuple(shape)
         self.size = math.prod(shape) * self.dtype.itemsize
-        room = max(self.size, 1)
-        if place == HOST:
-            self._bytes = ort.OrtValue.ortvalue_from_numpy(np.zeros(room, np.uint8))
-        else:
-            self._bytes = ort.OrtValue.ortvalue_from_shape_and_type([room], np.uint8, *place)
-        self.address: int = self._bytes.data_ptr()
-        if not self.address:
-            raise ModelError(f"out of memory on the GPU: {self.size} more bytes are needed for this sequence")
+        self._on_host = place == HOST
+        self.address = self._allocate(max(self.size, 1))
+
+    def _allocate(self, size: int) -> int:
+        if self._on_host:
+            try:
+                self._bytes = np.zeros(size, np.uint8)
+            except MemoryError:
+                raise OutOfMemoryError(f"out of memory: {size} more bytes are needed") from None
+            return self._bytes.ctypes.data
+        _check(_calls().allocate(self.place.number, size, handle := c_size_t(), address := c_size_t()))
+        weakref.finalize(self, _calls().release, handle.value).atexit = False
+        return address.value
 
     @classmethod
     def holding(cls, place: Place, values: NDArray[Any]) -> Self:
         buffer = cls(place, values.dtype, values.shape)
-        buffer.write(values)
+        buffer.send(values)
         return buffer
 
-    def write(self, values: NDArray[Any]) -> None:
-        """On a GPU, this waits for all earlier runs."""
-        values = np.ascontiguousarray(values)
-        assert values.nbytes == self.size
-        self._copy(self.address, values.ctypes.data, self.size)
+    def send(self, values: NDArray[Any] | bytes, offset: int = 0) -> None:
+        """The offset is in bytes. `values` may change as soon as this returns."""
+        source: bytes | int
+        if isinstance(values, bytes):
+            source, size = values, len(values)
+        else:
+            values = np.ascontiguousarray(values)
+            source, size = values.ctypes.data, values.nbytes
+        if self._on_host:
+            ctypes.memmove(self._at(offset, size), source, size)
+        else:
+            _check(_calls().send(self.place.number, self._at(offset, size), source, size))
 
-    def read(self) -> NDArray[Any]:
-        values = np.empty(self.shape, self.dtype)
-        self._copy(values.ctypes.data, self.address, self.size, to_host=True)
+    def write(self, values: NDArray[Any]) -> None:
+        assert values.nbytes == self.size
+        self.send(values)
+
+    def copy_from(self, source: Self, source_offset: int, offset: int, size: int) -> None:
+        """In bytes. `source` is in the same place, and the two ranges do not overlap."""
+        if source.place != self.place:
+            raise ValueError(f"cannot copy from {source.place} to {self.place}")
+        if self._on_host:
+            ctypes.memmove(self._at(offset, size), source._at(source_offset, size), size)
+        else:
+            _check(_calls().copy(self.place.number, self._at(offset, size), source._at(source_offset, size), size))
+
+    def read(self, rows: int | None = None) -> NDArray[Any]:
+        """All, or the first `rows`."""
+        values = np.empty(self.shape if rows is None else (rows, *self.shape[1:]), self.dtype)
+        if self._on_host:
+            ctypes.memmove(values.ctypes.data, self._at(0, values.nbytes), values.nbytes)
+        else:
+            _check(_calls().read(self.place.number, values.ctypes.data, self._at(0, values.nbytes), values.nbytes))
         return values
 
     def clear(self) -> None:
         """Only the first zeros come from the host. Each copy on the device then doubles them."""
-        zeros = np.zeros(min(self.size, _FIRST_ZEROS), np.uint8)
-        self._copy(self.address, zeros.ctypes.data, done := zeros.size)
+        self.send(bytes(done := min(self.size, _FIRST_ZEROS)))
         while done < self.size:
-            self._copy(self.address + done, self.address, min(done, self.size - done))
+            self.copy_from(self, 0, done, min(done, self.size - done))
             done *= 2
 
     def copied(self, into: Self | None) -> Self:
@@ -115,13 +187,12 @@ class Buffer:
         """Each of `rows` equal parts of `source`, which is in the same place, goes to the start of that part here."""
         size = source.size // rows
         for row in range(rows):
-            self._copy(self.address + row * (self.size // rows), source.address + row * size, size)
+            self.copy_from(source, row * size, row * (self.size // rows), size)
 
-    def _copy(self, target: int, source: int, size: int, to_host: bool = False) -> None:
-        if self.place == HOST:
-            ctypes.memmove(target, source, size)
-        elif message := _ordered_copy()(self.place.number, target, source, size, to_host):
-            raise ModelError(message.decode())
+    def _at(self, offset: int, size: int) -> int:
+        if not 0 <= offset <= offset + size <= self.size:
+            raise ValueError(f"{size} bytes at {offset} do not fit a buffer of {self.size}")
+        return self.address + offset
 
     def tensor(
         self, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None, offset: int = 0

@@ -1,34 +1,28 @@
 """Draws tokens where the logits are, with the plugin's `NibbleSample`. nibble_sampling.h defines its records."""
 
+import math
 import secrets
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
-from onnxruntime import SessionOptions
+from onnxruntime import InferenceSession, SessionOptions
 
-from nibble_models.sampling import Sampler
+from nibble_models.sampling import MAX_ALTERNATIVES, Sampler
 
 from .. import _open
 from ..nodes.graph import onnx_type
-from .memory import HOST, Buffer, Place
-from .runner import CURSOR, run_options
+from .events import Draw
+from .memory import HOST, Buffer, run_options
 
-MAX_ALTERNATIVES = 20
 _DOMAIN = "com.microsoft.experimental"
-_SETTINGS = np.dtype(
-    [
-        ("temperature", "<f4"),
-        ("top_k", "<i4"),
-        *((name, "<f4") for name in ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")),
-        ("alternatives", "<i4"),
-        ("given", "<i4"),
-        ("seed", "<u8"),
-    ]
-)
+_INPUTS, _OUTPUTS = ("asks", "masks", "adjustments", "tokens"), ("draws", "new_adjustments", "new_tokens")
+_SETTINGS = struct.Struct("<fi5fiiQ")
+_ASK = struct.Struct(f"<{_SETTINGS.size}s5i")
 _ADJUSTMENT = np.dtype([("bias", "<f4"), ("occurrences", "<i4")])
 _DRAW = np.dtype(
     [
@@ -38,97 +32,149 @@ _DRAW = np.dtype(
         ("logprobs", "<f4", MAX_ALTERNATIVES),
     ]
 )
-_INPUTS, _OUTPUTS = ("settings", "cursors", "adjustments"), ("draws", "new_cursors", "new_adjustments")
+_TOKEN_AND_LOGPROB = struct.Struct(f"<if{_DRAW.itemsize - 8}x")
 
 
-@dataclass(frozen=True)
-class Draw:
-    token: int  # -1 if the logits are not finite.
-    logprob: float
-    alternatives: dict[int, float]  # The likeliest tokens, with their log-probabilities.
+@dataclass(slots=True, eq=False)
+class Seat:
+    """What stays the same in all of a request's draws."""
+
+    settings: bytes
+    alternatives: int
+    adjustments: int  # Its row of biases and counts, or -1.
 
 
-class SamplerSession:
-    def __init__(self, place: Place, logits_type: np.dtype[Any], variant: str | None = None) -> None:
-        def declared(names: Sequence[str]) -> list[Any]:
-            return [helper.make_tensor_value_info(name, TensorProto.UINT8, [None, None]) for name in names]
-
-        logits = helper.make_tensor_value_info("logits", onnx_type(logits_type), [None, None])
-        node = helper.make_node("NibbleSample", ["logits", *_INPUTS], _OUTPUTS, "sampler", domain=_DOMAIN)
-        graph = helper.make_graph([node], "sampler", [logits, *declared(_INPUTS)], declared(_OUTPUTS))
-        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_DOMAIN, 1)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
-        settings = SessionOptions()
-        settings.intra_op_num_threads = 1  # A second pool would spin on the cores that the decoder needs.
-        options = {"replay": "0"} | ({"variant": variant} if variant else {})
-        self.session = _open(model, "cpu" if place == HOST else f"cuda:{place.number}", options, settings)
-        self.options = run_options(waits=False)
+class Ask(NamedTuple):
+    seat: Seat  # Of one batch's asks that draw, no two have the same.
+    row: int  # Of the logits.
+    position: int  # The sequence's length. With the seed, it decides the draw.
+    destination: int = -1  # The index in `tokens` that gets the token, if there is one.
+    given: int = -1  # A token to report in place of a draw. It changes no penalty.
+    mask: NDArray[np.int32] | None = None  # A bit for each allowed token. Tokens past its end are not allowed.
 
 
-class Drawer:
-    """Draws a token from each row of some logits, any number of times."""
+class Sampling:
+    """`submit` and `collect` alternate. `threads` share a batch's asks on a CPU."""
 
     def __init__(
-        self,
-        sampler: SamplerSession,
-        logits: Buffer,
-        cursors: Buffer,
-        settings: NDArray[Any],
-        adjustments: NDArray[Any],
+        self, logits: Buffer, tokens: Buffer, most_asks: int, variant: str | None = None, threads: int = 1
     ) -> None:
-        self._sampler, self._binding = sampler, sampler.session.io_binding()
-        rows, vocabulary = len(settings), logits.shape[-1]
-        self._alternatives = min(int(settings["alternatives"][0]), vocabulary)
-        self._draws = Buffer(logits.place, _DRAW, [rows])
-        inputs = [Buffer.holding(logits.place, settings), cursors, Buffer.holding(logits.place, adjustments)]
-        self._kept = logits, inputs
-        self._binding.bind_input("logits", *logits.tensor(shape=[rows, vocabulary]))
-        for name, buffer in zip(_INPUTS, inputs, strict=True):
-            self._binding.bind_input(name, *_as_bytes(buffer))
-        for name, buffer in zip(_OUTPUTS, [self._draws, *inputs[1:]], strict=True):
-            self._binding.bind_output(name, *_as_bytes(buffer))
+        self._logits, self._tokens, self._place = logits, tokens, logits.place
+        self._vocabulary = vocabulary = logits.shape[-1]
+        self._session = _open_session(logits, variant, threads)
+        self._binding, self._options = self._session.io_binding(), run_options(waits=False)
+        self._asks = Buffer(self._place, np.uint8, [most_asks, _ASK.size])
+        self._draws = Buffer(self._place, _DRAW, [most_asks])
+        self._binding.bind_input(
+            "logits", *logits.tensor(shape=[logits.size // logits.dtype.itemsize // vocabulary, vocabulary])
+        )
+        self._bind_in_place("tokens", tokens.tensor(np.uint8, [tokens.size // 4, 4]))
+        self._set_masks(0)
+        self._set_adjustments(Buffer(self._place, _ADJUSTMENT, [0, vocabulary]))
+        self._free_rows: list[int] = []
+        self._bound = 0  # The number of asks that the binding has.
+        self._submitted: Sequence[Ask] = ()
 
-    @classmethod
-    def of_answer(
-        cls,
-        sampler: SamplerSession,
-        logits: Buffer,
-        cursors: Buffer,
-        how: Sampler,
-        prompt: Sequence[int],
-        alternatives: int = 0,
-    ) -> Self:
-        rows, vocabulary = logits.shape[-2:]
+    def begin(self, how: Sampler, prompt: Sequence[int], alternatives: int = 0) -> Seat:
+        """Only a bias or a penalty takes memory, and so can raise `OutOfMemoryError`."""
+        row = self._take_adjustments(how, prompt) if how.adjusts_logits else -1
         seed = secrets.randbits(64) if how.seed is None else int(how.seed) % 2**64
-        limits = min(how.temperature, 1e30), min(how.top_k, vocabulary), how.top_p, how.min_p
+        limits = min(how.temperature, 1e30), min(how.top_k, self._vocabulary), how.top_p, how.min_p
         penalties = how.repetition_penalty, how.presence_penalty, how.frequency_penalty
-        settings = np.array([(*limits, *penalties, alternatives, -1, seed)] * rows, _SETTINGS)
-        adjustments = np.zeros((rows * how.adjusts_logits, vocabulary), _ADJUSTMENT)
-        if how.adjusts_logits:
-            adjustments["bias"][:, list(how.logit_bias)] = list(how.logit_bias.values())
-            adjustments["occurrences"][:, [token for token in prompt if token < vocabulary]] = 1
-        return cls(sampler, logits, cursors, settings, adjustments)
+        alternatives = min(alternatives, MAX_ALTERNATIVES, self._vocabulary)
+        return Seat(_SETTINGS.pack(*limits, *penalties, alternatives, row, seed), alternatives, row)
 
-    @classmethod
-    def of_given(cls, sampler: SamplerSession, logits: Buffer, tokens: Sequence[int], alternatives: int) -> Self:
-        """It reports `tokens`, one for each row, and draws none."""
-        settings = np.zeros(len(tokens), _SETTINGS)
-        settings["given"], settings["alternatives"] = tokens, alternatives
-        cursors = Buffer.holding(logits.place, np.zeros(len(tokens), CURSOR))
-        return cls(sampler, logits, cursors, settings, np.zeros((0, logits.shape[-1]), _ADJUSTMENT))
+    def end(self, seat: Seat) -> None:
+        """A draw that is already submitted is still made."""
+        if seat.adjustments >= 0:
+            self._free_rows.append(seat.adjustments)
+            seat.adjustments = -1
 
-    def submit(self) -> None:
-        self._sampler.session.run_with_iobinding(self._binding, self._sampler.options)
+    def submit(self, asks: Sequence[Ask]) -> None:
+        self._submitted = ()
+        if not asks:
+            return
+        records, masks, pack = [], [], _ASK.pack
+        for seat, row, position, destination, given, mask in asks:
+            if mask is not None:
+                masks.append(mask)
+            records.append(
+                pack(seat.settings, row, position, destination, given, -1 if mask is None else len(masks) - 1)
+            )
+        if masks:
+            self._send_masks(masks)
+        self._asks.send(b"".join(records))
+        if len(asks) != self._bound:
+            self._binding.bind_input("asks", *_as_bytes(self._asks, len(asks)))
+            self._binding.bind_output("draws", *_as_bytes(self._draws, len(asks)))
+            self._bound = len(asks)
+        self._session.run_with_iobinding(self._binding, self._options)
+        self._submitted = tuple(asks)
 
     def collect(self) -> list[Draw]:
-        """On a GPU this waits for the draw, and not for what was submitted after it."""
-        count = self._alternatives
-        return [
-            Draw(token, logprob, dict(zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True)))
-            for token, logprob, tokens, logprobs in self._draws.read().tolist()
-        ]
+        """On a GPU this waits for the draws, and not for what was queued after them."""
+        asks, self._submitted = self._submitted, ()
+        if not asks:
+            return []
+        records, new = self._draws.read(len(asks)), tuple.__new__  # Twice as fast as a NamedTuple's own.
+        draws = [new(Draw, (token, logprob, {})) for token, logprob in _TOKEN_AND_LOGPROB.iter_unpack(records.data)]
+        for index, ask in enumerate(asks):
+            if (count := ask.seat.alternatives) and draws[index].token >= 0:
+                tokens, logprobs = (records[name][index, :count].tolist() for name in ("alternatives", "logprobs"))
+                draws[index].alternatives.update(zip(tokens, logprobs, strict=True))
+        return draws
+
+    def _take_adjustments(self, how: Sampler, prompt: Sequence[int]) -> int:
+        values = np.zeros(self._vocabulary, _ADJUSTMENT)
+        values["bias"][list(how.logit_bias)] = list(how.logit_bias.values())
+        seen = np.asarray(prompt, np.intp)
+        values["occurrences"][seen[seen < self._vocabulary]] = 1
+        if not self._free_rows:
+            old, rows = self._adjustments, self._adjustments.shape[0]
+            grown = Buffer(self._place, _ADJUSTMENT, [max(2 * rows, 1), self._vocabulary])
+            grown.copy_from(old, 0, 0, old.size)
+            self._set_adjustments(grown)
+            self._free_rows += reversed(range(rows, grown.shape[0]))
+        self._adjustments.send(values, self._free_rows[-1] * values.nbytes)
+        return self._free_rows.pop()
+
+    def _set_adjustments(self, buffer: Buffer) -> None:
+        self._bind_in_place("adjustments", _as_bytes(buffer, buffer.shape[0]))
+        self._adjustments = buffer
+
+    def _send_masks(self, masks: Sequence[NDArray[np.int32]]) -> None:
+        if len(masks) > self._masks.shape[0]:
+            self._set_masks(1 << (len(masks) - 1).bit_length())
+        rows = np.zeros((len(masks), self._masks.shape[1]), np.int32)
+        for row, mask in zip(rows, masks, strict=True):
+            words = mask.reshape(-1)[: len(row)]
+            row[: len(words)] = words
+        self._masks.send(rows)
+
+    def _set_masks(self, rows: int) -> None:
+        self._masks = Buffer(self._place, np.int32, [rows, -(-self._vocabulary // 32)])
+        self._binding.bind_input("masks", *_as_bytes(self._masks, rows))
+
+    def _bind_in_place(self, name: str, tensor: tuple[Any, ...]) -> None:
+        self._binding.bind_input(name, *tensor)
+        self._binding.bind_output(f"new_{name}", *tensor)
 
 
-def _as_bytes(buffer: Buffer) -> tuple[Any, ...]:
-    row_bytes = buffer.dtype.itemsize * int(np.prod(buffer.shape[1:]))
-    return buffer.tensor(np.uint8, [buffer.shape[0], row_bytes])
+def _open_session(logits: Buffer, variant: str | None, threads: int) -> InferenceSession:
+    def declared(names: Sequence[str]) -> list[Any]:
+        return [helper.make_tensor_value_info(name, TensorProto.UINT8, [None, None]) for name in names]
+
+    first = helper.make_tensor_value_info("logits", onnx_type(logits.dtype), [None, None])
+    node = helper.make_node("NibbleSample", ["logits", *_INPUTS], _OUTPUTS, "sampler", domain=_DOMAIN)
+    graph = helper.make_graph([node], "sampler", [first, *declared(_INPUTS)], declared(_OUTPUTS))
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_DOMAIN, 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    settings, on_host = SessionOptions(), logits.place == HOST
+    settings.intra_op_num_threads = max(threads, 1) if on_host else 1
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # The decoder needs those cores.
+    options = {"replay": "0"} | ({"variant": variant} if variant else {})
+    return _open(model, "cpu" if on_host else f"cuda:{logits.place.number}", options, settings)
+
+
+def _as_bytes(buffer: Buffer, rows: int) -> tuple[Any, ...]:
+    return buffer.tensor(np.uint8, [rows, buffer.dtype.itemsize * math.prod(buffer.shape[1:])])
