@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from nibble_models.export import export
-from tests.models import families, tiny
+from tests.models import families, saved, tiny
 from tests.models.conftest import checkpoint, default_export, exported
 
 __all__ = ["checkpoint", "default_export", "exported"]
@@ -19,6 +19,17 @@ def windowed(tmp_path_factory):
         tiny.write_checkpoint(root / "checkpoint", families.tensors_of(config), config), root / "out", float_type="f32"
     )
     return root / "out"
+
+
+@pytest.fixture(scope="session")
+def kinds(exported, windowed, tmp_path_factory):
+    """An f32 export for each way of remembering earlier tokens. Tests must not change them."""
+    folders = {"plain": exported, "window": windowed}
+    for kind, name in (("recurrent", "qwen3_5_moe_tiny"), ("latent", "glm4_moe_lite_tiny")):
+        root = tmp_path_factory.mktemp(kind)
+        export(saved.write_checkpoint(root / "checkpoint", name), root / "out", float_type="f32")
+        folders[kind] = root / "out"
+    return folders
 
 
 @pytest.fixture(scope="session")

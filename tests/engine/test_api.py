@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 
-import onnxruntime_ep_nibble as nibble
 from nibble_models.errors import ModelError
 from nibble_models.export import export
 from nibble_models.folder import GENAI_FILE
@@ -14,13 +13,10 @@ from tests.decoder.net import on_providers
 from tests.models import tiny
 from tests.models.running import all_logits
 
+from .asking import load
+
 FREE = {"temperature": 3.0, "seed": 1, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def load(folder, target=None):
-    """With f32 activations, so that a CPU's results can be compared closely."""
-    return nibble.load(folder, target.kind if target else "cpu", accuracy_level=0)
 
 
 def log_softmax(logits):
