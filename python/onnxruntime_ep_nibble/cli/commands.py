@@ -15,6 +15,7 @@ from .export import export
 from .inspect import inspect
 from .perplexity import perplexity
 from .run import run
+from .serve import serve
 
 
 def _show_version(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
@@ -29,7 +30,7 @@ def _show_version(context: click.Context, _parameter: click.Parameter, wanted: b
 
 
 @click.group(
-    commands=[run, export, inspect, perplexity, bench, bench_model, bench_llama, bench_growth, devices],
+    commands=[run, serve, export, inspect, perplexity, bench, bench_model, bench_llama, bench_growth, devices],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.option(
