@@ -45,6 +45,7 @@ class Scripted:
         prompt = self._tokenizer.decode(request.prompt)
         if "refuse" in prompt:
             yield Failure(PromptError("the engine refuses it"))
+            return
         yield Progress(0)
         if said := re.findall(r"say:(\w*)\.", prompt):
             tokens = self._tokenizer.encode(bytes.fromhex(said[-1]).decode()).ids
@@ -57,7 +58,7 @@ class Scripted:
             raise ModelError("the device is lost")
         if "fail" in prompt:
             yield Failure(ModelError("the logits are not finite"))
-        if "hold" not in prompt:
+        elif "hold" not in prompt:
             yield from itertools.repeat(Token(token, None), request.max_tokens - 2)
             yield Token(token, "length")
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import socket
 
 import openai
 import pytest
@@ -15,7 +16,7 @@ from onnxruntime_ep_nibble.server.completions import CompletionsBody
 from onnxruntime_ep_nibble.server.responses_body import ResponsesBody
 
 from .conftest import KEY
-from .running import error_of, eventually, say, user
+from .running import PATIENCE, error_of, eventually, say, user
 from .test_chat import PARAMETERS, TOOLS
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -184,6 +185,15 @@ def test_damaged_requests_never_give_a_500_and_no_prompt_is_logged(server):
 def test_a_large_body(scripted, is_chunked):
     body = json.dumps({"prompt": "x" * (8 << 20)}).encode()
     error_of(scripted.ask(TEXT, iter([body]) if is_chunked else body, Connection="close"), 413)
+
+
+def test_endless_headers(scripted):
+    with pytest.raises(ConnectionError), socket.create_connection(("127.0.0.1", scripted.port), PATIENCE) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nLong: " + b"x" * (64 << 20))
+
+
+def test_an_offer_of_http_2_is_passed_over(scripted):
+    assert scripted.ask(CHAT, GOOD[CHAT], Connection="Upgrade, HTTP2-Settings", Upgrade="h2c").status == 200
 
 
 def test_a_full_queue(scripted):

@@ -8,9 +8,10 @@ import sys
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from .app import App
-from .policy import STALL_SECONDS
+from .policy import MAX_HEAD_BYTES, STALL_SECONDS
 
 # Longer than clients keep an idle connection, or one could send a request just as it is closed.
 _KEEP_ALIVE_SECONDS = 75
@@ -40,7 +41,7 @@ def serve(app: App, listener: socket.socket, name: str) -> None:
     config = uvicorn.Config(
         app,
         loop="uvloop",
-        http="httptools",
+        http=_Connection,
         ws="none",
         lifespan="off",
         log_level="error",
@@ -58,6 +59,30 @@ def serve(app: App, listener: socket.socket, name: str) -> None:
         print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
         server.run([listener])
     app.check()
+
+
+class _Connection(HttpToolsProtocol):
+    """Uvicorn's other parser needs neither of these repairs, but adds half to a token's cost."""
+
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            # Java's client offers HTTP/2 by default, and the parser drops the body of a request that does.
+            head, gap, body = data.partition(b"\r\n\r\n")
+            data = head.replace(b"\r\nUpgrade: h2c", b"") + gap + body
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES:  # The parser has no limit.
+            self.send_400_response(f"The headers have more than {MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
 
 class _Server(uvicorn.Server):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 MAX_BODY_BYTES = 8 << 20
+MAX_HEAD_BYTES = 1 << 20  # Of a request's line and headers.
 MAX_QUEUE = 1024
 MAX_DEPTH = 64  # Of a body's JSON, and so of a schema in it.
 MAX_N = 128
