@@ -18,33 +18,40 @@ class BlockAttention {
  public:
   // With `appends` there is one token, tiles have 16 rows, and a block that reads the token's row also makes it.
   // A window cache is then at least twice its window, so that rows which move do not land on any that are read.
-  __device__ __forceinline__ BlockAttention(const NibbleAttention& a, const Cache& cache, const Group& group,
-                                            int stages, bool appends)
-      : a_(a), cache_(cache), group_(group), stages_(stages) {
+  __device__ __forceinline__ BlockAttention(const NibbleAttention& a, const Cache& cache, const Tiles& tiles,
+                                            bool appends)
+      : a_(a), cache_(cache), group_(tiles.group), scope_(tiles.scope) {
     starts_early_ = Form::kDecodes && appends && a.past_is_older && a.is_aligned;
-    const int cache_heads = a.batch * a.kv_heads, cache_head = blockIdx.x / a.splits % cache_heads;
     split_ = blockIdx.x % a.splits;
-    batch_ = cache_head / a.kv_heads, kv_head_ = cache_head % a.kv_heads;
-    // Later tiles have more keys, so they start first.
-    first_row_ = (Form::count_tiles(a) - 1 - blockIdx.x / a.splits / cache_heads) * kRows;
-    sequence_ = find_sequence(a, batch_);
+    const QueryTile tile = find_tile(a, tiles, blockIdx.x / a.splits);
+    sequence_ = tile.sequence, first_row_ = tile.first_row;
+    keys_.sequence = sequence_.index, keys_.kv_head = tile.kv_head;
+    // Which entries it needs follows from the length. This way they need not come from memory after that.
+    if (Form::kDecodes && scope_ == Scope::kSingles && threadIdx.x * 32 < a.pages.table_width) {
+      prefetch(a.pages.table + int64_t{sequence_.index} * a.pages.table_width + threadIdx.x * 32);
+    }
 
-    const Visible context = visible_to_tile(a, group, sequence_, first_row_, kRows);
+    const Visible context = visible_to_tile(a, group_, sequence_, first_row_, kRows);
     const int split_keys = keys_per_split(a, context, kTileKeys);
-    keys_.head = int64_t{cache_head} * cache.capacity * a.head_dim;
+    is_only_split_ = context.end - context.first <= split_keys;
     keys_.first = min(context.first + split_ * split_keys, context.end);
     keys_.end = min(keys_.first + split_keys, context.end);
     keys_.end_stored = appends && keys_.first <= sequence_.held ? min(sequence_.held, keys_.end) : keys_.end;
     evicted_ = appends ? sequence_.held + 1 - rows_held(a, sequence_.past + 1) : 0;
   }
 
-  // The merge leaves out such a split.
-  __device__ __forceinline__ bool is_past_context() const { return split_ > 0 && keys_.first == keys_.end; }
+  // The merge leaves out a split that is past the context.
+  __device__ __forceinline__ bool is_idle() const {
+    return sequence_.tokens == 0 || (split_ > 0 && keys_.first == keys_.end);
+  }
 
-  __device__ __forceinline__ void run() const {
-    if (starts_early_) stages().start_all();
-    if (Form::kDecodes && !starts_early_) stages().prefetch_all();
-    load_heads();
+  __device__ __forceinline__ void run(int stage_count) const {
+    KeyStages<Form> stages(a_, cache_, keys_, stage_count);
+    const bool appends = Form::kDecodes && first_row_ == 0 && keys_.end_stored < keys_.end;
+    const int appended_page = appends ? Cache::page_at(a_, sequence_.index, cache_.entry_of(sequence_.held)) : -1;
+    if (starts_early_) stages.start_all();
+    if (Form::kDecodes && !starts_early_) stages.prefetch_all();
+    load_heads(stages);
     __syncthreads();
 
     const int warp_index = threadIdx.x / 32 / Form::kColumnWarps;
@@ -53,24 +60,24 @@ class BlockAttention {
     const Visible visible[2] = {visible_to(row), visible_to(row + 8)};
     WarpAttention<Form> warp(row_warp * 16 * kRowBytes);
     for (int key = keys_.first, stage = 0; key < keys_.end; key += kTileKeys) {
-      stages().await(stage, key);
+      stages.await(stage, key);
       const int own_at = own_key * kRowBytes;
-      warp.attend(a_, stages().keys_at(stage) + own_at, stages().values_at(stage) + own_at, key + own_key, visible);
+      warp.attend(a_, stages.keys_at(stage) + own_at, stages.values_at(stage) + own_at, key + own_key, visible,
+                  stages.holes_from(key + own_key));
       __syncthreads();
-      stages().start(stage, key + stages().count() * kTileKeys);
-      if (++stage == stages().count()) stage = 0;
+      stages.start(stage, key + stages.count() * kTileKeys);
+      if (++stage == stages.count()) stage = 0;
     }
     warp.write(Form::kStagesAt + (key_warp * kRows + row_warp * 16) * Form::kPartialPitch);
     __syncthreads();
     write_results();
     if (!Form::kDecodes || first_row_ > 0) return;
-    if (keys_.end_stored < keys_.end) write_appended();
+    if (cache_.has(appended_page)) write_appended(appended_page);
     if (evicted_ > 0) move_rows_down();
   }
 
  private:
-  __device__ __forceinline__ KeyStages<Form> stages() const { return {a_, cache_, keys_, stages_}; }
-  __device__ __forceinline__ int head_of(int row) const { return group_.head_of(row, kv_head_); }
+  __device__ __forceinline__ int head_of(int row) const { return group_.head_of(row, keys_.kv_head); }
 
   __device__ __forceinline__ Visible visible_to(int row) const {
     const int end = sequence_.held + group_.token_of(row) + 1;
@@ -86,21 +93,20 @@ class BlockAttention {
 
   __device__ __forceinline__ Loader loader_of(int i) const {
     const int row = first_row_ + i;
-    const Head head = Form::kDecodes && i >= queries()
-                          ? cached_head(a_, sequence_, batch_, 0, kv_head_, i > queries())
-                          : query_head(a_, sequence_, batch_, group_.token_of(row), head_of(row));
+    const Head head = Form::kDecodes && i >= queries() ? cached_head(a_, sequence_, 0, keys_.kv_head, i > queries())
+                                                       : query_head(a_, sequence_, group_.token_of(row), head_of(row));
     return {a_, head, kHeadLanes, i < heads()};
   }
 
   // A decode step is a chain of dependent reads, of lines that the weights have pushed out of the cache. So all that
   // can comes before the wait for the previous launch.
-  __device__ __forceinline__ void load_heads() const {
+  __device__ __forceinline__ void load_heads(KeyStages<Form>& stages) const {
     const int in_warp = threadIdx.x % 32 / kHeadLanes;
     int i = threadIdx.x / kHeadLanes;
     Loader loader = loader_of(i);
     if (Form::kDecodes) loader.prefetch_lines(a_), prefetch(a_.sinks, kType, head_of(first_row_ + i));
     follow_previous();
-    if (!starts_early_) stages().start_all();
+    if (!starts_early_) stages.start_all();
 #pragma unroll 1
     while (i - in_warp < heads()) {
       loader.start(a_);
@@ -118,15 +124,16 @@ class BlockAttention {
   }
 
   // The last threads do it, who have the fewest results to write.
-  __device__ __forceinline__ void write_appended() const {
+  __device__ __forceinline__ void write_appended(int page) const {
     const int column = (kThreads - 1 - threadIdx.x) * kVecSize;
     if (column >= a_.head_dim) return;
+    const int64_t index = cache_.index_of(page, keys_.kv_head, sequence_.held - evicted_) + column;
 #pragma unroll 1
     for (int part = 0; part < cache_.parts(); ++part) {
       const int at = Form::kAppendedAt + part * kRowBytes + column * bytes_of(kType);
       const uint4 low = shared<uint4>(at), high = kType == NIBBLE_F32 ? shared<uint4>(at + 16) : uint4{};
       const Vec vec = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-      put(part ? cache_.values : cache_.keys, kType, stages().index_of(sequence_.held - evicted_) + column, vec);
+      put(part ? cache_.values : cache_.keys, kType, index, vec);
     }
   }
 
@@ -138,7 +145,8 @@ class BlockAttention {
   }
 
   __device__ __forceinline__ void move_rows_down() const {
-    const int64_t from = stages().index_of(keys_.first), to = stages().index_of(keys_.first - evicted_);
+    const int64_t from = cache_.index_of(sequence_.index, keys_.kv_head, keys_.first),
+                  to = from - evicted_ * cache_.row_stride;
     const int elements = (keys_.end_stored - keys_.first) * a_.head_dim;
 #pragma unroll 1
     for (int at = threadIdx.x * kVecSize; at < elements; at += kThreads * kVecSize) {
@@ -150,17 +158,17 @@ class BlockAttention {
 
   __device__ __forceinline__ void write_results() const {
     constexpr int kRowVecs = kHeadDim / kVecSize;
-    const int vecs = min(a_.tokens * group_.size - first_row_, kRows) * kRowVecs;
+    const int vecs = min(sequence_.tokens * group_.size - first_row_, kRows) * kRowVecs;
 #pragma unroll 1
     for (int vec = threadIdx.x; vec < vecs; vec += kThreads) {
       const int i = vec / kRowVecs, column = vec % kRowVecs * kVecSize;
-      if (column >= a_.head_dim) continue;
+      if (column >= a_.value_dim) continue;
       const int token = group_.token_of(first_row_ + i), head = head_of(first_row_ + i);
-      const int64_t all_tokens = int64_t{batch_} * a_.tokens + token, query = all_tokens * a_.heads + head;
+      const int all_tokens = sequence_.first + token;
       Partial result;
       Vec gates = {};
       if (token < sequence_.fresh) {
-        if (a_.splits == 1) gates = fetch_gates<kType>(a_, gates_of(a_, all_tokens, head) + column);
+        if (is_only_split_) gates = fetch_gates<kType>(a_, gates_of(a_, all_tokens, head) + column);
         if (split_ == 0) result = sink_of(a_, shared<float>(Form::kSinksAt + i * kRowBytes));
 #pragma unroll
         for (int key_warp = 0; key_warp < Form::kKeyWarps; ++key_warp) {
@@ -168,10 +176,11 @@ class BlockAttention {
           result.merge({shared<uint4>(at), shared<uint4>(at + 16), shared<float2>(row_at + kHeadDim * 4)});
         }
       }
-      if (a_.splits == 1) {
-        write_output<kType>(a_, query * a_.head_dim + column, result, gates);
+      if (is_only_split_) {
+        write_output<kType>(a_, output_of(a_, all_tokens, head) + column, result, gates);
         continue;
       }
+      const int query = partial_query(a_, scope_, sequence_, token, head);
       uint4* const partial = reinterpret_cast<uint4*>(partial_of(a_, query, split_));
       const Vec sums = narrow(result.sums, NIBBLE_F32);
       store(partial + column / 4, uint4{sums.words[0], sums.words[1], sums.words[2], sums.words[3]});
@@ -187,9 +196,9 @@ class BlockAttention {
   const Cache& cache_;
   Split keys_;
   const Group& group_;
-  const int stages_;
-  int split_, batch_, kv_head_, first_row_;
-  bool starts_early_;
+  const Scope scope_;
+  int split_, first_row_;
+  bool starts_early_, is_only_split_;
   Sequence sequence_;
   int evicted_;  // the rows that leave a window cache to make room for the appended one
 };

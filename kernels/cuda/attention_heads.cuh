@@ -1,14 +1,13 @@
-// Where a sequence's tokens lie, in the step's inputs and in the cache.
+// Where a sequence's tokens lie, in the step's inputs.
 #pragma once
 
-#include "decoder.cuh"
-#include "vec.cuh"
+#include "attention_pages.cuh"
 
 namespace nibble::attending {
 
 // Calls `work` with the smallest size that kernels exist for and that holds the head, as a compile-time constant.
 template <class Work>
-cudaError_t with_head(int head_dim, Work work) {
+auto with_head(int head_dim, Work work) {
   if (head_dim <= 64) return work(std::integral_constant<int, 64>{});
   if (head_dim <= 128) return work(std::integral_constant<int, 128>{});
   if (head_dim <= 256) return work(std::integral_constant<int, 256>{});
@@ -36,9 +35,12 @@ class Group {
 };
 
 struct Sequence {
-  int past;   // positions before this step
-  int held;   // those of them that the cache has, from row 0
-  int fresh;  // this step's tokens, without the padding
+  int index;
+  int first;   // its first token, among those of all sequences
+  int tokens;  // whose output its blocks write
+  int past;    // positions before this step
+  int held;    // those of them that the cache has, from row 0
+  int fresh;   // this step's tokens, without the padding
 };
 
 __device__ __forceinline__ int rows_held(const NibbleAttention& a, int length) {
@@ -50,24 +52,28 @@ __device__ __forceinline__ int rows_held(const NibbleAttention& a, int length) {
 __device__ __forceinline__ Sequence find_sequence(const NibbleAttention& a, int batch) {
   const int length = min(max(load_early(a.last_positions + batch), 0), a.max_length - 1) + 1;
   const int fresh = min(length, a.tokens);
-  return {length - fresh, rows_held(a, length - fresh), fresh};
+  return {batch, batch * a.tokens, a.tokens, length - fresh, rows_held(a, length - fresh), fresh};
 }
 
-// Keys and values, each [batch][kv_heads][capacity][head_dim].
-struct Cache {
-  void* keys;
-  void* values;
-  int capacity;
+// A paged one. With bad lengths it has no tokens.
+__device__ __forceinline__ Sequence find_packed(const NibbleAttention& a, int index) {
+  const int first = load_early(a.pages.cumulative + index), end = load_early(a.pages.cumulative + index + 1);
+  const int past = load_early(a.pages.past_lengths + index);
+  if (first < 0 || end < first || end > a.tokens || past < 0 || past > a.max_length - (end - first)) return {index};
+  return {index, first, end - first, past, past, end - first};
+}
 
-  __host__ __device__ bool has_keys_only() const { return keys == values; }
-  __host__ __device__ int parts() const { return has_keys_only() ? 1 : 2; }
-};
-
-// The rows of the cache that some queries see.
-struct Visible {
-  int first;
-  int end;
-};
+// The paged one that has this token. For padding it has no tokens.
+__device__ __forceinline__ Sequence find_owner(const NibbleAttention& a, int token) {
+  int low = 0;
+#pragma unroll 1
+  for (int high = a.batch; high - low > 1;) {
+    const int middle = low + (high - low) / 2;
+    (load_early(a.pages.cumulative + middle) <= token ? low : high) = middle;
+  }
+  const Sequence sequence = find_packed(a, low);
+  return token >= sequence.first && token - sequence.first < sequence.fresh ? sequence : Sequence{};
+}
 
 // Those of a tile's queries.
 __device__ __forceinline__ Visible visible_to_tile(const NibbleAttention& a, const Group& group,
@@ -88,16 +94,15 @@ struct Head {
   int position;
 };
 
-__device__ __forceinline__ Head query_head(const NibbleAttention& a, const Sequence& sequence, int batch, int token,
-                                           int head) {
-  const int64_t first = (int64_t{batch} * a.tokens + token) * a.query_stride + int64_t{head} * a.head_dim;
+__device__ __forceinline__ Head query_head(const NibbleAttention& a, const Sequence& sequence, int token, int head) {
+  const int64_t first = (sequence.first + token) * a.query_stride + int64_t{head} * a.head_dim;
   return {a.query, first, a.query_gain, a.query_epsilon, a.rotary_size, sequence.past + token};
 }
 
-__device__ __forceinline__ Head cached_head(const NibbleAttention& a, const Sequence& sequence, int batch, int token,
-                                            int head, bool is_value) {
+__device__ __forceinline__ Head cached_head(const NibbleAttention& a, const Sequence& sequence, int token, int head,
+                                            bool is_value) {
   const int64_t stride = is_value ? a.value_stride : a.key_stride;
-  const int64_t first = (int64_t{batch} * a.tokens + token) * stride + int64_t{head} * a.head_dim;
+  const int64_t first = (sequence.first + token) * stride + int64_t{head} * a.head_dim;
   if (is_value) return {a.value, first, a.value_gain, a.value_epsilon, 0, 0};
   return {a.key, first, a.key_gain, a.key_epsilon, a.rotary_size, sequence.past + token};
 }
@@ -116,6 +121,7 @@ enum class Fill {
   kStage,   // the old rows and the new ones
   kExtend,  // those, then zeros
   kEvict,   // from a cache that has both, the rows that the window cache keeps; then zeros
+  kPages,   // the new rows of a paged step
 };
 
 cudaError_t launch_fill(const NibbleAttention& a, Fill fill, const Cache& from, const Cache& to, const Target& target);

@@ -93,8 +93,11 @@ class HeadLoader {
   __device__ __forceinline__ int pair(int i) const { return i * lanes_ + (threadIdx.x & (lanes_ - 1)); }
   __device__ __forceinline__ bool rotates(int i) const { return pair(i) * kPairSize < rotary_size_; }
   __device__ __forceinline__ int column(const NibbleAttention& a, int i, int side) const {
-    if (rotates(i) && !a.interleaved) return pair(i) * kVecSize + side * (rotary_size_ / 2);
-    return pair(i) * kPairSize + side * kVecSize;
+    const bool is_apart = rotates(i) && !a.interleaved;
+    const int place = is_apart ? pair(i) * kVecSize + side * (rotary_size_ / 2) : pair(i) * kPairSize + side * kVecSize;
+    // The first pairs are those that rotate, and the columns before them come next.
+    if (rotates(i)) return place + a.rotary_offset;
+    return place < rotary_size_ + a.rotary_offset ? place - rotary_size_ : place;
   }
 
   __device__ __forceinline__ float norm_factor(const NibbleAttention& a) const {

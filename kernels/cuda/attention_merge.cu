@@ -20,18 +20,31 @@ __host__ __device__ constexpr int slot_of(int vec, int merger, int mergers) {
 struct Merged {
   int query, column;
   int splits;  // that have a result for it
-  int64_t gates_at;
+  bool is_written;
+  int64_t output_at, gates_at;
 };
 
-__device__ __forceinline__ Merged find_merged(const NibbleAttention& a, const Group& group, int vec, int tile_keys) {
-  const int query = vec / (a.head_dim / kVecSize), column = vec * kVecSize - query * a.head_dim;
-  const int all_tokens = query / a.heads, head = query % a.heads, token = all_tokens % a.tokens;
-  if (all_tokens >= a.batch * a.tokens) return {};
-  const Sequence sequence = find_sequence(a, all_tokens / a.tokens);
-  const int first_row = (token * group.size + head % group.size) & -a.tile_rows;
-  const Visible context = visible_to_tile(a, group, sequence, first_row, a.tile_rows);
+// `vec` counts through the queries of the partial results.
+__device__ __forceinline__ Merged find_merged(const NibbleAttention& a, const Tiles& tiles, int vec, int vecs,
+                                              int tile_keys) {
+  if (vec >= vecs) return {};
+  const int query = vec / (a.value_dim / kVecSize), column = vec * kVecSize - query * a.value_dim;
+  const int place = query / a.heads, head = query % a.heads;
+  const bool is_single = tiles.scope == Scope::kSingles, is_listed = tiles.scope == Scope::kListed;
+  const Sequence sequence =
+      is_listed ? find_owner(a, place) : find_in(a, tiles.scope, is_single ? place : place / a.tokens);
+  if (sequence.fresh == 0 || (is_listed && sequence.fresh == 1 && a.single_splits > 0)) return {};
+  const int token = is_single ? 0 : place - sequence.first, all_tokens = sequence.first + token;
+  const int first_row = (token * tiles.group.size + head % tiles.group.size) & -tiles.rows;
+  const Visible context = visible_to_tile(a, tiles.group, sequence, first_row, tiles.rows);
   const int splits = ceil_div(context.end - context.first, keys_per_split(a, context, tile_keys));
-  return {query, column, token < sequence.fresh ? splits : 0, gates_of(a, all_tokens, head) + column};
+  if (splits <= 1) return {};
+  return {query,
+          column,
+          token < sequence.fresh ? splits : 0,
+          true,
+          output_of(a, all_tokens, head) + column,
+          gates_of(a, all_tokens, head) + column};
 }
 
 __device__ __forceinline__ Partial merge_batch(const NibbleAttention& a, const Merged& merged, int merger) {
@@ -59,17 +72,18 @@ __device__ __forceinline__ Partial merge_batch(const NibbleAttention& a, const M
 // `mergers` are neighbours.
 template <int kType>
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Group group, int vecs, int mergers,
+    merge_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Tiles tiles, int vecs, int mergers,
                  int tile_keys) {
   release_next();  // Only attention reads a cache early, and only after a layer.
   const int block_vecs = kMergeThreads / mergers, own_vec = threadIdx.x % block_vecs, merger = threadIdx.x / block_vecs;
   const int vec = blockIdx.x * block_vecs + threadIdx.x / mergers;
-  const Merged read = find_merged(a, group, blockIdx.x * block_vecs + own_vec, tile_keys);
-  const Merged written = find_merged(a, group, vec, tile_keys);
-  const bool writes = vec < vecs && threadIdx.x % mergers == 0, is_gated = a.gate && writes && written.splits > 0;
+  const Merged read = find_merged(a, tiles, blockIdx.x * block_vecs + own_vec, vecs, tile_keys);
+  const Merged written = find_merged(a, tiles, vec, vecs, tile_keys);
+  const bool writes = written.is_written && threadIdx.x % mergers == 0,
+             is_gated = a.gate && writes && written.splits > 0;
   const int at = slot_of(threadIdx.x / mergers, threadIdx.x % mergers, mergers);
   // These keep the compiler from putting off all of the above until after the wait.
-  if (2 * merger < read.splits) prefetch(a.output, kType, read.query * a.head_dim + read.column);
+  if (2 * merger < read.splits) prefetch(a.output, kType, read.output_at);
   if (is_gated) prefetch(a.gate, kType, written.gates_at);
   follow_previous();
 
@@ -79,23 +93,24 @@ __global__ void __launch_bounds__(kMergeThreads)
   Partial whole(shared<uint4>(at), shared<uint4>(at + 16), shared<float2>(at + 32));
 #pragma unroll 1
   for (int distance = 1; distance < mergers; distance *= 2) whole.merge(whole.of_lane(distance));
-  if (writes) write_output<kType>(a, vec * kVecSize, whole, gates);
+  if (writes) write_output<kType>(a, written.output_at, whole, gates);
 }
 
-cudaError_t launch_merge(const NibbleAttention& a, int tile_keys, const Target& target) {
-  const int vecs = a.batch * a.tokens * a.heads * (a.head_dim / kVecSize);
+cudaError_t launch_merge(const NibbleAttention& a, const Tiles& tiles, int tile_keys, const Target& target) {
+  const int tokens = (tiles.scope == Scope::kListed ? 1 : a.batch) * (tiles.scope == Scope::kSingles ? 1 : a.tokens);
+  const int vecs = tokens * a.heads * (a.value_dim / kVecSize);
   int mergers = 1;
   while (2 * mergers < a.splits && mergers < kMostMergers) mergers *= 2;
-  const int block_vecs = kMergeThreads / mergers;
+  const int block_vecs = kMergeThreads / mergers, blocks = ceil_div(vecs, block_vecs);
   // These blocks start while the splits run, and would all crowd onto the few idle multiprocessors. Asking for more
-  // memory than they use spreads them.
-  constexpr int kSpread = 6;
+  // memory than they use spreads them, unless they are many.
+  constexpr int kSpread = 6, kMany = 512;
   static_assert(kSpread * kMergeThreads * kMergeBatch * kVecSize * sizeof(float) <= kMaxSharedBytes);
-  const int read_bytes = a.tile_rows == 16 ? block_vecs * a.splits * kVecSize * sizeof(float) : 0;
+  const int read_bytes = tiles.rows == 16 && blocks <= kMany ? block_vecs * a.splits * kVecSize * sizeof(float) : 0;
   const int shared_bytes = std::max(slot_of(block_vecs, 0, mergers), kSpread * read_bytes);
   return with_type(a.type, [&](auto type) {
-    return launch<merge_kernel<decltype(type)::value>>(target, ceil_div(vecs, block_vecs), kMergeThreads, shared_bytes,
-                                                       a, Group(a), vecs, mergers, tile_keys);
+    return launch<merge_kernel<decltype(type)::value>>(target, blocks, kMergeThreads, shared_bytes, a, tiles, vecs,
+                                                       mergers, tile_keys);
   });
 }
 

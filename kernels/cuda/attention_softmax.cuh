@@ -1,7 +1,7 @@
 // Softmax in parts: each part of the context gives a weighted sum of values, and those are merged in order.
 #pragma once
 
-#include "attention_heads.cuh"
+#include "attention_tiles.cuh"
 
 namespace nibble::attending {
 
@@ -58,7 +58,12 @@ __device__ __forceinline__ int keys_per_split(const NibbleAttention& a, const Vi
   return max(ceil_div(ceil_div(context.end - context.first, tile_keys), a.splits) * tile_keys, a.split_keys);
 }
 
-// A `query` counts through [batch][tokens][heads].
+// Where a query's results lie among the partial ones.
+__device__ __forceinline__ int partial_query(const NibbleAttention& a, Scope scope, const Sequence& sequence, int token,
+                                             int head) {
+  return (scope == Scope::kSingles ? sequence.index : sequence.first + token) * a.heads + head;
+}
+
 __device__ __forceinline__ float* partial_of(const NibbleAttention& a, int query, int split) {
   return a.partials + (query * a.splits + split) * (a.head_dim + NIBBLE_PARTIAL_EXTRA);
 }
@@ -70,9 +75,14 @@ __device__ __forceinline__ Partial sink_of(const NibbleAttention& a, float score
   return sink;
 }
 
-// Where a head's gates start. A `token` counts through [batch][tokens].
+// Where a head's gates start. A `token` counts through those of all sequences.
 __device__ __forceinline__ int64_t gates_of(const NibbleAttention& a, int64_t token, int head) {
   return token * a.gate_stride + int64_t{head} * a.head_dim;
+}
+
+// Likewise for its output.
+__device__ __forceinline__ int64_t output_of(const NibbleAttention& a, int64_t token, int head) {
+  return (token * a.heads + head) * a.value_dim;
 }
 
 __device__ __forceinline__ void apply_gates(const Vec& vec, int type, float (&values)[kVecSize]) {
@@ -101,7 +111,7 @@ __device__ __forceinline__ void write_output(const NibbleAttention& a, int64_t i
   put(a.output, kType, index, narrow(whole.sums, kType));
 }
 
-// Merges the splits of tiles whose keys came `tile_keys` at a time.
-cudaError_t launch_merge(const NibbleAttention& a, int tile_keys, const Target& target);
+// Merges the splits of tiles whose keys came `tile_keys` at a time. A tile with one split has its output already.
+cudaError_t launch_merge(const NibbleAttention& a, const Tiles& tiles, int tile_keys, const Target& target);
 
 }  // namespace nibble::attending

@@ -35,20 +35,17 @@ struct BlockForm {
     return kStagesAt + std::max(tiles * kTileBytes, kKeyWarps * kRows * kPartialPitch);
   }
 
-  static __host__ __device__ int count_tiles(const NibbleAttention& a) {
-    return ceil_div(a.tokens * (a.heads / a.kv_heads), kRows);
-  }
-
   // Two, unless a split is a single tile or the GPU lacks the room. More do not pay.
   static int count_stages(const NibbleAttention& a, const Cache& cache, int room) {
-    const int keys = std::max(ceil_div(std::min(a.window, cache.capacity), a.splits), a.split_keys);
+    const int keys =
+        std::max(ceil_div(std::min(a.window, a.window_cache ? cache.rows : a.capacity), a.splits), a.split_keys);
     return keys > kTileKeys && shared_bytes(2 * cache.parts()) <= room ? 2 : kLeastStages;
   }
 };
 
 // One block's rows of the cache.
 struct Split {
-  int64_t head;  // the first element of its key head
+  int sequence, kv_head;
   int first, end;
   int end_stored;  // one less than `end` in a block that appends
 };
@@ -63,7 +60,7 @@ class KeyStages {
 
  public:
   __device__ __forceinline__ KeyStages(const NibbleAttention& a, const Cache& cache, const Split& split, int count)
-      : a_(a), cache_(cache), split_(split), count_(count) {}
+      : a_(a), cache_(cache), split_(split), count_(count), walk_(a, cache, split.sequence, {split.first, split.end}) {}
 
   __device__ __forceinline__ int count() const { return Form::kDecodes ? count_ : 2; }
   __device__ __forceinline__ int keys_at(int stage) const {
@@ -71,27 +68,39 @@ class KeyStages {
   }
   __device__ __forceinline__ int values_at(int stage) const { return keys_at(stage + 1) - Form::kTileBytes; }
 
-  __device__ __forceinline__ void start_all() const {
+  __device__ __forceinline__ void start_all() {
 #pragma unroll 1
     for (int stage = 0; stage < count(); ++stage) start(stage, split_.first + stage * kTileKeys);
   }
 
-  // Past the split's end the group of copies is empty, so none is in flight after the last tile.
-  __device__ __forceinline__ void start(int stage, int first_key) const {
-    if (first_key < split_.end) start_tile(keys_at(stage), first_key);
+  // Tiles start in their order. Past the split's end the group of copies is empty, so none is in flight after the last.
+  __device__ __forceinline__ void start(int stage, int first_key) {
+    if (first_key < split_.end) {
+      const bool is_plain = a_.is_aligned && a_.head_dim == Form::kHeadDim;
+      is_plain ? start_tile<true>(keys_at(stage), first_key) : start_tile<false>(keys_at(stage), first_key);
+      walk_.advance(first_key + kTileKeys, kTileKeys);
+    }
     commit_copies();
   }
 
   // Brings into the L2 cache what start_all() will copy.
   __device__ __forceinline__ void prefetch_all() const {
-    constexpr int kLine = 128 / bytes_of(kType);
-    const int elements = min(split_.end_stored - split_.first, count() * kTileKeys) * a_.head_dim;
+    constexpr int kLine = 128 / bytes_of(kType), kRowThreads = std::max(Form::kThreads / kTileKeys, 1);
+    static_assert(Form::kThreads == kRowThreads * kTileKeys || !Form::kDecodes);
 #pragma unroll 1
-    for (int at = threadIdx.x * kLine; at < elements; at += Form::kThreads * kLine) {
-      prefetch(cache_.keys, kType, index_of(split_.first) + at);
-      if (!cache_.has_keys_only()) prefetch(cache_.values, kType, index_of(split_.first) + at);
+    for (int stage = 0; stage < count(); ++stage) {
+      const int key = split_.first + stage * kTileKeys + threadIdx.x / kRowThreads, page = walk_.page_of(key);
+      if (key >= split_.end_stored || !cache_.has(page)) continue;
+#pragma unroll 1
+      for (int column = threadIdx.x % kRowThreads * kLine; column < a_.head_dim; column += kRowThreads * kLine) {
+        const int64_t index = cache_.index_of(page, split_.kv_head, key) + column;
+        prefetch(cache_.keys, kType, index);
+        if (!cache_.has_keys_only()) prefetch(cache_.values, kType, index);
+      }
     }
   }
+
+  __device__ __forceinline__ Holes holes_from(int key) const { return walk_.holes_from(key); }
 
   // The whole block calls it, for the oldest stage.
   __device__ __forceinline__ void await(int stage, int first_key) const {
@@ -101,8 +110,6 @@ class KeyStages {
     if (Form::kDecodes && split_.end_stored < split_.end && row < kTileKeys) place_appended(stage, row);
     __syncthreads();
   }
-
-  __device__ __forceinline__ int64_t index_of(int row) const { return split_.head + int64_t{row} * a_.head_dim; }
 
  private:
   // The stages do not wait for the new row. The threads that have put zeros in its place replace those.
@@ -117,52 +124,44 @@ class KeyStages {
     }
   }
 
+  // Zeros stand for all that lies past the split or the head, or on no page: it may be NaN or not exist.
+  template <bool kIsPlain>
   __device__ __forceinline__ void start_tile(int keys_at, int first_key) const {
     const int first_row = threadIdx.x / kLanes, lane_at = threadIdx.x % kLanes * 16;
-    const int to = keys_at + first_row * kRowBytes + lane_at, rows = split_.end_stored - first_key;
-    const int64_t offset = index_of(first_key + first_row) * bytes_of(kType) + lane_at;
-    const auto from = [&](int part) { return static_cast<const char*>(part ? cache_.values : cache_.keys) + offset; };
-    if (a_.is_aligned && a_.head_dim == Form::kHeadDim && rows >= kTileKeys) {
-      start_whole(to, from(0));
-      if (!cache_.has_keys_only()) start_whole(to + Form::kTileBytes, from(1));
-      return;
-    }
+    const auto start_row = [&](int row) {
+      const int key = first_key + row, page = walk_.page_of(key), to = keys_at + row * kRowBytes + lane_at;
+      const bool exists = key < split_.end_stored && cache_.has(page);
+      const int64_t offset = exists ? cache_.index_of(page, split_.kv_head, key) * bytes_of(kType) : 0;
+      const auto start_part = [&](int to, const void* pool) {
+        const char* const from = static_cast<const char*>(pool) + offset;
+        kIsPlain ? start_whole(to, from + lane_at, exists) : start_padded(to, from, lane_at, exists);
+      };
+      start_part(to, cache_.keys);
+      if (!cache_.has_keys_only()) start_part(to + Form::kTileBytes, cache_.values);
+    };
+    if constexpr (kIsPlain) {
+#pragma unroll
+      for (int row = 0; row < kTileKeys; row += kRowsAtOnce) start_row(first_row + row);
+    } else {
 #pragma unroll 1
-    for (int part = 0; part < cache_.parts(); ++part)
-      start_padded(to + part * Form::kTileBytes, from(part), rows - first_row);
-  }
-
-  static __device__ __forceinline__ void start_whole(int to, const char* from) {
-#pragma unroll
-    for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
-#pragma unroll
-      for (int at = 0; at < kHeadBytes; at += 16 * kLanes) {
-        start_copy(to + row * kRowBytes + at, from + row * kHeadBytes + at, true);
-      }
+      for (int row = 0; row < kTileKeys; row += kRowsAtOnce) start_row(first_row + row);
     }
   }
 
-  // Zeros stand for all that lies past the split or the head, which may be NaN or not exist.
-  __device__ __forceinline__ void start_padded(int to, const char* from, int rows) const {
-    const int row_bytes = a_.head_dim * bytes_of(kType), own_bytes = row_bytes - threadIdx.x % kLanes * 16;
-    if (a_.is_aligned) {
-#pragma unroll 1
-      for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
+  static __device__ __forceinline__ void start_whole(int to, const char* from, bool exists) {
 #pragma unroll
-        for (int at = 0; at < kHeadBytes; at += 16 * kLanes) {
-          const bool exists = row < rows && at < own_bytes;
-          start_copy(to + row * kRowBytes + at, exists ? from + row * row_bytes + at : cache_.keys, exists);
-        }
-      }
-      return;
-    }
+    for (int at = 0; at < kHeadBytes; at += 16 * kLanes) start_copy(to + at, from + at, exists);
+  }
+
+  __device__ __forceinline__ void start_padded(int to, const char* row, int lane_at, bool exists) const {
 #pragma unroll 1
-    for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
-#pragma unroll 1
-      for (int at = 0; at < kHeadBytes; at += 16 * kLanes) {
-        const int count = row < rows && at < own_bytes ? 16 / bytes_of(kType) : 0;
-        const Vec chunk = fetch(from + row * row_bytes + at, kType, 0, count);
-        shared<uint4>(to + row * kRowBytes + at) = {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]};
+    for (int at = 0; at < kHeadBytes; at += 16 * kLanes) {
+      const bool is_read = exists && lane_at + at < a_.head_dim * bytes_of(kType);
+      if (a_.is_aligned) {
+        start_copy(to + at, is_read ? row + lane_at + at : row, is_read);
+      } else {
+        const Vec chunk = fetch(row + lane_at + at, kType, 0, is_read ? 16 / bytes_of(kType) : 0);
+        shared<uint4>(to + at) = {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]};
       }
     }
   }
@@ -171,6 +170,7 @@ class KeyStages {
   const Cache& cache_;
   const Split split_;
   const int count_;
+  PageWalk walk_;
 };
 
 }  // namespace nibble::attending

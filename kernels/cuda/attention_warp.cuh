@@ -26,12 +26,12 @@ class WarpAttention {
 
   // Takes in kKeys rows of the cache, from `first_key` on. `visible` is for this lane's two queries.
   __device__ __forceinline__ void attend(const NibbleAttention& a, int keys_at, int values_at, int first_key,
-                                         const Visible (&visible)[2]) {
+                                         const Visible (&visible)[2], const Holes& holes) {
     Scores scores = {};
     multiply_keys(keys_at + columns_at(), scores);
     if constexpr (Form::kColumnWarps > 1) add_other_columns(scores);
     scale(a, scores);
-    mask(first_key, visible, scores);
+    mask(first_key, visible, holes, scores);
     to_weights(scores);
     if constexpr (kType == NIBBLE_F32) {
       add_wide_values(values_at + columns_at(), scores);
@@ -122,12 +122,20 @@ class WarpAttention {
     for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] *= factor;
   }
 
-  __device__ __forceinline__ void mask(int first_key, const Visible (&visible)[2], Scores& scores) const {
+  __device__ __forceinline__ void mask(int first_key, const Visible (&visible)[2], const Holes& holes,
+                                       Scores& scores) const {
+    const auto key_of = [&](int i) { return first_key + i / 4 * 8 + lane_ % 4 * 2 + i % 2; };
+    if (holes.bits != 0) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        if (holes.hides(first_key, key_of(i))) scores[i / 4][i % 4] = -INFINITY;
+      }
+    }
     // The second query is never the earlier one.
     if (first_key >= visible[1].first && first_key + kKeys <= visible[0].end) return;
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      const int key = first_key + i / 4 * 8 + lane_ % 4 * 2 + i % 2, half = i % 4 / 2;
+      const int key = key_of(i), half = i % 4 / 2;
       if (key < visible[half].first || key >= visible[half].end) scores[i / 4][i % 4] = -INFINITY;
     }
   }

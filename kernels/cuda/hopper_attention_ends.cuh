@@ -12,7 +12,7 @@ class WarpEnds {
   static constexpr int kType = Shape::kType, kBoxes = Shape::kBoxes, kOwnBoxes = Shape::kOwnBoxes;
 
  public:
-  __device__ __forceinline__ WarpEnds(const NibbleAttention& a, const Group& group, const QueryTile& tile,
+  __device__ __forceinline__ WarpEnds(const NibbleAttention& a, const Group& group, const HopperTile& tile,
                                       char* queries, int warp)
       : a_(a),
         group_(group),
@@ -72,13 +72,15 @@ class WarpEnds {
     }
     __syncwarp();
     a_.gate ? write_lines<true>() : write_lines<false>();
+    // The next tile's queries take these rows.
+    Shape::kColumnGroups > 1 ? meet() : __syncwarp();
   }
 
  private:
   static __device__ uint4 words_of(const Vec& vec) { return {vec.words[0], vec.words[1], vec.words[2], vec.words[3]}; }
 
-  __device__ Head query(int i) const { return query_head(a_, tile_.sequence, tile_.batch, token_of(i), head_of(i)); }
-  __device__ int64_t all_tokens(int i) const { return int64_t{tile_.batch} * a_.tokens + token_of(i); }
+  __device__ Head query(int i) const { return query_head(a_, tile_.sequence, token_of(i), head_of(i)); }
+  __device__ int64_t all_tokens(int i) const { return tile_.sequence.first + token_of(i); }
   // Whether the warpgroup is the first to compute this one of its boxes.
   __device__ bool is_own(int box) const { return first_box() + box >= column_group_ * kOwnBoxes; }
 
@@ -111,7 +113,7 @@ class WarpEnds {
   __device__ __forceinline__ void write_lines() const {
     constexpr int kBatch = kIsGated && kOwnBoxes > 4 ? 2 : 4;
     const auto column = [&](int box) -> int { return (first_box() + box) * 64 + threadIdx.x % 8 * kVecSize; };
-    const auto exists = [&](int box) { return is_own(box) && column(box) < a_.head_dim; };
+    const auto exists = [&](int box) { return is_own(box) && column(box) < a_.value_dim; };
 #pragma unroll 1
     for (int first = threadIdx.x % 32 / 8; first < 16; first += 4 * kBatch) {
       Vec gates[kBatch][kOwnBoxes] = {};
@@ -132,8 +134,8 @@ class WarpEnds {
           apply_gates(gates[n / kOwnBoxes][box], kType, values);
           words = words_of(narrow(values, kType));
         }
-        const int64_t index = (all_tokens(i) * a_.heads + head_of(i)) * a_.head_dim + column(box);
-        if (token_of(i) < a_.tokens && exists(box))
+        const int64_t index = output_of(a_, all_tokens(i), head_of(i)) + column(box);
+        if (token_of(i) < tile_.sequence.tokens && exists(box))
           store(reinterpret_cast<uint4*>(static_cast<uint16_t*>(a_.output) + index), words);
       }
     }
@@ -141,7 +143,7 @@ class WarpEnds {
 
   const NibbleAttention& a_;
   const Group& group_;
-  const QueryTile& tile_;
+  const HopperTile& tile_;
   char* const queries_;
   const int warp_;  // among those of its columns
   const int column_group_;

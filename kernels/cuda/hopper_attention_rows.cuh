@@ -30,7 +30,7 @@ class WarpRows {
                                           gmma::MMA_64x64x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::MN>>;
 
  public:
-  __device__ __forceinline__ WarpRows(const NibbleAttention& a, const Group& group, const QueryTile& tile,
+  __device__ __forceinline__ WarpRows(const NibbleAttention& a, const Group& group, const HopperTile& tile,
                                       const Stages<Shape>& stages, int warp)
       : a_(a), tile_(tile), stages_(stages), ends_(a, group, tile, stages.queries(), warp) {}
 
@@ -48,7 +48,8 @@ class WarpRows {
     for (int half = 0; half < 2; ++half) {
       const Partial sink = sink_of(a_, to_float(sinks[half], kType));
       const float sink_weight = sink.weight > 0 ? power_of_two(sink.largest - largest_[half]) : 0.0f;
-      factors[half] = 1.0f / (sum_over_lanes(totals_[half], 4) + sink_weight);
+      const float total = sum_over_lanes(totals_[half], 4) + sink_weight;
+      factors[half] = total == 0 ? 0.0f : 1.0f / total;
     }
     ends_.write_output(sums_, factors);
   }
@@ -61,6 +62,10 @@ class WarpRows {
     // Relative to the first key, and to this lane's first column.
     const int offset = tile_.sequence.held + 1 - tile_.first_key - threadIdx.x % 4 * 2;
     int ends[2] = {offset + ends_.token_of(own_row(0)), offset + ends_.token_of(own_row(1))};
+    if (const int unseen = tile_.sequence.held + 1 - a_.window - tile_.first_key; unseen > 0) {
+      stages_.await(0, kValuesPart);
+      clear_values(0, 0, unseen);
+    }
     float scores[kKeys / 2], fades[2];
     start_scores(0, scores);
     cute::warpgroup_wait<0>();
@@ -81,7 +86,8 @@ class WarpRows {
     }
     const int last = tile_.key_tiles - 1;
     stages_.await(last, kValuesPart);
-    clear_unwritten_values(last);
+    const int written = tile_.sequence.held + tile_.sequence.fresh - tile_.first_key - last * kKeys;
+    if (written < kKeys) clear_values(last, written, kKeys);
     start_values(last);
     finish_values(last);
   }
@@ -127,11 +133,9 @@ class WarpRows {
     stages_.release(tile, kValuesPart);
   }
 
-  // Rows past the sequence may be NaN, which a weight of 0 would not hide. Each warpgroup clears them for itself.
-  __device__ __forceinline__ void clear_unwritten_values(int tile) const {
-    const int written = tile_.sequence.held + tile_.sequence.fresh - tile_.first_key - tile * kKeys;
-    if (written >= kKeys) return;
-    for (int at = written * kRowBytes + threadIdx.x % 128 * 16; at < Shape::kBoxBytes; at += 128 * 16) {
+  // Rows that no query sees may be NaN, which a weight of 0 would not hide. Each warpgroup clears them for itself.
+  __device__ __forceinline__ void clear_values(int tile, int first, int end) const {
+    for (int at = first * kRowBytes + threadIdx.x % 128 * 16; at < end * kRowBytes; at += 128 * 16) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         *reinterpret_cast<uint4*>(stages_.at(tile, kValuesPart) + box * Shape::kBoxBytes + at) = {};
@@ -144,6 +148,12 @@ class WarpRows {
   __device__ __forceinline__ void to_weights(int tile, const int (&ends)[2], float (&scores)[kKeys / 2],
                                              float (&fades)[2]) {
     fence(scores);
+    if (const uint32_t holes = stages_.holes(tile); holes != 0) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        if (holes >> i / 8 & 1) scores[i] = -INFINITY;
+      }
+    }
     stages_.release(tile, kKeysPart);
     // The second row is never the earlier one.
     if (__any_sync(kAllLanes, ends[0] < kKeys || ends[1] > a_.window)) {
@@ -182,7 +192,7 @@ class WarpRows {
   }
 
   const NibbleAttention& a_;
-  const QueryTile& tile_;
+  const HopperTile& tile_;
   const Stages<Shape>& stages_;
   const WarpEnds<Shape> ends_;
   uint32_t weights_[kKeys / 16][4];

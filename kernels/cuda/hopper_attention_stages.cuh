@@ -1,30 +1,23 @@
 // What the threads of Hopper's attention share: their tile of queries, and the ring of keys and values.
 #pragma once
 
-#include "hopper_attention.cuh"
+#include "hopper_attention_cache.cuh"
 #include "hopper_ops.cuh"
 
 namespace nibble::attending {
 
-struct QueryTile {
-  int batch, kv_head, cache_head, first_row;
-  Sequence sequence;
-  int first_key, key_tiles;
+struct HopperTile : QueryTile {
+  int first_key, end_key, key_tiles;
 };
 
 template <class Shape>
-__device__ __forceinline__ QueryTile find_query_tile(const NibbleAttention& a, const Group& group) {
-  const int cache_heads = a.batch * a.kv_heads;
-  QueryTile tile;
-  tile.cache_head = blockIdx.x % cache_heads;
-  tile.batch = tile.cache_head / a.kv_heads, tile.kv_head = tile.cache_head % a.kv_heads;
-  // Later tiles have more keys, so they start first.
-  tile.first_row = (Shape::count_tiles(a) - 1 - blockIdx.x / cache_heads) * Shape::kRows;
-  tile.sequence = find_sequence(a, tile.batch);
-  const Visible context = visible_to_tile(a, group, tile.sequence, tile.first_row, Shape::kRows);
-  tile.first_key = context.first;
-  tile.key_tiles = __shfl_sync(kAllLanes, ceil_div(context.end - context.first, Shape::kKeys), 0);
-  return tile;
+__device__ __forceinline__ HopperTile find_hopper_tile(const NibbleAttention& a, const HopperCache& cache,
+                                                       const Tiles& tiles, unsigned index) {
+  const QueryTile tile = find_tile(a, tiles, index);
+  const Visible context = visible_to_tile(a, tiles.group, tile.sequence, tile.first_row, Shape::kRows);
+  // A box must not cross pages.
+  const int first = a.pages.table ? context.first & -cache.box_rows : context.first;
+  return {tile, first, context.end, __shfl_sync(kAllLanes, ceil_div(context.end - first, Shape::kKeys), 0)};
 }
 
 // Keys and values have stages of their own, since a tile's values are used one turn after its keys. Where the keys
@@ -44,18 +37,36 @@ class Stages {
     publish_barriers();
   }
 
-  __device__ __forceinline__ void fill(const CUtensorMap& keys, const CUtensorMap& values, int row, int tiles) const {
+  // A whole warp calls it. Each lane finds the page of 16 of a tile's keys, a tile ahead.
+  __device__ __forceinline__ void fill(const NibbleAttention& a, const HopperCache& cache,
+                                       const HopperTile& own) const {
+    const Cache& pool = cache.pool;
+    const bool is_side_by_side = pool.row_stride > a.head_dim;
+    const int end = threadIdx.x % 32 < Shape::kKeys / 16 ? own.end_key : 0;
+    const auto find = [&](int key) {
+      return key < end ? Cache::page_at(a, own.sequence.index, pool.entry_of(key)) : -1;
+    };
+    int key = own.first_key + threadIdx.x % 32 * 16, page = find(key);
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile, row += Shape::kKeys) {
-      fill_part(keys, tile, kKeysPart, row);
-      if (!has_keys_only_) fill_part(values, tile, kValuesPart, row);
+    for (int tile = 0; tile < own.key_tiles; ++tile) {
+      const uint32_t holes = __ballot_sync(kAllLanes, key < end && !pool.has(page));
+      const int run = is_side_by_side ? page : static_cast<unsigned>(page) * a.kv_heads + own.kv_head;
+      const int row = pool.has(page) ? run * pool.rows + pool.row_of(key) : -Shape::kKeys;
+      key += Shape::kKeys, page = find(key);
+#pragma unroll 1
+      for (int part = 0; part < (has_keys_only_ ? 1 : 2); ++part) {
+        fill_part(part ? cache.values : cache.keys, cache.box_rows, turn_of(tile, Part(part)),
+                  is_side_by_side ? own.kv_head : 0, row, holes);
+      }
     }
   }
 
+  // Goes on to the block's next tile of queries.
+  __device__ void pass(int key_tiles) { passed_ += key_tiles; }
+
   __device__ char* queries() const { return shared_ + Shape::kQueriesAt; }
-  __device__ char* at(unsigned tile, Part part) const {
-    return shared_ + turn_of(tile, part) % Shape::kStages * Shape::kStageBytes;
-  }
+  __device__ char* at(unsigned tile, Part part) const { return stage_of(turn_of(tile, part)); }
+  __device__ uint32_t holes(unsigned tile) const { return holes_of(turn_of(tile, kKeysPart)); }
   __device__ void await(unsigned tile, Part part) const {
     const unsigned turn = turn_of(tile, part);
     filled(turn).wait(turn / Shape::kStages % 2);
@@ -67,25 +78,42 @@ class Stages {
 
  private:
   // Counts the stages that were filled before.
-  __device__ unsigned turn_of(unsigned tile, Part part) const { return has_keys_only_ ? tile : 2 * tile + part; }
+  __device__ unsigned turn_of(unsigned tile, Part part) const {
+    return has_keys_only_ ? passed_ + tile : 2 * (passed_ + tile) + part;
+  }
 
+  __device__ char* stage_of(unsigned turn) const { return shared_ + turn % Shape::kStages * Shape::kStageBytes; }
+  __device__ uint32_t& holes_of(unsigned turn) const {
+    return reinterpret_cast<uint32_t*>(shared_ + Shape::kHolesAt)[turn % Shape::kStages];
+  }
   __device__ Barrier& filled(unsigned turn) const {
     return reinterpret_cast<Barrier*>(shared_ + Shape::kBarriersAt)[turn % Shape::kStages];
   }
   __device__ Barrier& emptied(unsigned turn) const { return (&filled(turn))[Shape::kStages]; }
 
-  __device__ __forceinline__ void fill_part(const CUtensorMap& map, unsigned tile, Part part, int row) const {
-    const unsigned turn = turn_of(tile, part);
+  __device__ __forceinline__ void fill_part(const CUtensorMap& map, int box_rows, unsigned turn, int head, int own_row,
+                                            uint32_t holes) const {
+    const bool leads = threadIdx.x % 32 == 0;
     emptied(turn).wait(turn / Shape::kStages % 2 ^ 1);
-    filled(turn).arrive_expecting(Shape::kStageBytes);
+    if (leads) holes_of(turn) = holes, filled(turn).arrive_expecting(Shape::kStageBytes);
+#pragma unroll 1
+    for (int first = 0; first < Shape::kKeys; first += box_rows) {
+      const int row = __shfl_sync(kAllLanes, own_row, first / 16);
+      if (!leads) continue;
 #pragma unroll
-    for (int box = 0; box < Shape::kBoxes; ++box) {
-      filled(turn).copy_box(at(tile, part) + box * Shape::kBoxBytes, map, box * 32, row, Eviction::kNormal);
+      for (int box = 0; box < Shape::kBoxes; ++box) {
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "
+            "[%2];" ::"r"(shared_address(stage_of(turn) + box * Shape::kBoxBytes + first * kRowBytes)),
+            "l"(&map), "r"(shared_address(&filled(turn))), "r"(box * 32), "r"(head), "r"(row)
+            : "memory");
+      }
     }
   }
 
   char* shared_;
   bool has_keys_only_;
+  unsigned passed_ = 0;
 };
 
 }  // namespace nibble::attending

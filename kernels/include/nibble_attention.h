@@ -20,6 +20,7 @@ extern "C" {
 // scale and no soft cap, with `is_aligned`.
 #define NIBBLE_HOPPER_TILE 128
 #define NIBBLE_MIN_PAGE_SIZE 16
+#define NIBBLE_LISTED_TILE_BYTES 32
 
 // Makes a launch paged, if `table` is not null. Its `tokens` are then those of all sequences, one after another, so the
 // inputs, the output and the scratch have no batch axis. Sequence b has those from cumulative[b] up to
@@ -43,7 +44,7 @@ typedef struct NibblePages {
   int32_t table_width;          // at least 1
   int32_t heads_first;          // whether a page is [kv_heads][size][head_dim], rather than [size][kv_heads][head_dim]
   // A promise, only where tokens == batch: token b is the only one of sequence b, or that sequence has none and the
-  // token is padding; and no sequence sees a row that another writes.
+  // token is padding; and no sequence sees a row that another writes. A GPU takes it only without `slots`.
   int32_t packed_decode;
 } NibblePages;
 
@@ -78,9 +79,12 @@ typedef struct NibbleAttention {
   const void* gate;               // as the query, `gate_stride` apart, or null: its sigmoid multiplies the output
   void* output;                   // [batch][tokens][heads][value_dim]
   NibblePages pages;
-  // Scratch, aligned to 16 bytes. `partials` has under 2^31 elements.
-  void* staged;     // with `window_cache`: [2][batch][kv_heads][capacity + tokens][head_dim]
-  float* partials;  // with several splits: [batch][tokens][heads][splits][head_dim + NIBBLE_PARTIAL_EXTRA]
+  // Scratch, aligned to 16 bytes. With `window_cache`: [2][batch][kv_heads][capacity + tokens][head_dim]. If paged,
+  // without `packed_decode`: ceil(tokens * heads / kv_heads / 16) + batch times NIBBLE_LISTED_TILE_BYTES.
+  void* staged;
+  // Scratch too, of under 2^31 elements. With several splits: [batch][tokens][heads][splits][head_dim +
+  // NIBBLE_PARTIAL_EXTRA]. With several `single_splits`, at least that for one token of each sequence.
+  float* partials;
   int64_t query_stride;
   int64_t key_stride;
   int64_t value_stride;
@@ -112,6 +116,10 @@ typedef struct NibbleAttention {
   float key_epsilon;
   float value_epsilon;
   int32_t rounds_products;  // whether f32 operands may be rounded to 12 bits. A GPU always rounds them
+  // If paged, sequences of one token have a launch of their own in tiles of 16 rows, with these as its `splits` and
+  // `split_keys`. Without `packed_decode` they may be 0, for no such launch.
+  int32_t single_splits;
+  int32_t single_split_keys;
 } NibbleAttention;
 
 NIBBLE_EXPORT NibbleStatus nibble_attention(NibbleQueue queue, const NibbleAttention* attention);

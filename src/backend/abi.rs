@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers cae1045ad3456e2d.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 7657d367980d882f.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -14,6 +14,7 @@ pub const MAX_SPLITS: i32 = 64;
 pub const TALL_TILE_BYTES: i32 = 512;
 pub const HOPPER_TILE: i32 = 128;
 pub const MIN_PAGE_SIZE: i32 = 16;
+pub const LISTED_TILE_BYTES: i32 = 32;
 pub const MAP_RANK: i32 = 6;
 pub const MAP_INPUTS: i32 = 4;
 pub const MAP_STEPS: i32 = 16;
@@ -472,10 +473,12 @@ pub struct Attention {
     pub key_epsilon: f32,
     pub value_epsilon: f32,
     pub rounds_products: i32,
+    pub single_splits: i32,
+    pub single_split_keys: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Attention"][::core::mem::size_of::<Attention>() - 344usize];
+    ["Size of Attention"][::core::mem::size_of::<Attention>() - 352usize];
     ["Alignment of Attention"][::core::mem::align_of::<Attention>() - 8usize];
     ["Offset of field: Attention::query"][::core::mem::offset_of!(Attention, query) - 0usize];
     ["Offset of field: Attention::key"][::core::mem::offset_of!(Attention, key) - 8usize];
@@ -527,6 +530,8 @@ const _: () = {
     ["Offset of field: Attention::key_epsilon"][::core::mem::offset_of!(Attention, key_epsilon) - 328usize];
     ["Offset of field: Attention::value_epsilon"][::core::mem::offset_of!(Attention, value_epsilon) - 332usize];
     ["Offset of field: Attention::rounds_products"][::core::mem::offset_of!(Attention, rounds_products) - 336usize];
+    ["Offset of field: Attention::single_splits"][::core::mem::offset_of!(Attention, single_splits) - 340usize];
+    ["Offset of field: Attention::single_split_keys"][::core::mem::offset_of!(Attention, single_split_keys) - 344usize];
 };
 impl Default for Attention {
     fn default() -> Self {

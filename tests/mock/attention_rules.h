@@ -6,7 +6,27 @@
 
 namespace mock {
 
+inline void check_pages(const NibbleAttention& a) {
+  const NibblePages& pages = a.pages;
+  REQUIRE(pages.cumulative && pages.past_lengths && !a.last_positions && !a.window_cache);
+  REQUIRE(pages.size >= NIBBLE_MIN_PAGE_SIZE && (pages.size & (pages.size - 1)) == 0);
+  REQUIRE(pages.count >= 1 && int64_t{pages.count} * pages.size * a.kv_heads <= INT32_MAX);
+  REQUIRE(a.capacity == int64_t{pages.size} * pages.table_width && a.past_capacity == a.capacity);
+  REQUIRE(a.past_key == a.present_key && a.past_value == a.present_value);
+  REQUIRE(a.value_dim >= 8 && a.value_dim <= a.head_dim && a.value_dim % 8 == 0);
+  REQUIRE(a.value_dim == a.head_dim || !a.gate);
+  REQUIRE(a.rotary_offset >= 0 && a.rotary_offset % 8 == 0 && a.rotary_offset + a.rotary_size <= a.head_dim);
+  REQUIRE(!pages.packed_decode || (a.tokens == a.batch && !pages.slots && a.single_splits >= 1));
+  REQUIRE(a.single_splits >= 0 && a.single_splits <= NIBBLE_MAX_SPLITS);
+  REQUIRE(a.single_splits == 0 || (a.single_split_keys >= 32 && a.single_split_keys % 32 == 0));
+}
+
 inline void check(const NibbleAttention& a) {
+  if (a.pages.table) {
+    check_pages(a);
+  } else {
+    REQUIRE(a.value_dim == a.head_dim && a.rotary_offset == 0);
+  }
   REQUIRE(is_type(a.type) && a.batch >= 1 && a.tokens >= 1 && int64_t{a.tokens} * a.heads <= NIBBLE_MAX_POSITIONS);
   REQUIRE(a.kv_heads >= 1 && a.heads >= a.kv_heads && a.heads % a.kv_heads == 0);
   REQUIRE(a.head_dim >= 8 && a.head_dim <= NIBBLE_MAX_HEAD_DIM && a.head_dim % 8 == 0);

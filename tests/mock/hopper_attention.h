@@ -6,10 +6,12 @@ cudaError_t find_shared_bytes(const Target&, int& bytes) {
   return cudaSuccess;
 }
 
-cudaError_t attend_on_hopper(const NibbleAttention& a, const Cache& cache, const Target& target) {
+int rows_on_hopper(const NibbleAttention& a) { return a.head_dim * 2 <= NIBBLE_TALL_TILE_BYTES ? 64 : 16; }
+
+cudaError_t attend_on_hopper(const NibbleAttention& a, const Cache& cache, const Tiles& tiles, const Target& target) {
   NibbleAttention portable = a;
-  portable.tile_rows = 64;
-  return attend(portable, cache, false, target);
+  portable.tile_rows = tiles.rows;
+  return attend(portable, cache, tiles.scope, false, target);
 }
 
 }  // namespace nibble::attending

@@ -81,6 +81,18 @@ void multiply_add(float (&sums)[4], const uint32_t (&left)[4], uint32_t right0, 
   mock::Grid::get().meet({mock::run_multiplication<kType>, line}, &operands);
 }
 
+inline uint32_t __ballot_sync(unsigned mask, bool is_set, int line = __builtin_LINE()) {
+  REQUIRE(mask == 0xffffffff);
+  uint32_t bits = is_set;
+  const mock::Collective gather = [](void* const(&lanes)[mock::kLanes]) {
+    uint32_t all = 0;
+    for (int lane = 0; lane < mock::kLanes; ++lane) all |= *static_cast<uint32_t*>(lanes[lane]) << lane;
+    for (void* lane : lanes) *static_cast<uint32_t*>(lane) = all;
+  };
+  mock::Grid::get().meet({gather, line}, &bits);
+  return bits;
+}
+
 inline uint32_t to_tf32(float value) {
   const uint32_t bits = mock::bit_cast<uint32_t>(value);
   return std::isnan(value) ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffu;
