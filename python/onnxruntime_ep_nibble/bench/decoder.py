@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,17 @@ def speeds(model: Model, context: int, new_tokens: int, **sampling: Any) -> dict
     return {"prefill": context / (times[0] - start)} | decode
 
 
+@contextmanager
+def exported(source: str | Mapping[str, Any], choice: Choice) -> Iterator[Path]:
+    """`source` is a model, or the config of one with random weights."""
+    if isinstance(source, str):
+        yield find_export(source, choice)
+        return
+    with tempfile.TemporaryDirectory(prefix="nibble-bench-") as temporary:
+        write_random_export(source, Path(temporary), choice)
+        yield Path(temporary)
+
+
 def measure(
     source: str | Mapping[str, Any],
     choice: Choice,
@@ -52,11 +64,9 @@ def measure(
     steps: int | None,
     rates: Row | None,
 ) -> Iterator[Row]:
-    """`source` is a model, or the config of one with random weights. With `rates`, each speed has its floor."""
-    with tempfile.TemporaryDirectory(prefix="nibble-bench-") as temporary:
-        if not isinstance(source, str):
-            write_random_export(source, Path(temporary), choice)
-        folder = Folder.open(find_export(source, choice) if isinstance(source, str) else Path(temporary))
+    """With `rates`, each speed has its floor."""
+    with exported(source, choice) as path:
+        folder = Folder.open(path)
         work = Work(folder.graph, folder.head_size)
         empty, start = device_bytes(), time.perf_counter()
         with nibble.load(str(folder.path), device, **options) as model:
