@@ -43,7 +43,7 @@ def test_what_the_wheel_holds(wheel):
     licences = {f"{information}/licenses/{name}" for name in ("LICENSE-MIT", "LICENSE-APACHE", "THIRD-PARTY-NOTICES")}
     assert {"onnxruntime_ep_nibble/py.typed", *licences} <= set(archive.namelist())
     requirements = re.findall(r"Requires-Dist: (.*)", archive.read(f"{information}/METADATA").decode())
-    assert requirements and all(re.search("extra == '(cli|xpu)'$", line) for line in requirements)
+    assert requirements and all(re.search("extra == '(cli|ray|xpu)'$", line) for line in requirements)
 
 
 def test_the_installed_wheel(wheel, exported, checkpoint, tmp_path):

@@ -1,5 +1,6 @@
 """Times a whole model on the CPU, with Nibble and with ONNX Runtime's own kernels, at the same accuracy level.
 
+Both run the graph as it was exported, since ONNX Runtime has no kernels for the packed one.
 Each peer has a process of its own, which gives its peak memory. The two take turns, so that both meet the same noise.
 """
 
@@ -20,7 +21,8 @@ from nibble_models.folder import Folder
 from .._log import FATAL
 from .._runtime import Target, usable_threads
 from ..engine.graph import adapt
-from ..engine.runner import Runner, Slot
+from ..engine.plain import PlainRunner
+from ..engine.step import NONE, Part
 from ..inspection.model import Model
 from .process import MIB, children, peak_bytes
 from .sessions import ort_has_qmoe_levels
@@ -58,10 +60,10 @@ def _at_level(model: Model, level: int) -> bytes:
 
 
 @cache
-def _slot(graph: bytes, path: Path, weights: Path, route: str, variant: str | None) -> Slot:
+def _runner(graph: bytes, path: Path, weights: Path, route: str, variant: str | None) -> PlainRunner:
     ort.set_default_logger_severity(FATAL)
-    model = load_from_string(graph)
-    folder = adapt(model.graph, Folder.open(path), keep_only_windows=False)
+    model, folder = load_from_string(graph), Folder.open(path)
+    adapt(model.graph, folder)
     session = Target("cpu", route).session(
         model.SerializeToString(),
         {"variant": variant} if variant else {},
@@ -70,21 +72,26 @@ def _slot(graph: bytes, path: Path, weights: Path, route: str, variant: str | No
         threads=usable_threads(),
         fallback=True,
     )
-    return Slot(Runner(session, folder))
+    runner = PlainRunner(session, folder)
+    runner.allocate(tokens=1, sequences=1, rows=1, spare_rows=0)
+    return runner
 
 
 def _take_turn(graph: bytes, path: Path, weights: Path, route: str, settings: Settings) -> Turn:
     """In the child. Both peers read the same tokens, whatever they would have answered."""
-    slot, length = _slot(graph, path, weights, route, settings.variant), settings.prompt_tokens + settings.new_tokens
-    folder = Folder.open(path)
+    runner = _runner(graph, path, weights, route, settings.variant)
+    folder, length = runner.folder, settings.prompt_tokens + settings.new_tokens
     if length > folder.context_length:
         raise ValueError(f"{length} tokens do not fit the model's context of {folder.context_length}")
     tokens = np.random.default_rng(0).integers(1, folder.vocab_size, length).tolist()
-    slot.go_back(0)
-    slot.reserve(length)
-    prefill = wall_microseconds(partial(slot.read, tokens[: settings.prompt_tokens]))
-    steps = [wall_microseconds(partial(slot.read, [token])) for token in tokens[settings.prompt_tokens :]]
-    return Turn(settings.prompt_tokens / prefill * 1e6, 1e6 / statistics.median(steps), peak_bytes(), slot.capacity)
+
+    def microseconds(start: int, end: int) -> float:
+        runner.prepare([Part(tokens[start:end], start, 1, (), 0 if start else NONE, 0)])
+        return wall_microseconds(runner.run)
+
+    prefill = microseconds(0, settings.prompt_tokens)
+    steps = [microseconds(position, position + 1) for position in range(settings.prompt_tokens, length)]
+    return Turn(settings.prompt_tokens / prefill * 1e6, 1e6 / statistics.median(steps), peak_bytes(), length)
 
 
 def _lines(model: Model, level: int, turns: Sequence[Sequence[Turn]]) -> Iterator[list[str]]:
