@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from nibble_models.recipes import DEFAULT_RECIPE, RECIPES
-from onnxruntime_ep_nibble.bench import figures
+from onnxruntime_ep_nibble.bench import figures, serving_figures
 from onnxruntime_ep_nibble.bench.figures import Line, Row
 from onnxruntime_ep_nibble.bench.table import markdown
 
@@ -153,6 +153,11 @@ def h100_recipes() -> str:
     return markdown(header, [[title, *cells(recipe)] for recipe, title in titles.items()])
 
 
+def h100_serving(model: str) -> str:
+    names = sorted(path.stem for path in ROOT.glob("docs/figures/h100-serving*.jsonl"))
+    return serving_figures.render([row for row in serving_figures.latest(saved(*names)) if row["model"] == model])
+
+
 def llama_table(header: Sequence[str], cells: Callable[[list[Row]], Iterator[str]]) -> str:
     return markdown(header, [[title, *cells(saved(name))] for name, title in BESIDE_LLAMA.items()])
 
@@ -184,6 +189,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "h100-families": partial(families, "h100-recipes", "4-bit"),
     "h100-families-default": partial(families, "h100-recipes", DEFAULT_RECIPE),
     "h100-recipes": h100_recipes,
+    "h100-serving-gpt-oss": partial(h100_serving, "gpt-oss-20b"),
+    "h100-serving-qwen": partial(h100_serving, "qwen3.5-35b-a3b"),
     "xeon-families": partial(families, "xeon-families"),
     "cpu-layers": lambda: layers(figures.lines(saved("zen5")), {"Nibble": "Nibble", "ORT": "ORT"}, decimals=0),
     "cpu-formats": lambda: by_tokens(figures.lines(saved("zen5-formats")), decimals=0),
