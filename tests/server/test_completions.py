@@ -7,6 +7,8 @@ from tests.models import tiny
 
 from .running import NAME, say
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of this route.
+
 
 @pytest.fixture
 def complete(server):
@@ -64,5 +66,5 @@ def test_models_and_health(server):
     [listed] = server.client.models.list()
     assert listed.id == NAME and listed.max_model_len == 32768 and server.client.models.retrieve(NAME) == listed
     assert server.ask("/health").status == 200
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="another/model"):
         server.client.models.retrieve("another/model")

@@ -12,7 +12,7 @@ from ..engine.answers import Answer, joined
 from .errors import ApiError
 from .fields import Alternatives, ChoicesBody, Json
 from .forms import ChoicesForm
-from .policy import MAX_CHOICES
+from .policy import MAX_CHOICES, MAX_ECHOED_SCORES
 from .served import Served, finite, ranked
 
 
@@ -44,6 +44,12 @@ class CompletionsForm(ChoicesForm):
             for prompt in prompts
             for request in served.requests("prompt", prompt, settings, fields.n)
         ]
+        if fields.echo and fields.logprobs is not None:
+            scores = sum(len(request.prompt) for request in self.requests) * (fields.logprobs + 1)
+            if scores > MAX_ECHOED_SCORES:
+                raise ApiError(
+                    400, f"echo gives at most {MAX_ECHOED_SCORES} log-probabilities, not {scores}", "logprobs"
+                )
         self._begin(fields, served, "cmpl-", "text_completion")
         # For each choice: the text that is still to go before its answer, and where its tokens lie.
         echoes = [_text_of(prompt, served) if fields.echo else "" for prompt in prompts]

@@ -48,7 +48,7 @@ class Settings(Fields):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Json | None = None
+    logit_bias: dict[Annotated[str, Field(max_length=10)], float] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: list[Any] | None = None

@@ -8,6 +8,7 @@ MAX_QUEUE = 1024
 MAX_DEPTH = 64  # Of a body's JSON, and so of a schema in it.
 MAX_N = 128
 MAX_CHOICES = 256  # Of one request: its prompts times its `n`.
+MAX_ECHOED_SCORES = 1 << 21  # Of one request's prompts, with the alternatives. Each takes some 200 bytes.
 MAX_STOPS, MAX_STOP_CHARACTERS = 32, 256
 STALL_SECONDS = 60  # For a client that sends or reads nothing.
 
