@@ -1,53 +1,19 @@
-//! Brings the caches up to date.
+//! Brings the caches of a launch that is not paged up to date.
 
-use std::ops::Range;
 use std::ptr;
 
 use super::MAX_HEAD_DIM;
-use super::heads::Heads;
+use super::context::Layout;
+use super::heads::{Heads, Place};
+use super::sequence::Sequence;
 use crate::backend::{Pointer, Threads, abi, float_of_code};
 use crate::cpu::convert::narrow;
 use crate::cpu::isa::Lanes;
-use crate::cpu::memory::{bytes, bytes_mut};
+use crate::cpu::memory::bytes_mut;
 use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
 use crate::cpu::variant::{Variant, with_lanes};
 use crate::error::Result;
 use crate::quant::zeroed;
-
-pub struct Sequence {
-    /// With this step's tokens.
-    pub length: usize,
-    /// This step's tokens that are not padding.
-    pub fresh: usize,
-    /// The earliest position that one of them sees.
-    pub first_seen: usize,
-    window: usize,
-}
-
-impl Sequence {
-    pub unsafe fn all(a: &abi::Attention) -> Vec<Self> {
-        // SAFETY: the caller's promise.
-        let last_positions = unsafe { bytes(a.last_positions, a.batch as usize * size_of::<i32>()) };
-        let sequence = |&last: &i32| {
-            let (length, window) = (last as usize + 1, a.window as usize);
-            let fresh = length.min(a.tokens as usize);
-            Self { length, fresh, first_seen: (length - fresh + 1).saturating_sub(window), window }
-        };
-        bytemuck::cast_slice(last_positions).iter().map(sequence).collect()
-    }
-
-    /// How many positions this step's tokens see between them.
-    pub fn seen(&self) -> usize {
-        self.length - self.first_seen
-    }
-
-    /// The positions that one of this step's tokens sees. The last is its own.
-    #[inline(always)]
-    pub fn seen_by(&self, token: usize) -> Range<usize> {
-        let end = self.length - self.fresh + token + 1;
-        end.saturating_sub(self.window)..end
-    }
-}
 
 /// Keys and values, each `[batch][kv_heads][capacity][head_dim]`. Where they are one array, it holds the keys.
 pub struct Cache {
@@ -70,18 +36,19 @@ impl Cache {
         Self { arrays, capacity, first_positions: lengths.map(first_position).collect(), _memory: Vec::new() }
     }
 
-    /// The keys and the values at `positions`, which the cache must hold.
-    #[inline(always)]
-    pub unsafe fn rows<'a>(
-        &self,
-        a: &abi::Attention,
-        batch: usize,
-        kv_head: usize,
-        positions: Range<usize>,
-    ) -> [&'a [u8]; 2] {
-        let offset = self.offset(a, batch, kv_head, positions.start);
-        // SAFETY: the caller's promise.
-        self.arrays.map(|array| unsafe { bytes(array.at(offset), positions.len() * row_bytes(a)) })
+    /// For each sequence.
+    pub fn layouts(&self, a: &abi::Attention) -> Vec<Layout> {
+        let layout = |(batch, &first_row)| Layout {
+            arrays: self.arrays,
+            pages: vec![self.offset(a, batch, 0, first_row)],
+            first_row,
+            // No cache is that long.
+            page_bits: i32::BITS,
+            head_stride: self.capacity * row_bytes(a),
+            row_stride: row_bytes(a),
+            row_bytes: row_bytes(a),
+        };
+        self.first_positions.iter().enumerate().map(layout).collect()
     }
 
     /// The number of distinct arrays.
@@ -98,7 +65,7 @@ impl Cache {
 }
 
 #[inline(always)]
-fn row_bytes(a: &abi::Attention) -> usize {
+pub fn row_bytes(a: &abi::Attention) -> usize {
     a.head_dim as usize * float_of_code(a.type_).bytes()
 }
 
@@ -131,7 +98,7 @@ pub unsafe fn update(
             },
         )
     };
-    if sequences.iter().zip(&present.first_positions).all(|(sequence, &first)| first <= sequence.first_seen) {
+    if sequences.iter().zip(&present.first_positions).all(|(sequence, &first)| first <= sequence.first_seen()) {
         return fill(&present).map(|()| present);
     }
     // The step reads rows that it evicts.
@@ -139,7 +106,7 @@ pub unsafe fn update(
     let array_bytes = (sequences.len() * a.kv_heads as usize * capacity).saturating_mul(row_bytes(a));
     let mut memory = zeroed::<u8>(array_bytes.saturating_mul(present.parts()))?;
     let start = Pointer::of(&raw mut memory[..]);
-    let first_positions = sequences.iter().map(|sequence| sequence.first_seen).collect();
+    let first_positions = sequences.iter().map(|sequence| sequence.first_seen()).collect();
     let values = start.at(array_bytes * (present.parts() - 1));
     let staged = Cache { arrays: [start, values], capacity, first_positions, _memory: memory };
     fill(&staged)?;
@@ -172,15 +139,32 @@ unsafe fn fill_head<V: Lanes>(
             }
         }
         let mut head = [0.0; MAX_HEAD_DIM];
-        let head = &mut head[..a.head_dim as usize];
         for position in first.max(past_length)..sequence.length {
-            let place = [batch, position - past_length, kv_head];
-            heads.key(v, place, position, head);
-            narrow(v, float_of_code(a.type_), head, bytes_mut(row(to.arrays[0], position), row_bytes(a)));
-            if to.parts() == 2 {
-                heads.value(v, place, head);
-                narrow(v, float_of_code(a.type_), head, bytes_mut(row(to.arrays[1], position), row_bytes(a)));
-            }
+            let place = [sequence.first_token + position - past_length, kv_head];
+            write_rows(v, a, heads, place, position, to.arrays.map(|array| row(array, position)), &mut head);
+        }
+    }
+}
+
+/// Writes a new token's key, and its value unless the two `rows` are one.
+#[inline(always)]
+pub unsafe fn write_rows<V: Lanes>(
+    v: V,
+    a: &abi::Attention,
+    heads: &Heads,
+    place: Place,
+    position: usize,
+    rows: [Pointer; 2],
+    head: &mut [f32; MAX_HEAD_DIM],
+) {
+    let head = &mut head[..a.head_dim as usize];
+    // SAFETY: the caller's promise.
+    unsafe {
+        heads.key(v, place, position, head);
+        narrow(v, float_of_code(a.type_), head, bytes_mut(rows[0], row_bytes(a)));
+        if rows[0] != rows[1] {
+            heads.value(v, place, head);
+            narrow(v, float_of_code(a.type_), head, bytes_mut(rows[1], row_bytes(a)));
         }
     }
 }

@@ -4,9 +4,12 @@
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::Piece;
+use super::context::{KEYS, VALUES};
 use super::softmax::{PRECISE, Partials, cap, exp2};
+use crate::backend::Pointer;
 use crate::cpu::convert::load;
 use crate::cpu::isa::{LANES, Lanes, Level, Line, prefetch, with_constant};
+use crate::cpu::memory::bytes;
 use crate::float::Float;
 use crate::quant::cpu::LINE;
 
@@ -19,8 +22,11 @@ pub const LINES: usize = MAX_ROWS * TILE;
 /// Some rows over a tile.
 struct Tile<'a> {
     head_dim: usize,
-    keys: &'a [u8],
-    values: &'a [u8],
+    /// Of the keys and of the values.
+    arrays: [Pointer; 2],
+    /// In both, those of the tile's rows, and those of the next tile's.
+    offsets: &'a [usize],
+    next_offsets: &'a [usize; TILE],
     /// A bit for each key whose counterpart in the next tile these rows prefetch. All rows take a share, so that the
     /// memory is never idle.
     prefetches: u64,
@@ -50,12 +56,16 @@ fn attend_as<V: Lanes, const FLOAT: usize, const VECTORS: usize>(
 ) {
     let head_dim = piece.head_dim;
     let every_nth = (0..TILE).step_by(piece.visible.len().div_ceil(MAX_ROWS)).map(|key| 1 << key).sum::<u64>();
-    let tile_bytes = TILE * head_dim * FLOATS[FLOAT].bytes();
-    for (index, (keys, values)) in piece.keys.chunks(tile_bytes).zip(piece.values.chunks(tile_bytes)).enumerate() {
+    let (context, mut both_offsets) = (&piece.context, [[0; TILE]; 2]);
+    v.enter(#[inline(always)] || context.offsets(0, &mut both_offsets[0]));
+    for index in 0..context.count.div_ceil(TILE) {
+        v.enter(#[inline(always)] || context.offsets((index + 1) * TILE, &mut both_offsets[1 - index % 2]));
+        let count = TILE.min(context.count - index * TILE);
+        let (offsets, next_offsets) = (&both_offsets[index % 2][..count], &both_offsets[1 - index % 2]);
         for first in (0..piece.visible.len()).step_by(MAX_ROWS) {
-            let tile = Tile { head_dim, keys, values, prefetches: every_nth << (first / MAX_ROWS) };
+            let prefetches = every_nth << (first / MAX_ROWS);
+            let tile = Tile { head_dim, arrays: context.arrays, offsets, next_offsets, prefetches };
             with_constant!(ROWS = MAX_ROWS.min(piece.visible.len() - first), MAX_ROWS => v.enter(#[inline(always)] || {
-                let count = keys.len() / (head_dim * FLOATS[FLOAT].bytes());
                 multiply_keys::<V, FLOAT, VECTORS, ROWS>(v, &tile, &piece.queries[first * head_dim..], products);
                 let mut weights = [[0.0; TILE]; ROWS];
                 let mut corrections = [0.0; ROWS];
@@ -73,24 +83,26 @@ fn attend_as<V: Lanes, const FLOAT: usize, const VECTORS: usize>(
 }
 
 impl Tile<'_> {
-    /// The vectors from `first` on of one of the tile's rows. It prefetches the same of the next tile.
+    /// The vectors from `first` on of one of the tile's keys or values. It prefetches the same of the next tile.
     #[inline(always)]
     fn load<V: Lanes, const FLOAT: usize, const VECTORS: usize>(
         &self,
         v: V,
-        (index, row): (usize, &[u8]),
+        (part, index): (usize, usize),
         first: usize,
     ) -> [V::Floats; VECTORS] {
         let vector_bytes = LANES * FLOATS[FLOAT].bytes();
-        let part = &row[first * vector_bytes..][..VECTORS * vector_bytes];
+        let array = self.arrays[part].at(first * vector_bytes);
+        // SAFETY: the offsets are those of the context's rows, and the callers stay within a head.
+        let stored = unsafe { bytes(array.at(self.offsets[index]), VECTORS * vector_bytes) };
         if self.prefetches >> index & 1 != 0 {
-            for line in (0..part.len()).step_by(LINE) {
-                prefetch(part.as_ptr().wrapping_add(TILE * row.len() + line), Level::Second);
+            for line in (0..stored.len()).step_by(LINE) {
+                prefetch(array.at(self.next_offsets[index] + line).0 as *const u8, Level::Second);
             }
         }
         let mut vectors = [v.splat(0.0); VECTORS];
         for (index, vector) in vectors.iter_mut().enumerate() {
-            *vector = load(v, FLOATS[FLOAT], part, index);
+            *vector = load(v, FLOATS[FLOAT], stored, index);
         }
         vectors
     }
@@ -111,8 +123,8 @@ fn multiply_keys<V: Lanes, const FLOAT: usize, const VECTORS: usize, const ROWS:
                 &queries[row * tile.head_dim + first * LANES..][..VECTORS * LANES],
             ));
         }
-        for (index, key) in (0..TILE).zip(tile.keys.chunks_exact(tile.head_dim * FLOATS[FLOAT].bytes())) {
-            let key = tile.load::<V, FLOAT, VECTORS>(v, (index, key), first);
+        for index in 0..TILE.min(tile.offsets.len()) {
+            let key = tile.load::<V, FLOAT, VECTORS>(v, (KEYS, index), first);
             for (row, part) in parts.iter().enumerate() {
                 let mut product = if first == 0 { v.splat(0.0) } else { products[row * TILE + index] };
                 for (&query, &key) in part.iter().zip(&key) {
@@ -171,8 +183,8 @@ fn add_values<V: Lanes, const FLOAT: usize, const VECTORS: usize, const ROWS: us
     let (sums, vectors) = (sums.as_chunks_mut::<LANES>().0, tile.head_dim / LANES);
     for first in (0..vectors).step_by(VECTORS) {
         let mut added = [[v.splat(0.0); VECTORS]; ROWS];
-        for (index, value) in (0..TILE).zip(tile.values.chunks_exact(tile.head_dim * FLOATS[FLOAT].bytes())) {
-            let value = tile.load::<V, FLOAT, VECTORS>(v, (index, value), first);
+        for index in 0..TILE.min(tile.offsets.len()) {
+            let value = tile.load::<V, FLOAT, VECTORS>(v, (VALUES, index), first);
             for (added, weights) in added.iter_mut().zip(weights) {
                 for (added, &value) in added.iter_mut().zip(&value) {
                     *added = v.mul_add(v.splat(weights[index]), value, *added);

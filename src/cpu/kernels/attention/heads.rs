@@ -11,8 +11,8 @@ use crate::cpu::kernels::norm::dot;
 use crate::cpu::memory::bytes;
 use crate::float::Floats;
 
-/// A sequence, one of its tokens, and a head.
-pub type Place = [usize; 3];
+/// One of the launch's tokens, and a head.
+pub type Place = [usize; 2];
 
 pub struct Heads<'a> {
     a: &'a abi::Attention,
@@ -97,9 +97,9 @@ impl<'a> Heads<'a> {
     }
 
     #[inline(always)]
-    unsafe fn stored(&self, array: Pointer, stride: i64, [batch, token, head]: Place) -> &'a [u8] {
+    unsafe fn stored(&self, array: Pointer, stride: i64, [token, head]: Place) -> &'a [u8] {
         let (head_dim, size) = (self.a.head_dim as usize, float_of_code(self.a.type_).bytes());
-        let first = (batch * self.a.tokens as usize + token) * stride as usize + head * head_dim;
+        let first = token * stride as usize + head * head_dim;
         // SAFETY: the caller's promise.
         unsafe { bytes(array.at(first * size), head_dim * size) }
     }
@@ -115,6 +115,7 @@ impl<'a> Heads<'a> {
             widen(v, float, bytes(a.cosines.at(position * row_bytes), row_bytes), &mut cosines);
             widen(v, float, bytes(a.sines.at(position * row_bytes), row_bytes), &mut sines);
         }
+        let head = &mut head[a.rotary_offset as usize..];
         let turns = cosines[..angles].iter().zip(&sines);
         if a.interleaved != 0 {
             for ([first, second], (cosine, sine)) in head.as_chunks_mut().0.iter_mut().zip(turns) {

@@ -8,28 +8,29 @@ use std::ops::Range;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
-use super::cache::{Cache, Sequence};
-use super::many_rows::{Products, Rows, STRIP, TILE, VECTORS, attend_with, multiply, prefetch_strip};
+use super::context::{Context, KEYS, Layout, VALUES};
+use super::many_rows::{Products, Rows, STRIP, TILE, VECTORS, attend_with, multiply};
 use super::softmax::{Partials, ROUGH};
 use super::{BLOCK_ROWS, MAX_HEAD_DIM, Piece};
 use crate::backend::{Threads, abi, float_of_code};
 use crate::cpu::convert::widen;
 use crate::cpu::disjoint::Bands;
-use crate::cpu::isa::{Floats, Int16Products, LANES, Lanes, Line, Vectors, Words, with_constant};
+use crate::cpu::isa::{Floats, Int16Products, LANES, Lanes, Level, Line, Vectors, Words, prefetch, with_constant};
 use crate::cpu::schedule::{ELEMENT_COST, Grid};
 use crate::cpu::variant::{Variant, with_lanes};
 use crate::error::Result;
+use crate::quant::cpu::LINE;
 use crate::quant::zeroed;
 
 /// Adding this leaves the nearest integer in the low bits.
 const ROUND: f32 = (3 << 22) as f32;
 
-/// The keys and values that a step's queries see, from each sequence's first seen position on.
+/// The keys and values that one sequence's queries see.
 pub struct Quantized {
-    /// For each sequence and key head, the arrays of a [`Codes`].
+    /// For each key head, the arrays of a [`Codes`].
     words: Vec<i32>,
     head_dim: usize,
-    /// A whole number of strips. Those past a sequence's end are zero.
+    /// A whole number of strips. Those past the sequence's end are zero.
     positions: usize,
 }
 
@@ -72,14 +73,14 @@ fn quantize(values: &[f32], limit: f32, codes: &mut [i16]) -> f32 {
 impl Quantized {
     pub unsafe fn new(
         a: &abi::Attention,
-        cache: &Cache,
-        sequences: &[Sequence],
+        layout: &Layout,
+        seen: Range<usize>,
         threads: &dyn Threads,
         variant: &Variant,
     ) -> Result<Self> {
-        let (head_dim, kv_heads) = (a.head_dim as usize, a.kv_heads as usize);
-        let positions = sequences.iter().map(Sequence::seen).max().unwrap_or(0).next_multiple_of(STRIP);
-        let (heads, head_words) = (sequences.len() * kv_heads, positions * (head_dim + 2));
+        let (head_dim, heads) = (a.head_dim as usize, a.kv_heads as usize);
+        let positions = seen.len().max(1).next_multiple_of(STRIP);
+        let head_words = positions * (head_dim + 2);
         let mut words = zeroed(heads.saturating_mul(head_words))?;
         let starts = Vec::from_iter(0..=heads);
         let grid = Grid { jobs: heads, ..Grid::of_units(1, 2 * words.len() * ELEMENT_COST) };
@@ -89,16 +90,15 @@ impl Quantized {
             grid,
             || Ok(()),
             |(), head, _, mut window| {
-                let (batch, sequence) = (head / kv_heads, &sequences[head / kv_heads]);
-                // SAFETY: the caller's promise, and the cache holds every position that a query sees.
-                let rows = unsafe { cache.rows(a, batch, head % kv_heads, sequence.first_seen..sequence.length) };
-                with_lanes!(variant, v => write_head(v, a, rows, positions, window.row(0)));
+                // SAFETY: the caller's promise.
+                let context = unsafe { layout.context(head, seen.clone()) };
+                with_lanes!(variant, v => write_head(v, a, context, positions, window.row(0)));
             },
         )?;
         Ok(Self { words, head_dim, positions })
     }
 
-    /// `head` counts over all sequences, and `first` starts a strip.
+    /// `first` starts a strip.
     pub fn codes(&self, head: usize, first: usize) -> Codes<'_> {
         let (array_words, head_words) = (self.positions * self.head_dim / 2, self.positions * (self.head_dim + 2));
         let (keys, rest) = self.words[head * head_words..][..head_words].split_at(array_words);
@@ -110,15 +110,15 @@ impl Quantized {
 
 /// `out` starts as zeros.
 #[inline(always)]
-fn write_head<V: Lanes>(v: V, a: &abi::Attention, [keys, values]: [&[u8]; 2], positions: usize, out: &mut [i32]) {
+fn write_head<V: Lanes>(v: V, a: &abi::Attention, context: Context, positions: usize, out: &mut [i32]) {
     let (float, head_dim) = (float_of_code(a.type_), a.head_dim as usize);
     let (key_pairs, rest) = out.split_at_mut(positions * head_dim / 2);
     let (value_pairs, scales) = rest.split_at_mut(positions * head_dim / 2);
     let scales: &mut [[f32; 2]] = cast_slice_mut(scales);
     let (key_limit, value_limit) = (limit(head_dim), limit(TILE));
     let (mut row, mut codes) = ([0.0; MAX_HEAD_DIM], [0; MAX_HEAD_DIM]);
-    let rows = keys.chunks(head_dim * float.bytes()).zip(values.chunks(head_dim * float.bytes()));
-    for (index, (key, value)) in rows.enumerate() {
+    let rows = |part| context.spans(part, 0..context.count).flat_map(|span| span.chunks(head_dim * float.bytes()));
+    for (index, (key, value)) in rows(KEYS).zip(rows(VALUES)).enumerate() {
         widen(v, float, key, &mut row);
         scales[index][0] = quantize(&row[..head_dim], key_limit, &mut cast_slice_mut(key_pairs)[index * head_dim..]);
         widen(v, float, value, &mut row);
@@ -203,6 +203,14 @@ impl<S: Int16Products> Products<S::Vectors> for Int16<'_, S> {
                 },
             );
         }
+    }
+}
+
+/// The rows of `array` from `first` on, which need not exist.
+#[inline(always)]
+fn prefetch_strip(array: &[u8], first: usize, row_bytes: usize) {
+    for line in (0..STRIP * row_bytes).step_by(LINE) {
+        prefetch(array.as_ptr().wrapping_add(first * row_bytes + line), Level::Second);
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
+use super::context::{KEYS, VALUES};
 use super::softmax::{NO_SCORE, PRECISE, Partials, cap, exp2};
 use super::{BLOCK_ROWS, Piece};
 use crate::cpu::convert::widen;
@@ -74,7 +75,7 @@ pub fn attend_with<V: Lanes, P: Products<V>, const USED: usize>(
     sums.fill([v.splat(0.0); VECTORS]);
     let mut largest = [v.splat(NO_SCORE); VECTORS];
     let mut totals = [v.splat(0.0); VECTORS];
-    let count = piece.keys.len() / (head_dim * piece.float.bytes());
+    let count = piece.context.count;
     for first in (0..count).step_by(TILE) {
         let keys = first..count.min(first + TILE);
         products.scores::<USED>(keys.clone(), scores);
@@ -103,17 +104,40 @@ struct FloatProducts<'a, V: Lanes> {
     widened: &'a mut [f32],
 }
 
+impl<V: Lanes> FloatProducts<'_, V> {
+    /// Brings the keys or the values of a tile into `widened`.
+    #[inline(always)]
+    fn widen(&mut self, part: usize, keys: Range<usize>) {
+        let mut done = 0;
+        for span in self.piece.context.spans(part, keys) {
+            widen(self.v, self.piece.float, span, &mut self.widened[done..]);
+            done += span.len() / self.piece.float.bytes();
+        }
+    }
+
+    /// The keys or the values from `first` on, which need not exist.
+    #[inline(always)]
+    fn prefetch_strip(&self, part: usize, first: usize) {
+        let Piece { context, head_dim, float, .. } = self.piece;
+        for key in first..first + STRIP {
+            let row = context.arrays[part].at(context.offset(key));
+            for line in (0..head_dim * float.bytes()).step_by(LINE) {
+                prefetch(row.at(line).0 as *const u8, Level::Second);
+            }
+        }
+    }
+}
+
 impl<V: Lanes> Products<V> for FloatProducts<'_, V> {
     const SERIES: &'static [f32] = PRECISE;
 
     #[inline(always)]
     fn scores<const USED: usize>(&mut self, keys: Range<usize>, scores: &mut [Rows<V>]) {
         let (v, piece) = (self.v, self.piece);
-        let row_bytes = piece.head_dim * piece.float.bytes();
-        widen(v, piece.float, &piece.keys[keys.start * row_bytes..keys.end * row_bytes], self.widened);
+        self.widen(KEYS, keys.clone());
         for first in (0..keys.len()).step_by(STRIP) {
-            prefetch_strip(piece.values, keys.start + first, row_bytes);
-            prefetch_strip(piece.keys, keys.end + first, row_bytes);
+            self.prefetch_strip(VALUES, keys.start + first);
+            self.prefetch_strip(KEYS, keys.end + first);
             multiply::<V, _, _, USED>(
                 (self.queries, &self.widened[first * piece.head_dim..], [1, piece.head_dim]),
                 #[inline(always)]
@@ -133,10 +157,9 @@ impl<V: Lanes> Products<V> for FloatProducts<'_, V> {
         sums: &mut [Rows<V>],
     ) {
         let (v, piece) = (self.v, self.piece);
-        let row_bytes = piece.head_dim * piece.float.bytes();
         // Keys that serve as values are still there.
-        if !std::ptr::eq(piece.keys, piece.values) {
-            widen(v, piece.float, &piece.values[keys.start * row_bytes..keys.end * row_bytes], self.widened);
+        if piece.context.arrays[KEYS] != piece.context.arrays[VALUES] {
+            self.widen(VALUES, keys.clone());
         }
         for (strip, sums) in sums.as_chunks_mut::<STRIP>().0.iter_mut().enumerate() {
             multiply::<V, _, _, USED>(
@@ -147,14 +170,6 @@ impl<V: Lanes> Products<V> for FloatProducts<'_, V> {
                 |index, at, sum| sums[index][at] = v.mul_add(sums[index][at], corrections[at], sum),
             );
         }
-    }
-}
-
-/// The rows of `array` from `first` on, which need not exist.
-#[inline(always)]
-pub fn prefetch_strip(array: &[u8], first: usize, row_bytes: usize) {
-    for line in (0..STRIP * row_bytes).step_by(LINE) {
-        prefetch(array.as_ptr().wrapping_add(first * row_bytes + line), Level::Second);
     }
 }
 
