@@ -113,7 +113,7 @@ impl Provider {
     /// The nodes of each region that is to be compiled.
     fn regions(&self, graph: &Graph, reach: Reach) -> Vec<Vec<usize>> {
         let name = self.name.to_string_lossy();
-        let Claims { regions, declined, declined_products } = program::partition(graph, self.setup(), reach);
+        let Claims { regions, declined, declined_loudly } = program::partition(graph, self.setup(), reach);
         declined.iter().for_each(|reason| self.logger.info(&format!("{name} declines {reason}")));
         if !regions.is_empty()
             && reach != Reach::Products
@@ -122,7 +122,7 @@ impl Provider {
             self.logger.warning(&format!("{name} takes only the quantized operators: {error}"));
             return self.regions(graph, Reach::Products);
         }
-        declined_products.iter().for_each(|reason| self.logger.warning(&format!("{name} declines {reason}")));
+        declined_loudly.iter().for_each(|reason| self.logger.warning(&format!("{name} declines {reason}")));
         regions
     }
 

@@ -44,6 +44,8 @@ recurrent::operators_and! {
     Gemm => layer::GEMM,
     DequantizeLinear => layer::DEQUANTIZE,
     GroupQueryAttention => attention::SCHEMA,
+    PagedAttention => attention::PAGED,
+    NibblePagedAttention => attention::OWN_PAGED,
     MoEGroupRouter => group_router::SCHEMA,
     SimplifiedLayerNormalization => norm::NORM,
     SkipSimplifiedLayerNormalization => norm::SKIP_NORM,

@@ -14,7 +14,7 @@ use crate::ops::{Attributes, Input, Node, Op, Shape};
 pub struct Inference {
     api: Api,
     context: *mut sys::OrtShapeInferContext,
-    /// Null for one that is omitted.
+    /// One that is omitted is null, or has no type.
     inputs: Vec<*const sys::OrtTensorTypeAndShapeInfo>,
 }
 
@@ -55,6 +55,9 @@ impl Inference {
         }
         // SAFETY: `info` belongs to the context.
         let (dims, number) = unsafe { (dimensions(self.api, info)?, fetch!(self.api, GetTensorElementType(info))?) };
+        if number == sys::ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED {
+            return Ok(None);
+        }
         // An unknown rank reads as a scalar, from which no output's shape follows.
         let shape = (!dims.is_empty()).then(|| Shape(dims.iter().map(|&dim| usize::try_from(dim).ok()).collect()));
         Ok(Some(Input { element: element(number), shape, bytes: None }))

@@ -26,8 +26,8 @@ pub struct Claims {
     pub regions: Vec<Vec<usize>>,
     /// Why each other node is left to another provider. Quantized ones are in no list: they may run alone.
     pub declined: Vec<String>,
-    /// Likewise, of products with dequantized weights.
-    pub declined_products: Vec<String>,
+    /// Likewise, of products with dequantized weights and of paged attention, which the user should hear about.
+    pub declined_loudly: Vec<String>,
 }
 
 pub fn partition(graph: &Graph, setup: Setup, reach: Reach) -> Claims {
@@ -39,13 +39,13 @@ pub fn partition(graph: &Graph, setup: Setup, reach: Reach) -> Claims {
         // These go where their product goes.
         products.iter().flat_map(Product::nodes).for_each(|index| fits[index] = false);
         for (index, fits) in fits.iter_mut().enumerate().filter(|(_, fits)| **fits) {
-            *fits = fits_region(graph, index, setup, &mut claims);
+            *fits = fits_region(graph, index, setup, reach, &mut claims);
         }
         decline_rankings(graph, &mut fits, &mut claims);
     }
     let mut keeps = |product: &Product, verdict: Result<()>| match verdict {
         Err(error @ Error::Unsupported(_)) => {
-            claims.declined_products.push(product.blame(graph, error).to_string());
+            claims.declined_loudly.push(product.blame(graph, error).to_string());
             false
         }
         _ => true,
@@ -68,13 +68,17 @@ pub fn partition(graph: &Graph, setup: Setup, reach: Reach) -> Claims {
     }
 }
 
-/// A malformed node fits, and so does one of our own domain, which no other provider could run. It fails as its region
-/// is compiled, since the runtime drops an error that is raised here.
-fn fits_region(graph: &Graph, index: usize, setup: Setup, claims: &mut Claims) -> bool {
+/// A malformed node fits, and so does one that no other provider could run. It fails as its region is compiled, since
+/// the runtime drops an error that is raised here.
+fn fits_region(graph: &Graph, index: usize, setup: Setup, reach: Reach, claims: &mut Claims) -> bool {
+    let op = graph.vertices[index].op();
+    // The runtime's CPU provider has no kernel for it.
+    let is_paged = op == Some(Op::PagedAttention);
+    let needs_us = op.is_some_and(Op::is_own) || (is_paged && reach == Reach::Decoders { fallback: false });
     match Draft::new(graph, index, setup) {
         checked if graph.vertices[index].is_quantized() => checked.is_ok() && !runs_on_host(graph, index, setup),
-        Err(Error::Unsupported(reason)) if !graph.vertices[index].op().is_some_and(Op::is_own) => {
-            claims.declined.push(reason);
+        Err(Error::Unsupported(reason)) if !needs_us => {
+            if is_paged { &mut claims.declined_loudly } else { &mut claims.declined }.push(reason);
             false
         }
         _ => true,
@@ -118,7 +122,11 @@ fn group(
             is_quantized(index)
                 || is_product[*index]
                 || graph.vertices[*index].op().is_some_and(|op| {
-                    op.is_own() || matches!(op, Op::GroupQueryAttention | Op::GatedDeltaNet | Op::LinearAttention)
+                    op.is_own()
+                        || matches!(
+                            op,
+                            Op::GroupQueryAttention | Op::PagedAttention | Op::GatedDeltaNet | Op::LinearAttention
+                        )
                 })
         };
         // The runtime has few bf16 kernels, and without one the model would not load.

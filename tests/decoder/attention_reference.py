@@ -1,8 +1,10 @@
-"""GroupQueryAttention in float64, one token at a time, from the operator's schema."""
+"""GroupQueryAttention and PagedAttention in float64, one token at a time, from the operators' schemas."""
 
 import math
 
 import numpy as np
+
+PAGED_INTEGERS = ("block_table", "cumulative_sequence_length", "past_seqlens")
 
 
 def rows_held(attributes, capacity, length):
@@ -27,7 +29,7 @@ def _prepared(attributes, inputs, which, heads, position):
     if not attributes.get("do_rotary"):
         return heads
     turn = inputs["cos_cache"][position] + 1j * inputs["sin_cache"][position]
-    pairs = np.arange(2 * turn.size)
+    pairs = attributes.get("rotary_offset", 0) + np.arange(2 * turn.size)
     real, imaginary = pairs.reshape(-1, 2).T if attributes.get("rotary_interleaved") else pairs.reshape(2, -1)
     turned, heads = (heads[:, real] + 1j * heads[:, imaginary]) * turn, heads.copy()
     heads[:, real], heads[:, imaginary] = turned.real, turned.imag
@@ -68,3 +70,46 @@ def attention(attributes, inputs):
             output.append(_attend(attributes, inputs, query, keys, values).ravel())
         results.append((np.array(output), keys[:, -kept:], values[:, -kept:]))
     return results
+
+
+def paged_attention(attributes, inputs):
+    """The output as [token, head, element], and the pools as [slot, head, element]. Padding gives zeros."""
+    table, cumulative, past_lengths = (inputs[name] for name in PAGED_INTEGERS)
+    slots, dtype = inputs.get("slot_mapping"), inputs["query"].dtype
+    inputs = {name: values.astype(np.float64) for name, values in inputs.items()}
+    is_latent, window = "value_cache" not in inputs, attributes.get("local_window_size", -1)
+    parts = {
+        name: inputs[name].reshape(1, *inputs[name].shape[-2:]) for name in ("query", "key", "value") if name in inputs
+    }
+    (queries,), (keys,), (values,) = _heads(attributes, parts | ({"value": parts["key"]} if is_latent else {}))
+    pools = [by_slot(attributes, inputs[name]).copy() for name in ("key_cache", "value_cache") if name in inputs]
+    blocks = len(inputs["key_cache"])
+    size = len(pools[0]) // blocks
+
+    def mapped_slots(sequence, positions):
+        pages = table[sequence, positions // size].astype(np.int64)
+        return (pages * size + positions % size)[(pages >= 0) & (pages < blocks)]
+
+    tokens = [
+        (token, sequence, past + token - cumulative[sequence])
+        for sequence, past in enumerate(past_lengths)
+        for token in range(*cumulative[sequence : sequence + 2])
+    ]
+    for token, sequence, position in tokens:
+        written = mapped_slots(sequence, np.array([position])) if slots is None else slots[[token]]
+        written = written[(written >= 0) & (written < len(pools[0]))]
+        pools[0][written] = _prepared(attributes, inputs, "k", keys[token], position).astype(dtype)
+        if not is_latent:
+            pools[1][written] = values[token]
+    output = np.zeros_like(queries)
+    for token, sequence, position in tokens:
+        seen = mapped_slots(sequence, np.arange(max(position + 1 - window, 0) if window > 0 else 0, position + 1))
+        if len(seen):
+            query = _prepared(attributes, inputs, "q", queries[token], position)
+            output[token] = _attend(attributes, inputs, query, *(pools[at][seen].swapaxes(0, 1) for at in (0, -1)))
+    return output[..., : attributes.get("v_head_size") or None], pools
+
+
+def by_slot(attributes, pool):
+    pool = pool.swapaxes(1, 2) if attributes.get("heads_first") else pool
+    return pool.reshape(-1, *pool.shape[2:])

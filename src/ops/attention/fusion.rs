@@ -9,7 +9,11 @@ impl Attention {
     pub const GAINS: [usize; 3] = [QUERY_GAIN, KEY_GAIN, VALUE_GAIN];
 
     pub fn output_width(&self) -> usize {
-        self.heads * self.head_dim
+        self.heads * self.value_dim
+    }
+
+    pub fn takes_gate(&self) -> bool {
+        self.value_dim == self.head_dim
     }
 
     /// Whether it takes over the norm of each `size` elements of the input at `place`, which has none yet.

@@ -1,8 +1,14 @@
-//! `GroupQueryAttention`: what a node asks for, and whether we run it. See `docs/attention.md`.
+//! `GroupQueryAttention`, and what paged attention shares with it: what a node asks for, and whether we run it.
+//! See `docs/attention.md`.
 
 mod fusion;
+mod paged;
+mod pages;
 mod plan;
 mod sizes;
+
+use paged::Paging;
+pub use paged::{OWN_PAGED, PAGED};
 
 use super::schema::{Checked, Schema};
 use super::{Element, Node, Setup, at_most};
@@ -50,6 +56,9 @@ pub struct Attention {
     heads: usize,
     kv_heads: usize,
     head_dim: usize,
+    /// The leading elements of a value that reach the output.
+    value_dim: usize,
+    paging: Option<Paging>,
     /// The query holds the key and the value too.
     is_packed: bool,
     has_past: bool,
@@ -57,6 +66,7 @@ pub struct Attention {
     window: usize,
     window_cache: bool,
     rotates: bool,
+    rotary_offset: usize,
     interleaved: bool,
     smooth: bool,
     rounds_products: bool,
@@ -68,54 +78,77 @@ pub struct Attention {
 
 fn check(node: &Node, setup: Setup) -> Checked {
     decline_other_features(node)?;
-    let (attributes, has) = (&node.attributes, |place: usize| node.at(place).is_some());
-    let float = node.float(&[QUERY, KEY, VALUE, PAST_KEY, PAST_VALUE, COSINES, SINES, SINKS, QUERY_GAIN, KEY_GAIN])?;
-    setup.expect_precision(float)?;
     for place in [LAST_POSITIONS, TOTAL_LENGTH] {
         node.element(place, |element| element == Element::I32)?;
     }
-    for first in [KEY, PAST_KEY, COSINES, QUERY_GAIN] {
-        if has(first) != has(first + 1) {
-            let (one, other) = (INPUTS[first], INPUTS[first + 1]);
+    expect_pairs(node, &["key", "past_key"])?;
+    let attention = Attention::new(node, setup)?;
+    if attention.window_cache && (window(node)?.is_none() || !attention.has_past) {
+        return Err(Error::Invalid("sliding_window_cache needs a local_window_size and the input past_key".into()));
+    }
+    Ok(Box::new(attention))
+}
+
+impl Attention {
+    /// Checks what the operators have in common, though maybe at other places.
+    fn new(node: &Node, setup: Setup) -> Result<Self> {
+        let (attributes, has) = (&node.attributes, |place: usize| node.at(place).is_some());
+        let tables =
+            ["cos_cache", "sin_cache", "head_sink", "q_norm_weight", "k_norm_weight"].map(|name| place_of(node, name));
+        let float = node.float(&[[QUERY, KEY, VALUE, PAST_KEY, PAST_VALUE], tables].concat())?;
+        setup.expect_precision(float)?;
+        expect_pairs(node, &["cos_cache", "q_norm_weight"])?;
+        let (heads, kv_heads) = (attributes.size("num_heads", None)?, attributes.size("kv_num_heads", None)?);
+        at_most("num_heads", heads, MAX_POSITIONS)?;
+        if heads % kv_heads != 0 {
+            return Err(Error::Invalid(format!("num_heads {heads} is not a multiple of kv_num_heads {kv_heads}")));
+        }
+        let head_dim = head_dim(node)?;
+        at_most("the head size", head_dim, setup.limits.max_head_dim)?;
+        let rotates = attributes.flag("do_rotary")?;
+        if rotates && node.optional("cos_cache").is_none() {
+            return Err(Error::Invalid("do_rotary needs the inputs cos_cache and sin_cache".into()));
+        }
+        let scale = number(node, "scale", 0.0, |_| true)?;
+        let epsilon = |name: &str, default: f32| number(node, name, default, |epsilon| epsilon > 0.0);
+        let both_epsilons = epsilon("qk_norm_epsilon", 1e-6)?;
+        Ok(Self {
+            float,
+            heads,
+            kv_heads,
+            head_dim,
+            value_dim: head_dim,
+            paging: None,
+            is_packed: !has(KEY),
+            has_past: has(PAST_KEY),
+            window: window(node)?.map_or(MAX_POSITIONS, |window| window.min(MAX_POSITIONS)),
+            window_cache: attributes.flag("sliding_window_cache")?,
+            rotates,
+            rotary_offset: 0,
+            interleaved: attributes.flag("rotary_interleaved")?,
+            // The schema's default is -1.
+            smooth: attributes.int_among("smooth_softmax", -1, &[-1, 0, 1])? == 1,
+            rounds_products: setup.options.accuracy_level == Some(4),
+            scale: if scale == 0.0 { (head_dim as f32).sqrt().recip() } else { scale },
+            softcap: number(node, "softcap", 0.0, |softcap| softcap >= 0.0)?,
+            epsilons: [epsilon("q_norm_epsilon", both_epsilons)?, epsilon("k_norm_epsilon", both_epsilons)?, 0.0],
+        })
+    }
+}
+
+fn place_of(node: &Node, name: &str) -> usize {
+    node.op.inputs().iter().position(|&known| known == name).expect("the schema has it")
+}
+
+/// Each of the inputs `firsts` goes with the next one.
+fn expect_pairs(node: &Node, firsts: &[&str]) -> Result<()> {
+    for one in firsts {
+        let other = node.op.inputs()[place_of(node, one) + 1];
+        if node.optional(one).is_some() != node.optional(other).is_some() {
             return Err(Error::Invalid(format!("inputs {one} and {other}: expected both or neither, found one")));
         }
     }
-    let (heads, kv_heads) = (attributes.size("num_heads", None)?, attributes.size("kv_num_heads", None)?);
-    at_most("num_heads", heads, MAX_POSITIONS)?;
-    if heads % kv_heads != 0 {
-        return Err(Error::Invalid(format!("num_heads {heads} is not a multiple of kv_num_heads {kv_heads}")));
-    }
-    let head_dim = head_dim(node, if has(KEY) { heads } else { heads + 2 * kv_heads })?;
-    at_most("the head size", head_dim, setup.limits.max_head_dim)?;
-    let (rotates, window_cache) = (attributes.flag("do_rotary")?, attributes.flag("sliding_window_cache")?);
-    if rotates && !has(COSINES) {
-        return Err(Error::Invalid("do_rotary needs the inputs cos_cache and sin_cache".into()));
-    }
-    let window = window(node)?;
-    if window_cache && !(window.is_some() && has(PAST_KEY)) {
-        return Err(Error::Invalid("sliding_window_cache needs a local_window_size and the input past_key".into()));
-    }
-    let scale = number(node, "scale", 0.0, |_| true)?;
-    let epsilon = |name: &str, default: f32| number(node, name, default, |epsilon| epsilon > 0.0);
-    let both_epsilons = epsilon("qk_norm_epsilon", 1e-6)?;
-    Ok(Box::new(Attention {
-        float,
-        heads,
-        kv_heads,
-        head_dim,
-        is_packed: !has(KEY),
-        has_past: has(PAST_KEY),
-        window: window.map_or(MAX_POSITIONS, |window| window.min(MAX_POSITIONS)),
-        window_cache,
-        rotates,
-        interleaved: attributes.flag("rotary_interleaved")?,
-        // The schema's default is -1.
-        smooth: attributes.int_among("smooth_softmax", -1, &[-1, 0, 1])? == 1,
-        rounds_products: setup.options.accuracy_level == Some(4),
-        scale: if scale == 0.0 { (head_dim as f32).sqrt().recip() } else { scale },
-        softcap: number(node, "softcap", 0.0, |softcap| softcap >= 0.0)?,
-        epsilons: [epsilon("q_norm_epsilon", both_epsilons)?, epsilon("k_norm_epsilon", both_epsilons)?, 0.0],
-    }))
+    Ok(())
 }
 
 fn decline_other_features(node: &Node) -> Result<()> {
@@ -137,17 +170,20 @@ fn decline_other_features(node: &Node) -> Result<()> {
 }
 
 fn declared_size(node: &Node, place: usize, axis: usize) -> Option<usize> {
-    *node.at(place)?.input.shape.as_ref()?.0.get(axis)?
+    *node.shape_of(place)?.0.get(axis)?
 }
 
 /// It decides whether we have a kernel, so the graph must state it.
-fn head_dim(node: &Node, query_heads: usize) -> Result<usize> {
-    let width = declared_size(node, QUERY, 2);
+fn head_dim(node: &Node) -> Result<usize> {
+    let (heads, kv_heads) = (node.attributes.size("num_heads", None)?, node.attributes.size("kv_num_heads", None)?);
+    let query_heads = heads.saturating_add(if node.at(KEY).is_some() { 0 } else { 2 * kv_heads });
+    let width = node.shape_of(QUERY).and_then(|shape| *shape.0.last()?);
     if let Some(width) = width.filter(|width| *width == 0 || width % query_heads != 0) {
         return Err(Error::Invalid(format!("input query: expected {query_heads} heads, found a width of {width}")));
     }
     let size = width.map(|width| width / query_heads).or_else(|| declared_size(node, PAST_KEY, 3));
-    let size = size.ok_or_else(|| Error::Unsupported("neither query nor past_key states the head size".into()))?;
+    let cache = node.op.inputs()[PAST_KEY];
+    let size = size.ok_or_else(|| Error::Unsupported(format!("neither query nor {cache} states the head size")))?;
     if size == 0 || size % 8 != 0 {
         return Err(Error::Unsupported(format!("the head size {size} is not a multiple of 8")));
     }

@@ -1,5 +1,6 @@
 //! The launch. With a shared cache it does not depend on the lengths, so one plan serves every step.
 
+use super::paged::{self, CUMULATIVE, PAST_LENGTHS, SLOTS, TABLE};
 use super::sizes::Sizes;
 use super::{
     Attention, COSINES, GATE, KEY, KEY_GAIN, LAST_POSITIONS, PAST_KEY, PAST_VALUE, QUERY, QUERY_GAIN, SINES, SINKS,
@@ -7,7 +8,7 @@ use super::{
 };
 use crate::backend::{Kernel, Pointer, abi, type_code};
 use crate::error::{Error, Result};
-use crate::ops::planner::Planner;
+use crate::ops::planner::{Id, Planner};
 use crate::ops::{Operator, product};
 
 // SAFETY: the header declares it so.
@@ -19,8 +20,17 @@ unsafe impl Kernel for abi::Attention {
 }
 
 impl Operator for Attention {
+    fn arrange(&self, inputs: &mut Vec<Option<Id>>) {
+        if self.paging.is_some() {
+            paged::arrange(inputs);
+        }
+    }
+
     fn may_leave_on_device(&self, place: usize) -> bool {
-        self.has_past && [LAST_POSITIONS, TOTAL_LENGTH].contains(&place)
+        match self.paging {
+            Some(_) => [CUMULATIVE, PAST_LENGTHS, TABLE, SLOTS].contains(&place),
+            None => self.has_past && [LAST_POSITIONS, TOTAL_LENGTH].contains(&place),
+        }
     }
 
     fn reads_rows(&self, place: usize) -> bool {
@@ -28,16 +38,12 @@ impl Operator for Attention {
     }
 
     fn plan(&self, planner: &mut Planner) -> Result<()> {
+        if let Some(paging) = self.paging {
+            return self.plan_paged(planner, paging);
+        }
         let sizes = self.sizes(planner)?;
         let Sizes { batch, tokens, past_capacity, capacity, rotary_size, max_length } = sizes;
-        let (query, query_stride) = planner.rows(QUERY, self.query_width())?;
-        let after_heads = |heads: usize| (query.at(heads * self.head_dim * self.float.bytes()), query_stride);
-        let key_width = self.kv_heads * self.head_dim;
-        let [(key, key_stride), (value, value_stride)] = match self.is_packed {
-            true => [after_heads(self.heads), after_heads(self.heads + self.kv_heads)],
-            false => [planner.rows(KEY, key_width)?, planner.rows(VALUE, key_width)?],
-        };
-        let (gate, gate_stride) = planner.rows(GATE, self.output_width())?;
+        let common = self.launch(planner, rotary_size)?;
         let output = planner.output(0, self.float, &[batch, tokens, self.output_width()])?;
         let present_key = self.present(planner, 1, &sizes)?;
         let present_value = self.present(planner, 2, &sizes)?;
@@ -45,14 +51,41 @@ impl Operator for Attention {
             return Ok(());
         }
         let attention = abi::Attention {
-            query,
-            key,
-            value,
             past_key: planner.address(PAST_KEY),
             past_value: planner.address(PAST_VALUE),
             present_key,
             present_value,
             last_positions: planner.upload(LAST_POSITIONS)?,
+            output,
+            batch: batch as i32,
+            tokens: tokens as i32,
+            past_capacity: past_capacity as i32,
+            capacity: capacity as i32,
+            max_length: max_length as i32,
+            ..common
+        };
+        expect_caches_apart_or_one(&attention)?;
+        planner.launch(attention);
+        Ok(())
+    }
+}
+
+impl Attention {
+    /// One without its caches, its lengths and its output.
+    pub(super) fn launch(&self, planner: &mut Planner, rotary_size: usize) -> Result<abi::Attention> {
+        let (query, query_stride) = planner.rows(QUERY, self.query_width())?;
+        let after_heads = |heads: usize| (query.at(heads * self.head_dim * self.float.bytes()), query_stride);
+        let key_width = self.kv_heads * self.head_dim;
+        let [(key, key_stride), (value, value_stride)] = match self.is_packed {
+            true => [after_heads(self.heads), after_heads(self.heads + self.kv_heads)],
+            false if self.paging.is_some_and(|paging| paging.is_latent) => [planner.rows(KEY, key_width)?; 2],
+            false => [planner.rows(KEY, key_width)?, planner.rows(VALUE, key_width)?],
+        };
+        let (gate, gate_stride) = planner.rows(GATE, self.output_width())?;
+        Ok(abi::Attention {
+            query,
+            key,
+            value,
             cosines: if self.rotates { planner.address(COSINES) } else { Pointer::NULL },
             sines: if self.rotates { planner.address(SINES) } else { Pointer::NULL },
             query_gain: planner.address(QUERY_GAIN),
@@ -60,24 +93,19 @@ impl Operator for Attention {
             value_gain: planner.address(VALUE_GAIN),
             gate,
             sinks: planner.address(SINKS),
-            output,
             query_stride: query_stride as i64,
             key_stride: key_stride as i64,
             value_stride: value_stride as i64,
             gate_stride: gate_stride as i64,
             type_: type_code(self.float),
-            batch: batch as i32,
-            tokens: tokens as i32,
             heads: self.heads as i32,
             kv_heads: self.kv_heads as i32,
             head_dim: self.head_dim as i32,
-            value_dim: self.head_dim as i32,
-            past_capacity: past_capacity as i32,
-            capacity: capacity as i32,
-            max_length: max_length as i32,
+            value_dim: self.value_dim as i32,
             window: self.window as i32,
             window_cache: self.window_cache.into(),
             rotary_size: rotary_size as i32,
+            rotary_offset: self.rotary_offset as i32,
             interleaved: self.interleaved.into(),
             smooth: self.smooth.into(),
             rounds_products: self.rounds_products.into(),
@@ -88,14 +116,9 @@ impl Operator for Attention {
             value_epsilon: self.epsilons[VALUE],
             // The back end chooses its tiles and its scratch.
             ..abi::Attention::default()
-        };
-        expect_caches_apart_or_one(&attention)?;
-        planner.launch(attention);
-        Ok(())
+        })
     }
-}
 
-impl Attention {
     /// The cache at output `place`. It may be a past's own buffer, and is scratch if the node omits it.
     fn present(&self, planner: &mut Planner, place: usize, sizes: &Sizes) -> Result<Pointer> {
         let Sizes { batch, past_capacity, capacity, .. } = *sizes;

@@ -7,7 +7,7 @@ use super::{
 use crate::error::{Error, Result};
 use crate::ops::planner::{IntegerInputs, Planner};
 use crate::ops::shape::expect_dims;
-use crate::ops::{Shape, at_most, product};
+use crate::ops::{Shape, at_most, product, with_width};
 
 /// All are within [`MAX_POSITIONS`].
 #[derive(Clone, Copy)]
@@ -26,19 +26,24 @@ impl Attention {
         (self.heads + if self.is_packed { 2 * self.kv_heads } else { 0 }) * self.head_dim
     }
 
+    /// Of the new tokens, whose other axes are those of `query`, and of the sinks and the gains.
+    pub(super) fn expect_widths(&self, planner: &Planner, query: &[usize]) -> Result<()> {
+        expect_each(planner, &[QUERY], &with_width(query, self.query_width()))?;
+        expect_each(planner, &[KEY, VALUE], &with_width(query, self.kv_heads * self.head_dim))?;
+        expect_each(planner, &[SINKS], &[self.heads])?;
+        expect_each(planner, &[QUERY_GAIN, KEY_GAIN], &[self.head_dim])
+    }
+
     pub(super) fn sizes(&self, planner: &mut Planner) -> Result<Sizes> {
         let [batch, tokens, _] = dims_of(planner, QUERY)?;
         let [_, _, past_capacity, _] = planner.optional(PAST_KEY).map_or(Ok([0; 4]), |_| dims_of(planner, PAST_KEY))?;
-        expect_each(planner, &[QUERY], &[batch, tokens, self.query_width()])?;
-        expect_each(planner, &[KEY, VALUE], &[batch, tokens, self.kv_heads * self.head_dim])?;
+        self.expect_widths(planner, &[batch, tokens, 0])?;
         expect_each(planner, &[PAST_KEY, PAST_VALUE], &[batch, self.kv_heads, past_capacity, self.head_dim])?;
-        expect_each(planner, &[SINKS], &[self.heads])?;
-        expect_each(planner, &[QUERY_GAIN, KEY_GAIN], &[self.head_dim])?;
         if tokens == 0 {
             return Err(Error::Invalid("input query: expected at least one token, found none".into()));
         }
         at_most("the number of queries", product("the query", &[batch.max(1), tokens, self.heads])?, MAX_POSITIONS)?;
-        let [rotary_positions, rotary_size] = if self.rotates { self.rotary_table(planner)? } else { [usize::MAX, 0] };
+        let [rotary_positions, rotary_size] = self.rotary_table(planner)?;
         let sizes = Sizes { batch, tokens, past_capacity, capacity: 0, rotary_size, max_length: 0 };
         let attention = *self;
         let capacity = if planner.optional(LAST_POSITIONS).or(planner.optional(TOTAL_LENGTH)).is_some() {
@@ -92,11 +97,15 @@ impl Attention {
     }
 
     /// Its positions, and how many of a head's elements it rotates.
-    fn rotary_table(&self, planner: &Planner) -> Result<[usize; 2]> {
+    pub(super) fn rotary_table(&self, planner: &Planner) -> Result<[usize; 2]> {
+        if !self.rotates {
+            return Ok([usize::MAX, 0]);
+        }
         let [positions, angles] = dims_of(planner, COSINES)?;
         expect_each(planner, &[SINES], &[positions, angles])?;
-        if angles % 8 != 0 || !(1..=self.head_dim / 2).contains(&angles) {
-            let expected = format!("a multiple of 8 columns, at most half the head size {}", self.head_dim);
+        if angles % 8 != 0 || !(1..=(self.head_dim - self.rotary_offset) / 2).contains(&angles) {
+            let offset = if self.rotary_offset > 0 { " less rotary_offset" } else { "" };
+            let expected = format!("a multiple of 8 columns, at most half the head size {}{offset}", self.head_dim);
             return Err(Error::Invalid(format!("input cos_cache: expected {expected}, found {angles}")));
         }
         Ok([positions, 2 * angles])

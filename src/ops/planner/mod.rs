@@ -4,6 +4,7 @@
 //! step, so an operator reads them only through closures, which the plan keeps and runs again.
 
 mod call;
+mod in_place;
 mod integers;
 mod views;
 mod workspace;

@@ -33,17 +33,23 @@ impl Pass<'_, '_> {
 
     /// `attention(query, ..) * sigmoid(gate)`, where the query and the gate are parts of one tensor.
     fn output_gate(&mut self, index: usize) -> Option<()> {
-        let (heir, sigmoid, gate) = self.operands(index, Arithmetic::Mul)?.into_iter().find_map(|(output, factors)| {
-            let (heir, sigmoid) = (self.maker(output, 1)?, self.maker(factors, 1)?);
-            let (attention, gate) = (self.draft(heir).operator::<Attention>()?, self.input(sigmoid, 0)?);
-            let is_gate = self.is_map(sigmoid, Map::Unary(Unary::Sigmoid))
-                && self.draft(heir).task.outputs[0] == Some(output)
-                && self.input(heir, Attention::GATE).is_none();
-            // Else the product might broadcast.
-            let has_its_shape = matches!(self.stated_dims(gate)?, &[_, _, Some(width)] if width == attention.output_width())
-                && self.source_of_tokens(gate) == self.source_of_tokens(self.input(heir, QUERY)?);
-            (is_gate && has_its_shape && self.makers[gate] < Some(heir)).then_some((heir, sigmoid, gate))
-        })?;
+        let (heir, sigmoid, gate) =
+            self.operands(index, Arithmetic::Mul)?.into_iter().find_map(|(output, factors)| {
+                let (heir, sigmoid) = (self.maker(output, 1)?, self.maker(factors, 1)?);
+                let (attention, gate) = (self.draft(heir).operator::<Attention>()?, self.input(sigmoid, 0)?);
+                let is_gate = self.is_map(sigmoid, Map::Unary(Unary::Sigmoid))
+                    && self.draft(heir).task.outputs[0] == Some(output)
+                    && self.input(heir, Attention::GATE).is_none()
+                    && attention.takes_gate();
+                // Else the product might broadcast.
+                let query = self.input(heir, QUERY)?;
+                let rank =
+                    if self.operation(heir) == Op::GroupQueryAttention { 3 } else { self.stated_dims(query)?.len() };
+                let has_its_shape = self.stated_dims(gate)?.len() == rank
+                    && self.stated_dims(gate)?.last() == Some(&Some(attention.output_width()))
+                    && self.source_of_tokens(gate) == self.source_of_tokens(query);
+                (is_gate && has_its_shape && self.makers[gate] < Some(heir)).then_some((heir, sigmoid, gate))
+            })?;
         self.merge(sigmoid, heir);
         let product = self.merge(index, heir).task.outputs[0];
         self.take_over(heir, 0, product);
@@ -51,7 +57,7 @@ impl Pass<'_, '_> {
         Some(())
     }
 
-    /// The earliest tensor whose first two sizes are certainly those of `id`.
+    /// The earliest tensor whose tokens are certainly those of `id`.
     fn source_of_tokens(&self, id: Id) -> Id {
         let keeps_them = |&task: &usize| match self.operation(task) {
             Op::Split => matches!(self.draft(task).nodes[0].attributes.int("axis"), Ok(Some(-1 | 2..))),

@@ -57,9 +57,15 @@ fn attend_as<V: Lanes, const FLOAT: usize, const VECTORS: usize>(
     let head_dim = piece.head_dim;
     let every_nth = (0..TILE).step_by(piece.visible.len().div_ceil(MAX_ROWS)).map(|key| 1 << key).sum::<u64>();
     let (context, mut both_offsets) = (&piece.context, [[0; TILE]; 2]);
-    v.enter(#[inline(always)] || context.offsets(0, &mut both_offsets[0]));
+    v.enter(
+        #[inline(always)]
+        || context.offsets(0, &mut both_offsets[0]),
+    );
     for index in 0..context.count.div_ceil(TILE) {
-        v.enter(#[inline(always)] || context.offsets((index + 1) * TILE, &mut both_offsets[1 - index % 2]));
+        v.enter(
+            #[inline(always)]
+            || context.offsets((index + 1) * TILE, &mut both_offsets[1 - index % 2]),
+        );
         let count = TILE.min(context.count - index * TILE);
         let (offsets, next_offsets) = (&both_offsets[index % 2][..count], &both_offsets[1 - index % 2]);
         for first in (0..piece.visible.len()).step_by(MAX_ROWS) {

@@ -134,7 +134,8 @@ unsafe fn attend(
     }
     let (units, head_dim) = (starts[jobs.len()], a.head_dim as usize);
     let block_rows = jobs.iter().fold(0, |rows, job| rows.max(job.block_rows));
-    let lines = |job: &Job| if matches!(job.method, Method::FewRows) { few_rows::LINES } else { many_rows::lines(head_dim) };
+    let lines =
+        |job: &Job| if matches!(job.method, Method::FewRows) { few_rows::LINES } else { many_rows::lines(head_dim) };
     let kernel_lines = jobs.iter().map(lines).fold(0, usize::max);
     let buffers = || {
         Ok(Buffers {
@@ -145,7 +146,8 @@ unsafe fn attend(
         })
     };
     schedule::run(threads, Grid::of_units(units, units.saturating_mul(cheapest)), buffers, |buffers, _, units| {
-        let reached = starts.partition_point(|&start| start <= units.start) - 1..starts.partition_point(|&start| start < units.end);
+        let reached = starts.partition_point(|&start| start <= units.start) - 1
+            ..starts.partition_point(|&start| start < units.end);
         with_lanes!(variant, v => for index in reached {
             let (job, start, end) = (&jobs[index], starts[index], starts[index + 1]);
             let piece_from = |unit: usize| (unit.clamp(start, end) - start).div_ceil(span(job));
@@ -194,7 +196,8 @@ impl<'a> Job<'a> {
         let rows = first_row..(first_row + self.block_rows).min(sequence.fresh * group);
         let place = |row: usize| [sequence.first_token + row / group, kv_head * group + row % group];
 
-        let (first_seen, seen) = (sequence.seen().start, sequence.seen_by(rows.start / group..rows.end.div_ceil(group)));
+        let (first_seen, seen) =
+            (sequence.seen().start, sequence.seen_by(rows.start / group..rows.end.div_ceil(group)));
         let bound = |split: usize| match seen.start + seen.len() * split / self.splits {
             end if end == seen.end => end,
             // Quantized keys are read in whole strips.
@@ -217,7 +220,8 @@ impl<'a> Job<'a> {
             // SAFETY: the layout holds every row that a query sees.
             context: unsafe { self.layout.context(kv_head, keys.clone()) },
         };
-        let (floats, scratch) = (&mut buffers.partials[..Partials::floats(self.block_rows, head_dim)], &mut buffers.kernel);
+        let (floats, scratch) =
+            (&mut buffers.partials[..Partials::floats(self.block_rows, head_dim)], &mut buffers.kernel);
         let mut partials = Partials::new(floats, self.block_rows, head_dim);
         match &self.method {
             Method::FewRows => few_rows::attend(v, &piece, scratch, &mut partials),
