@@ -1,6 +1,6 @@
 // The causal convolution. A thread takes a vector of channels through a run of tokens.
 #include "decoder.cuh"
-#include "recurrent.cuh"
+#include "recurrent_sequence.cuh"
 
 namespace nibble {
 namespace convolving {
@@ -11,12 +11,13 @@ constexpr int kThreads = 128;
 // Only a sequence's first run reads the past, so that run can overwrite it.
 constexpr int kRunTokens = 16;
 constexpr int kTokensInFlight = 4;
+using Run = Piece<kRunTokens>;
 
 // Where a convolution's state holds the value from `age` tokens ago, which is at least 1.
-__device__ __forceinline__ int64_t history_at(const NibbleConvolution& c, int64_t sequence, int age, int channel) {
-  const int length = c.taps - 1, slot = length - age;
-  return c.state_channels_last ? (sequence * length + slot) * c.channels + channel
-                               : (sequence * c.channels + channel) * length + slot;
+__device__ __forceinline__ int64_t history_at(const NibbleConvolution& c, int64_t slot, int age, int channel) {
+  const int length = c.taps - 1, token = length - age;
+  return c.state_channels_last ? (slot * length + token) * c.channels + channel
+                               : (slot * c.channels + channel) * length + token;
 }
 
 // As fetch() and put(), for elements that lie `step` apart. They are rare, so they stay out of the loop's code.
@@ -42,12 +43,12 @@ __device__ __attribute__((noinline)) void put_apart(void* array, int64_t index, 
 template <int kType, bool kPlain>
 struct Channels {
   const NibbleConvolution& c;
-  int64_t sequence;
+  Sequence sequence;
   int first, count;
 
   __device__ __forceinline__ int64_t at(int64_t stride, int token) const {
-    return kPlain || c.channels_last ? (sequence * c.tokens + token) * stride + first
-                                     : (sequence * c.channels + first) * c.tokens + token;
+    if (kPlain || c.channels_last) return (sequence.first_row + token) * stride + first;
+    return sequence.first_row * (c.packing.cumulative ? 1 : c.channels) + int64_t{first} * c.tokens + token;
   }
 
   __device__ __forceinline__ Vec fetch_token(const NibbleByToken& array, int token) const {
@@ -76,8 +77,8 @@ struct Channels {
     for (int age = 1; age < kTaps; ++age) {
       if (age >= c.taps) break;
       if (age <= end) vecs[age] = fetch_token(c.input, end - age);
-      if (age <= end || !c.past) continue;
-      const int64_t index = history_at(c, sequence, age - end, first);
+      if (age <= end || !c.past || sequence.source < 0) continue;
+      const int64_t index = history_at(c, sequence.source, age - end, first);
       vecs[age] = c.state_channels_last ? fetch(c.past, kType, index, count)
                                         : fetch_apart<kType>(c.past, index, c.taps - 1, count);
     }
@@ -90,11 +91,11 @@ struct Channels {
 
   __device__ __forceinline__ void write_present() const {
     float values[kTaps][kVecSize];
-    read_history(c.tokens, values);
+    read_history(sequence.tokens, values);
 #pragma unroll
     for (int age = 1; age < kTaps; ++age) {
       if (age >= c.taps) break;
-      const int64_t index = history_at(c, sequence, age, first);
+      const int64_t index = history_at(c, sequence.target, age, first);
       if (c.state_channels_last) put(c.present, kType, index, narrow(values[age], kType), count);
       if (!c.state_channels_last) put_apart<kType>(c.present, index, c.taps - 1, narrow(values[age], kType), count);
     }
@@ -102,14 +103,21 @@ struct Channels {
 };
 
 template <int kType, bool kPlain>
-__global__ void __launch_bounds__(kThreads) convolution_kernel(const __grid_constant__ NibbleConvolution c, int runs) {
+__global__ void __launch_bounds__(kThreads)
+    convolution_kernel(const __grid_constant__ NibbleConvolution c, int shortest) {
   const unsigned slices = ceil_div(c.channels, kThreads * kVecSize);
   const int first = (blockIdx.x % slices * kThreads + threadIdx.x) * kVecSize;
-  const int start = blockIdx.x / slices % runs * kRunTokens, end = start + min(kRunTokens, c.tokens - start);
-  const Channels<kType, kPlain> own{c, blockIdx.x / slices / runs, first, vec_count(c.channels - first)};
+  if (c.packing.cumulative && !c.packing.is_older) follow_previous();
+  const Run run = Run::at(c, blockIdx.x / slices);
+  const int start = run.start, end = start + run.tokens, padding = padding_of(c);
+  const Channels<kType, kPlain> own{c, run.sequence, first, vec_count(c.channels - first)};
   for (int row = 0; row <= kTaps && own.count > 0; ++row) prefetch(c.table + int64_t{row} * c.channels + first);
   follow_previous();
   if (own.count <= 0) return;
+  for (int64_t row = int64_t{padding} + blockIdx.x / slices; row < c.tokens; row += Run::count(c)) {
+    Channels<kType, kPlain>{c, {}, first, own.count}.put_token(row, {});
+  }
+  if (run.sequence.tokens < shortest || (start > 0 && start == end)) return;
 
   // The weights and x go by age.
   float weights[kTaps][kVecSize], biases[kVecSize], x[kTaps][kVecSize];
@@ -144,21 +152,20 @@ __global__ void __launch_bounds__(kThreads) convolution_kernel(const __grid_cons
       own.put_token(group + turn, narrow(sums, kType));
     }
   }
-  if (start == 0 && c.present) own.write_present();
+  if (start == 0 && c.present && run.sequence.target >= 0) own.write_present();
 }
 
 }  // namespace convolving
 
-cudaError_t launch_convolution(const NibbleConvolution& c, const Target& target) {
+cudaError_t launch_convolution(const NibbleConvolution& c, const Target& target, int shortest) {
   using namespace convolving;
-  const int runs = c.tokens == 0 ? 1 : (c.tokens - 1) / kRunTokens + 1;
-  const int64_t blocks = int64_t{c.batch} * runs * ceil_div(c.channels, kThreads * kVecSize);
+  const int64_t blocks = Run::count(c) * ceil_div(c.channels, kThreads * kVecSize);
   const bool is_plain = c.channels_last && c.channels % kVecSize == 0 && is_aligned(c.input, c.type) &&
                         is_aligned(c.factor, c.type) && is_aligned(c.gate, c.type);
   return with_type(c.type, [&](auto type) {
     constexpr int kType = decltype(type)::value;
-    return is_plain ? launch<convolution_kernel<kType, true>>(target, blocks, kThreads, 0, c, runs)
-                    : launch<convolution_kernel<kType, false>>(target, blocks, kThreads, 0, c, runs);
+    return is_plain ? launch<convolution_kernel<kType, true>>(target, blocks, kThreads, 0, c, shortest)
+                    : launch<convolution_kernel<kType, false>>(target, blocks, kThreads, 0, c, shortest);
   });
 }
 

@@ -39,8 +39,8 @@ __device__ __forceinline__ float share_sums(const float (&values)[kCount], int d
 }
 
 // Leaves each of a warp's rows' change and output in shared memory.
-template <bool kPlain>
-__device__ __forceinline__ void answer(const NibbleRecurrence& r, const Tile<kPlain>& state,
+template <bool kPlain, int kRows>
+__device__ __forceinline__ void answer(const NibbleRecurrence& r, const Tile<kPlain, kRows>& state,
                                        const float (&key)[kColumns], float decay, float skip) {
   // Each row's products with the key and the query; then key by key, query by query, and key by query.
   float query[kColumns], products[2 * kRows] = {}, lengths[4] = {};
@@ -53,12 +53,14 @@ __device__ __forceinline__ void answer(const NibbleRecurrence& r, const Tile<kPl
     }
     lengths[0] += key[j] * key[j], lengths[1] += query[j] * query[j], lengths[2] += key[j] * query[j];
   }
-  const int row = threadIdx.x / 4;
+  constexpr int kRowLanes = 32 / kRows;
+  const int row = threadIdx.x / kRowLanes;
   const float value = slot(kValue, row), rate = slot(kGates, 1);
   const float by_key = share_sums(products), length = share_sums(lengths);
-  const float by_query = __shfl_xor_sync(kAllLanes, by_key, 2), overlap = __shfl_sync(kAllLanes, length, 16);
+  const float by_query = __shfl_xor_sync(kAllLanes, by_key, kRowLanes / 2),
+              overlap = __shfl_sync(kAllLanes, length, 16);
   const float key_squares = __shfl_sync(kAllLanes, length, 0), query_squares = __shfl_sync(kAllLanes, length, 8);
-  if (threadIdx.x % 4 != 0) return;
+  if (threadIdx.x % kRowLanes != 0) return;
   const float to_key = key_factor(r, key_squares), to_query = query_factor(r, query_squares);
   const float change = rate * to_key * (value - (r.corrects ? decay * to_key * by_key : 0.0f));
   slot(kChanges, row) = change;
@@ -66,42 +68,67 @@ __device__ __forceinline__ void answer(const NibbleRecurrence& r, const Tile<kPl
 }
 
 // What the norm multiplies the outputs by, before its gain.
+template <int kValues>
 __device__ __forceinline__ float norm_factor(const NibbleRecurrence& r) {
-  float outputs[4], squares = 0;
-  read_slots(kOutputs, threadIdx.x % 32 * 4, outputs);
+  float outputs[4] = {}, squares = 0;
+  if (threadIdx.x % 32 * 4 < kValues) read_slots(kOutputs, threadIdx.x % 32 * 4, outputs);
 #pragma unroll
   for (int i = 0; i < 4; ++i) squares += outputs[i] * outputs[i];
   return rsqrtf(__fdividef(sum_over_lanes(squares, 32), r.value_size) + r.norm.epsilon);
 }
 
-// `finishes` says that a block holds one whole group of the norm, and so runs it. If `kOnce`, there is one token.
-template <int kType, bool kPlain, bool kOnce>
-__global__ void __launch_bounds__(kThreads, 1)
+// Zeroes a block's `values` in every `batch`th row from `first` on.
+template <int kType>
+__device__ __forceinline__ void clear_padding(const NibbleRecurrence& r, void* output, int64_t first, int column,
+                                              int values) {
+  if (static_cast<int>(threadIdx.x % kSide) >= values) return;
+  for (int64_t row = first + int64_t{r.batch} * (threadIdx.x / kSide); row < r.tokens;
+       row += int64_t{r.batch} * kRoles) {
+    store_float(output, kType, row * (r.heads * r.value_size) + column + threadIdx.x % kSide, 0.0f);
+  }
+}
+
+// `finishes` says that a block holds one whole group of the norm, and so runs it. If `kOnce`, it takes at most one
+// token. With fewer `kRows` than a Vec has, a block holds all of a head's values.
+template <int kType, bool kPlain, bool kOnce, int kRows>
+__global__ void __launch_bounds__(kThreads, kVecSize / kRows)
     step_kernel(const __grid_constant__ NibbleRecurrence r, const __grid_constant__ Inputs inputs, bool finishes) {
+  constexpr int kValues = kThreads / 32 * kRows;
   const unsigned role = threadIdx.x / kSide, index = threadIdx.x % kSide, warp = threadIdx.x / 32;
   const unsigned slices = ceil_div(r.value_size, kSide), any_head = slices > 1 ? blockIdx.x / slices : blockIdx.x;
   const int first_value = (blockIdx.x - any_head * slices) * kSide;
-  Tile<kPlain> state(r, any_head, first_value + warp * kRows, threadIdx.x % 32 * kColumns);
+  const unsigned number = r.batch > 1 ? any_head / r.heads : 0, head = any_head - number * r.heads;
   if (!r.past_is_older) follow_previous();
-  if (kPlain && r.past) state.read();
+  const Sequence sequence = sequence_at(r, number);
+  // In a decode step this gives the rows of padding to the sequences without a token.
+  const int64_t padding = int64_t{padding_of(r)} + (r.batch - 1 - number);
+  const bool is_idle = sequence.tokens > inputs.most_tokens || (sequence.tokens == 0 && sequence.target < 0);
+  if (padding < r.tokens || is_idle) {
+    follow_previous();
+    clear_padding<kType>(r, finishes ? r.norm.output : r.output, padding, head * r.value_size + first_value,
+                         r.value_size - first_value);
+    if (is_idle) return;
+  }
+  Tile<kPlain, kRows> state(r, sequence, head, first_value + warp * kRows, threadIdx.x % 32 * kColumns);
+  const bool has_past = r.past && sequence.source >= 0;
+  if (kPlain && has_past) state.read();
 
   const Input& input = inputs.roles[role];
-  const unsigned sequence = r.batch > 1 ? any_head / r.heads : 0, head = any_head - sequence * r.heads;
   const unsigned any_group = any_head / input.sharers;
   const int own = index + (role < kValue ? 0 : first_value),
-            column = (any_group - sequence * input.groups) * input.size + own;
+            column = (any_group - number * input.groups) * input.size + own;
   const bool is_inside = own < input.size, convolves = is_inside && input.first_channel >= 0;
   Window<kType> window;
-  if (convolves) window.read(r.convolution, inputs, sequence, input.first_channel + column);
+  if (convolves) window.read(r.convolution, inputs, sequence.source, input.first_channel + column);
   const bool normalizes = finishes && r.norm.gain, makes_gate = role == kGate && index < 64;
   const uint32_t gain = normalizes && role == kGate && is_inside ? fetch_early(r.norm.gain, kType, index) : 0;
   const uint32_t skip = r.skips ? fetch_early(r.skips, kType, head) : 0;
   const Gates gates(r, head);
-  const int tokens = kOnce ? 1 : r.tokens;
-  const int64_t first_row = int64_t{sequence} * tokens;
+  const int tokens = sequence.tokens;
+  const int64_t first_row = sequence.first_row;
   Cursor cursor(input, is_inside, kType, first_row, column);
   Cursor gate_cursor(inputs.gates[warp % 2], makes_gate, r.gate_type, first_row, head * inputs.gates[warp % 2].size);
-  if (!kPlain && r.past) state.read();
+  if (!kPlain && has_past) state.read();
   follow_previous();
 
   // Several blocks read the past of a query's and a key's channels, which the present may overwrite. They count
@@ -116,7 +143,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       const float gate = warp % 2 ? gates.rate(next_gate) : power_of_two(gates.log2_decay(next_gate));
       if (index % 32 == 0) slot(kGates, warp % 2) = gate;
     }
-    if (token + 1 < tokens) next = cursor.fetch(), next_gate = gate_cursor.fetch();
+    if (!kOnce && token + 1 < tokens) next = cursor.fetch(), next_gate = gate_cursor.fetch();
     __syncthreads();
     if (r.counters && role < kValue && index % 32 == 0) {
       earlier_readers = count_up(r.counters + int64_t{any_group} * NIBBLE_COUNTERS_PER_KEY_HEAD + warp, input.sharers);
@@ -127,21 +154,31 @@ __global__ void __launch_bounds__(kThreads, 1)
     answer(r, state, key, decay, to_float(skip, kType));
     __syncthreads();
     if (role == kGate) {
-      float output = slot(kOutputs, index);
-      if (normalizes) output *= to_float(gain, kType) * norm_factor(r);
+      float output = index < kValues ? slot(kOutputs, index) : 0.0f;
+      if (normalizes) output *= to_float(gain, kType) * norm_factor<kValues>(r);
       if (finishes) output *= gating(r.norm, x);
       const int64_t at = (first_row + token) * (r.heads * r.value_size) + column;
       if (is_inside) store_float(finishes ? r.norm.output : r.output, kType, at, output);
     }
-    read_slots(kChanges, warp * kRows, changes), read_slots(kChanges, warp * kRows + 4, changes + 4);
+#pragma unroll
+    for (int i = 0; i < kRows; i += 4) read_slots(kChanges, warp * kRows + i, changes + i);
     state.update(decay, changes, key);
+    if (kOnce) break;
   }
 
+  if (sequence.target < 0) return;
   if (r.present) state.write();
   // Any earlier use of the count would wait for it.
   earlier_readers = __float_as_uint(__shfl_sync(kAllLanes, __uint_as_float(earlier_readers), 0));
-  const bool is_last = static_cast<int>(earlier_readers) == input.sharers - 1;
-  if (convolves && r.convolution.present && is_last) window.write(r.convolution, inputs);
+  const bool is_last = tokens == 0 || static_cast<int>(earlier_readers) == input.sharers - 1;
+  if (convolves && r.convolution.present && is_last) window.write(r.convolution, inputs, sequence.target, tokens > 0);
+}
+
+template <int kType, bool kPlain, bool kOnce, int kRows>
+cudaError_t launch_form(const Target& target, int64_t blocks, const NibbleRecurrence& r, const Inputs& inputs,
+                        bool finishes) {
+  return launch<step_kernel<kType, kPlain, kOnce, kRows>>(target, blocks, kThreads, kSharedRows * kSide * 4, r, inputs,
+                                                          finishes);
 }
 
 cudaError_t launch_steps(const NibbleRecurrence& r, bool finishes, const Target& target) {
@@ -150,12 +187,12 @@ cudaError_t launch_steps(const NibbleRecurrence& r, bool finishes, const Target&
   const bool is_plain = !r.key_major && r.key_size % kColumns == 0 && addresses % 16 == 0;
   const Inputs inputs(r, finishes);
   return with_type(r.type, [&](auto type) {
-    constexpr int kType = decltype(type)::value, kBytes = kSharedRows * kSide * 4;
-    if (!is_plain)
-      return launch<step_kernel<kType, false, false>>(target, blocks, kThreads, kBytes, r, inputs, finishes);
-    return r.tokens == 1
-               ? launch<step_kernel<kType, true, true>>(target, blocks, kThreads, kBytes, r, inputs, finishes)
-               : launch<step_kernel<kType, true, false>>(target, blocks, kThreads, kBytes, r, inputs, finishes);
+    constexpr int kType = decltype(type)::value;
+    const auto run = [&](auto launcher) { return launcher(target, blocks, r, inputs, finishes); };
+    if (!is_plain) return run(launch_form<kType, false, false, kVecSize>);
+    if (inputs.most_tokens > 1) return run(launch_form<kType, true, false, kVecSize>);
+    return r.value_size <= kSide / 2 ? run(launch_form<kType, true, true, kVecSize / 2>)
+                                     : run(launch_form<kType, true, true, kVecSize>);
   });
 }
 
@@ -164,8 +201,11 @@ cudaError_t launch_steps(const NibbleRecurrence& r, bool finishes, const Target&
 cudaError_t launch_recurrence(const NibbleRecurrence& r, const Target& target) {
   const bool has_norm = r.norm.gate.data;
   const bool finishes = has_norm && !r.records && r.norm.width == r.value_size && r.value_size <= stepping::kSide;
-  if (r.convolution.table && !r.counters) NIBBLE_TRY(launch_convolution(r.convolution, target));
-  NIBBLE_TRY(r.records ? launch_chunks(r, target) : stepping::launch_steps(r, finishes, target));
+  if (r.convolution.table && (!r.counters || r.records)) {
+    NIBBLE_TRY(launch_convolution(r.convolution, target, r.counters ? 2 : 0));
+  }
+  if (!r.records || r.packing.cumulative) NIBBLE_TRY(stepping::launch_steps(r, finishes, target));
+  if (r.records) NIBBLE_TRY(launch_chunks(r, target));
   return has_norm && !finishes ? launch_gated_norm(r.norm, target) : cudaSuccess;
 }
 

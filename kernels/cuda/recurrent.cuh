@@ -7,9 +7,10 @@
 
 namespace nibble {
 
-cudaError_t launch_convolution(const NibbleConvolution& convolution, const Target& target);
+// It leaves out sequences of fewer than `shortest` tokens.
+cudaError_t launch_convolution(const NibbleConvolution& convolution, const Target& target, int shortest = 0);
 cudaError_t launch_gated_norm(const NibbleGatedNorm& norm, const Target& target);
-// The recurrence alone, by chunks.
+// The recurrence alone, by chunks, for the sequences of more than one token.
 cudaError_t launch_chunks(const NibbleRecurrence& recurrence, const Target& target);
 
 namespace recurrent {

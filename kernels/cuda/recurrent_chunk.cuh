@@ -8,7 +8,7 @@
 // and norm, and do not depend on S. Without `corrects`, U is V.
 #pragma once
 
-#include "recurrent.cuh"
+#include "recurrent_sequence.cuh"
 
 namespace nibble {
 namespace chunking {
@@ -16,6 +16,7 @@ namespace chunking {
 using namespace recurrent;
 
 constexpr int kTokens = NIBBLE_CHUNK_TOKENS, kWarps = 4, kThreads = 32 * kWarps;
+using Chunk = Piece<kTokens>;
 // A tensor core's right operand is 8 by 8 floats.
 constexpr int kTileSide = 8, kTokenTiles = kTokens / kTileSide, kKeyTiles = kMaxKeySize / kTileSide;
 

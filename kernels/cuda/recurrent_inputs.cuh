@@ -4,7 +4,7 @@
 // Every instruction here delays a decode step, so the host works out what it can.
 #pragma once
 
-#include "recurrent.cuh"
+#include "recurrent_sequence.cuh"
 
 namespace nibble {
 namespace stepping {
@@ -27,9 +27,11 @@ struct Inputs {
   Input roles[kRoles];
   // The decay's and the rate's.
   Input gates[2];
-  // In the convolution's state: the bytes between sequences, between channels, and between tokens.
-  int64_t sequence_step;
+  // In the convolution's state: the bytes between slots, between channels, and between tokens.
+  int64_t slot_step;
   int channel_step, token_step;
+  // A sequence with more is left out.
+  int most_tokens;
 
   // The norm's gate is read only if the kernel `finishes`.
   Inputs(const NibbleRecurrence& r, bool finishes) {
@@ -46,7 +48,8 @@ struct Inputs {
 
     const NibbleConvolution& c = r.convolution;
     const int bytes = bytes_of(r.type), length = c.taps - 1;
-    sequence_step = int64_t{c.channels} * length * bytes;
+    most_tokens = r.records || r.packing.is_decode ? 1 : r.tokens;
+    slot_step = int64_t{c.channels} * length * bytes;
     channel_step = c.state_channels_last ? bytes : length * bytes;
     token_step = c.state_channels_last ? c.channels * bytes : bytes;
     for (int role = kQuery; role <= kValue && r.counters; ++role) {
@@ -83,14 +86,15 @@ template <int kType>
 class Window {
  public:
   // It may be early.
-  __device__ __forceinline__ void read(const NibbleConvolution& c, const Inputs& inputs, int sequence, int channel) {
-    latest_ = sequence * inputs.sequence_step + (channel * inputs.channel_step + (c.taps - 2) * inputs.token_step);
+  __device__ __forceinline__ void read(const NibbleConvolution& c, const Inputs& inputs, int slot, int channel) {
+    latest_ = channel * inputs.channel_step + (c.taps - 2) * inputs.token_step;
+    const char* past = static_cast<const char*>(c.past) + slot * inputs.slot_step;
     bias_ = load_early(c.table + (kTaps * c.channels + channel));
 #pragma unroll
     for (int age = 0; age < kTaps; ++age) {
       weights_[age] = load_early(c.table + ((kTaps - 1 - age) * c.channels + channel));
-      const char* from = static_cast<const char*>(c.past) + latest_ - (age - 1) * inputs.token_step;
-      if (age > 0 && age < c.taps && c.past) bits_[age] = fetch_early(from, kType, 0);
+      const char* from = past + latest_ - (age - 1) * inputs.token_step;
+      if (age > 0 && age < c.taps && c.past && slot >= 0) bits_[age] = fetch_early(from, kType, 0);
     }
   }
 
@@ -102,19 +106,21 @@ class Window {
     return c.silu ? sum * sigmoid(sum) : sum;
   }
 
-  __device__ __forceinline__ void write(const NibbleConvolution& c, const Inputs& inputs) const {
+  __device__ __forceinline__ void write(const NibbleConvolution& c, const Inputs& inputs, int slot,
+                                        bool has_token) const {
     using Bits = std::conditional_t<kType == NIBBLE_F32, uint32_t, uint16_t>;
 #pragma unroll
     for (int age = 0; age < kTaps - 1; ++age) {
-      char* to = static_cast<char*>(c.present) + latest_ - age * inputs.token_step;
-      if (age < c.taps - 1) store(reinterpret_cast<Bits*>(to), static_cast<Bits>(bits_[age]));
+      char* to = static_cast<char*>(c.present) + slot * inputs.slot_step + (latest_ - age * inputs.token_step);
+      if (age < c.taps - 1)
+        store(reinterpret_cast<Bits*>(to), static_cast<Bits>(has_token ? bits_[age] : bits_[age + 1]));
     }
   }
 
  private:
   float weights_[kTaps] = {}, bias_ = 0;
   uint32_t bits_[kTaps] = {};
-  int64_t latest_ = 0;
+  int latest_ = 0;
 };
 
 }  // namespace stepping

@@ -114,12 +114,14 @@ __device__ __forceinline__ void make_record(const NibbleRecurrence& r, int head,
 
 // A block's heads are the `sharers` from a multiple of that on.
 template <int kType>
-__global__ void __launch_bounds__(kThreads)
-    record_kernel(const __grid_constant__ NibbleRecurrence r, int chunks, int sharers) {
+__global__ void __launch_bounds__(kThreads) record_kernel(const __grid_constant__ NibbleRecurrence r, int sharers) {
   const int groups = r.heads / sharers, first_head = blockIdx.x % groups * sharers;
-  const int chunk = blockIdx.x / groups % chunks, count = min(kTokens, r.tokens - chunk * kTokens);
-  const int64_t sequence = blockIdx.x / groups / chunks, first = sequence * r.tokens + chunk * kTokens;
+  // With packed sequences, the previous launch has gone token by token.
+  const Chunk chunk = Chunk::at(r, blockIdx.x / groups);
+  const int64_t first = chunk.sequence.first_row + chunk.start;
+  const int count = chunk.tokens;
   follow_previous();
+  if (chunk.sequence.tokens <= 1) return;
   start_keys<kType>(0, r, first_head, first, count);
   commit_copies();
   await_copies<0>();
@@ -127,7 +129,7 @@ __global__ void __launch_bounds__(kThreads)
   Products<kType>::make();
   __syncthreads();
   if (const int warp = threadIdx.x / 32; warp < sharers) {
-    const int64_t index = (sequence * r.heads + first_head + warp) * chunks + chunk;
+    const int64_t index = int64_t{blockIdx.x / groups} * r.heads + first_head + warp;
     make_record<kType>(r, first_head + warp, first, count, r.records + index * kRecordFloats);
   }
 }

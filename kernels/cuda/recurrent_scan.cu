@@ -12,6 +12,9 @@ namespace nibble {
 namespace chunking {
 
 constexpr int kBlockValues = 16 * kWarps, kScanThreads = 2 * kThreads;
+// So many teams of blocks take packed sequences by turns. Most sequences may have one token, and blocks for each of
+// them would take long to find that out.
+constexpr int kTeams = 8;
 
 // One chunk in shared memory, by bytes.
 template <int kType>
@@ -165,15 +168,15 @@ template <int kType, bool kCorrects>
 struct Slice {
   using S = Stage<kType>;
   const NibbleRecurrence& r;
-  int chunks, any_head, first_value;
-
-  __device__ __forceinline__ int head() const { return any_head % r.heads; }
-  __device__ __forceinline__ int64_t first_row() const { return int64_t{any_head / r.heads} * r.tokens; }
+  int index, head, first_value;
+  Sequence sequence = sequence_at(r, index);
+  int chunks = (sequence.tokens - 1) / kTokens + 1;
 
   // Moves it between shared memory and the past or the present.
   template <bool kReads>
   __device__ __forceinline__ void move_state() const {
     constexpr int kInFlight = kReads ? 16 : 4;
+    const int64_t any_head = int64_t{kReads ? sequence.source : sequence.target} * r.heads + head;
 #pragma unroll 1
     for (int first = threadIdx.x; first < kBlockValues * kMaxKeySize; first += kInFlight * kScanThreads) {
       uint32_t bits[kInFlight] = {};
@@ -185,9 +188,9 @@ struct Slice {
         const int channel = r.key_major ? index / kBlockValues : index % kMaxKeySize;
         places[turn] = &staged<kType>(own, channel);
         if (value >= r.value_size || channel >= r.key_size) continue;
-        const int64_t at = r.key_major ? (int64_t{any_head} * r.key_size + channel) * r.value_size + value
-                                       : (int64_t{any_head} * r.value_size + value) * r.key_size + channel;
-        if (kReads && r.past) bits[turn] = fetch_early(r.past, r.state_type, at);
+        const int64_t at = r.key_major ? (any_head * r.key_size + channel) * r.value_size + value
+                                       : (any_head * r.value_size + value) * r.key_size + channel;
+        if (kReads && r.past && sequence.source >= 0) bits[turn] = fetch_early(r.past, r.state_type, at);
         if (!kReads) store_float(r.present, r.state_type, at, *places[turn]);
       }
 #pragma unroll
@@ -201,12 +204,12 @@ struct Slice {
   __device__ __forceinline__ void start(int chunk) const {
     if (chunk < chunks) {
       constexpr int kFloats = kCorrects ? kRecordFloats : kMix;
-      const int stage = chunk % S::kCount * S::kBytes, count = r.tokens - chunk * kTokens;
-      const int64_t row = first_row() + chunk * kTokens;
-      start_keys<kType>(stage, r, head(), row, count);
-      S::Values::start(stage + S::kValues, r.value, row, count, head() * r.value_size + first_value,
+      const int stage = chunk % S::kCount * S::kBytes, count = sequence.tokens - chunk * kTokens;
+      const int64_t row = sequence.first_row + chunk * kTokens;
+      start_keys<kType>(stage, r, head, row, count);
+      S::Values::start(stage + S::kValues, r.value, row, count, head * r.value_size + first_value,
                        r.value_size - first_value);
-      const float* record = r.records + (int64_t{any_head} * chunks + chunk) * kRecordFloats;
+      const float* record = r.records + (Chunk::number(r, index, sequence, chunk) * r.heads + head) * kRecordFloats;
 #pragma unroll
       for (int first = 0; first < kFloats; first += kThreads * 4) {
         const int at = first + threadIdx.x % kThreads * 4;
@@ -219,9 +222,9 @@ struct Slice {
   __device__ __forceinline__ void write(int chunk, const Sums (&outputs)[kTokenTiles]) const {
     const int value = first_value + threadIdx.x / 4 * 2, first = chunk * kTokens + threadIdx.x % 4 * 2;
     const int64_t pitch = int64_t{r.heads} * r.value_size * bytes_of(kType);
-    const int left = value < r.value_size ? r.tokens - first : 0;
-    char* to = static_cast<char*>(r.output) + (first_row() + first) * pitch +
-               int64_t{head() * r.value_size + value} * bytes_of(kType);
+    const int left = value < r.value_size ? sequence.tokens - first : 0;
+    char* to = static_cast<char*>(r.output) + (sequence.first_row + first) * pitch +
+               int64_t{head * r.value_size + value} * bytes_of(kType);
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i) {
       const float low = outputs[i / 2][i % 2], high = outputs[i / 2][2 + i % 2];
@@ -235,10 +238,8 @@ struct Slice {
 
 // The block's second half only copies, since a warp that multiplies has no time to spare.
 template <int kType, bool kCorrects>
-__global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ NibbleRecurrence r, int chunks) {
+__device__ __forceinline__ void scan(const Slice<kType, kCorrects>& slice) {
   using S = Stage<kType>;
-  const int slices = ceil_div(r.value_size, kBlockValues), block = blockIdx.x;
-  const Slice<kType, kCorrects> slice{r, chunks, block / slices, block % slices * kBlockValues};
   const bool multiplies = threadIdx.x < kThreads;
   // The previous launch has made only the records.
   slice.template move_state<true>();
@@ -248,7 +249,7 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   __syncthreads();
   follow_previous();
 #pragma unroll 1
-  for (int chunk = 1 - S::kCount; chunk < chunks; ++chunk) {
+  for (int chunk = 1 - S::kCount; chunk < slice.chunks; ++chunk) {
     await_copies<S::kCount - 2>();
     __syncthreads();
     if (!multiplies) {
@@ -259,11 +260,38 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
       slice.write(chunk, outputs);
     }
   }
-  if (!r.present) return;
   __syncthreads();
+  if (!slice.r.present || slice.sequence.target < 0) return;
   if (multiplies) for_sums<kType>(state, [](float& sum, float& place) { place = sum; });
   __syncthreads();
   slice.template move_state<false>();
+}
+
+// The first sequence of more than one token among every `step`th from `first` on, or else the batch.
+__device__ __forceinline__ int next_sequence(const NibbleRecurrence& r, int64_t first, int step) {
+  if (!r.packing.cumulative) return first < r.batch ? first : r.batch;
+  int found = r.batch;
+  for (; found == r.batch && first < r.batch; first += 32 * step) {
+    const int64_t own = first + threadIdx.x % 32 * step;
+    if (own < r.batch && bound_of(r, own + 1) - bound_of(r, own) > 1) found = own;
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) {
+      found =
+          min(found, static_cast<int>(__float_as_uint(__shfl_xor_sync(kAllLanes, __uint_as_float(found), distance))));
+    }
+  }
+  return found;
+}
+
+template <int kType, bool kCorrects>
+__global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ NibbleRecurrence r, int teams) {
+  const int slices = ceil_div(r.value_size, kBlockValues), block = blockIdx.x;
+  for (int index = next_sequence(r, block / slices / r.heads, teams); index < r.batch;
+       index = next_sequence(r, int64_t{index} + teams, teams)) {
+    scan(Slice<kType, kCorrects>{r, index, block / slices % r.heads, block % slices * kBlockValues});
+    __syncthreads();
+  }
+  follow_previous();
 }
 
 }  // namespace chunking
@@ -272,14 +300,14 @@ cudaError_t launch_chunks(const NibbleRecurrence& r, const Target& target) {
   using namespace chunking;
   int sharers = kWarps;
   while (r.heads / r.key_heads % sharers != 0 || r.heads / r.query_heads % sharers != 0) --sharers;
-  const int chunks = ceil_div(r.tokens, kTokens);
-  const int64_t heads = int64_t{r.batch} * r.heads, blocks = heads * ceil_div(r.value_size, kBlockValues);
+  const int teams = r.packing.cumulative && r.batch > kTeams ? kTeams : r.batch;
+  const int64_t blocks = int64_t{teams} * r.heads * ceil_div(r.value_size, kBlockValues);
   return with_type(r.type, [&](auto type) {
     constexpr int kType = decltype(type)::value, kBytes = Stage<kType>::kCount * Stage<kType>::kBytes;
-    NIBBLE_TRY(launch<record_kernel<kType>>(target, heads / sharers * chunks, kThreads, Products<kType>::kEnd, r,
-                                            chunks, sharers));
-    return r.corrects ? launch<scan_kernel<kType, true>>(target, blocks, kScanThreads, kBytes, r, chunks)
-                      : launch<scan_kernel<kType, false>>(target, blocks, kScanThreads, kBytes, r, chunks);
+    NIBBLE_TRY(launch<record_kernel<kType>>(target, r.heads / sharers * Chunk::count(r), kThreads,
+                                            Products<kType>::kEnd, r, sharers));
+    return r.corrects ? launch<scan_kernel<kType, true>>(target, blocks, kScanThreads, kBytes, r, teams)
+                      : launch<scan_kernel<kType, false>>(target, blocks, kScanThreads, kBytes, r, teams);
   });
 }
 

@@ -1,29 +1,31 @@
 // A thread's part of a recurrence's state, while it goes token by token.
 #pragma once
 
-#include "recurrent.cuh"
+#include "recurrent_sequence.cuh"
 
 namespace nibble {
 namespace stepping {
 
 using namespace recurrent;
 
-// A block's values. A warp has kRows of them, and a lane has kColumns key channels of each.
-constexpr int kSide = kMaxKeySize, kRows = kVecSize, kColumns = kSide / 32;
+// The most values of a block. A lane has kColumns key channels of each.
+constexpr int kSide = kMaxKeySize, kColumns = kSide / 32;
 
-// If `kPlain`, the state is value-major, in aligned vectors.
-template <bool kPlain>
+// A warp has `kRows` values. If `kPlain`, the state is value-major, in aligned vectors; if not, they fill a Vec.
+template <bool kPlain, int kRows>
 class Tile {
  public:
   float values[kRows][kColumns] = {};
   const int column;
 
-  // `head` counts over all sequences.
-  __device__ __forceinline__ Tile(const NibbleRecurrence& r, int64_t head, int row, int column)
-      : column(column), r_(r), rows_(column < r.key_size ? vec_count(r.value_size - row) : 0) {
-    const int64_t first =
-        (head * r.value_size * r.key_size + offset(row, column)) * (kPlain ? 4 : bytes_of(r.state_type));
-    past_ = static_cast<const char*>(r.past) + first, present_ = settled(static_cast<char*>(r.present) + first);
+  __device__ __forceinline__ Tile(const NibbleRecurrence& r, const Sequence& sequence, int head, int row, int column)
+      : column(column), r_(r), rows_(column < r.key_size ? min(kRows, r.value_size - row) : 0) {
+    const auto first = [&](int64_t slot) {
+      return ((slot * r.heads + head) * r.value_size * r.key_size + offset(row, column)) *
+             (kPlain ? 4 : bytes_of(r.state_type));
+    };
+    past_ = static_cast<const char*>(r.past) + first(sequence.source);
+    present_ = settled(static_cast<char*>(r.present) + first(sequence.target));
   }
 
   // It may be called early. With a key-major state it then waits for the previous launch.

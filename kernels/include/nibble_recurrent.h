@@ -22,9 +22,22 @@ typedef struct NibbleByToken {
   int64_t stride;    // in elements
 } NibbleByToken;
 
+// Without `cumulative`, each of a launch's sequences has `tokens`, and the state of its own index. With it, they lie
+// one after another among `tokens`, and the rest are padding, whose output is zero.
+//
+// No slot that a sequence writes is used by another. On a GPU, wrong integers give wrong results and no stray access.
+typedef struct NibblePacking {
+  const int32_t* cumulative;  // [batch + 1]: where each sequence starts, and the last one ends
+  const int32_t* states;  // [batch][2]: the slot to read, or -1 for zeros, and that to write, or -1; null for its own
+  int32_t slots;          // these take the place of the batch in the past and the present
+  int32_t is_decode;      // no sequence has more than one token
+  int32_t is_older;       // whether the previous launch writes neither array
+} NibblePacking;
+
 // output[t] = activation(bias + sum over j of weights[j] * x[t - (taps - 1) + j]) * gate[t], for each channel.
 // x is input * factor, and `past` before the first token. `present` gets its last taps - 1 values.
 typedef struct NibbleConvolution {
+  NibblePacking packing;
   NibbleByToken input;   // unless channels are last, dense [batch][channels][tokens], as the output then is
   NibbleByToken factor;  // optional, and only if channels are last
   NibbleByToken gate;    // likewise
@@ -80,6 +93,7 @@ enum { NIBBLE_RATE_GIVEN = 0, NIBBLE_RATE_SIGMOID = 1, NIBBLE_RATE_SOFTPLUS = 2 
 //
 // Without `corrects`, S^T key is not subtracted. Neighbouring heads share a query, and likewise a key.
 typedef struct NibbleRecurrence {
+  NibblePacking packing;  // the convolution has the same
   // If it has a table, it runs first, with channels last. The query, the key and the value then lie in its output,
   // which may be left unwritten.
   NibbleConvolution convolution;
@@ -96,11 +110,13 @@ typedef struct NibbleRecurrence {
   const void* past;     // [batch][heads][value_size][key_size], or key-major; null for zeros
   void* present;        // or null
   void* output;
-  // A GPU's scratch. With records, [batch][heads][chunks][NIBBLE_CHUNK_FLOATS], it takes the tokens by chunks. Then
-  // the output and each head of the query, the key and the value are aligned to 16 bytes, and sizes are multiples of 8.
+  // A GPU's scratch. With records, [chunks][heads][NIBBLE_CHUNK_FLOATS], it takes the tokens by chunks, but for those
+  // of packed sequences with only one. Then the output and each head of the query, the key and the value are aligned to
+  // 16 bytes, and sizes are multiples of 8. Packed sequences count as `batch` chunks more than `tokens` would fill.
   float* records;
-  // With counters, [batch][key_heads][NIBBLE_COUNTERS_PER_KEY_HEAD], one kernel also runs the convolution. They are
-  // zero before and after. Then there is one token, the query has the key's heads, and no size is past the key's limit.
+  // With counters, [batch][key_heads][NIBBLE_COUNTERS_PER_KEY_HEAD], the kernel that goes token by token also runs the
+  // convolution. They are zero before and after. Then that kernel gets at most one token of a sequence, the query has
+  // the key's heads, and no size is past the key's limit.
   uint32_t* counters;
   int32_t type;        // of all arrays but those below
   int32_t gate_type;   // of the decay and the rate

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 7657d367980d882f.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers b2f75053489d43d7.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -985,7 +985,36 @@ impl Default for ByToken {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct Packing {
+    pub cumulative: Pointer,
+    pub states: Pointer,
+    pub slots: i32,
+    pub is_decode: i32,
+    pub is_older: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Packing"][::core::mem::size_of::<Packing>() - 32usize];
+    ["Alignment of Packing"][::core::mem::align_of::<Packing>() - 8usize];
+    ["Offset of field: Packing::cumulative"][::core::mem::offset_of!(Packing, cumulative) - 0usize];
+    ["Offset of field: Packing::states"][::core::mem::offset_of!(Packing, states) - 8usize];
+    ["Offset of field: Packing::slots"][::core::mem::offset_of!(Packing, slots) - 16usize];
+    ["Offset of field: Packing::is_decode"][::core::mem::offset_of!(Packing, is_decode) - 20usize];
+    ["Offset of field: Packing::is_older"][::core::mem::offset_of!(Packing, is_older) - 24usize];
+};
+impl Default for Packing {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct Convolution {
+    pub packing: Packing,
     pub input: ByToken,
     pub factor: ByToken,
     pub gate: ByToken,
@@ -1004,24 +1033,25 @@ pub struct Convolution {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Convolution"][::core::mem::size_of::<Convolution>() - 112usize];
+    ["Size of Convolution"][::core::mem::size_of::<Convolution>() - 144usize];
     ["Alignment of Convolution"][::core::mem::align_of::<Convolution>() - 8usize];
-    ["Offset of field: Convolution::input"][::core::mem::offset_of!(Convolution, input) - 0usize];
-    ["Offset of field: Convolution::factor"][::core::mem::offset_of!(Convolution, factor) - 16usize];
-    ["Offset of field: Convolution::gate"][::core::mem::offset_of!(Convolution, gate) - 32usize];
-    ["Offset of field: Convolution::table"][::core::mem::offset_of!(Convolution, table) - 48usize];
-    ["Offset of field: Convolution::past"][::core::mem::offset_of!(Convolution, past) - 56usize];
-    ["Offset of field: Convolution::present"][::core::mem::offset_of!(Convolution, present) - 64usize];
-    ["Offset of field: Convolution::output"][::core::mem::offset_of!(Convolution, output) - 72usize];
-    ["Offset of field: Convolution::type_"][::core::mem::offset_of!(Convolution, type_) - 80usize];
-    ["Offset of field: Convolution::batch"][::core::mem::offset_of!(Convolution, batch) - 84usize];
-    ["Offset of field: Convolution::tokens"][::core::mem::offset_of!(Convolution, tokens) - 88usize];
-    ["Offset of field: Convolution::channels"][::core::mem::offset_of!(Convolution, channels) - 92usize];
-    ["Offset of field: Convolution::taps"][::core::mem::offset_of!(Convolution, taps) - 96usize];
-    ["Offset of field: Convolution::channels_last"][::core::mem::offset_of!(Convolution, channels_last) - 100usize];
+    ["Offset of field: Convolution::packing"][::core::mem::offset_of!(Convolution, packing) - 0usize];
+    ["Offset of field: Convolution::input"][::core::mem::offset_of!(Convolution, input) - 32usize];
+    ["Offset of field: Convolution::factor"][::core::mem::offset_of!(Convolution, factor) - 48usize];
+    ["Offset of field: Convolution::gate"][::core::mem::offset_of!(Convolution, gate) - 64usize];
+    ["Offset of field: Convolution::table"][::core::mem::offset_of!(Convolution, table) - 80usize];
+    ["Offset of field: Convolution::past"][::core::mem::offset_of!(Convolution, past) - 88usize];
+    ["Offset of field: Convolution::present"][::core::mem::offset_of!(Convolution, present) - 96usize];
+    ["Offset of field: Convolution::output"][::core::mem::offset_of!(Convolution, output) - 104usize];
+    ["Offset of field: Convolution::type_"][::core::mem::offset_of!(Convolution, type_) - 112usize];
+    ["Offset of field: Convolution::batch"][::core::mem::offset_of!(Convolution, batch) - 116usize];
+    ["Offset of field: Convolution::tokens"][::core::mem::offset_of!(Convolution, tokens) - 120usize];
+    ["Offset of field: Convolution::channels"][::core::mem::offset_of!(Convolution, channels) - 124usize];
+    ["Offset of field: Convolution::taps"][::core::mem::offset_of!(Convolution, taps) - 128usize];
+    ["Offset of field: Convolution::channels_last"][::core::mem::offset_of!(Convolution, channels_last) - 132usize];
     ["Offset of field: Convolution::state_channels_last"]
-        [::core::mem::offset_of!(Convolution, state_channels_last) - 104usize];
-    ["Offset of field: Convolution::silu"][::core::mem::offset_of!(Convolution, silu) - 108usize];
+        [::core::mem::offset_of!(Convolution, state_channels_last) - 136usize];
+    ["Offset of field: Convolution::silu"][::core::mem::offset_of!(Convolution, silu) - 140usize];
 };
 impl Default for Convolution {
     fn default() -> Self {
@@ -1115,6 +1145,7 @@ pub const RATE_SOFTPLUS: i32 = 2;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Recurrence {
+    pub packing: Packing,
     pub convolution: Convolution,
     pub norm: GatedNorm,
     pub query: ByToken,
@@ -1152,42 +1183,43 @@ pub struct Recurrence {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Recurrence"][::core::mem::size_of::<Recurrence>() - 408usize];
+    ["Size of Recurrence"][::core::mem::size_of::<Recurrence>() - 472usize];
     ["Alignment of Recurrence"][::core::mem::align_of::<Recurrence>() - 8usize];
-    ["Offset of field: Recurrence::convolution"][::core::mem::offset_of!(Recurrence, convolution) - 0usize];
-    ["Offset of field: Recurrence::norm"][::core::mem::offset_of!(Recurrence, norm) - 112usize];
-    ["Offset of field: Recurrence::query"][::core::mem::offset_of!(Recurrence, query) - 184usize];
-    ["Offset of field: Recurrence::key"][::core::mem::offset_of!(Recurrence, key) - 200usize];
-    ["Offset of field: Recurrence::value"][::core::mem::offset_of!(Recurrence, value) - 216usize];
-    ["Offset of field: Recurrence::decay"][::core::mem::offset_of!(Recurrence, decay) - 232usize];
-    ["Offset of field: Recurrence::rate"][::core::mem::offset_of!(Recurrence, rate) - 248usize];
-    ["Offset of field: Recurrence::scales"][::core::mem::offset_of!(Recurrence, scales) - 264usize];
-    ["Offset of field: Recurrence::biases"][::core::mem::offset_of!(Recurrence, biases) - 272usize];
-    ["Offset of field: Recurrence::skips"][::core::mem::offset_of!(Recurrence, skips) - 280usize];
-    ["Offset of field: Recurrence::past"][::core::mem::offset_of!(Recurrence, past) - 288usize];
-    ["Offset of field: Recurrence::present"][::core::mem::offset_of!(Recurrence, present) - 296usize];
-    ["Offset of field: Recurrence::output"][::core::mem::offset_of!(Recurrence, output) - 304usize];
-    ["Offset of field: Recurrence::records"][::core::mem::offset_of!(Recurrence, records) - 312usize];
-    ["Offset of field: Recurrence::counters"][::core::mem::offset_of!(Recurrence, counters) - 320usize];
-    ["Offset of field: Recurrence::type_"][::core::mem::offset_of!(Recurrence, type_) - 328usize];
-    ["Offset of field: Recurrence::gate_type"][::core::mem::offset_of!(Recurrence, gate_type) - 332usize];
-    ["Offset of field: Recurrence::state_type"][::core::mem::offset_of!(Recurrence, state_type) - 336usize];
-    ["Offset of field: Recurrence::batch"][::core::mem::offset_of!(Recurrence, batch) - 340usize];
-    ["Offset of field: Recurrence::tokens"][::core::mem::offset_of!(Recurrence, tokens) - 344usize];
-    ["Offset of field: Recurrence::heads"][::core::mem::offset_of!(Recurrence, heads) - 348usize];
-    ["Offset of field: Recurrence::query_heads"][::core::mem::offset_of!(Recurrence, query_heads) - 352usize];
-    ["Offset of field: Recurrence::key_heads"][::core::mem::offset_of!(Recurrence, key_heads) - 356usize];
-    ["Offset of field: Recurrence::key_size"][::core::mem::offset_of!(Recurrence, key_size) - 360usize];
-    ["Offset of field: Recurrence::value_size"][::core::mem::offset_of!(Recurrence, value_size) - 364usize];
-    ["Offset of field: Recurrence::key_major"][::core::mem::offset_of!(Recurrence, key_major) - 368usize];
-    ["Offset of field: Recurrence::corrects"][::core::mem::offset_of!(Recurrence, corrects) - 372usize];
-    ["Offset of field: Recurrence::decay_form"][::core::mem::offset_of!(Recurrence, decay_form) - 376usize];
-    ["Offset of field: Recurrence::rate_form"][::core::mem::offset_of!(Recurrence, rate_form) - 380usize];
-    ["Offset of field: Recurrence::shares_rate"][::core::mem::offset_of!(Recurrence, shares_rate) - 384usize];
-    ["Offset of field: Recurrence::past_is_older"][::core::mem::offset_of!(Recurrence, past_is_older) - 388usize];
-    ["Offset of field: Recurrence::epsilon"][::core::mem::offset_of!(Recurrence, epsilon) - 392usize];
-    ["Offset of field: Recurrence::key_scale"][::core::mem::offset_of!(Recurrence, key_scale) - 396usize];
-    ["Offset of field: Recurrence::scale"][::core::mem::offset_of!(Recurrence, scale) - 400usize];
+    ["Offset of field: Recurrence::packing"][::core::mem::offset_of!(Recurrence, packing) - 0usize];
+    ["Offset of field: Recurrence::convolution"][::core::mem::offset_of!(Recurrence, convolution) - 32usize];
+    ["Offset of field: Recurrence::norm"][::core::mem::offset_of!(Recurrence, norm) - 176usize];
+    ["Offset of field: Recurrence::query"][::core::mem::offset_of!(Recurrence, query) - 248usize];
+    ["Offset of field: Recurrence::key"][::core::mem::offset_of!(Recurrence, key) - 264usize];
+    ["Offset of field: Recurrence::value"][::core::mem::offset_of!(Recurrence, value) - 280usize];
+    ["Offset of field: Recurrence::decay"][::core::mem::offset_of!(Recurrence, decay) - 296usize];
+    ["Offset of field: Recurrence::rate"][::core::mem::offset_of!(Recurrence, rate) - 312usize];
+    ["Offset of field: Recurrence::scales"][::core::mem::offset_of!(Recurrence, scales) - 328usize];
+    ["Offset of field: Recurrence::biases"][::core::mem::offset_of!(Recurrence, biases) - 336usize];
+    ["Offset of field: Recurrence::skips"][::core::mem::offset_of!(Recurrence, skips) - 344usize];
+    ["Offset of field: Recurrence::past"][::core::mem::offset_of!(Recurrence, past) - 352usize];
+    ["Offset of field: Recurrence::present"][::core::mem::offset_of!(Recurrence, present) - 360usize];
+    ["Offset of field: Recurrence::output"][::core::mem::offset_of!(Recurrence, output) - 368usize];
+    ["Offset of field: Recurrence::records"][::core::mem::offset_of!(Recurrence, records) - 376usize];
+    ["Offset of field: Recurrence::counters"][::core::mem::offset_of!(Recurrence, counters) - 384usize];
+    ["Offset of field: Recurrence::type_"][::core::mem::offset_of!(Recurrence, type_) - 392usize];
+    ["Offset of field: Recurrence::gate_type"][::core::mem::offset_of!(Recurrence, gate_type) - 396usize];
+    ["Offset of field: Recurrence::state_type"][::core::mem::offset_of!(Recurrence, state_type) - 400usize];
+    ["Offset of field: Recurrence::batch"][::core::mem::offset_of!(Recurrence, batch) - 404usize];
+    ["Offset of field: Recurrence::tokens"][::core::mem::offset_of!(Recurrence, tokens) - 408usize];
+    ["Offset of field: Recurrence::heads"][::core::mem::offset_of!(Recurrence, heads) - 412usize];
+    ["Offset of field: Recurrence::query_heads"][::core::mem::offset_of!(Recurrence, query_heads) - 416usize];
+    ["Offset of field: Recurrence::key_heads"][::core::mem::offset_of!(Recurrence, key_heads) - 420usize];
+    ["Offset of field: Recurrence::key_size"][::core::mem::offset_of!(Recurrence, key_size) - 424usize];
+    ["Offset of field: Recurrence::value_size"][::core::mem::offset_of!(Recurrence, value_size) - 428usize];
+    ["Offset of field: Recurrence::key_major"][::core::mem::offset_of!(Recurrence, key_major) - 432usize];
+    ["Offset of field: Recurrence::corrects"][::core::mem::offset_of!(Recurrence, corrects) - 436usize];
+    ["Offset of field: Recurrence::decay_form"][::core::mem::offset_of!(Recurrence, decay_form) - 440usize];
+    ["Offset of field: Recurrence::rate_form"][::core::mem::offset_of!(Recurrence, rate_form) - 444usize];
+    ["Offset of field: Recurrence::shares_rate"][::core::mem::offset_of!(Recurrence, shares_rate) - 448usize];
+    ["Offset of field: Recurrence::past_is_older"][::core::mem::offset_of!(Recurrence, past_is_older) - 452usize];
+    ["Offset of field: Recurrence::epsilon"][::core::mem::offset_of!(Recurrence, epsilon) - 456usize];
+    ["Offset of field: Recurrence::key_scale"][::core::mem::offset_of!(Recurrence, key_scale) - 460usize];
+    ["Offset of field: Recurrence::scale"][::core::mem::offset_of!(Recurrence, scale) - 464usize];
 };
 impl Default for Recurrence {
     fn default() -> Self {

@@ -14,7 +14,10 @@ const MIN_CHUNKED_TOKENS: i32 = 12;
 pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Option<Pooled>> {
     // The launch before the first is the last run's, which wrote the past.
     if let Some(first) = launches.first_mut().and_then(kernel_as::<abi::Recurrence>) {
-        first.past_is_older = 0;
+        (first.past_is_older, first.convolution.packing.is_older) = (0, 0);
+    }
+    if let Some(first) = launches.first_mut().and_then(kernel_as::<abi::Convolution>) {
+        first.packing.is_older = 0;
     }
     let launches = Vec::from_iter(launches.iter_mut().filter_map(kernel_as::<abi::Recurrence>));
     let (mut counters, mut records) = (0, 0);
@@ -40,9 +43,13 @@ pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Opti
     Ok(Some(scratch))
 }
 
+fn is_packed(r: &abi::Recurrence) -> bool {
+    r.packing.cumulative != Pointer::NULL
+}
+
 fn convolves_in_step(r: &abi::Recurrence) -> bool {
     r.convolution.table != Pointer::NULL
-        && r.tokens == 1
+        && (r.tokens == 1 || r.packing.is_decode != 0 || (is_packed(r) && suits_chunks(r)))
         && r.query_heads == r.key_heads
         && r.value_size <= abi::MAX_KEY_SIZE
 }
@@ -51,18 +58,24 @@ fn suits_chunks(r: &abi::Recurrence) -> bool {
     let element = float_of_code(r.type_).bytes();
     let is_aligned = |array: &abi::ByToken| (array.data.0 | (array.stride as usize * element)).is_multiple_of(16);
     let are_aligned = [r.query, r.key, r.value].iter().all(is_aligned) && r.output.0.is_multiple_of(16);
-    r.tokens >= MIN_CHUNKED_TOKENS && are_aligned && r.key_size % 8 == 0 && r.value_size % 8 == 0
+    r.tokens >= MIN_CHUNKED_TOKENS
+        && r.packing.is_decode == 0
+        && are_aligned
+        && r.key_size % 8 == 0
+        && r.value_size % 8 == 0
 }
 
 /// The bytes of `counters` and of `records`. Each is a multiple of 16.
 fn scratch_sizes(r: &abi::Recurrence) -> Result<[usize; 2]> {
-    let bytes = |is_needed: bool, factors: &[i32]| {
+    let bytes = |is_needed: bool, factors: &[i64]| {
         let bytes =
             factors.iter().try_fold(4 * isize::from(is_needed), |bytes, &factor| bytes.checked_mul(factor as isize));
         bytes.map(isize::cast_unsigned).ok_or_else(|| Error::OutOfMemory("a recurrence's scratch is too large".into()))
     };
+    let (batch, chunks) = (i64::from(r.batch), i64::from((r.tokens - 1) / abi::CHUNK_TOKENS + 1));
+    let chunks = if is_packed(r) { batch + chunks } else { batch * chunks };
     Ok([
-        bytes(convolves_in_step(r), &[r.batch, r.key_heads, abi::COUNTERS_PER_KEY_HEAD])?,
-        bytes(suits_chunks(r), &[r.batch, r.heads, (r.tokens - 1) / abi::CHUNK_TOKENS + 1, abi::CHUNK_FLOATS])?,
+        bytes(convolves_in_step(r), &[batch, r.key_heads.into(), abi::COUNTERS_PER_KEY_HEAD.into()])?,
+        bytes(suits_chunks(r), &[chunks, r.heads.into(), abi::CHUNK_FLOATS.into()])?,
     ])
 }

@@ -12,6 +12,8 @@ from .net import Bound, Net, open_net
 from .recurrent_reference import ANSWERS
 from .reference import answers
 
+BATCH = 2
+
 
 class RecurrentNet(Net):
     """Inputs declare all sizes but those of the batch and the tokens."""
@@ -25,6 +27,13 @@ class RecurrentNet(Net):
         values = self.feeds[name] = np.asarray(values)
         self._graph.input(name, values, fixed_axes=max(values.ndim - 2, 1) if fixed_axes is None else fixed_axes)
         return name
+
+    def lead(self, tokens):
+        """The axes before those of a token."""
+        return BATCH, tokens
+
+    def state(self, batch, *shape, dtype=None, fixed_axes=None):
+        return self.given(self.rng.standard_normal((batch, *shape)).astype(dtype or self.dtype), fixed_axes)
 
     def op(self, kind, *inputs, **more):
         name = super().op(kind, *inputs, **more)
@@ -55,7 +64,10 @@ class RecurrentNet(Net):
         inputs = [values[name].astype(np.float64) if name else None for name in node.input]
         past = values.get(self.pasts.get(node.output[-1]), values[node.input[0]])
         dtypes = [values[node.input[0]].dtype, F32 if node.op_type == "GatedDeltaNet" else past.dtype]
-        return dtypes, ANSWERS[node.op_type](*inputs, **attributes)
+        return dtypes, self._evaluate(node, inputs, attributes, values)
+
+    def _evaluate(self, node, inputs, attributes, _):
+        return ANSWERS[node.op_type](*inputs, **attributes)
 
     def judge(self, target, feeds, found):
         """A row is all that a token, or a state's head, has. A GPU multiplies only in a recurrence."""
@@ -93,7 +105,7 @@ def check(target, net, runs=1, **options):
 def convolve(net, x, batch, channels, taps=4, last=1, bias=True, past=True, **attributes):
     """`channels` are a shape."""
     count = int(np.prod(channels))
-    state = net.input(*((batch, taps - 1, *channels) if last else (batch, count, taps - 1))) if past else ""
+    state = net.state(*((batch, taps - 1, *channels) if last else (batch, count, taps - 1))) if past else ""
     weights = net.constant(net.normal(count, 1, taps) / net.dtype.type(2)), net.weight(count) if bias else ""
     return net.stateful("CausalConvWithState", state, x, *weights, state, channels_last=last, **attributes)
 
@@ -104,4 +116,4 @@ def decay_constants(net, heads):
 
 
 def f32_state(net, *shape):
-    return net.given(net.rng.standard_normal(shape).astype(F32), 3)
+    return net.state(*shape, dtype=F32, fixed_axes=3)

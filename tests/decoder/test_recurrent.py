@@ -194,7 +194,6 @@ DECLINED = {
     "weight is not constant": (convolution, 1, zeros(40, 1, 4)),
     "key size": (partial(delta_net, sizes=(136, 8)), None, None),
     "gate_activation": (partial(delta_net, gate_activation="kda"), None, None),
-    "cu_seqlens": (partial(delta_net, lead=(6,)), 3, np.array([0, 2, 6], np.int32)),
     "each key channel": (partial(delta_net, raw=False), 4, zeros(2, 3, 4, 32)),
     "for each key": (attention, 4, zeros(2, 3, 128)),
     "no use for input beta": (partial(attention, rule="gated"), 5, zeros(2, 3, 4)),

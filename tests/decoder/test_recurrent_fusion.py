@@ -10,9 +10,9 @@ from onnxruntime_ep_nibble._log import VERBOSE, captured_log
 from onnxruntime_ep_nibble.nodes.layers import F16, F32
 
 from .net import Bound, each_float, launches, on_providers, open_net, verbose
-from .recurrent_net import RecurrentNet, check, convolve, decay_constants, f32_state
+from .recurrent_net import BATCH, RecurrentNet, check, convolve, decay_constants, f32_state
 
-BATCH, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE = 2, 2, 4, 32, 16
+KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE = 2, 4, 32, 16
 KEYS, VALUES = KEY_HEADS * KEY_SIZE, HEADS * VALUE_SIZE
 CHANNELS = 2 * KEYS + VALUES
 RAW = {"gate_activation": "softplus", "beta_activation": "sigmoid"}
@@ -24,13 +24,13 @@ def split(net, x, *sizes):
 
 
 def regroup(net, x, *sizes):
-    return net.op("Reshape", x, net.constant([0, 0, *sizes]))
+    return net.op("Reshape", x, net.constant([0] * len(net.lead(0)) + [*sizes]))
 
 
 def delta_inputs(net, tokens):
     """The convolution's input, the gate, the decay and the rate."""
-    x, gate = split(net, net.input(BATCH, tokens, CHANNELS + VALUES), CHANNELS, VALUES)
-    return x, gate, *split(net, net.input(BATCH, tokens, 2 * HEADS), HEADS, HEADS)
+    x, gate = split(net, net.input(*net.lead(tokens), CHANNELS + VALUES), CHANNELS, VALUES)
+    return x, gate, *split(net, net.input(*net.lead(tokens), 2 * HEADS), HEADS, HEADS)
 
 
 def delta_net(net, q, k, v, decay, rate, **form):
@@ -65,6 +65,9 @@ def qwen(net, tokens, gains=KEY_SIZE**-0.5, epsilons=(0.05, 0.05)):
 
 
 def genai_convolution(net, x):
+    if len(net.lead(0)) == 1:
+        x, history = convolve(net, x, BATCH, [CHANNELS], last=0, activation="silu")
+        return split(net, x, KEYS, KEYS, VALUES), history
     x, history = convolve(net, net.op("Transpose", x, perm=[0, 2, 1]), BATCH, [CHANNELS], last=0, activation="silu")
     return split(net, net.op("Transpose", x, perm=[0, 2, 1]), KEYS, KEYS, VALUES), history
 
@@ -78,7 +81,7 @@ def genai(net, tokens, scaled=0):
     constants = [net.constant(net.rng.uniform(-1, 0, HEADS), F32) for _ in range(2)]
     beta = f"beta{len(net.proto.node)}"
     decay = net.op("LinearAttentionGate", decay, *constants, rate, more=[beta])
-    past, form = net.given(net.normal(BATCH, HEADS, KEY_SIZE, VALUE_SIZE), 3), {"kv_num_heads": HEADS, "scale": 1.0}
+    past, form = net.state(BATCH, HEADS, KEY_SIZE, VALUE_SIZE, fixed_axes=3), {"kv_num_heads": HEADS, "scale": 1.0}
     y, state = net.stateful("LinearAttention", past, *sources, past, decay, beta, q_num_heads=KEY_HEADS, **form)
     return normalized(net, y, gate), history, state
 
@@ -93,7 +96,7 @@ def genai_delta_net(net, tokens):
 
 
 def mamba(net, tokens, offset=0, skips=1):
-    gate, x, step = split(net, net.input(BATCH, tokens, VALUES + CHANNELS + HEADS), VALUES, CHANNELS, HEADS)
+    gate, x, step = split(net, net.input(*net.lead(tokens), VALUES + CHANNELS + HEADS), VALUES, CHANNELS, HEADS)
     x, history = convolve(net, x, BATCH, [CHANNELS], activation="silu")
     x, *keys = split(net, x, VALUES, KEYS, KEYS)
     x, (k, q) = regroup(net, x, HEADS, VALUE_SIZE), (regroup(net, x, KEY_HEADS, KEY_SIZE) for x in keys)
@@ -107,7 +110,7 @@ def mamba(net, tokens, offset=0, skips=1):
 
 
 def lfm2(net, tokens, gates=VALUES):
-    b, c, x = split(net, net.input(BATCH, tokens, 2 * VALUES + gates), VALUES, gates, VALUES)
+    b, c, x = split(net, net.input(*net.lead(tokens), 2 * VALUES + gates), VALUES, gates, VALUES)
     y, history = convolve(net, net.op("Mul", b, x), BATCH, [VALUES], taps=3)
     return net.op("Mul", c, y), history
 

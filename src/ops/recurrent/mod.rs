@@ -2,12 +2,13 @@
 
 pub mod convolution;
 mod gates;
+pub mod packing;
 mod plan;
 pub mod recurrence;
 
-pub use convolution::{CONVOLUTION, Convolution};
+pub use convolution::{CONVOLUTION, Convolution, PACKED_CONVOLUTION, VARLEN_CONVOLUTION};
 pub use gates::{GATED_NORM, GatedNorm, LINEAR_ATTENTION_GATE};
-pub use recurrence::{GATED_DELTA_NET, LINEAR_ATTENTION, Recurrence};
+pub use recurrence::{GATED_DELTA_NET, LINEAR_ATTENTION, PACKED_DELTA_NET, PACKED_LINEAR_ATTENTION, Recurrence};
 
 use super::planner::Planner;
 use super::{Element, Node};
@@ -52,6 +53,10 @@ macro_rules! operators_and {
     ($($others:tt)*) => {
         schema::operators! {
             CausalConvWithState => recurrent::CONVOLUTION,
+            VarlenCausalConvWithState => recurrent::VARLEN_CONVOLUTION,
+            NibblePackedConv => recurrent::PACKED_CONVOLUTION,
+            NibblePackedDeltaNet => recurrent::PACKED_DELTA_NET,
+            NibblePackedLinearAttention => recurrent::PACKED_LINEAR_ATTENTION,
             GatedDeltaNet => recurrent::GATED_DELTA_NET,
             LinearAttention => recurrent::LINEAR_ATTENTION,
             LinearAttentionGate => recurrent::LINEAR_ATTENTION_GATE,

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use super::packing::{self, CUMULATIVE};
 use super::recurrence::{
     BIASES, CONVOLUTION_PAST, CONVOLUTION_PRESENT, DECAY, GAIN, GATE, RATE, Recurrence, SCALES, SKIPS, Source,
 };
 use super::{by_token, wrong_rank};
 use crate::backend::{Pointer, abi, type_code};
 use crate::error::{Error, Result};
-use crate::ops::planner::Planner;
+use crate::ops::planner::{Id, Planner};
 use crate::ops::shape::{expect_dims, int32};
 use crate::ops::{Dims, Loader, Node, Operator, product, with_width};
 
@@ -16,7 +17,9 @@ struct Sizes {
     /// The axes of the batch and the tokens, or one for both.
     lead: Dims,
     batch: usize,
+    /// Of each sequence, or of all if they are packed.
     tokens: usize,
+    packing: abi::Packing,
     /// Of the query, the key and the value, in their rows.
     columns: [Range<usize>; 3],
     heads: usize,
@@ -29,6 +32,14 @@ impl Operator for Recurrence {
         self.convolution.as_mut().map_or(Ok(()), |convolution| convolution.load(&nodes[1..], loader))
     }
 
+    fn arrange(&self, inputs: &mut Vec<Option<Id>>) {
+        self.packing.iter().for_each(|packing| packing.arrange(inputs));
+    }
+
+    fn may_leave_on_device(&self, place: usize) -> bool {
+        place >= CUMULATIVE
+    }
+
     fn reads_rows(&self, place: usize) -> bool {
         [0, 1, 2, DECAY, RATE, GATE].contains(&place)
     }
@@ -37,11 +48,12 @@ impl Operator for Recurrence {
         let (sizes, float) = (self.sizes(planner)?, planner.tensor(0)?.float());
         let Sizes { batch, tokens, heads, value_size, .. } = sizes;
         let mut launch = abi::Recurrence {
+            packing: sizes.packing,
             past: planner.address(self.past()),
-            present: planner.output_over(1, self.state_type, &sizes.state, [self.past()])?,
+            present: packing::present(planner, self.packing, [self.past(), 1], self.state_type, &sizes.state)?,
             type_: type_code(float),
             state_type: type_code(self.state_type),
-            batch: int32("the batch", batch)?,
+            batch: batch as i32,
             tokens: int32("the number of tokens", tokens)?,
             heads: heads as i32,
             query_heads: (sizes.columns[0].len() / self.key_size) as i32,
@@ -61,8 +73,9 @@ impl Operator for Recurrence {
         let width = heads * value_size;
         if let Some(norm) = self.norm {
             let gate = planner.tensor(GATE)?;
-            if gate.bytes / float.bytes() != product("the output", &[batch, tokens, width])? {
-                expect_dims("gate", &gate.dims, &[batch, tokens, width])?;
+            let dims = [&sizes.lead[..], &[width]].concat();
+            if gate.bytes / float.bytes() != product("the output", &dims)? {
+                expect_dims("gate", &gate.dims, &dims)?;
             }
             launch.output = planner.scratch(gate.bytes)?;
             launch.norm = norm.describe(planner, launch.output, [GAIN, GATE], [width, value_size])?;
@@ -78,13 +91,15 @@ impl Operator for Recurrence {
 }
 
 impl Recurrence {
-    fn sizes(&self, planner: &Planner) -> Result<Sizes> {
+    fn sizes(&self, planner: &mut Planner) -> Result<Sizes> {
         let (query, past) = (planner.tensor(0)?.dims, planner.optional(self.past()).map(|past| past.dims));
         let is_key_major = self.is_key_major();
         let state_name = if is_key_major { "past_state" } else { "initial_state" };
         let row_axes = if self.source == Source::Separate && !is_key_major { 2 } else { 1 };
         let lead = match query.len().checked_sub(row_axes) {
-            Some(axes @ 1..=2) if axes == 2 || !is_key_major => Dims::from_slice(&query[..axes]),
+            Some(axes @ 1..=2) if axes == 2 || !is_key_major || self.packing.is_some() => {
+                Dims::from_slice(&query[..axes])
+            }
             _ => return Err(wrong_rank("query", &(2 + row_axes).to_string(), &query)),
         };
         // The batch, the heads and the value size of a value-major state.
@@ -93,12 +108,18 @@ impl Recurrence {
             Some(dims) => Err(wrong_rank(state_name, "4", dims)),
             None => Err(Error::Invalid("input initial_state is missing, and nothing else gives the batch".into())),
         };
-        let batch = if let [batch, _] = lead[..] { batch } else { of_past()?[0] };
         let rows = product("the query", &lead)?;
-        let tokens = if let [_, tokens] = lead[..] { tokens } else { rows / batch.max(1) };
-        if batch * tokens != rows {
-            return Err(Error::Invalid(format!("{rows} tokens do not divide among {batch} sequences")));
-        }
+        let ((batch, packing), tokens) = match (self.packing, &lead[..]) {
+            (Some(packing), _) => (packing.describe(planner, &lead, self.past())?, rows),
+            (None, &[batch, tokens]) => (packing::uniform(batch)?, tokens),
+            (None, _) => {
+                let batch = of_past()?[0];
+                if !rows.is_multiple_of(batch) {
+                    return Err(Error::Invalid(format!("{rows} tokens do not divide among {batch} sequences")));
+                }
+                (packing::uniform(batch)?, rows / batch.max(1))
+            }
+        };
 
         let width = query[query.len() - 1];
         let (columns, heads) = match &self.source {
@@ -125,11 +146,11 @@ impl Recurrence {
             )));
         }
         int32("a token's channels", queries.max(keys).max(values))?;
-        let value_size = values / heads;
+        let (value_size, slots) = (values / heads, packing.slots as usize);
         let state =
-            if is_key_major { [batch, heads, key_size, value_size] } else { [batch, heads, value_size, key_size] };
+            if is_key_major { [slots, heads, key_size, value_size] } else { [slots, heads, value_size, key_size] };
         past.map_or(Ok(()), |past| expect_dims(state_name, &past, &state))?;
-        Ok(Sizes { lead, batch, tokens, columns, heads, value_size, state })
+        Ok(Sizes { lead, batch, tokens, packing, columns, heads, value_size, state })
     }
 
     /// And the heads, if the value has an axis for them.

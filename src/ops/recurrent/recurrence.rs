@@ -1,31 +1,42 @@
-//! `GatedDeltaNet` and `LinearAttention`, which spell one recurrence in two ways: what a node asks for, and whether we
-//! run it.
+//! `GatedDeltaNet` and `LinearAttention`, which spell one recurrence in two ways, and their packed forms: what a node
+//! asks for, and whether we run it.
 
 use std::ops::Range;
 
+use super::packing::Packing;
 use super::{Convolution, GatedNorm, expect_f32};
 use crate::backend::abi;
 use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::ops::schema::{Checked, Schema};
-use crate::ops::{Node, Setup, at_most};
+use crate::ops::{Node, Op, Output, Setup, Shape, at_most};
 
 #[rustfmt::skip]
-const INPUTS: [&str; 11] = [
-    "query", "key", "value", "cu_seqlens", "decay", "beta", "initial_state", "a_log", "dt_bias", "capture_count",
-    "state_update_active",
+const PACKED_INPUTS: &[&str] = &[
+    "cumulative", "states", "query", "key", "value", "cu_seqlens", "decay", "beta", "initial_state", "a_log", "dt_bias",
+    "capture_count", "state_update_active",
 ];
+const INPUTS: &[&str] = PACKED_INPUTS.split_at(2).1;
+const PACKED_ATTENTION_INPUTS: &[&str] =
+    &["cumulative", "states", "query", "key", "value", "past_state", "decay", "beta"];
+const ATTRIBUTES: &[&str] = &["update_rule", "scale", "chunk_size"];
+const NET_ATTRIBUTES: &[&str] =
+    &["qk_l2_norm", "state_update_capacity", "gate_activation", "gate_lower_bound", "beta_activation"];
+const ATTENTION_ATTRIBUTES: &[&str] = &["q_num_heads", "kv_num_heads", "state_window"];
 
-pub const GATED_DELTA_NET: Schema = Schema {
-    attributes: &[
-        &["update_rule", "scale", "chunk_size", "qk_l2_norm", "state_update_capacity"],
-        &["gate_activation", "gate_lower_bound", "beta_activation"],
-    ],
-    ..Schema::microsoft(&INPUTS, check_gated_delta_net)
-};
+pub const GATED_DELTA_NET: Schema =
+    Schema { attributes: &[ATTRIBUTES, NET_ATTRIBUTES], ..Schema::microsoft(INPUTS, check) };
 pub const LINEAR_ATTENTION: Schema = Schema {
-    attributes: &[&["update_rule", "scale", "chunk_size", "q_num_heads", "kv_num_heads", "state_window"]],
-    ..Schema::microsoft(&["query", "key", "value", "past_state", "decay", "beta"], check_linear_attention)
+    attributes: &[ATTRIBUTES, ATTENTION_ATTRIBUTES],
+    ..Schema::microsoft(PACKED_ATTENTION_INPUTS.split_at(2).1, check)
+};
+pub const PACKED_DELTA_NET: Schema = Schema {
+    attributes: &[ATTRIBUTES, NET_ATTRIBUTES, &["packed_decode"]],
+    ..Schema::own(PACKED_INPUTS, &[Output::Shaped(2, packed_output), Output::Like(8)], check)
+};
+pub const PACKED_LINEAR_ATTENTION: Schema = Schema {
+    attributes: &[ATTRIBUTES, ATTENTION_ATTRIBUTES, &["packed_decode"]],
+    ..Schema::own(PACKED_ATTENTION_INPUTS, &[Output::Shaped(2, packed_output), Output::Like(5)], check)
 };
 
 pub const DECAY: usize = 4;
@@ -55,6 +66,7 @@ pub enum Source {
 /// The fields that `nibble_recurrent.h` also has mean the same there.
 pub struct Recurrence {
     pub source: Source,
+    pub packing: Option<Packing>,
     /// `LinearAttention`'s query heads and value heads. `GatedDeltaNet` has an axis for them, and a value-major state.
     pub(super) stated_heads: Option<[usize; 2]>,
     pub(super) state_type: Float,
@@ -84,7 +96,35 @@ impl Recurrence {
     }
 }
 
-fn check_gated_delta_net(node: &Node, setup: Setup) -> Checked {
+/// The value's shape. Without a value, the state has the last two axes.
+fn packed_output(node: &Node) -> Option<Shape> {
+    if node.at(4).is_some() {
+        // The query's heads must not stand in for the value's.
+        let has_heads = node.op == Op::NibblePackedLinearAttention || stated_size(node, 4, 2).is_some();
+        return node.shape_of(4).filter(|_| has_heads).cloned();
+    }
+    let lead = node.shape_of(2)?.0.split_last()?.1.iter().copied();
+    Some(Shape(lead.chain([Some(stated_size(node, 8, 3)?), stated_size(node, 8, 2)]).collect()))
+}
+
+fn check(node: &Node, setup: Setup) -> Checked {
+    let (plain, check_plain): (_, fn(&Node, Setup) -> _) = match node.op {
+        Op::GatedDeltaNet | Op::NibblePackedDeltaNet => (Op::GatedDeltaNet, check_gated_delta_net),
+        _ => (Op::LinearAttention, check_linear_attention),
+    };
+    let is_packed = node.op != plain || node.optional("cu_seqlens").is_some();
+    if !is_packed {
+        return Ok(Box::new(check_plain(node, setup)?));
+    }
+    let (packing, plain) = Packing::split(node, plain)?;
+    let recurrence = check_plain(&plain, setup)?;
+    if node.op.is_own() {
+        plain.input(recurrence.past())?;
+    }
+    Ok(Box::new(Recurrence { packing: Some(packing), ..recurrence }))
+}
+
+fn check_gated_delta_net(node: &Node, setup: Setup) -> Result<Recurrence> {
     let (attributes, has) = (&node.attributes, |place: usize| node.at(place).is_some());
     attributes.int_among("state_update_capacity", 0, &[0])?;
     if let Some(place) = [3, 9, 10].into_iter().find(|&place| has(place)) {
@@ -109,15 +149,15 @@ fn check_gated_delta_net(node: &Node, setup: Setup) -> Checked {
         expect_f32(node, &[SCALES, BIASES])?;
         recurrence.decay_form = abi::DECAY_LOG_SCALED;
     }
-    Ok(Box::new(Recurrence {
+    Ok(Recurrence {
         source: if has(1) { Source::Separate } else { Source::Packed },
         rate_form: if is_sigmoid && has(RATE) { abi::RATE_SIGMOID } else { abi::RATE_GIVEN },
         epsilon: if attributes.flag("qk_l2_norm")? { L2_EPSILON } else { 0.0 },
         ..recurrence
-    }))
+    })
 }
 
-fn check_linear_attention(node: &Node, setup: Setup) -> Checked {
+fn check_linear_attention(node: &Node, setup: Setup) -> Result<Recurrence> {
     let attributes = &node.attributes;
     attributes.int_among("state_window", 0, &[0])?;
     let (query_heads, heads) = (attributes.size("q_num_heads", None)?, attributes.size("kv_num_heads", None)?);
@@ -128,7 +168,7 @@ fn check_linear_attention(node: &Node, setup: Setup) -> Checked {
     let key_size = stated_size(node, 3, 2).or_else(|| Some(stated_size(node, 0, 1)? / query_heads));
     let state_type = node.float(&[if node.at(3).is_some() { 3 } else { 0 }])?;
     let stated_heads = Some([query_heads, heads]);
-    Ok(Box::new(Recurrence { stated_heads, state_type, ..check_shared(node, setup, key_size)? }))
+    Ok(Recurrence { stated_heads, state_type, ..check_shared(node, setup, key_size)? })
 }
 
 fn check_shared(node: &Node, setup: Setup, key_size: Option<usize>) -> Result<Recurrence> {
@@ -152,6 +192,7 @@ fn check_shared(node: &Node, setup: Setup, key_size: Option<usize>) -> Result<Re
     let scale = node.attributes.float("scale", 0.0)?;
     Ok(Recurrence {
         source: Source::Separate,
+        packing: None,
         stated_heads: None,
         state_type: Float::F32,
         key_size,

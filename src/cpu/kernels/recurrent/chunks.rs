@@ -9,6 +9,7 @@ use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 
 use super::Array;
 use super::head::{Head, Key};
+use super::sequence::Sequence;
 use crate::backend::{Threads, abi};
 use crate::cpu::isa::{LANES, Lanes, Line};
 use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
@@ -39,15 +40,16 @@ struct Chunk {
 }
 
 /// A unit of work is a head.
-pub unsafe fn run(r: &abi::Recurrence, threads: &dyn Threads, variant: &Variant) -> Result<()> {
-    let (heads, value_size) = (r.batch as usize * r.heads as usize, r.value_size as usize);
+pub unsafe fn run(r: &abi::Recurrence, sequences: &[Sequence], threads: &dyn Threads, variant: &Variant) -> Result<()> {
+    let (heads, value_size) = (sequences.len() * r.heads as usize, r.value_size as usize);
     let rows = (r.key_size as usize).next_multiple_of(SIDE);
-    let cost = (heads * rows * value_size).saturating_mul(3 * r.tokens as usize + ELEMENT_COST);
+    let passes = sequences.iter().map(|sequence| 3 * sequence.tokens + ELEMENT_COST).sum();
+    let cost = (r.heads as usize * rows * value_size).saturating_mul(passes);
     let state = || zeroed::<Line>(rows * value_size.div_ceil(LANES).next_multiple_of(SIDE));
     schedule::run(threads, Grid::of_units(heads, cost), state, |state, _, units| {
         with_lanes!(variant, v => for index in units {
             // SAFETY: the caller's promise, and each unit is one thread's.
-            unsafe { run_head(v, r, &Head::new(r, index), state) };
+            unsafe { run_head(v, r, &Head::new(r, sequences, index), state) };
         });
     })
 }
@@ -55,7 +57,7 @@ pub unsafe fn run(r: &abi::Recurrence, threads: &dyn Threads, variant: &Variant)
 /// `state` holds panels, each with a tile's width of values for every key channel.
 #[inline(always)]
 unsafe fn run_head<V: Lanes>(v: V, r: &abi::Recurrence, head: &Head, state: &mut [Line]) {
-    let (tokens, key_size, value_size) = (r.tokens as usize, r.key_size as usize, r.value_size as usize);
+    let (tokens, key_size, value_size) = (head.tokens, r.key_size as usize, r.value_size as usize);
     let (width, panel_lines) = (V::WIDE_TILE * LANES, V::WIDE_TILE * key_size.next_multiple_of(SIDE));
     let panels = (0..value_size).step_by(width).map(|first| first..value_size.min(first + width));
     // Where a key channel's values start in the launch's state, and the step between them.
@@ -67,7 +69,7 @@ unsafe fn run_head<V: Lanes>(v: V, r: &abi::Recurrence, head: &Head, state: &mut
     bytemuck::fill_zeroes(state);
     // SAFETY: the caller's promise.
     unsafe {
-        if let Some(past) = head.state(r.past) {
+        if let Some(past) = head.past {
             for (values, panel) in panels.clone().zip(state.chunks_mut(panel_lines)) {
                 for (channel, row) in cast_slice_mut(panel).chunks_mut(width).take(key_size).enumerate() {
                     let (array, step) = line(past, channel, values.start);
@@ -81,7 +83,7 @@ unsafe fn run_head<V: Lanes>(v: V, r: &abi::Recurrence, head: &Head, state: &mut
                 chunk.advance(v, r, head, start, values, cast_slice_mut(panel));
             }
         }
-        if let Some(present) = head.state(r.present) {
+        if let Some(present) = head.present {
             for (values, panel) in panels.zip(state.chunks(panel_lines)) {
                 for (channel, row) in cast_slice(panel).chunks(width).take(key_size).enumerate() {
                     let (array, step) = line(present, channel, values.start);

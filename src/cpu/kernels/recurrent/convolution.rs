@@ -1,7 +1,8 @@
 //! The causal convolution. A unit of work is a band of channels through a run of tokens.
 
+use super::sequence::{self, Sequence};
 use super::{Array, sigmoid};
-use crate::backend::{Threads, abi};
+use crate::backend::{Pointer, Threads, abi};
 use crate::cpu::isa::Lanes;
 use crate::cpu::memory::bytes;
 use crate::cpu::schedule::{self, ELEMENT_COST, Grid};
@@ -19,25 +20,34 @@ type Window = [[f32; BAND]; TAPS];
 
 struct Band<'a> {
     c: &'a abi::Convolution,
-    sequence: usize,
+    sequence: &'a Sequence,
     first: usize,
     width: usize,
 }
 
 pub unsafe fn run(c: &abi::Convolution, threads: &dyn Threads, variant: &Variant) -> Result<()> {
-    let (batch, tokens, channels) = (c.batch as usize, c.tokens as usize, c.channels as usize);
-    let (bands, runs) = (channels.div_ceil(BAND), tokens.div_ceil(RUN).max(1));
-    let grid = Grid::of_units(batch * runs * bands, batch * (tokens + 1) * channels * TAPS * ELEMENT_COST);
+    let (channels, output) = (c.channels as usize, Array::new(c.output, c.type_));
+    // SAFETY: the caller's promise.
+    let sequences = unsafe { sequence::all(&c.packing, c.batch, c.tokens) };
+    let (lines, width) = if c.channels_last != 0 { (1, channels) } else { (channels, 1) };
+    for line in 0..lines {
+        // SAFETY: likewise.
+        unsafe { sequence::clear_padding(&sequences, c.tokens, output.skip(line * c.tokens as usize), width) };
+    }
+    let runs = sequences.iter().flat_map(|own| (0..own.tokens.max(1)).step_by(RUN).map(move |start| (own, start)));
+    let (runs, bands) = (Vec::from_iter(runs), channels.div_ceil(BAND));
+    let rows = sequences.iter().map(|sequence| sequence.tokens + 1).sum::<usize>();
+    let grid = Grid::of_units(runs.len() * bands, rows * channels * TAPS * ELEMENT_COST);
     schedule::run(
         threads,
         grid,
         || Ok(()),
         |(), _, units| {
             with_lanes!(variant, v => for unit in units {
-                let first = unit % bands * BAND;
-                let band = Band { c, sequence: unit / bands / runs, first, width: BAND.min(channels - first) };
+                let ((sequence, start), first) = (runs[unit / bands], unit % bands * BAND);
+                let band = Band { c, sequence, first, width: BAND.min(channels - first) };
                 // SAFETY: the caller's promise, and each unit is one thread's.
-                unsafe { band.run(v, unit / bands % runs * RUN) };
+                unsafe { band.run(v, start) };
             });
         },
     )
@@ -47,7 +57,7 @@ impl Band<'_> {
     #[inline(always)]
     unsafe fn run<V: Lanes>(&self, v: V, start: usize) {
         let (c, width) = (self.c, self.width);
-        let (tokens, channels, taps) = (c.tokens as usize, c.channels as usize, c.taps as usize);
+        let (tokens, channels, taps) = (self.sequence.tokens, c.channels as usize, c.taps as usize);
         let (mut window, mut sums) = ([[0.0; BAND]; TAPS], [0.0; BAND]);
         let (sums, output) = (&mut sums[..width], abi::ByToken { data: c.output, stride: channels as i64 });
         // SAFETY: the caller's promise.
@@ -71,7 +81,7 @@ impl Band<'_> {
                 let (array, step) = self.of_token(output, token);
                 array.write(v, step, sums);
             }
-            if let Some(present) = Array::optional(c.present, c.type_).filter(|_| start == 0) {
+            if let Some(present) = self.state(c.present, self.sequence.target).filter(|_| start == 0) {
                 if tokens > RUN {
                     self.read_history(v, tokens, &mut window);
                 }
@@ -87,10 +97,10 @@ impl Band<'_> {
     #[inline(always)]
     fn of_token(&self, array: abi::ByToken, token: usize) -> (Array, usize) {
         let (c, whole) = (self.c, Array::new(array.data, self.c.type_));
-        let (tokens, channels) = (c.tokens as usize, c.channels as usize);
+        let (tokens, channels, row) = (c.tokens as usize, c.channels as usize, self.sequence.first_row + token);
         match c.channels_last {
-            0 => (whole.skip((self.sequence * channels + self.first) * tokens + token), tokens),
-            _ => (whole.skip((self.sequence * tokens + token) * array.stride as usize + self.first), 1),
+            0 => (whole.skip((row / tokens * channels + self.first) * tokens + row % tokens), tokens),
+            _ => (whole.skip(row * array.stride as usize + self.first), 1),
         }
     }
 
@@ -99,9 +109,15 @@ impl Band<'_> {
     fn of_state(&self, state: Array, age: usize) -> (Array, usize) {
         let (length, channels) = (self.c.taps as usize - 1, self.c.channels as usize);
         match self.c.state_channels_last {
-            0 => (state.skip((self.sequence * channels + self.first + 1) * length - age), length),
-            _ => (state.skip(((self.sequence + 1) * length - age) * channels + self.first), 1),
+            0 => (state.skip((self.first + 1) * length - age), length),
+            _ => (state.skip((length - age) * channels + self.first), 1),
         }
+    }
+
+    /// A slot of the past or the present.
+    #[inline(always)]
+    fn state(&self, array: Pointer, slot: Option<usize>) -> Option<Array> {
+        Some(Array::optional(array, self.c.type_)?.skip(slot? * (self.c.taps as usize - 1) * self.c.channels as usize))
     }
 
     #[inline(always)]
@@ -133,7 +149,7 @@ impl Band<'_> {
             unsafe {
                 if age <= end {
                     self.read_token(v, end - age, out);
-                } else if let Some(past) = Array::optional(self.c.past, self.c.type_) {
+                } else if let Some(past) = self.state(self.c.past, self.sequence.source) {
                     let (array, step) = self.of_state(past, age - end);
                     array.read(v, step, out);
                 }

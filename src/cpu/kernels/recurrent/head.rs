@@ -1,5 +1,6 @@
 //! One head of one sequence: its arrays, and its inputs for a token.
 
+use super::sequence::Sequence;
 use super::{Array, sigmoid, softplus};
 use crate::backend::{Pointer, abi};
 use crate::cpu::activation::exp;
@@ -31,10 +32,12 @@ impl Key {
 
 pub struct Head<'a> {
     r: &'a abi::Recurrence,
-    /// Among those of all sequences.
-    index: usize,
     head: usize,
     first_row: usize,
+    pub tokens: usize,
+    /// Its parts of them.
+    pub past: Option<Array>,
+    pub present: Option<Array>,
     /// Of the query, the key and the value.
     columns: [usize; 3],
     decay_scale: f32,
@@ -44,8 +47,13 @@ pub struct Head<'a> {
 
 /// Each method that is unsafe needs the launch's arrays to have the sizes that it states.
 impl<'a> Head<'a> {
-    pub unsafe fn new(r: &'a abi::Recurrence, index: usize) -> Self {
-        let head = index % r.heads as usize;
+    /// `index` counts the heads of all `sequences`.
+    pub unsafe fn new(r: &'a abi::Recurrence, sequences: &[Sequence], index: usize) -> Self {
+        let (sequence, head) = (sequences[index / r.heads as usize], index % r.heads as usize);
+        let state = |array: Pointer, slot: Option<usize>| {
+            let first = (slot? * r.heads as usize + head) * r.key_size as usize * r.value_size as usize;
+            Some(Array::optional(array, r.state_type)?.skip(first))
+        };
         // SAFETY: the caller's promise.
         let own =
             |array: Pointer, code: i32| Array::optional(array, code).map_or(0.0, |array| unsafe { array.get(head) });
@@ -53,21 +61,16 @@ impl<'a> Head<'a> {
         let scale = own(r.scales, abi::F32);
         Self {
             r,
-            index,
             head,
-            first_row: index / r.heads as usize * r.tokens as usize,
+            first_row: sequence.first_row,
+            tokens: sequence.tokens,
+            past: state(r.past, sequence.source),
+            present: state(r.present, sequence.target),
             columns: [shared(r.query_heads), shared(r.key_heads), head * r.value_size as usize],
             decay_scale: if r.decay_form == abi::DECAY_LOG_SCALED { -exp(scale) } else { scale },
             bias: own(r.biases, abi::F32),
             skip: own(r.skips, r.type_),
         }
-    }
-
-    /// Its part of the past or the present.
-    #[inline(always)]
-    pub fn state(&self, array: Pointer) -> Option<Array> {
-        let r = self.r;
-        Some(Array::optional(array, r.state_type)?.skip(self.index * r.key_size as usize * r.value_size as usize))
     }
 
     /// The query, the key or the value, by that order.

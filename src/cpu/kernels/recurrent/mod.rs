@@ -4,6 +4,7 @@ mod chunks;
 mod convolution;
 mod gates;
 mod head;
+mod sequence;
 mod steps;
 
 use half::{bf16, f16};
@@ -36,7 +37,17 @@ unsafe fn run_recurrence(r: &abi::Recurrence, threads: &dyn Threads, variant: &V
         if r.convolution.table != Pointer::NULL {
             convolution::run(&r.convolution, threads, variant)?;
         }
-        if steps::suits(r) { steps::run(r, threads, variant) } else { chunks::run(r, threads, variant) }?;
+        let sequences = sequence::all(&r.packing, r.batch, r.tokens);
+        let width = r.heads as usize * r.value_size as usize;
+        sequence::clear_padding(&sequences, r.tokens, Array::new(r.output, r.type_), width);
+        // Each sequence's own sizes choose its method, so its bits do not depend on the others.
+        let (few, many): (Vec<_>, _) = sequences.into_iter().partition(|sequence| steps::suits(r, sequence));
+        if !few.is_empty() {
+            steps::run(r, &few, threads, variant)?;
+        }
+        if !many.is_empty() {
+            chunks::run(r, &many, threads, variant)?;
+        }
         if r.norm.gate.data != Pointer::NULL { gates::run_norm(&r.norm, threads, variant) } else { Ok(()) }
     }
 }

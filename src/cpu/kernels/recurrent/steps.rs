@@ -3,6 +3,7 @@
 use bytemuck::{Zeroable, cast};
 
 use super::head::{Head, Key, MAX_KEY_SIZE};
+use super::sequence::Sequence;
 use crate::backend::{Pointer, Threads, abi};
 use crate::cpu::isa::{LANES, Lanes};
 use crate::cpu::memory::{bytes, bytes_mut};
@@ -11,48 +12,54 @@ use crate::cpu::variant::{Variant, with_lanes};
 use crate::error::Result;
 
 /// For more, it pays to transpose the state.
-const MAX_TOKENS: i32 = 12;
+const MAX_TOKENS: usize = 12;
 
 type Unaligned = [u8; 4 * LANES];
 
-pub fn suits(r: &abi::Recurrence) -> bool {
+pub fn suits(r: &abi::Recurrence, sequence: &Sequence) -> bool {
     let has_whole_vectors = [r.key_size, r.value_size].iter().all(|&size| (size as usize).is_multiple_of(LANES));
-    let has_states = r.past != Pointer::NULL && r.present != Pointer::NULL;
-    r.key_major == 0 && has_states && has_whole_vectors && (1..=MAX_TOKENS).contains(&r.tokens)
+    let has_states =
+        r.past != Pointer::NULL && r.present != Pointer::NULL && sequence.source.and(sequence.target).is_some();
+    r.key_major == 0 && has_states && has_whole_vectors && (1..=MAX_TOKENS).contains(&sequence.tokens)
 }
 
 /// A unit of work is a head.
-pub unsafe fn run(r: &abi::Recurrence, threads: &dyn Threads, variant: &Variant) -> Result<()> {
-    let heads = r.batch as usize * r.heads as usize;
-    let cost = heads * (r.tokens * r.key_size) as usize * r.value_size as usize * ELEMENT_COST;
+pub unsafe fn run(r: &abi::Recurrence, sequences: &[Sequence], threads: &dyn Threads, variant: &Variant) -> Result<()> {
+    let (heads, tokens) = (r.heads as usize, sequences.iter().map(|sequence| sequence.tokens).sum::<usize>());
+    let cost = heads * tokens * r.key_size as usize * r.value_size as usize * ELEMENT_COST;
     schedule::run(
         threads,
-        Grid::of_units(heads, cost),
+        Grid::of_units(sequences.len() * heads, cost),
         || Ok(()),
         |(), _, units| {
-            // SAFETY: the caller's promise, and each unit is one thread's.
-            with_lanes!(variant, v => unsafe {
-                            for index in units {
-                                let head = Head::new(r, index);
-                                for token in 0..r.tokens as usize {
-                                    // With the usual size as a constant, the query and the key stay in registers.
-            match r.key_size as usize {
-            MAX_KEY_SIZE => step(v, r, &head, token, MAX_KEY_SIZE / LANES),
-            size => step(v, r, &head, token, size / LANES),
-            }
-                                }
-                            }
-                        });
+            with_lanes!(variant, v => for index in units {
+                // SAFETY: the caller's promise, and each unit is one thread's.
+                unsafe { run_head(v, r, &Head::new(r, sequences, index)) };
+            });
         },
     )
+}
+
+#[inline(always)]
+unsafe fn run_head<V: Lanes>(v: V, r: &abi::Recurrence, head: &Head) {
+    for token in 0..head.tokens {
+        // SAFETY: the caller's promise.
+        unsafe {
+            // With the usual size as a constant, the query and the key stay in registers.
+            match r.key_size as usize {
+                MAX_KEY_SIZE => step(v, r, head, token, MAX_KEY_SIZE / LANES),
+                size => step(v, r, head, token, size / LANES),
+            }
+        }
+    }
 }
 
 #[inline(always)]
 unsafe fn step<V: Lanes>(v: V, r: &abi::Recurrence, head: &Head, token: usize, vectors: usize) {
     let [mut query, mut key] = [Key::zeroed(); 2];
     let size = size_of::<Unaligned>();
-    let state = |array: Pointer| head.state(array).expect("both states are there").address;
-    let (past, present) = (state(if token == 0 { r.past } else { r.present }), state(r.present));
+    let states = [if token == 0 { head.past } else { head.present }, head.present];
+    let [past, present] = states.map(|state| state.expect("both states are there").address);
     // SAFETY: the caller's promise. No slice of the past lives while the present is written.
     unsafe {
         head.read_keys(v, token, [&mut query, &mut key]);

@@ -1,12 +1,12 @@
 //! What a convolution takes in.
 
+use super::Rules;
 use crate::ops::layout::Transpose;
 use crate::ops::recurrent::Convolution;
 use crate::ops::recurrent::convolution::{FACTOR, GATE};
 use crate::ops::{Arithmetic, Op};
-use crate::program::fuse::Pass;
 
-impl Pass<'_, '_> {
+impl Rules<'_, '_, '_> {
     /// A convolution with channels first, between two transposes.
     pub(super) fn transposes(&mut self, index: usize) -> Option<()> {
         let (before, after) = (self.maker(self.input(index, 0)?, 1)?, self.follower(index)?);
@@ -18,7 +18,7 @@ impl Pass<'_, '_> {
         let (convolution, _) = self.draft_mut(index).parts::<Convolution>().filter(|(own, _)| !own.channels_last)?;
         convolution.channels_last = true;
         self.rewire(index, 0, self.input(before, 0));
-        self.take_over(index, 0, self.output(after, 0));
+        self.pass.take_over(index, 0, self.pass.output(after, 0));
         self.absorb([before, after], index);
         Some(())
     }
@@ -37,7 +37,7 @@ impl Pass<'_, '_> {
         for (place, id) in [(0, input), (FACTOR, factor), (GATE, gate)] {
             self.rewire(index, place, Some(id));
         }
-        self.take_over(index, 0, self.output(after, 0));
+        self.pass.take_over(index, 0, self.pass.output(after, 0));
         self.absorb([before, after], index);
         Some(())
     }

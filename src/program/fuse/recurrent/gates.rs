@@ -1,14 +1,14 @@
 //! What makes a recurrence's decays and rates, and what finishes its output.
 
+use super::Rules;
 use crate::backend::abi;
 use crate::float::Float;
 use crate::ops::recurrent::GatedNorm;
 use crate::ops::recurrent::recurrence::{BIASES, DECAY, GAIN, GATE, RATE, SCALES, SKIPS};
 use crate::ops::{Arithmetic, Element, Op};
 use crate::program::Id;
-use crate::program::fuse::Pass;
 
-impl Pass<'_, '_> {
+impl Rules<'_, '_, '_> {
     /// `LinearAttentionGate` makes the decay, and any rate.
     pub(super) fn decay_gate(&mut self, index: usize) -> Option<()> {
         let gate = self.made_by(self.input(index, DECAY)?, Op::LinearAttentionGate)?;
@@ -84,7 +84,7 @@ impl Pass<'_, '_> {
             self.constant_floats(skips, &[heads, 1]).map(|_| (product, skips))
         })?;
         self.rewire(index, SKIPS, Some(skips));
-        self.take_over(index, 0, self.output(sum, 0));
+        self.pass.take_over(index, 0, self.pass.output(sum, 0));
         self.absorb([product, sum], index);
         Some(())
     }
@@ -127,7 +127,7 @@ impl Pass<'_, '_> {
 
     /// Takes in the task at `last`, and moves there: the gate may be made only just before it.
     fn finish_at(&mut self, index: usize, last: usize) -> usize {
-        self.take_over(index, 0, self.output(last, 0));
+        self.pass.take_over(index, 0, self.pass.output(last, 0));
         self.absorb([last], index);
         self.drafts.swap(index, last);
         self.draft(last).task.outputs.clone().into_iter().flatten().for_each(|id| self.makers[id] = Some(last));

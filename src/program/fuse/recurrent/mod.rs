@@ -1,39 +1,68 @@
-//! Fusions around convolutions and recurrences. Each rule's tensors go by token: they have a batch, tokens, and further
-//! axes whose sizes the graph states.
+//! Fusions around convolutions and recurrences. Each rule's tensors go by token: they have a batch and tokens, or one
+//! axis of packed tokens, and further axes whose sizes the graph states.
 
 mod convolution;
 mod gates;
 mod sources;
 
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 
 use super::Pass;
 use crate::float::Floats;
-use crate::ops::recurrent::Recurrence;
-use crate::ops::recurrent::recurrence::{BIASES, CONVOLUTION_PAST, GAIN, SCALES, SKIPS};
+use crate::ops::recurrent::recurrence::{BIASES, CONVOLUTION_PAST, GAIN, SCALES, SKIPS, Source};
+use crate::ops::recurrent::{Convolution, Recurrence};
 use crate::ops::{Element, Op};
 use crate::program::Id;
 
 impl Pass<'_, '_> {
     /// These also look ahead from the task, and may move it there.
     pub(super) fn recurrent_rules(&mut self, index: usize) {
-        match self.operation(index) {
-            Op::CausalConvWithState => {
-                self.transposes(index);
-                self.factors(index);
-            }
-            Op::GatedDeltaNet | Op::LinearAttention if self.recurrence(index).norm.is_none() => {
-                self.decay_gate(index).or_else(|| self.gate_casts(index));
-                self.time_step(index);
-                self.skip(index);
-                self.packed_convolution(index).or_else(|| self.split_convolution(index));
-                let index = self.gated_norm(index).or_else(|| self.silu_gate(index)).unwrap_or(index);
-                let places = [self.recurrence(index).past(), CONVOLUTION_PAST, SCALES, BIASES, GAIN, SKIPS];
-                let is_given = |place: usize| self.input(index, place).is_none_or(|id| self.makers[id].is_none());
-                self.recurrence(index).past_is_given = places.into_iter().all(is_given);
-            }
-            _ => {}
+        let draft = self.draft(index);
+        let lead = |is_packed: bool, row_axes: usize| {
+            let shape = self.input(index, 0).and_then(|id| self.graph.values[id].known.shape.as_ref());
+            if is_packed && shape.is_some_and(|shape| shape.0.len() == 1 + row_axes) { 1 } else { 2 }
+        };
+        if let Some(convolution) = draft.operator::<Convolution>() {
+            let mut rules = Rules { lead: lead(convolution.packing.is_some(), 1), pass: self };
+            rules.transposes(index);
+            rules.factors(index);
+        } else if let Some(recurrence) = draft.operator::<Recurrence>().filter(|own| own.norm.is_none()) {
+            let has_heads = recurrence.source == Source::Separate && !recurrence.is_key_major();
+            Rules { lead: lead(recurrence.packing.is_some(), 1 + usize::from(has_heads)), pass: self }.around(index);
         }
+    }
+}
+
+/// The pass, at a task whose tensors have `lead` axes before those of a token.
+struct Rules<'r, 'p, 'a> {
+    pass: &'r mut Pass<'p, 'a>,
+    lead: usize,
+}
+
+impl<'p, 'a> Deref for Rules<'_, 'p, 'a> {
+    type Target = Pass<'p, 'a>;
+
+    fn deref(&self) -> &Self::Target {
+        self.pass
+    }
+}
+
+impl DerefMut for Rules<'_, '_, '_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        self.pass
+    }
+}
+
+impl Rules<'_, '_, '_> {
+    fn around(&mut self, index: usize) {
+        self.decay_gate(index).or_else(|| self.gate_casts(index));
+        self.time_step(index);
+        self.skip(index);
+        self.packed_convolution(index).or_else(|| self.split_convolution(index));
+        let index = self.gated_norm(index).or_else(|| self.silu_gate(index)).unwrap_or(index);
+        let places = [self.recurrence(index).past(), CONVOLUTION_PAST, SCALES, BIASES, GAIN, SKIPS];
+        let is_given = |place: usize| self.input(index, place).is_none_or(|id| self.makers[id].is_none());
+        self.recurrence(index).past_is_given = places.into_iter().all(is_given);
     }
 
     fn recurrence(&mut self, index: usize) -> &mut Recurrence {
@@ -54,9 +83,18 @@ impl Pass<'_, '_> {
         states.all(|id| self.readers[*id] == usize::from(self.results.contains(id)))
     }
 
+    /// The tensor that the task reshapes, if it keeps the leading axes.
+    fn regrouped(&self, index: usize) -> Option<Id> {
+        let node = &self.draft(index).nodes[0];
+        let shape = &self.graph.values[self.input(index, 1).filter(|_| node.op == Op::Reshape)?];
+        let is_int64 = shape.is_constant && shape.known.element == Element::I64;
+        let copies = is_int64 && shape.bytes().starts_with(&[0; 16][..8 * self.lead]);
+        self.input(index, 0).filter(|_| copies && node.attributes.flag("allowzero") == Ok(false))
+    }
+
     /// The sizes of one token's part of a tensor.
     fn per_token(&self, id: Id) -> Option<Vec<usize>> {
-        self.graph.values[id].known.shape.as_ref()?.0.get(2..)?.iter().copied().collect()
+        self.graph.values[id].known.shape.as_ref()?.0.get(self.lead..)?.iter().copied().collect()
     }
 
     /// If `id` is a part of each token's channels, maybe regrouped: the `Split`, and which channels.
@@ -66,7 +104,7 @@ impl Pass<'_, '_> {
             return self.channels_of(source);
         }
         let (node, outputs) = (&self.draft(maker).nodes[0], &self.draft(maker).task.outputs);
-        if node.op != Op::Split || !matches!(node.attributes.int("axis"), Ok(Some(-1 | 2))) {
+        if node.op != Op::Split || ![-1, self.lead as i64].contains(&node.attributes.int("axis").ok()??) {
             return None;
         }
         let width = |id: Option<Id>| Some(<[usize; 1]>::try_from(self.per_token(id?)?).ok()?[0]);

@@ -3,13 +3,14 @@
 use std::any::Any;
 use std::ops::Range;
 
+use super::Rules;
 use crate::ops::Op;
-use crate::ops::recurrent::Convolution;
 use crate::ops::recurrent::convolution::{FACTOR, PAST};
+use crate::ops::recurrent::packing::{CUMULATIVE, STATES};
 use crate::ops::recurrent::recurrence::{CONVOLUTION_PAST, CONVOLUTION_PRESENT, Source};
+use crate::ops::recurrent::{Convolution, Recurrence};
 use crate::program::Id;
 use crate::program::draft::Draft;
-use crate::program::fuse::Pass;
 
 /// `LpNormalization` has no epsilon, and leaves a head of zeros as it is.
 const NO_EPSILON: f32 = 1e-30;
@@ -25,10 +26,10 @@ struct Path {
     factor: f32,
 }
 
-impl Pass<'_, '_> {
+impl Rules<'_, '_, '_> {
     pub(super) fn packed_convolution(&mut self, index: usize) -> Option<()> {
         (self.recurrence(index).source == Source::Packed).then_some(())?;
-        let convolution = self.convolution_making(self.input(index, 0)?)?;
+        let convolution = self.convolution_making(self.input(index, 0)?, index)?;
         self.join_convolution(convolution, index);
         Some(())
     }
@@ -50,7 +51,7 @@ impl Pass<'_, '_> {
         let suits_norms = key.epsilon == epsilon && if epsilon > 0.0 { own_epsilon == 0.0 } else { !has_factors };
         (takes_whole && suits_norms && value.epsilon == 0.0 && value.factor == 1.0).then_some(())?;
         self.input(index, past)?;
-        let convolution = self.convolution_making(self.input(split, 0)?)?;
+        let convolution = self.convolution_making(self.input(split, 0)?, index)?;
         let channels = query.channels.len() + key.channels.len() + value.channels.len();
         self.draft(convolution).operator::<Convolution>().filter(|own| own.channels == channels)?;
 
@@ -97,17 +98,20 @@ impl Pass<'_, '_> {
         }
     }
 
-    /// If it could run as a part of the one reader of `id`.
-    fn convolution_making(&self, id: Id) -> Option<usize> {
+    /// If it could run as a part of `heir`, which alone reads `id`.
+    fn convolution_making(&self, id: Id, heir: usize) -> Option<usize> {
         let maker = self.maker(id, 1).filter(|&maker| self.output(maker, 0) == Some(id))?;
-        self.draft(maker).operator::<Convolution>().filter(|own| own.channels_last)?;
+        let own = self.draft(maker).operator::<Convolution>().filter(|own| own.channels_last)?.packing;
+        let packings = [own, self.draft(heir).operator::<Recurrence>()?.packing].map(|own| Some(own?.is_decode));
+        let shares = |place: usize| self.input(maker, place) == self.input(heir, place);
+        (packings[0] == packings[1] && shares(CUMULATIVE) && shares(STATES)).then_some(())?;
         (self.input(maker, FACTOR).is_none() && self.states_are_unread(maker)).then_some(maker)
     }
 
     fn join_convolution(&mut self, convolution: usize, heir: usize) {
         self.rewire(heir, 0, self.input(convolution, 0));
         self.rewire(heir, CONVOLUTION_PAST, self.input(convolution, PAST));
-        self.take_over(heir, CONVOLUTION_PRESENT, self.output(convolution, 1));
+        self.pass.take_over(heir, CONVOLUTION_PRESENT, self.pass.output(convolution, 1));
         let Draft { task, nodes } = self.merge(convolution, heir);
         task.inputs.iter().flatten().for_each(|&id| self.readers[id] -= 1);
         let operator = (task.operator as Box<dyn Any>).downcast().expect("the caller has matched the convolution");
