@@ -3,7 +3,7 @@
 use super::Device;
 use super::backend::Pooled;
 use super::overlap::kernel_as;
-use crate::backend::{Buffer, Launch, Pointer, Transfer, abi, float_of_code};
+use crate::backend::{Buffer, Launch, Pointer, abi, float_of_code};
 use crate::error::{Error, Result};
 use crate::quant::zeroed;
 
@@ -30,10 +30,8 @@ pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Opti
     }
     let scratch = Pooled::new(device, counters + records)?;
     if counters > 0 {
-        let zeros = zeroed::<u8>(counters)?;
-        let clearing = Transfer { to: scratch.pointer(), from: Pointer::of(&zeros[..]), bytes: counters };
-        // SAFETY: both sides have that many bytes, and the pool's blocks are free in this stream's order.
-        unsafe { device.copy_and_wait(device.stream()?, &[clearing]) }?;
+        // SAFETY: it has that many bytes, and the pool's blocks are free in this stream's order.
+        unsafe { device.send(scratch.pointer(), &zeroed::<u8>(counters)?) }?;
     }
     for launch in launches {
         let [counts, is_chunked] = scratch_sizes(launch)?.map(|bytes| bytes > 0);

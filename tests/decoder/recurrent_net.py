@@ -79,7 +79,8 @@ class RecurrentNet(Net):
             # A state in f32 has the precision of what a lone node makes it from.
             precision = dtype if len(kinds) == 1 and dtype != F32 else self.dtype
             if expected.size:
-                rows = (-1, np.prod(expected.shape[min(2, expected.ndim - 1) :]))
+                lead = 2 if name in self.pasts else len(self.lead(0))
+                rows = (-1, np.prod(expected.shape[min(lead, expected.ndim - 1) :]))
                 assert_close(got.reshape(rows), expected.reshape(rows), tolerance(precision, on_gpu=multiplies), name)
 
 
