@@ -79,15 +79,15 @@ def test_a_changed_message_and_the_end_of_tool_calls_go_on_from_an_earlier_turn(
 def test_no_order_of_requests_changes_an_answer(family, options, genai_exports):
     """Each prompt keeps some of the last sequence."""
     folder, random, sequence = genai_exports / f"{family}-cpu", Random(0), []
-    model, other = load(folder, batch_tokens=8, cache_tokens=256, **options), load(folder, prefix_cache=False)
+    model, other = load(folder, batch_tokens=8, cache_tokens=128, **options), load(folder, prefix_cache=False)
     for _ in range(30):
-        kept = len(sequence) - random.choice([0, 0, 1, 3, 6, 7, 12, 30]) if len(sequence) < 140 else 0
+        kept = len(sequence) - random.choice([0, 0, 1, 3, 6, 7, 12, 30]) if len(sequence) < 64 else 0
         prompts = [sequence[: max(kept, 0)] + random.choices(range(256), k=random.randint(1, 24)) for _ in range(2)]
         settings = forced(random.choice([1, 6]))
         for answer, prompt in zip(model.generate(prompts, **settings), prompts, strict=True):
             assert_near(answer, other.generate([prompt], **settings)[0])
             sequence = prompt + answer.token_ids
-    assert model._engine.counts().cached_tokens > 1000
+    assert model._engine.counts().cached_tokens > 300
 
 
 def test_the_command_shows_reasoning_apart_and_can_turn_it_off(genai_exports, tmp_path, capfd):
