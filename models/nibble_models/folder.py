@@ -21,6 +21,7 @@ WEIGHTS_FILE = "model.onnx.data"
 GENAI_FILE = "genai_config.json"
 RECORD_FILE = "nibble_export.json"
 
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids", "logits_indices")
 _PAST, _PRESENT = "past_key_values.%d.", "present.%d."
 
 
@@ -50,7 +51,7 @@ class Folder:
     context_length: int
     vocab_size: int
     stop_tokens: frozenset[int]
-    token_inputs: dict[str, str]  # The graph's names for input_ids, attention_mask and position_ids.
+    token_inputs: dict[str, str]  # The graph's name for each of `_TOKEN_INPUTS`.
     logits_output: str
     states: tuple[StateNames, ...]
     shares_cache: bool  # Whether a cache's past and present may be one buffer.
@@ -78,7 +79,7 @@ class Folder:
             context_length=model.count("context_length", at_most=2**31 - 1),
             vocab_size=model.count("vocab_size"),
             stop_tokens=frozenset(model.token_ids("eos_token_id")),
-            token_inputs={role: _name(inputs, role, role) for role in ("input_ids", "attention_mask", "position_ids")},
+            token_inputs={role: _name(inputs, role, role) for role in _TOKEN_INPUTS},
             logits_output=_name(outputs, "logits", "logits"),
             states=tuple(_states(decoder)),
             shares_cache=search.flag("past_present_share_buffer"),

@@ -32,6 +32,7 @@ SIZES = {
     "max_position_embeddings": 96,
     "eos_token_id": tiny.STOP,
 }
+DENSE = {key: size for key, size in SIZES.items() if key not in ("moe_intermediate_size", "num_experts")}
 QWEN = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 64,
@@ -58,18 +59,35 @@ GEMMA = {
     "final_logit_softcapping": 5.0,
 }
 LFM2 = {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts_per_tok": 2}
+GPT_OSS = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 4,
+    "head_dim": 64,
+    "intermediate_size": 64,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+}
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 FAMILIES = {
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", {"text_config": SIZES | QWEN, "vision_config": VISION}),
     "gemma4": ("Gemma4ForConditionalGeneration", {"text_config": SIZES | GEMMA}),
     "lfm2_moe": ("Lfm2MoeForCausalLM", SIZES | LFM2 | {"intermediate_size": 64}),
+    "gpt_oss": ("GptOssForCausalLM", DENSE | GPT_OSS),
+    "qwen3": ("Qwen3ForCausalLM", DENSE | {"intermediate_size": 64, "head_dim": 32}),
 }
 # The builder's provider and its extra options.
 FORMS = {"cpu": ("cpu", []), "cuda": ("cuda", [])}
+PAGED_FORMS = {
+    "cuda": ("cuda", []),
+    "paged": ("cuda", ["use_paged_attention=true"]),
+    "paged_pruned": ("cuda", ["use_paged_attention=true", "prune_lm_head=true", "paged_block_size=16"]),
+}
 QWEN_FORMS = {
     "options": ("cuda", ["linear_attn_op=gated_delta_net", "prune_lm_head=true", "fuse_mlp_gate_up=true"]),
     "bf16": ("cuda", ["use_cuda_bf16=true"]),
 }
+FORMS_OF = {"qwen3_5_moe": FORMS | QWEN_FORMS | PAGED_FORMS, "gpt_oss": PAGED_FORMS, "qwen3": PAGED_FORMS}
 
 
 def randomize(model, random):
@@ -104,7 +122,7 @@ def write_family(name, root):
     tokens = random.randint(256, size=20)
     logits = model(input_ids=torch.tensor(tokens[None]), use_cache=False).logits[0].numpy()
     np.savez(root / "exports" / f"{name}.npz", tokens=tokens, logits=logits)
-    for form, (provider, options) in (FORMS | QWEN_FORMS if name == "qwen3_5_moe" else FORMS).items():
+    for form, (provider, options) in FORMS_OF.get(name, FORMS).items():
         folder = root / "exports" / f"{name}-{form}"
         arguments = None, str(checkpoint), str(folder), "int4", provider, str(root / "cache")
         builder.create_model(*arguments, **builder.parse_extra_options(*arguments, ["hf_token=false", *options]))

@@ -8,6 +8,7 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_he
 
 from nibble_models.external import all_graphs
 
+OWN_DOMAIN = "com.microsoft.experimental"
 # Among attention's inputs.
 QUERY, KEY, VALUE, PAST_KEY, PAST_VALUE, LAST_POSITIONS, TOTAL_LENGTH, COSINES, SINES = range(9)
 _HEAD_SINK = 11
@@ -35,6 +36,11 @@ class Links:
 
     def only_reader(self, name: str) -> NodeProto | None:
         return self.readers[name][0] if len(self.readers[name]) == 1 and name not in self.outputs else None
+
+    def is_constant(self, name: str, depth: int = 4) -> bool:
+        """Or made from constants by a few nodes, as dequantized weights are."""
+        maker = self.makers.get(name) if depth else None
+        return name in self.constants or bool(maker and all(self.is_constant(each, depth - 1) for each in reads(maker)))
 
     def integers(self, name: str) -> list[int]:
         """Empty unless they are a constant in the graph's own file."""

@@ -8,12 +8,13 @@ from onnxruntime import InferenceSession
 from nibble_models.folder import Folder
 
 from .graph import LAST_POSITION, LENGTH, ROWS
-from .memory import Buffer
-from .runner import BLOCK_SIZE, SessionRunner, run_options
+from .memory import Buffer, run_options
+from .runner import BLOCK_SIZE, SessionRunner
 from .state import State, state_bytes
 from .step import NONE, Caches, Layout, Part
 
 _INTEGERS = {"tensor(int32)": np.int32, "tensor(int64)": np.int64}
+_ROLES = ("input_ids", "attention_mask", "position_ids")
 _USUAL_LENGTH = 4096  # For the estimate of a state's size.
 
 
@@ -21,7 +22,9 @@ class PlainRunner(SessionRunner):
     """A state is all of a sequence's memory, and grows with it."""
 
     def __init__(self, session: InferenceSession, folder: Folder) -> None:
-        super().__init__(session, folder, {ROWS, LAST_POSITION, LENGTH, *folder.token_inputs.values()})
+        super().__init__(
+            session, folder, {ROWS, LAST_POSITION, LENGTH, *(folder.token_inputs[role] for role in _ROLES)}
+        )
         size = state_bytes(self, min(_USUAL_LENGTH, folder.context_length))
         self.layout = Layout(BLOCK_SIZE, (Caches(None, 0),), size, False, scores_every_row=ROWS in self.inputs)
         self.runs_ahead, self.options = False, run_options(waits=True)

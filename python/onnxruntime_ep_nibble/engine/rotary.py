@@ -45,16 +45,27 @@ def fold_rotary(graph: GraphProto, folder: Folder) -> None:
         graph.node.insert(0, cast)
 
 
+def _before(name: str, op: str, links: Links, axis: int = 0) -> str:
+    """The input of the node that makes the tensor, if that is such a node on this axis. Else the tensor."""
+    maker = links.makers.get(name, NodeProto())
+    return str(maker.input[0]) if maker.op_type == op and links.integers(maker.input[-1]) == [axis] else name
+
+
 def _before_rotary(
     attention: NodeProto, place: int, head_size: int, links: Links, folder: Folder
 ) -> tuple[str, _Rotary | None]:
     """The tensor that is rotated, in attention's type, and how. None unless attention can do the same."""
     outer = links.makers.get(attention.input[place], NodeProto())
-    node = links.makers.get(outer.input[0], NodeProto()) if outer.op_type == "Cast" else outer
+    rotated_name = outer.input[0] if outer.op_type == "Cast" else attention.input[place]
+    node = links.makers.get(_before(rotated_name, "Squeeze", links), NodeProto())
     if node.domain != "com.microsoft" or node.op_type not in ("RotaryEmbedding", "MRotaryEmbedding"):
         return "", None
     source, positions, *tables = node.input
-    if node is not outer:
+    if node.output[0] != rotated_name:  # A paged export gives the rotary a sequence axis, and takes that away again.
+        source, positions = _before(source, "Unsqueeze", links), _before(positions, "Unsqueeze", links, axis=1)
+        if source == node.input[0]:
+            return "", None
+    if outer.op_type == "Cast":
         inner = links.makers.get(source, NodeProto())
         if inner.op_type != "Cast" or links.types.get(inner.input[0]) != attributes(outer).get("to"):
             return "", None
@@ -65,7 +76,6 @@ def _before_rotary(
     is_plain = (
         positions == folder.token_inputs["position_ids"]
         and stated.keys() <= _KNOWN
-        and not stated.get("is_packed_batching")
         and (stated.get("num_heads") == heads or (not stated.get("num_heads") and rotated == head_size))
         and len(tables) == 2
         and widths == {rotated}

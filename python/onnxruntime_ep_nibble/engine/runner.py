@@ -7,20 +7,10 @@ from onnxruntime import InferenceSession, RunOptions
 from nibble_models.errors import ModelError
 from nibble_models.folder import Folder
 
-from .._log import FATAL
 from .memory import Buffer, float_type, places
 from .step import Runner
 
 BLOCK_SIZE = 64
-
-
-def run_options(waits: bool) -> RunOptions:
-    options = RunOptions()
-    options.log_severity_level = FATAL  # Errors arrive as exceptions.
-    # The default. Without the entry, ONNX Runtime's Python layer raises and catches an exception in every step.
-    options.add_run_config_entry("gpu_graph_id", "0")
-    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not waits)))
-    return options
 
 
 class SessionRunner(Runner):
