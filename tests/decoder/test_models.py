@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -14,8 +13,10 @@ from nibble_models.export import export
 from nibble_models.folder import GENAI_FILE, GRAPH_FILE, Folder
 from nibble_models.placement import nodes_elsewhere
 from onnxruntime_ep_nibble._log import FATAL, VERBOSE, captured_log
-from onnxruntime_ep_nibble.engine import loading, scheduler
+from onnxruntime_ep_nibble.engine import loading
+from onnxruntime_ep_nibble.engine.graph import LAST_POSITION, LENGTH, ROWS
 from onnxruntime_ep_nibble.engine.memory import HOST
+from onnxruntime_ep_nibble.engine.single import SingleSequence
 from onnxruntime_ep_nibble.nodes.layers import F16, F32
 
 from ..models import families, tiny
@@ -63,18 +64,18 @@ def folder_in(dtype, checkpoint, destination):
     return Folder.open(destination)
 
 
-def open_decoder(target, folder, log_level=FATAL, windows=True, **options):
+def open_decoder(target, folder, log_level=FATAL, **options):
     config = {"session.record_ep_graph_assignment_info": "1"}
     options = {"integers": "device" if folder.shares_cache else "checked"} | {key: str(x) for key, x in options.items()}
     opened = partial(target.session, options=options, config=config, log_level=log_level, fallback=True)
-    decoder = Steps(folder, opened, windows)
+    decoder = Steps(folder, opened)
     return decoder, dict(nodes_elsewhere(decoder.runner.session))
 
 
 def assert_steps_match(decoder, expected, dtype):
-    """Runs of many tokens and of one, past every window, while the caches grow three times."""
+    """Runs of many tokens and of one, past every window, while the caches grow."""
     pieces = [6, *[1] * 12, 7, *[1] * 9]
-    found = [decoder.feed(TOKENS[decoder.slot.length :][:piece]) for piece in pieces]
+    found = [decoder.feed(TOKENS[decoder.length :][:piece]) for piece in pieces]
     assert_close(np.array(found), expected[np.cumsum(pieces) - 1], LIMITS[dtype.name], "step by step")
 
 
@@ -83,12 +84,11 @@ def assert_steps_match(decoder, expected, dtype):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_steps_give_the_logits_of_one_prefill_and_of_the_cpu(target, exports, tmp_path, family, dtype):
     folder = folder_in(dtype, exports / f"{family}.checkpoint", tmp_path / "copy")
-    whole, _ = open_decoder(target, folder, windows=False)
+    whole, _ = open_decoder(target, folder)
     prefill = whole.feed(TOKENS, len(TOKENS))
     assert_close(prefill, all_logits(exports / family, TOKENS), LIMITS[dtype.name], "one prefill")
     decoder, elsewhere = open_decoder(target, folder)
     assert not elsewhere, elsewhere
-    assert decoder.runner.reads_cursor and decoder.runner.runs_ahead == target.on_gpu, decoder.runner.places
     assert_steps_match(decoder, prefill, dtype)
 
 
@@ -119,23 +119,25 @@ def test_the_forms_of_a_genai_folder(target, exports, tmp_path, form):
             attention = next(node for node in graph.node if node.op_type == "GroupQueryAttention")
             attention.attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
     (path / GENAI_FILE).write_text(json.dumps(config))
-    decoder, elsewhere = open_decoder(target, Folder.open(path), windows=False)
+    decoder, elsewhere = open_decoder(target, Folder.open(path))
     expected = all_logits(exports / "gpt_oss", TOKENS)
     assert not elsewhere, elsewhere
     assert_steps_match(decoder, expected, F16)
-    assert_close(decoder.resume(TOKENS[:9])[None], expected[8:9], LIMITS["float16"], "after going back")
 
 
 @on_providers
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
 def test_decode_steps_keep_their_plan_before_and_after_the_cache_grows(target, exports, family):
-    with captured_log() as log, mock.patch.object(scheduler, "_SPARE_POSITIONS", CONTEXT // 2 - 4):
-        folder = Folder.open(exports / family)
-        model = loading.open_model(folder, target.kind, 2, {}, VERBOSE)
-        model._engine._new_sequence()._runner.options.log_severity_level = VERBOSE
-        model.generate([TOKENS[:4]], ignore_eos=True)
+    with captured_log() as log:
+        runner = loading.open_runner(Folder.open(exports / family), target.kind, 2, {}, VERBOSE)
+        runner.options.log_severity_level = VERBOSE
+        sequence = SingleSequence(runner, 1, 1)
+        for token in TOKENS:
+            sequence.read([token])
+            if sequence.length == CONTEXT // 2:
+                runner.grow(0, 100)
     ways = [how for _, how in launches(log.text)]
-    assert len(ways) == CONTEXT - 3, f"a step must be one region: {ways}"
+    assert len(ways) == CONTEXT, f"a step must be one region: {ways}"
     assert set(ways[7:17] + ways[-10:]) == {"replayed" if target.on_gpu else "direct"}, ways
     plans = re.findall(r"plan=(\w+)", log.text)
     assert set(plans[7:17] + plans[-10:]) == {"kept"}, plans
@@ -154,8 +156,10 @@ def test_a_context_past_the_rotary_tables_is_an_error(target, exports):
 def test_integers_that_stay_on_the_device_cannot_lead_a_kernel_astray(target, exports, family):
     decoder, _ = open_decoder(target, Folder.open(exports / family))
     expected = decoder.feed(TOKENS[:9])
+    state = decoder.runner._states[0]
     for wrong in (-(2**31), -1, 12, CONTEXT, 2**31 - 1):
-        decoder.slot.cursor.write(np.array([(wrong,) * 3], decoder.slot.cursor.dtype))
-        decoder.slot.advance()
-    decoder.slot.go_back(0)
+        for name, shape in {"input_ids": [1, 1], LAST_POSITION: [1], LENGTH: [], ROWS: [1]}.items():
+            state.binding.bind_cpu_input(name, np.full(shape, wrong, np.int32))
+        state.run()
+    decoder.length = 0
     assert (decoder.feed(TOKENS[:9]) == expected).all(), "the same prompt must give the same bits"

@@ -1,10 +1,13 @@
 """Exports of today's families by onnxruntime-genai's own builder, against transformers."""
 
+import shutil
+
 import numpy as np
 import onnx
 import pytest
 
 import onnxruntime_ep_nibble as nibble
+from nibble_models.errors import ModelError
 from nibble_models.folder import Folder
 from nibble_models.placement import nodes_elsewhere
 from onnxruntime_ep_nibble.engine.graph import adapt
@@ -12,8 +15,13 @@ from onnxruntime_ep_nibble.engine.links import Links, set_attribute
 from tests.decoder.net import on_providers
 from tests.models.running import Steps
 
+from .mixing import Mixer, row_errors
+from .test_runners import alone, open_runner
+
 NAMES = [f"{family}-{form}" for family in ("qwen3_5_moe", "gemma4", "lfm2_moe") for form in ("cpu", "cuda")]
 NAMES += ["qwen3_5_moe-options", "qwen3_5_moe-bf16"]
+EXACT = {"accuracy_level": "0"}
+PAGED = [f"{family}-{form}" for family in ("qwen3", "gpt_oss", "qwen3_5_moe") for form in ("paged", "paged_pruned")]
 
 
 def without_int8(model):
@@ -40,6 +48,54 @@ def test_an_export_runs_whole_and_gives_the_logits_of_transformers(target, name,
     else:  # Rounding can change one token's choice of experts.
         assert np.median(errors) < (5e-2 if form == "bf16" else 1e-2), errors
     assert not nodes_elsewhere(steps.runner.session), nodes_elsewhere(steps.runner.session)
+
+
+@on_providers
+@pytest.mark.parametrize("name", NAMES + PAGED)
+def test_an_export_is_packed_and_mixes(target, name, genai_exports):
+    family, form = name.split("-")
+    answers, runner = np.load(genai_exports / f"{family}.npz"), open_runner(genai_exports / name, target.kind, **EXACT)
+    assert runner.layout.is_packed and runner.layout.scores_every_row, runner.layout
+    assert not nodes_elsewhere(runner.session), nodes_elsewhere(runner.session)
+    assert runner.runs_ahead == target.on_gpu and "position_ids" not in runner.inputs, runner.places
+    sequences = Mixer(runner, [answers["tokens"].tolist()] * 3).run(chunks=[1, 2, 3, 7])
+    errors = np.concatenate([row_errors(each, answers["logits"]) for each in sequences if each.logits])
+    if form == "cpu" and not target.on_gpu:
+        assert errors.max() < 1e-4, errors
+    else:  # Rounding can change one token's choice of experts.
+        assert np.median(errors) < (5e-2 if form == "bf16" else 1e-2), errors
+
+
+@pytest.mark.parametrize("name", PAGED)
+def test_a_paged_export_answers_as_its_unpaged_twin(name, genai_exports):
+    prompts = np.random.default_rng(0).integers(256, size=70).tolist(), [5, 6, 7]
+    found, expected = (
+        nibble.load(genai_exports / each, "cpu", 1, **EXACT).generate(prompts, max_tokens=5, temperature=0, logprobs=0)
+        for each in (name, f"{name.split('-')[0]}-cuda")
+    )
+    for one, other in zip(found, expected, strict=True):
+        assert one.token_ids == other.token_ids and one.logprobs == pytest.approx(other.logprobs, abs=0.02)
+
+
+def test_a_paged_export_that_cannot_be_packed_is_refused_with_the_reason(genai_exports):
+    with pytest.raises(ModelError, match="cannot run the paged export .*: the option operators=quantized"):
+        open_runner(genai_exports / "qwen3-paged", operators="quantized")
+
+
+@on_providers
+@pytest.mark.parametrize("name", ["gemma4-cpu", "qwen3_5_moe-cpu"])
+def test_a_rotary_that_stays_outside_attention_gets_its_positions(target, name, genai_exports, tmp_path):
+    shutil.copytree(genai_exports / name, path := tmp_path / "copy")
+    model = onnx.load(path / "model.onnx")
+    set_attribute(next(node for node in model.graph.node if node.op_type.endswith("RotaryEmbedding")), "interleaved", 1)
+    onnx.save(model, path / "model.onnx")
+    tokens = np.load(genai_exports / f"{name.split('-')[0]}.npz")["tokens"].tolist()
+    runner = open_runner(path, target.kind, **EXACT)
+    assert runner.layout.is_packed and "position_ids" in runner.inputs, runner.inputs
+    expected = alone(open_runner(path, operators="quantized", **EXACT), tokens)
+    sequences = Mixer(runner, [tokens] * 3).run(chunks=[1, 2, 3, 7])
+    errors = np.concatenate([row_errors(each, expected) for each in sequences if each.logits])
+    assert np.median(errors) < 1e-2 if target.on_gpu else errors.max() < 1e-4, errors
 
 
 @on_providers

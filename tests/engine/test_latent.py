@@ -3,20 +3,16 @@
 import numpy as np
 import onnx
 import pytest
-from onnxruntime_ep_nibble.engine.sharing import mark_sharing
 
-import onnxruntime_ep_nibble as nibble
 from nibble_models.export import export
 from nibble_models.folder import Folder
+from onnxruntime_ep_nibble.engine.latent import is_latent
 from onnxruntime_ep_nibble.engine.links import COSINES, VALUE, Links
 from onnxruntime_ep_nibble.inspection.model import Model
 from tests.decoder.net import on_providers
 from tests.models import saved
 
-from .test_api import load
-from .test_lifetime import EXACT, TOKENS, assert_near, small_steps
-
-LAYERS = 2
+from .test_runners import open_runner
 
 
 @pytest.fixture(scope="module")
@@ -27,13 +23,11 @@ def latent(tmp_path_factory):
 
 
 @on_providers
-def test_one_buffer_on_nibble_gives_the_answer_of_two_on_onnx_runtime(target, latent):
-    ours, theirs = load(latent, target), nibble.load(latent, "cpu", operators="quantized", accuracy_level=0)
-    with small_steps():  # The caches grow on the way.
-        assert_near(*(model.generate([TOKENS[:20]], **EXACT)[0] for model in (ours, theirs)))
-    slots = [model._engine._idle.slot for model in (ours, theirs)]
-    assert [len(slot.caches) for slot in slots] == [LAYERS, 2 * LAYERS], slots
-    assert ours._engine.cache_bytes() == slots[0].capacity * Model(str(latent)).cache_bytes_per_token()
+def test_a_block_holds_each_vector_once(target, latent):
+    layout, folder = open_runner(latent, target.kind).layout, Folder.open(latent)
+    per_token = folder.layers * folder.head_size * 4
+    assert layout.caches == ((None, layout.block_size * per_token),), layout
+    assert Model(str(latent)).cache_bytes_per_token() == per_token, per_token
 
 
 @pytest.mark.parametrize("change", ["other values", "channels read", "output read", "too few dropped"])
@@ -54,5 +48,5 @@ def test_a_graph_that_could_tell_keeps_two_buffers(latent, change):
     else:
         read = (split if change == "channels read" else attention).output[0]
         graph.output.add(name=read)
-    shared = [names.past for names in mark_sharing(graph, folder).states if names.same_as]
-    assert shared == ["past_key_values.1.value"]
+    links = Links(graph)
+    assert [is_latent(node, links) for node in links.attentions] == [False, True]

@@ -59,6 +59,8 @@ GEMMA = {
     "final_logit_softcapping": 5.0,
 }
 LFM2 = {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts_per_tok": 2}
+YARN = {"rope_type": "yarn", "rope_theta": 1.5e5, "factor": 2.0, "original_max_position_embeddings": 4096}
+YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
 GPT_OSS = {
     "layer_types": ["sliding_attention", "full_attention"],
     "sliding_window": 4,
@@ -66,7 +68,7 @@ GPT_OSS = {
     "intermediate_size": 64,
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    "rope_parameters": YARN,
 }
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 FAMILIES = {
