@@ -78,7 +78,7 @@ def test_a_paged_export_answers_as_its_unpaged_twin(name, genai_exports):
 
 
 def test_a_paged_export_that_cannot_be_packed_is_refused_with_the_reason(genai_exports):
-    with pytest.raises(ModelError, match="cannot run the paged export .*: the option operators=quantized"):
+    with pytest.raises(ModelError, match=r"cannot run the paged export .*: the option operators=quantized"):
         open_runner(genai_exports / "qwen3-paged", operators="quantized")
 
 

@@ -13,7 +13,7 @@ import pytest
 from nibble_models.export import export
 from nibble_models.folder import GRAPH_FILE, Folder
 from nibble_models.placement import nodes_elsewhere
-from onnxruntime_ep_nibble.engine import loading, pools
+from onnxruntime_ep_nibble.engine import loading, storage
 from onnxruntime_ep_nibble.engine.buckets import Sizes, padded
 from onnxruntime_ep_nibble.engine.links import Links
 from onnxruntime_ep_nibble.engine.memory import HOST, OutOfMemoryError
@@ -122,7 +122,7 @@ def test_a_pool_that_cannot_grow_stays_usable(target, exported):
     sequence = SingleSequence(runner := open_runner(exported, target.kind), 8, 1)
     sequence.read(tiny.TOKENS[:8])
     assert not runner.grow(0, 2**40), "no machine has that"
-    kind = pools._OnDevice if target.on_gpu else pools._OnHost
+    kind = storage._OnDevice if target.on_gpu else storage._OnHost
     failures, resize = iter([False, False, True]), kind.resize
 
     def failing(memory, size):
@@ -183,7 +183,6 @@ def test_a_fallback_says_why_and_loads_once(exported, tmp_path, caplog, change):
     with caplog.at_level(logging.INFO), mock.patch.object(loading, "_open", wraps=loading._open) as opened:
         runner = open_runner(path, **(PLAIN if change == "option" else {}))
     assert not runner.layout.is_packed and opened.call_count == 1
-    assert {"declined": "NibblePagedAttention", "mixing": "CumSum node 'sums'", "option": "operators"}[
-        change
-    ] in caplog.text
+    reasons = {"declined": "NibblePagedAttention", "mixing": "CumSum node 'sums'", "option": "operators"}
+    assert reasons[change] in caplog.text
     np.testing.assert_allclose(alone(runner, tiny.TOKENS), all_logits(path, tiny.TOKENS), atol=1e-3)

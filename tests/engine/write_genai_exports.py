@@ -19,6 +19,7 @@ from tests.models import tiny
 
 sys.path.insert(0, str(Path(onnxruntime_genai.models.__file__).parent))
 import builder
+from builders.gptoss import GPTOSSModel
 
 ARCHIVE = str(Path(__file__).with_name("genai_exports"))
 SIZES = {
@@ -115,10 +116,20 @@ def details_with_one_head_size(*arguments, read=builder.get_hf_details):
     return details
 
 
+def use_float_experts(model):
+    """The builder reads gpt-oss's experts only from MXFP4. Their blocks run along the middle axis."""
+    experts = [(layer.mlp.experts.gate_up_proj, layer.mlp.experts.down_proj) for layer in model.model.layers]
+    for tensor in (tensor for layer in experts for tensor in layer):
+        tensor.copy_(tensor.reshape(tensor.mT.shape).mT.clone())
+    GPTOSSModel.load_mxfp4_experts = lambda _, layer, decode: [each.mT.contiguous() for each in experts[layer]]
+
+
 def write_family(name, root):
     kind, random = getattr(transformers, FAMILIES[name][0]), np.random.RandomState(0)
     model = kind(kind.config_class(**FAMILIES[name][1])).eval()
     randomize(model, random)
+    if name == "gpt_oss":
+        use_float_experts(model)
     checkpoint = tiny.write_checkpoint(root / "checkpoints" / name)
     model.save_pretrained(checkpoint)
     tokens = random.randint(256, size=20)

@@ -74,7 +74,7 @@ class Steps(SingleSequence):
         """The logits after the last token, or after each of the last `rows`."""
         assert len(tokens) <= self.MOST_TOKENS
         self.read(tokens, rows or 1)
-        logits = self.runner.logits.read()[: rows or 1].astype(np.float32)
+        logits = self.runner.logits.read(rows or 1).astype(np.float32)
         return logits if rows else logits[0]
 
 

@@ -15,9 +15,9 @@ from .buckets import Sizes, padded, table_width
 from .graph import ROWS
 from .memory import HOST, Buffer, run_options
 from .packing import CUMULATIVE, PAST_LENGTHS, STATES, TABLE, Packing
-from .storage import Storage
 from .runner import BLOCK_SIZE, SessionRunner
 from .step import NONE, Caches, Layout, Part
+from .storage import Storage
 
 _ALIGNMENT = 4  # In int32.
 

@@ -41,7 +41,7 @@ class Reader:
         for start in range(0, len(tokens), self._step):
             chunk = tokens[start : start + self._step]
             self._sequence.read(chunk, len(chunk))
-            for row in self._runner.logits.read()[: len(chunk)]:
+            for row in self._runner.logits.read(len(chunk)):
                 yield _normalized(row[: folder.vocab_size], folder.path)
 
 
