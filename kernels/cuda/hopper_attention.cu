@@ -1,5 +1,5 @@
 // Attention for prompts on Hopper: 16-bit, without a soft cap. A block takes a tile of the queries that read one key
-// head. One warp has TMA fill a ring of stages with keys and values, and each other warpgroup has 64 of the rows.
+// head. A few warps have TMA fill a ring of stages with keys and values, and each other warpgroup has 64 of the rows.
 // Of the widest heads a warpgroup's registers hold only half the sums, so two take the same rows, and compute the same
 // scores.
 #include <numeric>
@@ -29,6 +29,8 @@ struct HopperShape {
                                                    : 4;
   // A stage has a tile's keys, or its values, in boxes of 64 columns.
   static constexpr int kBoxes = kHeadDim / 64, kBoxBytes = kKeys * kRowBytes, kStageBytes = kBoxes * kBoxBytes;
+  // The warps that share out a stage's boxes. With small pages one could not start them all in time.
+  static constexpr int kFillers = std::min(kBoxes, 4);
   // Of a warpgroup's sums. Where two share out an odd number, both compute the middle one.
   static constexpr int kOwnBoxes = ceil_div(kBoxes, kColumnGroups);
   // Then come the queries, also by 64 columns, which the output replaces in the end; the barriers; and a word
@@ -63,7 +65,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   if (warp >= 4 * Shape::kGroups) {
     give_up_registers<Shape::kGroups == 3 ? 32 : 40>();
-    if (warp == 4 * Shape::kGroups) for_own_tiles([&](const HopperTile& tile) { stages.fill(a, cache, tile); });
+    const int filler = warp - 4 * Shape::kGroups;
+    if (filler < Shape::kFillers) for_own_tiles([&](const HopperTile& tile) { stages.fill(a, cache, tile, filler); });
   } else {
     take_registers<Shape::kGroups == 3 ? 160 : 232>();
     for_own_tiles([&](const HopperTile& tile) { WarpRows<Shape>(a, tiles.group, tile, stages, warp).run(); });

@@ -39,7 +39,7 @@ class Stages {
 
   // A whole warp calls it. Each lane finds the page of 16 of a tile's keys, a tile ahead.
   __device__ __forceinline__ void fill(const NibbleAttention& a, const HopperCache& cache,
-                                       const HopperTile& own) const {
+                                       const HopperTile& own, int filler) const {
     const Cache& pool = cache.pool;
     const bool is_side_by_side = pool.row_stride > a.head_dim;
     const int end = threadIdx.x % 32 < Shape::kKeys / 16 ? own.end_key : 0;
@@ -56,7 +56,7 @@ class Stages {
 #pragma unroll 1
       for (int part = 0; part < (has_keys_only_ ? 1 : 2); ++part) {
         fill_part(part ? cache.values : cache.keys, cache.box_rows, turn_of(tile, Part(part)),
-                  is_side_by_side ? own.kv_head : 0, row, holes);
+                  is_side_by_side ? own.kv_head : 0, row, holes, filler);
       }
     }
   }
@@ -92,16 +92,18 @@ class Stages {
   __device__ Barrier& emptied(unsigned turn) const { return (&filled(turn))[Shape::kStages]; }
 
   __device__ __forceinline__ void fill_part(const CUtensorMap& map, int box_rows, unsigned turn, int head, int own_row,
-                                            uint32_t holes) const {
+                                            uint32_t holes, int filler) const {
     const bool leads = threadIdx.x % 32 == 0;
     emptied(turn).wait(turn / Shape::kStages % 2 ^ 1);
-    if (leads) holes_of(turn) = holes, filled(turn).arrive_expecting(Shape::kStageBytes);
+    if (leads && filler == 0) holes_of(turn) = holes, filled(turn).arrive_expecting(Shape::kStageBytes);
 #pragma unroll 1
     for (int first = 0; first < Shape::kKeys; first += box_rows) {
       const int row = __shfl_sync(kAllLanes, own_row, first / 16);
       if (!leads) continue;
 #pragma unroll
-      for (int box = 0; box < Shape::kBoxes; ++box) {
+      for (int i = 0; i < ceil_div(Shape::kBoxes, Shape::kFillers); ++i) {
+ const int box = i * Shape::kFillers + filler;
+ if (box >= Shape::kBoxes) break;
         asm volatile(
             "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "
             "[%2];" ::"r"(shared_address(stage_of(turn) + box * Shape::kBoxBytes + first * kRowBytes)),
