@@ -22,8 +22,8 @@ class BlockAttention {
                                             bool appends)
       : a_(a), cache_(cache), group_(tiles.group), scope_(tiles.scope) {
     starts_early_ = Form::kDecodes && appends && a.past_is_older && a.is_aligned;
-    split_ = blockIdx.x % a.splits;
-    const QueryTile tile = find_tile(a, tiles, blockIdx.x / a.splits);
+    split_ = tiles.splits.rest(blockIdx.x);
+    const QueryTile tile = find_tile(a, tiles, tiles.splits.quotient(blockIdx.x));
     sequence_ = tile.sequence, first_row_ = tile.first_row;
     keys_.sequence = sequence_.index, keys_.kv_head = tile.kv_head;
     // Which entries it needs follows from the length. This way they need not come from memory after that.
@@ -61,7 +61,7 @@ class BlockAttention {
     WarpAttention<Form> warp(row_warp * 16 * kRowBytes);
     for (int key = keys_.first, stage = 0; key < keys_.end; key += kTileKeys) {
       stages.await(stage, key);
-      const int own_at = own_key * kRowBytes;
+      const int own_at = own_key * Form::kHeadBytes;
       warp.attend(a_, stages.keys_at(stage) + own_at, stages.values_at(stage) + own_at, key + own_key, visible,
                   stages.holes_from(key + own_key));
       __syncthreads();

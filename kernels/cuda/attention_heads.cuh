@@ -15,23 +15,29 @@ auto with_head(int head_dim, Work work) {
   return work(std::integral_constant<int, NIBBLE_MAX_HEAD_DIM>{});
 }
 
-// The query heads of one key head. Rows of queries count through [token][head of the group], and a multiplication takes
-// them apart in a tenth of a division's time.
-class Group {
+// Divides by a multiplication, in a tenth of a division's time. Exact for numbers below 2^30.
+class Divisor {
  public:
-  explicit Group(const NibbleAttention& a) : size(a.heads / a.kv_heads) {
+  explicit Divisor(int size) : size(size) {
     while (int64_t{1} << shift_ < int64_t{size} << 30) ++shift_;
     inverse_ = ceil_div(int64_t{1} << shift_, size);
   }
 
-  // Exact for rows below 2^30.
-  __device__ int token_of(int row) const { return uint64_t{inverse_} * static_cast<uint32_t>(row) >> shift_; }
-  __device__ int head_of(int row, int kv_head) const { return (kv_head - token_of(row)) * size + row; }
+  __device__ int quotient(int number) const { return uint64_t{inverse_} * static_cast<uint32_t>(number) >> shift_; }
+  __device__ int rest(int number) const { return number - quotient(number) * size; }
 
   int size;
 
  private:
   uint32_t inverse_, shift_ = 0;
+};
+
+// The query heads of one key head. Rows of queries count through [token][head of the group].
+struct Group : Divisor {
+  explicit Group(const NibbleAttention& a) : Divisor(a.heads / a.kv_heads) {}
+
+  __device__ int token_of(int row) const { return quotient(row); }
+  __device__ int head_of(int row, int kv_head) const { return kv_head * size + rest(row); }
 };
 
 struct Sequence {

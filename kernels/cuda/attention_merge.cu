@@ -11,11 +11,6 @@ constexpr int kMergeThreads = 128;
 constexpr int kMostMergers = 16, kMergeBatch = 4;
 static_assert(NIBBLE_MAX_SPLITS <= kMostMergers * kMergeBatch);
 
-// Where a thread's `Partial` lies in shared memory. An odd stride spreads the vectors over the banks.
-__host__ __device__ constexpr int slot_of(int vec, int merger, int mergers) {
-  return (vec * (mergers | 1) + merger) * 48;
-}
-
 // A vector of the output.
 struct Merged {
   int query, column;
@@ -24,20 +19,34 @@ struct Merged {
   int64_t output_at, gates_at;
 };
 
+// How a launch shares them out.
+struct Merging {
+  int vecs;
+  int tile_keys;
+  Divisor head_vecs, heads;
+  Divisor mergers, block_vecs;  // the threads of a vector, and the vectors of a block
+
+  // Shared memory has each vector's `Merged`, and then each thread's `Partial`. An odd stride spreads those over the
+  // banks.
+  __host__ __device__ int slot_of(int vec, int merger) const {
+    return block_vecs.size * sizeof(Merged) + (vec * (mergers.size | 1) + merger) * 48;
+  }
+};
+
 // `vec` counts through the queries of the partial results.
-__device__ __forceinline__ Merged find_merged(const NibbleAttention& a, const Tiles& tiles, int vec, int vecs,
-                                              int tile_keys) {
-  if (vec >= vecs) return {};
-  const int query = vec / (a.value_dim / kVecSize), column = vec * kVecSize - query * a.value_dim;
-  const int place = query / a.heads, head = query % a.heads;
+__device__ __forceinline__ Merged find_merged(const NibbleAttention& a, const Tiles& tiles, const Merging& merging,
+                                              int vec) {
+  if (vec >= merging.vecs) return {};
+  const int query = merging.head_vecs.quotient(vec), column = merging.head_vecs.rest(vec) * kVecSize;
+  const int place = merging.heads.quotient(query), head = merging.heads.rest(query);
   const bool is_single = tiles.scope == Scope::kSingles, is_listed = tiles.scope == Scope::kListed;
   const Sequence sequence =
       is_listed ? find_owner(a, place) : find_in(a, tiles.scope, is_single ? place : place / a.tokens);
   if (sequence.fresh == 0 || (is_listed && sequence.fresh == 1 && a.single_splits > 0)) return {};
   const int token = is_single ? 0 : place - sequence.first, all_tokens = sequence.first + token;
-  const int first_row = (token * tiles.group.size + head % tiles.group.size) & -tiles.rows;
+  const int first_row = (token * tiles.group.size + tiles.group.rest(head)) & -tiles.rows;
   const Visible context = visible_to_tile(a, tiles.group, sequence, first_row, tiles.rows);
-  const int splits = ceil_div(context.end - context.first, keys_per_split(a, context, tile_keys));
+  const int splits = ceil_div(context.end - context.first, keys_per_split(a, context, merging.tile_keys));
   if (splits <= 1) return {};
   return {query,
           column,
@@ -72,27 +81,28 @@ __device__ __forceinline__ Partial merge_batch(const NibbleAttention& a, const M
 // `mergers` are neighbours.
 template <int kType>
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Tiles tiles, int vecs, int mergers,
-                 int tile_keys) {
+    merge_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Tiles tiles,
+                 const __grid_constant__ Merging merging) {
   release_next();  // Only attention reads a cache early, and only after a layer.
-  const int block_vecs = kMergeThreads / mergers, own_vec = threadIdx.x % block_vecs, merger = threadIdx.x / block_vecs;
-  const int vec = blockIdx.x * block_vecs + threadIdx.x / mergers;
-  const Merged read = find_merged(a, tiles, blockIdx.x * block_vecs + own_vec, vecs, tile_keys);
-  const Merged written = find_merged(a, tiles, vec, vecs, tile_keys);
-  const bool writes = written.is_written && threadIdx.x % mergers == 0,
-             is_gated = a.gate && writes && written.splits > 0;
-  const int at = slot_of(threadIdx.x / mergers, threadIdx.x % mergers, mergers);
+  const int read_vec = merging.block_vecs.rest(threadIdx.x), merger = merging.block_vecs.quotient(threadIdx.x);
+  const Merged read = find_merged(a, tiles, merging, blockIdx.x * merging.block_vecs.size + read_vec);
+  if (merger == 0) shared<Merged>(read_vec * sizeof(Merged)) = read;
+  __syncthreads();
+  const int vec = merging.mergers.quotient(threadIdx.x), place = merging.mergers.rest(threadIdx.x);
+  const Merged written = shared<Merged>(vec * sizeof(Merged));
+  const bool writes = written.is_written && place == 0, is_gated = a.gate && writes && written.splits > 0;
+  const int at = merging.slot_of(vec, place);
   // These keep the compiler from putting off all of the above until after the wait.
   if (2 * merger < read.splits) prefetch(a.output, kType, read.output_at);
   if (is_gated) prefetch(a.gate, kType, written.gates_at);
   follow_previous();
 
   const Vec gates = is_gated ? fetch_gates<kType>(a, written.gates_at) : Vec{};
-  merge_batch(a, read, merger).keep(slot_of(own_vec, merger, mergers));
+  merge_batch(a, read, merger).keep(merging.slot_of(read_vec, merger));
   __syncthreads();
   Partial whole(shared<uint4>(at), shared<uint4>(at + 16), shared<float2>(at + 32));
 #pragma unroll 1
-  for (int distance = 1; distance < mergers; distance *= 2) whole.merge(whole.of_lane(distance));
+  for (int distance = 1; distance < merging.mergers.size; distance *= 2) whole.merge(whole.of_lane(distance));
   if (writes) write_output<kType>(a, written.output_at, whole, gates);
 }
 
@@ -102,15 +112,16 @@ cudaError_t launch_merge(const NibbleAttention& a, const Tiles& tiles, int tile_
   int mergers = 1;
   while (2 * mergers < a.splits && mergers < kMostMergers) mergers *= 2;
   const int block_vecs = kMergeThreads / mergers, blocks = ceil_div(vecs, block_vecs);
+  const Merging merging{
+      vecs, tile_keys, Divisor(a.value_dim / kVecSize), Divisor(a.heads), Divisor(mergers), Divisor(block_vecs)};
   // These blocks start while the splits run, and would all crowd onto the few idle multiprocessors. Asking for more
   // memory than they use spreads them, unless they are many.
   constexpr int kSpread = 6, kMany = 512;
   static_assert(kSpread * kMergeThreads * kMergeBatch * kVecSize * sizeof(float) <= kMaxSharedBytes);
   const int read_bytes = tiles.rows == 16 && blocks <= kMany ? block_vecs * a.splits * kVecSize * sizeof(float) : 0;
-  const int shared_bytes = std::max(slot_of(block_vecs, 0, mergers), kSpread * read_bytes);
+  const int shared_bytes = std::max(merging.slot_of(block_vecs, 0), kSpread * read_bytes);
   return with_type(a.type, [&](auto type) {
-    return launch<merge_kernel<decltype(type)::value>>(target, blocks, kMergeThreads, shared_bytes, a, tiles, vecs,
-                                                       mergers, tile_keys);
+    return launch<merge_kernel<decltype(type)::value>>(target, blocks, kMergeThreads, shared_bytes, a, tiles, merging);
   });
 }
 

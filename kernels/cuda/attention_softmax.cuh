@@ -52,10 +52,13 @@ struct Partial {
   }
 };
 
-// The keys of each split of a tile's context. With this floor they are cut alike whatever the capacity, which the
-// number of splits follows.
+// The keys of each split of a tile's context. Until all splits are used it is cut alike whatever the capacity, which
+// their number follows.
 __device__ __forceinline__ int keys_per_split(const NibbleAttention& a, const Visible& context, int tile_keys) {
-  return max(ceil_div(ceil_div(context.end - context.first, tile_keys), a.splits) * tile_keys, a.split_keys);
+  const unsigned keys = context.end - context.first;
+  if (a.splits == 1 || keys <= static_cast<unsigned>(a.split_keys)) return max(keys, 1u);
+  const int splits = min(static_cast<int>(ceil_div(keys, a.split_keys)), a.splits);
+  return ceil_div(ceil_div(keys, tile_keys), splits) * tile_keys;
 }
 
 // Where a query's results lie among the partial ones.

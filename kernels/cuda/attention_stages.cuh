@@ -21,8 +21,9 @@ struct BlockForm {
   // On one multiprocessor, as far as registers go.
   static constexpr int kBlocks = kHeadDim == 64 ? 3 : kThreads == 128 ? 2 : 1;
 
-  // Rows in shared memory are 16 bytes longer than a head, which spreads eight of them over all banks.
-  static constexpr int kRowBytes = kHeadDim * bytes_of(kType) + 16, kTileBytes = kTileKeys * kRowBytes;
+  // A query's row in shared memory is 16 bytes longer than a head, which spreads eight of them over all banks.
+  static constexpr int kHeadBytes = kHeadDim * bytes_of(kType), kRowBytes = kHeadBytes + 16;
+  static constexpr int kTileBytes = kTileKeys * kHeadBytes;
   static constexpr int kPartialPitch = (kHeadDim + 8) * sizeof(float);
   // Shared memory has the queries, each with its sink in its padding; then an appended key and value; then the stages,
   // which the warps' results replace in the end. A stage has a tile of keys, and one of values unless those are the
@@ -35,10 +36,14 @@ struct BlockForm {
     return kStagesAt + std::max(tiles * kTileBytes, kKeyWarps * kRows * kPartialPitch);
   }
 
+  // Where a byte of a tile's row lies. These rows are spread by exchanging their chunks of 16 bytes, since copies to
+  // padded ones would straddle lines, which costs a twentieth of the bandwidth.
+  static __device__ int in_tile(int row, int at) { return row * kHeadBytes + (at ^ row % 8u * 16); }
+
   // Two, unless a split is a single tile or the GPU lacks the room. More do not pay.
   static int count_stages(const NibbleAttention& a, const Cache& cache, int room) {
-    const int keys =
-        std::max(ceil_div(std::min(a.window, a.window_cache ? cache.rows : a.capacity), a.splits), a.split_keys);
+    const int longest = std::min(a.window, a.window_cache ? cache.rows : a.capacity);
+    const int keys = std::max(ceil_div(longest, a.splits), std::min(longest, a.split_keys));
     return keys > kTileKeys && shared_bytes(2 * cache.parts()) <= room ? 2 : kLeastStages;
   }
 };
@@ -55,8 +60,8 @@ class KeyStages {
   static constexpr int kType = Form::kType, kTileKeys = Form::kTileKeys, kRowBytes = Form::kRowBytes;
   // Each of a row's lanes copies chunks of 16 bytes.
   static constexpr int kLanes = std::max(8, Form::kThreads / kTileKeys), kRowsAtOnce = Form::kThreads / kLanes;
-  static constexpr int kHeadBytes = Form::kHeadDim * bytes_of(kType);
-  static_assert(kHeadBytes % (16 * kLanes) == 0 && kTileKeys % kRowsAtOnce == 0);
+  static constexpr int kHeadBytes = Form::kHeadBytes;
+  static_assert(kHeadBytes % (16 * kLanes) == 0 && kTileKeys % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
 
  public:
   __device__ __forceinline__ KeyStages(const NibbleAttention& a, const Cache& cache, const Split& split, int count)
@@ -118,7 +123,7 @@ class KeyStages {
 #pragma unroll 1
     for (int part = 0; part < cache_.parts(); ++part) {
       const int lane_at = threadIdx.x % kLanes * 16, from = Form::kAppendedAt + part * kRowBytes + lane_at;
-      const int to = keys_at(stage) + part * Form::kTileBytes + row * kRowBytes + lane_at;
+      const int to = keys_at(stage) + part * Form::kTileBytes + Form::in_tile(row, lane_at);
 #pragma unroll
       for (int at = 0; at < kHeadBytes; at += 16 * kLanes) shared<uint4>(to + at) = shared<uint4>(from + at);
     }
@@ -129,7 +134,8 @@ class KeyStages {
   __device__ __forceinline__ void start_tile(int keys_at, int first_key) const {
     const int first_row = threadIdx.x / kLanes, lane_at = threadIdx.x % kLanes * 16;
     const auto start_row = [&](int row) {
-      const int key = first_key + row, page = walk_.page_of(key), to = keys_at + row * kRowBytes + lane_at;
+      const int key = first_key + first_row + row, page = walk_.page_of(key);
+      const int to = keys_at + Form::in_tile(first_row, lane_at) + row * kHeadBytes;
       const bool exists = key < split_.end_stored && cache_.has(page);
       const int64_t offset = exists ? cache_.index_of(page, split_.kv_head, key) * bytes_of(kType) : 0;
       const auto start_part = [&](int to, const void* pool) {
@@ -141,10 +147,10 @@ class KeyStages {
     };
     if constexpr (kIsPlain) {
 #pragma unroll
-      for (int row = 0; row < kTileKeys; row += kRowsAtOnce) start_row(first_row + row);
+      for (int row = 0; row < kTileKeys; row += kRowsAtOnce) start_row(row);
     } else {
 #pragma unroll 1
-      for (int row = 0; row < kTileKeys; row += kRowsAtOnce) start_row(first_row + row);
+      for (int row = 0; row < kTileKeys; row += kRowsAtOnce) start_row(row);
     }
   }
 

@@ -16,10 +16,16 @@ enum class Scope {
 
 // A launch's tiles of queries, for one key head.
 struct Tiles {
-  Tiles(const NibbleAttention& a, Scope scope, int rows) : group(a), scope(scope), rows(rows) {
-    count = ceil_div((scope == Scope::kSingles ? 1 : a.tokens) * group.size, rows);
-    if (scope == Scope::kListed) count += std::min(a.batch, a.tokens) - 1;
-  }
+  Tiles(const NibbleAttention& a, Scope scope, int rows)
+      : group(a),
+        scope(scope),
+        rows(rows),
+        count(ceil_div((scope == Scope::kSingles ? 1 : a.tokens) * group.size, rows) +
+              (scope == Scope::kListed ? std::min(a.batch, a.tokens) - 1 : 0)),
+        splits(a.splits),
+        kv_heads(a.kv_heads),
+        // One token's tiles read the same keys, so they run together.
+        neighbours(scope == Scope::kSingles ? count : a.kv_heads * (scope == Scope::kAll ? a.batch : 1)) {}
 
   // For all key heads.
   __host__ __device__ int64_t total(const NibbleAttention& a) const {
@@ -30,6 +36,8 @@ struct Tiles {
   Scope scope;
   int rows;
   int count;  // of each sequence, or the most that the list can have
+  Divisor splits, kv_heads;
+  Divisor neighbours;  // in the order of the blocks: the tiles of one head, or the heads of one tile
 };
 
 struct QueryTile {
@@ -56,18 +64,17 @@ __device__ __forceinline__ uint4* entry_at(const NibbleAttention& a, int index) 
 
 // Later tiles of a sequence have more keys, so they start first. The list is the previous launch's.
 __device__ __forceinline__ QueryTile find_tile(const NibbleAttention& a, const Tiles& tiles, unsigned index) {
+  const int outer = tiles.neighbours.quotient(index), inner = tiles.neighbours.rest(index);
   if (tiles.scope == Scope::kListed) {
-    const uint4* const entry = entry_at(a, index / a.kv_heads);
+    const uint4* const entry = entry_at(a, outer);
     const uint4 own = load(entry), place = load(entry + 1);
-    const int sequence = own.x, first = own.y, past = own.z, fresh = own.w, kv_head = index % a.kv_heads;
-    return {{sequence, first, fresh, past, past, fresh}, kv_head, static_cast<int>(place.x), place.y * a.kv_heads};
+    const int sequence = own.x, first = own.y, past = own.z, fresh = own.w;
+    return {{sequence, first, fresh, past, past, fresh}, inner, static_cast<int>(place.x), place.y * a.kv_heads};
   }
-  // One token's tiles read the same keys, so they run together.
-  const unsigned heads = a.batch * a.kv_heads, count = tiles.count;
   const bool is_single = tiles.scope == Scope::kSingles;
-  const int head = is_single ? index / count : index % heads, tile = is_single ? index % count : index / heads;
-  return {find_in(a, tiles.scope, head / a.kv_heads), head % a.kv_heads, (tiles.count - 1 - tile) * tiles.rows,
-          heads * count};
+  const int head = is_single ? outer : inner, tile = is_single ? inner : outer;
+  return {find_in(a, tiles.scope, tiles.kv_heads.quotient(head)), tiles.kv_heads.rest(head),
+          (tiles.count - 1 - tile) * tiles.rows, static_cast<unsigned>(tiles.total(a))};
 }
 
 // A whole block of kThreads calls it, with a word of shared memory for each. Entries past the last have no tokens.

@@ -10,7 +10,7 @@ namespace nibble::attending {
 template <class Form>
 class WarpAttention {
   static constexpr int kType = Form::kType, kKeys = Form::kWarpKeys, kRowBytes = Form::kRowBytes;
-  static constexpr int kColumns = Form::kHeadDim / Form::kColumnWarps;
+  static constexpr int kColumns = Form::kHeadDim / Form::kColumnWarps, kHeadBytes = Form::kHeadBytes;
   // A multiplication takes 32 bytes of depth in every type, and its operands have the same layout in bytes.
   static constexpr int kSteps = kColumns * bytes_of(kType) / 32;
   using Scores = float[kKeys / 8][4];
@@ -28,15 +28,15 @@ class WarpAttention {
   __device__ __forceinline__ void attend(const NibbleAttention& a, int keys_at, int values_at, int first_key,
                                          const Visible (&visible)[2], const Holes& holes) {
     Scores scores = {};
-    multiply_keys(keys_at + columns_at(), scores);
+    multiply_keys(keys_at, scores);
     if constexpr (Form::kColumnWarps > 1) add_other_columns(scores);
     scale(a, scores);
     mask(first_key, visible, holes, scores);
     to_weights(scores);
     if constexpr (kType == NIBBLE_F32) {
-      add_wide_values(values_at + columns_at(), scores);
+      add_wide_values(values_at, scores);
     } else {
-      add_narrow_values(values_at + columns_at(), scores);
+      add_narrow_values(values_at, scores);
     }
   }
 
@@ -58,6 +58,11 @@ class WarpAttention {
   static __device__ __forceinline__ int column_warp() { return threadIdx.x / 32 % Form::kColumnWarps; }
   static __device__ __forceinline__ int columns_at() { return column_warp() * kColumns * bytes_of(kType); }
 
+  // Of byte `lane_at + at`. Whole lines of `at` stay constants in the instructions.
+  static __device__ __forceinline__ int in_tile(int row, int lane_at, int at) {
+    return Form::in_tile(row, lane_at + at % 128) + at / 128 * 128;
+  }
+
   // Tensor cores would truncate f32.
   static __device__ __forceinline__ void round_operands(uint32_t (&words)[4]) {
     if constexpr (kType == NIBBLE_F32) {
@@ -69,13 +74,14 @@ class WarpAttention {
   // One load serves two steps of the depth, or where those are odd in number, two blocks of keys.
   __device__ __forceinline__ void multiply_keys(int keys_at, Scores& scores) const {
     constexpr int kNextBlock = kSteps % 2, kNextStep = 1 - kNextBlock;
-    const int lane_at = lane_ % 8 * kRowBytes + lane_ / 8 % 2 * 16 + lane_ / 16 * (kNextStep ? 32 : 8 * kRowBytes);
+    const int row = lane_ % 8 + lane_ / 16 * kNextBlock * 8;
+    const int lane_at = columns_at() + lane_ / 8 % 2 * 16 + lane_ / 16 * kNextStep * 32;
 #pragma unroll
     for (int step = 0; step < kSteps; step += 1 + kNextStep) {
 #pragma unroll
       for (int block = 0; block < kKeys / 8; block += 1 + kNextBlock) {
         uint32_t keys[4];
-        load_matrices(keys, keys_at + lane_at + block * 8 * kRowBytes + step * 32);
+        load_matrices(keys, keys_at + block * 8 * kHeadBytes + in_tile(row, lane_at, step * 32));
         round_operands(keys);
         multiply_add<kType>(scores[block], queries_[step], keys[0], keys[1]);
         multiply_add<kType>(scores[block + kNextBlock], queries_[step + kNextStep], keys[2], keys[3]);
@@ -124,7 +130,7 @@ class WarpAttention {
 
   __device__ __forceinline__ void mask(int first_key, const Visible (&visible)[2], const Holes& holes,
                                        Scores& scores) const {
-    const auto key_of = [&](int i) { return first_key + i / 4 * 8 + lane_ % 4 * 2 + i % 2; };
+    const auto key_of = [&](int i) -> int { return first_key + i / 4 * 8 + lane_ % 4 * 2 + i % 2; };
     if (holes.bits != 0) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
@@ -152,8 +158,12 @@ class WarpAttention {
       const float fade = power_of_two(largest_[half] - largest);
       largest_[half] = largest;
       weights_[half] *= fade;
+      // The largest score seldom changes, and these warps have far more sums than scores.
+      const bool fades = !Form::kDecodes || !Form::kIsWide || __ballot_sync(kAllLanes, fade != 1) != 0;
+      if (fades) {
 #pragma unroll
-      for (auto& block : sums_) block[2 * half] *= fade, block[2 * half + 1] *= fade;
+        for (auto& block : sums_) block[2 * half] *= fade, block[2 * half + 1] *= fade;
+      }
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
@@ -171,8 +181,9 @@ class WarpAttention {
                                 to_pair(high[0], high[1], kType), to_pair(high[2], high[3], kType)};
 #pragma unroll
       for (int block = 0; block < kColumns / 8; block += 2) {
+        const int at = in_tile(lane_ % 16, columns_at() + lane_ / 16 * 16, block * 16);
         uint32_t values[4];
-        load_matrices<true>(values, values_at + (step * 16 + lane_ % 16) * kRowBytes + (block + lane_ / 16) * 16);
+        load_matrices<true>(values, values_at + step * 16 * kHeadBytes + at);
         multiply_add<kType>(sums_[block], left, values[0], values[1]);
         multiply_add<kType>(sums_[block + 1], left, values[2], values[3]);
       }
@@ -187,13 +198,16 @@ class WarpAttention {
       const uint32_t left[4] = {to_tf32(own[0]), to_tf32(own[2]), to_tf32(own[1]), to_tf32(own[3])};
 #pragma unroll
       for (int block = 0; block < kColumns / 8; ++block) {
-        const int at = values_at + (step * 8 + lane_ % 4 * 2) * kRowBytes + (block * 8 + lane_ / 4) * 4;
-        multiply_add<kType>(sums_[block], left, to_tf32(shared<float>(at)), to_tf32(shared<float>(at + kRowBytes)));
+        const auto value = [&](int key) {
+          const int at = in_tile(lane_ % 4 * 2 + key, columns_at() + lane_ / 4 * 4, block * 32);
+          return to_tf32(shared<float>(values_at + step * 8 * kHeadBytes + at));
+        };
+        multiply_add<kType>(sums_[block], left, value(0), value(1));
       }
     }
   }
 
-  const int lane_ = threadIdx.x % 32;
+  const unsigned lane_ = threadIdx.x % 32;
   uint32_t queries_[kSteps][4];
   float sums_[kColumns / 8][4] = {};
   float largest_[2] = {kNoScore, kNoScore};

@@ -38,8 +38,8 @@ class Stages {
   }
 
   // A whole warp calls it. Each lane finds the page of 16 of a tile's keys, a tile ahead.
-  __device__ __forceinline__ void fill(const NibbleAttention& a, const HopperCache& cache,
-                                       const HopperTile& own, int filler) const {
+  __device__ __forceinline__ void fill(const NibbleAttention& a, const HopperCache& cache, const HopperTile& own,
+                                       int filler) const {
     const Cache& pool = cache.pool;
     const bool is_side_by_side = pool.row_stride > a.head_dim;
     const int end = threadIdx.x % 32 < Shape::kKeys / 16 ? own.end_key : 0;
@@ -102,8 +102,8 @@ class Stages {
       if (!leads) continue;
 #pragma unroll
       for (int i = 0; i < ceil_div(Shape::kBoxes, Shape::kFillers); ++i) {
- const int box = i * Shape::kFillers + filler;
- if (box >= Shape::kBoxes) break;
+        const int box = i * Shape::kFillers + filler;
+        if (box >= Shape::kBoxes) break;
         asm volatile(
             "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "
             "[%2];" ::"r"(shared_address(stage_of(turn) + box * Shape::kBoxBytes + first * kRowBytes)),

@@ -107,7 +107,7 @@ typedef struct NibbleAttention {
   int32_t smooth;         // whether the sinks, where null, are 0
   int32_t tile_rows;      // 16 or 64: the queries of one key head that a block takes; or NIBBLE_HOPPER_TILE
   int32_t splits;         // the most blocks that share those queries' context
-  int32_t split_keys;     // the fewest keys that one of them takes, but for the last; a positive multiple of 32
+  int32_t split_keys;     // they cut it evenly, into a piece for each this many keys; a positive multiple of 32
   int32_t past_is_older;  // than the previous launch
   int32_t is_aligned;     // whether every head and every row of a table starts at a multiple of 16 bytes
   float scale;

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers b2f75053489d43d7.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 0c9be3a44dd810bc.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;

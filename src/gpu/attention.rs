@@ -12,10 +12,8 @@ const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 /// Hopper's kernel does not split a context. Up to this window, that does not matter however few its blocks are.
 const SHORT_WINDOW: i32 = 1024;
 
-/// Sequences of one token differ in length, so up to about this many blocks share them out.
-const MOST_SINGLE_BLOCKS: usize = 2048;
-/// However many they are, so that a long one does not run alone at the end.
-const FEWEST_SINGLE_SPLITS: usize = 4;
+/// However many the sequences of one token are, a long one may have this many splits, or it would run alone at the end.
+const SPLITS_AMONG_MANY: usize = 4;
 
 /// Fills in what the operator has left open. The launches share the scratch that this gives, if they need any.
 pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Option<Pooled>> {
@@ -72,12 +70,15 @@ fn choose_single_splits(a: &mut abi::Attention, machine: &Machine) {
         return;
     }
     let blocks = (a.batch * a.kv_heads) as usize * ((a.heads / a.kv_heads) as usize).div_ceil(16);
-    let most = match a.batch {
-        1 => machine.multiprocessors / blocks,
-        _ => (MOST_SINGLE_BLOCKS / blocks).max(FEWEST_SINGLE_SPLITS),
-    };
+    let at_once = machine.multiprocessors * if a.head_dim <= 128 { 3 } else { 1 };
     // The more blocks there are without splits, the longer a context must be for those to pay.
-    let keys = shortest_split(a) * (blocks / 16).clamp(1, 32);
+    let (most, tiles_of_keys) = match blocks {
+        _ if a.batch == 1 => (machine.multiprocessors / blocks, 1),
+        _ if 6 * blocks <= at_once => (at_once / blocks, (blocks / 16).clamp(1, 4)),
+        _ if blocks < at_once => (2 * at_once / blocks, 4),
+        _ => (SPLITS_AMONG_MANY, 48),
+    };
+    let keys = tiles_of_keys * shortest_split(a);
     let wanted = (a.capacity.min(a.window) as usize).div_ceil(keys);
     a.single_split_keys = keys as i32;
     a.single_splits = wanted.min(most).clamp(1, abi::MAX_SPLITS as usize) as i32;
