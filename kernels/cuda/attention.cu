@@ -5,8 +5,8 @@
 namespace nibble {
 namespace attending {
 
-template <class Form>
-__global__ void __launch_bounds__(Form::kThreads, Form::kBlocks)
+template <class Form, int kBlocks>
+__global__ void __launch_bounds__(Form::kThreads, kBlocks)
     attention_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Cache cache,
                      const __grid_constant__ Tiles tiles, int stages, bool appends) {
   if (tiles.scope == Scope::kListed) follow_previous();
@@ -23,8 +23,15 @@ cudaError_t launch_form(const NibbleAttention& a, const Cache& cache, const Tile
   int room = 0;
   NIBBLE_TRY(find_shared_bytes(target, room));
   const int stages = Form::count_stages(a, cache, room), shared_bytes = Form::shared_bytes(stages * cache.parts());
-  NIBBLE_TRY(
-      launch<attention_kernel<Form>>(target, blocks, Form::kThreads, shared_bytes, a, cache, tiles, stages, appends));
+  // Many blocks of one tile each mostly wait, so one more of them at once is worth the registers that each then lacks.
+  constexpr int kManyBlocks = 512;
+  constexpr int kCrowded = Form::kBlocks + (Form::kDecodes && kHeadDim == 64 && kType != NIBBLE_F32);
+  const auto start = [&](auto resident) {
+    return launch<attention_kernel<Form, decltype(resident)::value>>(target, blocks, Form::kThreads, shared_bytes, a,
+                                                                     cache, tiles, stages, appends);
+  };
+  NIBBLE_TRY(stages == 1 && blocks >= kManyBlocks ? start(std::integral_constant<int, kCrowded>{})
+                                                  : start(std::integral_constant<int, Form::kBlocks>{}));
   return a.splits == 1 ? cudaSuccess : launch_merge(a, tiles, Form::kTileKeys, target);
 }
 

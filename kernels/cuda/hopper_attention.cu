@@ -102,6 +102,12 @@ cudaError_t launch_on_hopper(const NibbleAttention& a, const Cache& pool, const 
     constexpr int kUsualSequences = 16;
     blocks = std::min(blocks, int64_t{a.tokens * tiles.group.size / tiles.rows + kUsualSequences} * a.kv_heads);
   }
+  if (a.window <= 4 * Shape::kKeys) {
+    // The tiles are short and alike. A block that takes several has the next one's keys fetched while it ends the last.
+    int multiprocessors = 0;
+    NIBBLE_TRY(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, target.device));
+    blocks = std::min<int64_t>(blocks, multiprocessors);
+  }
   return launch<hopper_attention_kernel<Shape>>(target, blocks, Shape::kThreads, Shape::kSharedBytes, a, cache, tiles);
 }
 

@@ -23,6 +23,9 @@ pub const TRIALS: &[Form] = &[
     ("attention (long prefill, head size 512)", |trial| attention(trial, 33, 512), 1),
     ("attention (long prefill, latent)", |trial| attention(trial, 33, LATENT), 1),
     ("attention (replayed decode, head size 64)", |trial| attention(trial, 1, 64), 2),
+    ("attention (replayed paged decode, head size 64)", |trial| paged(trial, [1, 1], 64), 2),
+    ("attention (paged mixed step, head size 64)", |trial| paged(trial, [1, 33], 64), 1),
+    ("attention (paged mixed step, head size 128)", |trial| paged(trial, [1, 33], 128), 1),
 ];
 
 /// One sequence with one key head, whose context spans several tiles. A decode step appends to a shared cache and splits
@@ -85,6 +88,65 @@ fn attention(trial: &mut Trial, tokens: usize, head_dim: usize) -> Result<Work> 
         query_epsilon: EPSILON,
         key_epsilon: EPSILON,
         value_epsilon: EPSILON,
+        ..abi::Attention::default()
+    })))
+}
+
+/// Two sequences with two key heads, whose pages are out of order, and whose windows start inside a page. A mixed step
+/// suits Hopper's kernel.
+fn paged(trial: &mut Trial, tokens: [i32; 2], head_dim: usize) -> Result<Work> {
+    const TABLE: [[i32; 3]; 2] = [[-1, 4, 1], [3, 0, 2]];
+    let (pasts, window, pages) = ([66, 61], 35, 5);
+    let (heads, kv_heads, size, length) = (8, 2, 32, 96);
+    let (all_tokens, stride, head_bytes) = (tokens[0] + tokens[1], heads * head_dim, head_dim * trial.float.bytes());
+    let mut pool = |name| {
+        let rows = pages * size * kv_heads;
+        let values = trial.random.floats(rows * head_dim, |_, value| 2.0 * value);
+        trial.updated(name, values, rows, head_dim)
+    };
+    let keys = pool("keys")?;
+    let values = pool("values")?;
+    let query = trial.input((all_tokens as usize + 1) * stride)?;
+    Ok(Work::Kernel(Box::new(abi::Attention {
+        query,
+        key: query.at(3 * head_bytes),
+        value: query.at(5 * head_bytes),
+        past_key: keys,
+        past_value: values,
+        present_key: keys,
+        present_value: values,
+        cosines: trial.input(length * 16)?,
+        sines: trial.input(length * 16)?,
+        sinks: trial.input(heads)?,
+        output: trial.output("output", all_tokens as usize * heads, head_dim)?,
+        pages: abi::Pages {
+            cumulative: trial.upload(bytemuck::cast_slice(&[0, tokens[0], all_tokens]))?,
+            past_lengths: trial.upload(bytemuck::cast_slice::<i32, _>(&pasts))?,
+            table: trial.upload(bytemuck::cast_slice(&TABLE))?,
+            count: pages as i32,
+            size: size as i32,
+            table_width: TABLE[0].len() as i32,
+            heads_first: (head_dim == 64).into(),
+            packed_decode: (all_tokens == 2).into(),
+            ..abi::Pages::default()
+        },
+        query_stride: stride as i64,
+        key_stride: stride as i64,
+        value_stride: stride as i64,
+        type_: type_code(trial.float),
+        batch: 2,
+        tokens: all_tokens,
+        heads: heads as i32,
+        kv_heads: kv_heads as i32,
+        head_dim: head_dim as i32,
+        value_dim: head_dim as i32,
+        past_capacity: (size * TABLE[0].len()) as i32,
+        capacity: (size * TABLE[0].len()) as i32,
+        max_length: length as i32,
+        window,
+        rotary_size: 32,
+        rotary_offset: 8,
+        scale: 4.0 / (head_dim as f32).sqrt(),
         ..abi::Attention::default()
     })))
 }
