@@ -18,8 +18,8 @@ pub struct Cpu;
 
 impl Backend for Cpu {
     fn limits(&self) -> Limits {
-        // Up to here every thread normalizes a row itself, and reads some rows of the router.
-        Limits { host_memory: true, exact_f32: true, max_head_dim: kernels::MAX_HEAD_DIM, max_fused_logits: 1024 }
+        // A GEMM would round a router's logits differently, so a token's experts would depend on the number of rows.
+        Limits { host_memory: true, exact_f32: true, max_head_dim: kernels::MAX_HEAD_DIM, max_fused_logits: usize::MAX }
     }
 
     fn require_kernels(&self) -> Result<()> {

@@ -159,14 +159,14 @@ def test_a_borderline_case_is_right_whether_fused_or_not(target, fill, settings)
 
 
 @on_providers
-def test_a_router_leaves_the_norms_launch_for_many_rows(target):
+def test_on_a_gpu_a_router_leaves_the_norms_launch_for_many_rows(target):
     net = Net()
     session = open_net(target, net.returning(*routed(net, bias=True)))
     for rows in (1, 200, 2):
         Bound(target, session, net, {name: net.normal(1, rows, K) for name in net.feeds}).check()
     many = Net()
     many.returning(*routed(many, rows=200))
-    assert len({fusions_and_launches(target, many, fusion=on)[1] for on in (1, 0)}) == 1
+    assert len({fusions_and_launches(target, many, fusion=on)[1] for on in (1, 0)}) == (1 if target.on_gpu else 2)
 
 
 @on_providers

@@ -1,8 +1,9 @@
 """Chains of norms, and narrow layers after a norm, in one launch."""
 
+import numpy as np
 import pytest
 
-from .net import Net, check, each_float, on_providers
+from .net import Bound, Net, check, each_float, on_providers, open_net
 from .test_fusion import fusions_and_launches, ids
 
 ROWS, WIDTH = 3, 272
@@ -81,7 +82,6 @@ def test_it_takes_one_launch(target, fill, settings, dtype):
         (fan_out, {"twins": 3, "channels": ()}, 2),
         (fan_out, {"twins": 1, "epsilon": 0.5}, 2),
         (fan_out, {"channels": (3, 4, 5)}, 2),
-        (fan_out, {"rows": 90}, 3),
         (fan_out, {"rows": 0}, 0),
         (fan_in, {"bias": True}, 2),
         (fan_in, {"with_sum": True}, 2),
@@ -96,3 +96,25 @@ def test_what_the_launch_has_no_form_for_stays_apart(target, fill, settings, exp
     net = Net()
     count = count_launches(target, net.returning(*fill(net, **settings)))
     assert count == expected, f"{count} launches"
+
+
+@on_providers
+def test_for_many_rows_a_gpu_runs_narrow_layers_as_gemms(target):
+    net = Net()
+    count = count_launches(target, net.returning(*fan_out(net, rows=90)))
+    assert count == (3 if target.on_gpu else 1), f"{count} launches"
+
+
+@pytest.mark.targets("cpu-ep")
+@each_float
+@pytest.mark.parametrize("width", [WIDTH, WIDTH + 5])
+def test_on_a_cpu_a_row_has_the_same_bits_among_any_number_of_rows(target, width, dtype):
+    net = Net(dtype)
+    net.returning(*fan_out(net, rows=91, width=width))
+    for variant in target.variants():
+        session = open_net(target, net, variant=variant)
+        together = Bound(target, session, net).check()
+        for rows in (slice(5, 6), slice(6, 8), slice(81, 90)):
+            apart = Bound(target, session, net, {name: x[:, rows].copy() for name, x in net.feeds.items()}).run()
+            for name, found in apart.items():
+                np.testing.assert_array_equal(found, together[name][:, rows], f"{variant}: {name}")

@@ -3,7 +3,7 @@
 
 mod fusion;
 mod paged;
-mod pages;
+mod paged_plan;
 mod plan;
 mod sizes;
 
