@@ -15,8 +15,9 @@ from onnxruntime_ep_nibble.nodes.reference import tolerance
 
 from ..ops.checks import assert_close
 from .attention_node import Case
-from .attention_reference import attention
+from .attention_reference import attention, paged_attention
 from .net import launches, verbose
+from .paged_node import Paged, serialized
 from .test_attention import each_float, on_providers, window
 
 EPSILONS = {"query": 0.5, "key": 0.125, "value": 0.25}
@@ -27,7 +28,7 @@ class Block:
 
     def __init__(self, case, dtype):
         self.case, self.dtype, self.rng, self.graph = case, dtype, np.random.default_rng(1), Graph()
-        self.feeds = case.inputs(dtype, unread=0)
+        self.feeds = self.inputs()
         parts = {name: self.feeds.pop(name) for name in EPSILONS}
         parts["gate"] = (3 * self.rng.standard_normal(parts["query"].shape)).astype(dtype)
         self.values = {name: part.astype(np.float64) for name, part in parts.items()}
@@ -35,6 +36,9 @@ class Block:
         for name, values in self.feeds.items():
             self.graph.input(name, values, fixed_axes=int(name == "parts"))
         self.node("Split", ["parts", self.constant([part.shape[-1] for part in parts.values()])], *parts, axis=-1)
+
+    def inputs(self):
+        return self.case.inputs(self.dtype, unread=0)
 
     def constant(self, values):
         name = f"c{len(self.graph.proto.initializer)}"
@@ -56,13 +60,17 @@ class Block:
         self.values[name] = rows.reshape(x.shape)
         return name
 
-    def attend(self, parts, gate):
+    def attention(self, parts, inputs):
         rest = ["past_key", "past_value", "seqlens_k", "total_sequence_length", "cos_cache", "sin_cache"]
         output = self.node("GroupQueryAttention", [*parts, *rest], domain="com.microsoft", **self.case.attributes)
-        inputs = self.feeds | {role: self.values[name] for role, name in zip(EPSILONS, parts, strict=True)}
         self.values[output] = np.zeros_like(self.values["query"])
         for rows, (exact, *_) in zip(self.values[output], attention(self.case.attributes, inputs), strict=True):
             rows[: len(exact)] = exact
+        return output
+
+    def attend(self, parts, gate):
+        inputs = self.feeds | {role: self.values[name] for role, name in zip(EPSILONS, parts, strict=True)}
+        output = self.attention(parts, inputs)
         product = self.node("Mul", [self.node("Sigmoid", [gate]), output])
         self.values[product] = self.values[output] / (1 + np.exp(-self.values[gate]))
         return product, output
@@ -74,7 +82,7 @@ class Block:
         inputs = {name: Buffer(target, x.dtype, x.shape, x) for name, x in self.feeds.items()}
         found = {name: Buffer(target, self.dtype, self.values[name].shape) for name in outputs}
         with captured_log() as log:
-            session = target.session(self.graph.model(), log_level=VERBOSE)
+            session = target.session(serialized(self.graph), log_level=VERBOSE)
             binding = bind(session, inputs, found)
             session.run_with_iobinding(binding, verbose())
             binding.synchronize_outputs()
@@ -83,8 +91,19 @@ class Block:
             assert_close(
                 rows.reshape(heads), self.values[name].reshape(heads), tolerance(self.dtype, on_gpu=True), name
             )
-        kinds = re.findall(r"fused (\w+) node .* into GroupQueryAttention", log.text)
+        kinds = re.findall(r"fused (\w+) node .* into \w+Attention", log.text)
         return sorted(kinds), sum(count for count, _ in launches(log.text))
+
+
+class PagedBlock(Block):
+    def inputs(self):
+        return self.case.inputs(self.dtype)
+
+    def attention(self, parts, inputs):
+        tensors = {name: name for name in self.feeds if name != "parts"} | dict(zip(EPSILONS, parts, strict=True))
+        self.graph.proto.node.append(self.case.node(tensors, ["attended"]))
+        self.values["attended"] = paged_attention(self.case.attributes, inputs)[0].reshape(self.values["query"].shape)
+        return "attended"
 
 
 NORM, GATE = ["SimplifiedLayerNormalization"], ["Mul", "Sigmoid"]
@@ -109,6 +128,18 @@ def test_parts_norms_and_a_gate_are_one_launch(target, settings, dtype):
     parts = [block.norm(name, epsilon, block.case.head_size) for name, epsilon in EPSILONS.items()]
     product, _ = block.attend(parts, "gate")
     assert block.check(target, product) == (GATE + 3 * NORM, 1)
+
+
+@on_providers
+@each_float
+@pytest.mark.parametrize("sequences", [((40, 1), (5, 1)), ((9, 1), (3, 35))], ids=["decode", "mixed"])
+def test_paged_attention_takes_in_the_same(target, sequences, dtype):
+    case = Paged(sequences, rotary=32, packed=False, batch_axis=True, more={"packed_decode": 1})
+    block = PagedBlock(case, dtype)
+    parts = [block.norm(name, epsilon, case.head_size) for name, epsilon in EPSILONS.items()]
+    assert block.check(target, block.attend(parts, "gate")[0]) == (GATE + 3 * NORM, 1)
+    block = PagedBlock(replace(case, batch_axis=False), dtype)
+    assert block.check(target, block.attend(list(EPSILONS), "gate")[0]) == (GATE, 1)
 
 
 @on_providers
