@@ -3,11 +3,13 @@
 
 pub mod abi;
 mod launch;
+mod spare;
 
 use std::any::Any;
 use std::sync::Arc;
 
 pub use launch::{Kernel, Launch, Work, float_of_code, type_code};
+pub use spare::Spare;
 
 use crate::error::Result;
 use crate::problem::{self, Finish};
@@ -115,6 +117,8 @@ pub struct Compiling<'a> {
     pub replay: bool,
     /// As [`Packing::forced`].
     pub forced: &'a [String],
+    /// Where to take scratch from, if it can be shared.
+    pub spare: Option<&'a Spare>,
 }
 
 /// A copy of `bytes`. Either side may be in the host's memory.

@@ -10,7 +10,7 @@ use crate::backend::{Context, Executable, Launch, Transfer, Work};
 use crate::error::Result;
 
 /// With more, launching takes little of the time, and a recording would keep its own large scratch.
-const MAX_RECORDED_ROWS: usize = 256;
+const MAX_RECORDED_ROWS: usize = 1024;
 
 enum Replay {
     Never,

@@ -27,6 +27,7 @@ pub struct Program {
     results: Vec<Id>,
     constants: Constants,
     replay: bool,
+    keeps_memory: bool,
     forced: Vec<String>,
     backend: Arc<dyn Backend>,
 }
@@ -89,6 +90,7 @@ impl Program {
             results,
             constants,
             replay,
+            keeps_memory: options.device_integers,
             forced: options.variants.clone(),
             backend,
         })
@@ -96,11 +98,13 @@ impl Program {
 
     pub fn run(&self, call: &dyn Call, context: &Context) -> Result<()> {
         let state = self.idle().pop();
-        let mut state =
-            state.unwrap_or_else(|| State { plans: Plans::default(), integers: self.constants.integers.clone() });
+        let mut state = state.unwrap_or_else(|| State {
+            plans: Plans::new(self.keeps_memory),
+            integers: self.constants.integers.clone(),
+        });
         let done = self.run_in(&mut state, call, context).and(self.backend.fence(context));
         if matches!(done, Err(Error::OutOfMemory(_))) {
-            state.plans = Plans::default();
+            state.plans = Plans::new(self.keeps_memory);
         }
         self.idle().push(state);
         done
@@ -114,7 +118,7 @@ impl Program {
         let ends = self.read_arguments(call, context, integers)?;
         let is_planned = plans.select(&ends, integers)?;
         if !is_planned {
-            let compiling = Compiling { replay: self.replay, forced: &self.forced };
+            let compiling = Compiling { replay: self.replay, forced: &self.forced, spare: None };
             plans.add(&ends, &*self.backend, compiling, |base| self.plan(&ends, integers, base))?;
         }
         let Compiled { integer_steps, executable, launches, published, .. } = plans.selected();

@@ -1,7 +1,7 @@
 //! Runs a trial for each compiled form of a decoder's kernels.
 
 use super::trial::{Trial, bound_of, compare};
-use super::{attention, norm, recurrent};
+use super::{attention, norm, recurrent, sample};
 use crate::backend::{Backend, Context, Pointer, Stream, Work, abi, type_code};
 use crate::cpu::Cpu;
 use crate::error::Result;
@@ -26,8 +26,10 @@ const TRIALS: &[Form] = &[
 ];
 
 pub fn check(gpu: &Gpu) -> Result<()> {
+    sample::check_uploads(gpu.device)?;
     for float in [Float::F16, Float::Bf16, Float::F32] {
-        for (name, setup, runs) in [attention::TRIALS, recurrent::TRIALS, norm::TRIALS, TRIALS].concat() {
+        for (name, setup, runs) in [attention::TRIALS, recurrent::TRIALS, norm::TRIALS, sample::TRIALS, TRIALS].concat()
+        {
             let run = |backend: &dyn Backend, stream: Stream| {
                 let mut trial = Trial::new(backend, Context::on(stream), float)?;
                 let work = setup(&mut trial)?;

@@ -9,6 +9,7 @@ mod kernels;
 mod layers;
 mod norm;
 mod recurrent;
+mod sample;
 mod trial;
 mod verdicts;
 mod weights;

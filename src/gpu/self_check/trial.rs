@@ -75,8 +75,9 @@ impl<'a> Trial<'a> {
     ///
     /// `work` uses only this trial's arrays, with the sizes that it states.
     pub fn run(mut self, name: &str, work: Work, runs: usize) -> Result<Vec<Output>> {
-        let mut executable =
-            self.backend.compile(vec![Launch { label: name.into(), work }], Compiling { replay: true, forced: &[] })?;
+        let mut executable = self
+            .backend
+            .compile(vec![Launch { label: name.into(), work }], Compiling { replay: true, ..Compiling::default() })?;
         for _ in 0..runs {
             for (_, address, before) in &self.outputs {
                 self.copy(*address, Pointer::of(&before[..]), before.len())?;
