@@ -28,9 +28,7 @@ def mock_count(name):
 @on_providers
 def test_copies_of_any_size_and_offset_happen_in_their_order(target):
     random, place, expected = np.random.default_rng(0), place_of(target), np.zeros((2, 9000), np.uint8)
-    buffers = [Buffer(place, np.uint8, [9000]) for _ in expected]
-    for buffer in buffers:
-        buffer.clear()
+    buffers = [Buffer.holding(place, zeros) for zeros in expected]
     for size in [0, 1, 2, 15, 16, 17, 33, 4095, 4096, 4097] * 3:
         values, (at, start, to) = random.integers(0, 256, size, np.uint8), random.integers(0, 4000, 3).tolist()
         buffers[0].send(values if size % 2 else values.tobytes(), at)

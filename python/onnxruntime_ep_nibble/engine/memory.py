@@ -21,7 +21,6 @@ from ..nodes.graph import onnx_type
 from .host_memory import available_bytes
 
 _NVIDIA = 0x10DE
-_FIRST_ZEROS = 1 << 18
 _OUT_OF_MEMORY = 1  # A status of the plugin.
 _FLOATS: dict[str, type[np.generic]] = {
     "tensor(float)": np.float32,
@@ -148,10 +147,6 @@ class Buffer:
         else:
             _check(_calls().send(self.place.number, self._at(offset, size), source, size))
 
-    def write(self, values: NDArray[Any]) -> None:
-        assert values.nbytes == self.size
-        self.send(values)
-
     def copy_from(self, source: Self, source_offset: int, offset: int, size: int) -> None:
         """In bytes. `source` is in the same place, and the two ranges do not overlap."""
         if source.place != self.place:
@@ -169,19 +164,6 @@ class Buffer:
         else:
             _check(_calls().read(self.place.number, values.ctypes.data, self._at(0, values.nbytes), values.nbytes))
         return values
-
-    def clear(self) -> None:
-        """Only the first zeros come from the host. Each copy on the device then doubles them."""
-        self.send(bytes(done := min(self.size, _FIRST_ZEROS)))
-        while done < self.size:
-            self.copy_from(self, 0, done, min(done, self.size - done))
-            done *= 2
-
-    def copied(self, into: Self | None) -> Self:
-        """Into a new buffer, unless one is given."""
-        into = into or type(self)(self.place, self.dtype, self.shape)
-        into.copy_rows(self)
-        return into
 
     def copy_rows(self, source: Self, rows: int = 1) -> None:
         """Each of `rows` equal parts of `source`, which is in the same place, goes to the start of that part here."""
