@@ -12,7 +12,7 @@
 namespace nibble {
 namespace sampling {
 
-constexpr int kSummaryWarps = 4;
+constexpr int kSummaryWarps = 4, kChunksPerLook = 2 * kMaxWarps;
 
 template <int kType>
 __global__ void __launch_bounds__(kSummaryWarps * 32) summary_kernel(const __grid_constant__ NibbleSample sample) {
@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kSummaryWarps * 32) summary_kernel(const __gri
 // What a block keeps of each chunk, in shared memory after the warps' tallies.
 struct alignas(16) Chunk {
   float best;
+  float weight;
   float lead;  // without a winner, none of its tokens does better
   int winner;
 };
@@ -89,8 +90,9 @@ class Drawing {
       const Summary part = Summary::read(sample_, blockIdx.x, chunk);
       const float shift = race_.exponent(part.best_score, best_score_);
       total += part.logit_weight * expf(part.best_logit - best_logit_);
-      own.add({0, part.tally.weight * power_of_two(shift), part.tally.lead + shift, part.tally.winner});
-      kept(chunk) = {part.best_score, part.tally.lead + shift, part.tally.winner};
+      const Tally tally{0, part.tally.weight * power_of_two(shift), part.tally.lead + shift, part.tally.winner};
+      own.add(tally);
+      kept(chunk) = {part.best_score, tally.weight, tally.lead, tally.winner};
     }
     log_total_ = logf(sum_over_block(total));
     return log_total_ < INFINITY ? over_block(own) : Tally{};
@@ -100,14 +102,34 @@ class Drawing {
     return bar.follows(kept(chunk).best, chunk * NIBBLE_SAMPLE_CHUNK);
   }
 
-  __device__ __forceinline__ Tally weigh_before(const Bar& bar) const {
+  // This thread's share of some chunks.
+  __device__ __forceinline__ Tally weigh_before(const Bar& bar, int first, int end) const {
     Tally own;
-    for (int chunk = threadIdx.x / 32; chunk < chunks_; chunk += blockDim.x / 32) {
+    for (int chunk = first + threadIdx.x / 32; chunk < end; chunk += blockDim.x / 32) {
       if (!may_precede(chunk, bar)) continue;
       Tokens scores = row_.scores(chunk);
       own.add(race_.weigh(scores, best_score_, bar));
     }
-    return over_block(own);
+    return own;
+  }
+
+  __device__ __forceinline__ Tally weigh_before(const Bar& bar) const {
+    return over_block(weigh_before(bar, 0, chunks_));
+  }
+
+  // Whether those before `bar` weigh less than `limit`. It stops once they would even with all of the unread chunks.
+  __device__ __forceinline__ bool weigh_less(const Bar& bar, float limit) const {
+    float own = 0;
+    for (int first = 0; first < chunks_; first += kChunksPerLook) {
+      const int end = min(first + kChunksPerLook, chunks_);
+      own += weigh_before(bar, first, end).weight;
+      float unread = 0;
+      for (int chunk = end + threadIdx.x; chunk < chunks_; chunk += blockDim.x) {
+        unread += may_precede(chunk, bar) ? kept(chunk).weight : 0;
+      }
+      if (sum_over_block(own + unread) < limit) return true;
+    }
+    return false;
   }
 
   // The bar only ever rises from one call to the next.
@@ -169,13 +191,13 @@ class Drawing {
     const bool has_k = settings.top_k > 0 && settings.top_k < sample_.vocabulary, has_p = settings.top_p < 1;
     const float own = exp2f(race_.exponent(place.score, best_score_));
     if (own < settings.min_p || (has_k && chunks_before(place) >= settings.top_k)) return false;
-    if (!has_k && !has_p) return true;
+    if (!has_k) return !has_p || weigh_less(place, total * settings.top_p);
     const Tally before = weigh_before(place);
-    if (before.count == 0) return true;
+    if (before.count >= settings.top_k) return false;
+    if (!has_p || before.count == 0) return true;
     // What the top k must weigh for the token to stay.
     const float needed = before.weight / settings.top_p;
-    if ((has_k && before.count >= settings.top_k) || (has_p && !(total > needed))) return false;
-    return !has_k || !has_p || before.weight + own > needed || top_k_outweigh(needed, place);
+    return total > needed && (before.weight + own > needed || top_k_outweigh(needed, place));
   }
 
   __device__ __forceinline__ int draw_within_limits(const Tally& all) const {

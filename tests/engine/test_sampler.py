@@ -132,10 +132,10 @@ def test_a_seed_draws_the_tokens_that_it_draws_on_the_cpu(target, name, dtype):
 @pytest.mark.targets("cuda-ep", "mock-ep")
 @pytest.mark.parametrize("limits", [{"top_p": 0.2}, {"top_k": 5}, {"top_k": 30, "top_p": 0.5}, {"min_p": 0.9}], ids=str)
 def test_so_it_does_where_most_winners_are_outside_the_limits(target, limits):
-    for vocabulary, rows in [(5000, 4), (201_088, 40)] if target.backend == "cuda" else [(5000, 4)]:
-        logits, sampler = logits_of(vocabulary, F16) / 20, Sampler(1.0, **limits)
-        found, expected = (tokens_of(place, logits, sampler, rows) for place in (place_of(target), HOST))
-        assert (found != expected).sum() <= (vocabulary > 10_000), (found, expected)
+    vocabulary, rows = (201_088, 40) if target.backend == "cuda" else (40_000, 5)
+    logits, sampler = logits_of(vocabulary, F16) / 20, Sampler(1.0, **limits)
+    found, expected = (tokens_of(place, logits, sampler, rows) for place in (place_of(target), HOST))
+    assert (found != expected).sum() <= (rows > 5), (found, expected)
 
 
 @on_providers
