@@ -1,6 +1,7 @@
 """Which plans a region keeps, and the memory that they share."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -34,11 +35,15 @@ class Steps:
             Buffer(self.place, net.dtype, [most_rows, WIDTH]),
         )
 
-    def run(self, sizes):
-        """For each, whether its plan was new or kept, and how it was launched."""
+    def run(self, keys, as_offsets=False):
+        """Each key is a number of rows or, which is quicker, the offset of a single row.
+
+        Gives for each whether its plan was new or kept, and how it was launched.
+        """
         with captured_log() as log:
-            for rows in sizes:
-                self._binding.bind_input(self._names[0], *self._buffers[0].tensor(shape=[1, rows]))
+            for key in keys:
+                rows, offset = (1, 4 * int(key)) if as_offsets else (key, 0)
+                self._binding.bind_input(self._names[0], *self._buffers[0].tensor(shape=[1, rows], offset=offset))
                 self._binding.bind_output(self._names[1], *self._buffers[1].tensor(shape=[1, rows, WIDTH]))
                 self._session.run_with_iobinding(self._binding, self._options)
         return re.findall(r"plan=(\w+) launches=\d+ (\w+)", log.text)
@@ -46,20 +51,20 @@ class Steps:
 
 @on_providers
 def test_new_shapes_do_not_push_out_those_that_recur(target):
-    steps, recurring = Steps(target, 400), range(1, 121)
-    steps.run(np.repeat(recurring, 2))
-    assert set(steps.run(range(121, 200))) == {("new", "direct")}
-    assert set(steps.run(recurring)) == {("kept", "replayed" if target.on_gpu else "direct")}
+    steps, recurring = Steps(target, 200), range(1, 121)
+    steps.run(np.repeat(recurring, 2), as_offsets=True)
+    assert set(steps.run(range(2, 80))) == {("new", "direct")}
+    assert set(steps.run(recurring, as_offsets=True)) == {("kept", "replayed" if target.on_gpu else "direct")}
 
 
 @pytest.mark.targets("cpu-ep")
 def test_a_plan_that_has_often_run_outlasts_rarer_ones_but_not_for_ever(target):
-    steps = Steps(target, 1400)
-    steps.run([1, 2] * 5)
-    steps.run(np.repeat(range(3, 600), 2))
-    assert [plan for plan, _ in steps.run([1, 3])] == ["kept", "new"]
-    steps.run(np.repeat(range(600, 1400), 2))
-    assert [plan for plan, _ in steps.run([2, 1399])] == ["new", "kept"]
+    run = partial(Steps(target, 1400).run, as_offsets=True)
+    run([1, 2] * 5)
+    run(np.repeat(range(3, 600), 2))
+    assert [plan for plan, _ in run([1, 3])] == ["kept", "new"]
+    run(np.repeat(range(600, 1400), 2))
+    assert [plan for plan, _ in run([2, 1399])] == ["new", "kept"]
 
 
 @pytest.mark.targets("cuda-ep", "mock-ep")
@@ -70,7 +75,7 @@ def test_up_to_1024_rows_replay(target):
 @pytest.mark.targets("mock-ep")
 @pytest.mark.alone
 def test_large_and_small_steps_share_one_workspace_and_never_wait(target):
-    steps = Steps(target, 4096, inner=2048)
+    steps = Steps(target, 4096, inner=1280)
     steps.run([4096, 8, 8, 1, 1])
     free, slow_calls = free_bytes(steps.place), mock_count("slow_calls")
     assert steps.run([4096, 1, 3000, 8, 700, 1])[1::2] == [("kept", "replayed")] * 3
