@@ -1,6 +1,6 @@
 // RMS normalization of a residual sum. A block takes a row; with projections, a few of a row's channels.
 #include "decoder.cuh"
-#include "vec.cuh"
+#include "norm_projection.cuh"
 
 namespace nibble {
 namespace normalizing {
@@ -40,10 +40,6 @@ __device__ __forceinline__ float dot(const float (&left)[kVecSize], const float 
 #pragma unroll
   for (int i = 0; i < kVecSize; ++i) sum += left[i] * right[i];
   return sum;
-}
-
-__device__ __forceinline__ Vec vec_of(const uint4& low, const uint4& high) {
-  return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
 }
 
 // One thread's part of a row: eight columns at a time, which it holds in registers unless the row is wider than the
@@ -133,9 +129,7 @@ class Row {
     const auto read = [&](const void* array, int64_t start = 0) {
       if (!array || column >= norm_.width) return Vec{};
       if (!kSnug) return fetch(array, kType, start + column, vec_count(norm_.width - column));
-      const auto* from =
-          reinterpret_cast<const uint4*>(static_cast<const char*>(array) + (start + column) * bytes_of(kType));
-      return vec_of(load(from), kType == NIBBLE_F32 ? load(from + 1) : uint4{});
+      return fetch_aligned(array, kType, start + column);
     };
     held_ = column;
 #pragma unroll
@@ -180,8 +174,6 @@ class Row {
   Vec terms_[kTerms], gains_[kOutputs], bias_, term_gains_[2], inner_gain_;
 };
 
-__host__ __device__ inline int all_channels(const NibbleNorm& norm) { return norm.channels[0] + norm.channels[1]; }
-
 // Channels past the last one read it again.
 __device__ __forceinline__ void load_weights(const NibbleNorm& norm, int first_channel, int64_t column,
                                              float (&weights)[kBlockChannels][kVecSize]) {
@@ -191,8 +183,7 @@ __device__ __forceinline__ void load_weights(const NibbleNorm& norm, int first_c
 #pragma unroll
   for (int i = 0; i < kBlockChannels; ++i) {
     const int64_t at = min(first_channel + i, all_channels(norm) - 1) * stride + column;
-    const auto* from = static_cast<const uint4*>(norm.weights) + at * bytes_of(type) / 16;
-    vecs[i] = vec_of(load_early(from), type == NIBBLE_F32 ? load_early(from + 1) : uint4{});
+    vecs[i] = fetch_aligned<true>(norm.weights, type, at);
   }
 #pragma unroll
   for (int i = 0; i < kBlockChannels; ++i) widen(vecs[i], type, weights[i]);
@@ -232,10 +223,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32) norm_kernel(const __grid_const
   if (kProjects && threadIdx.x < 32) {
     const int total = kOfChannel + threadIdx.x / 8, warp = threadIdx.x % 8;
     const float product = sum_over_lanes(part_or_zero(total, warp) + part_or_zero(total, warp + 8), 8);
-    const float result[kVecSize] = {product * factor + bias};
-    const int which = channel >= norm.channels[0];
-    const int64_t at = int64_t{index} * norm.channels[which] + channel - which * norm.channels[0];
-    if (has_channel) put(norm.projections[which], kType, at, narrow(result, kType), 1);
+    if (has_channel) store_projection<kType>(norm, index, channel, product * factor + bias);
   }
   if (first_channel > 0) return;
 
@@ -261,8 +249,11 @@ cudaError_t launch_as(const NibbleNorm& norm, const Target& target) {
   const int warps = norm.width < kMaxWarps * 32 * kVecSize ? ceil_div(norm.width, 32 * kVecSize) : kMaxWarps;
   const int threads = warps * 32, bytes = kTotals * kMaxWarps * sizeof(float);
   const int64_t blocks = norm.rows * ceil_div(all_channels(norm), kBlockChannels);
-  return norm.weights ? launch<norm_kernel<kType, kChained, kSnug, true>>(target, blocks, threads, bytes, norm)
-                      : launch<norm_kernel<kType, kChained, kSnug, false>>(target, norm.rows, threads, bytes, norm);
+  if (norm.weights && !norm.projects_apart) {
+    return launch<norm_kernel<kType, kChained, kSnug, true>>(target, blocks, threads, bytes, norm);
+  }
+  const cudaError_t error = launch<norm_kernel<kType, kChained, kSnug, false>>(target, norm.rows, threads, bytes, norm);
+  return error == cudaSuccess && norm.weights ? launch_projections<kType>(norm, target) : error;
 }
 
 inline bool is_snug(const NibbleNorm& norm) {

@@ -30,8 +30,7 @@ __global__ void __launch_bounds__(kSummaryWarps * 32) summary_kernel(const __gri
   const Race race(row.ask);
   Tally own;
   if (best > -INFINITY && race.is_greedy) {
-    tokens.each([&](float score, int token) { own.winner = score == best ? min(own.winner, token) : own.winner; });
-    own.lead = 0;
+    own = {0, 0, 0, tokens.first_with(best)};
   } else if (best > -INFINITY) {
     own = race.run(tokens, best);
   }
@@ -209,36 +208,34 @@ class Drawing {
     }
   }
 
-  // Each turn takes the best chunk's best logit, and finds what is left of that chunk.
+  // In each turn, the first warp takes the best chunk's best logit, and finds what is left of that chunk.
   __device__ __forceinline__ void report_alternatives(NibbleDraw* draw) const {
     const int count = min(min(row_.ask.settings.alternatives, NIBBLE_MAX_ALTERNATIVES), sample_.vocabulary);
+    if (count <= 0) return;
     __syncthreads();
-    for (int chunk = threadIdx.x; chunk < chunks_ && count > 0; chunk += blockDim.x) {
+    for (int chunk = threadIdx.x; chunk < chunks_; chunk += blockDim.x) {
       kept(chunk).best = Summary::read(sample_, blockIdx.x, chunk).best_logit;
     }
+    __syncthreads();
     Bar last{INFINITY, 0};
-    for (int rank = 0; rank < count; ++rank) {
+    for (int rank = 0; rank < count && threadIdx.x < 32; ++rank) {
       Tally own;
-      for (int chunk = threadIdx.x; chunk < chunks_; chunk += blockDim.x) own.add({0, 0, kept(chunk).best, chunk});
-      const int chunk = over_block(own).winner;
-      const Tally taken = best_logit_after(chunk, last);
-      last = {taken.lead, taken.winner};
-      const float left = best_logit_after(chunk, last).lead;
-      if (threadIdx.x != chunk % blockDim.x) continue;
-      kept(chunk).best = left;
-      store(draw->alternatives + rank, taken.winner);
-      store(draw->logprobs + rank, taken.lead - best_logit_ - log_total_);
+      for (int chunk = threadIdx.x; chunk < chunks_; chunk += 32) own.add({0, 0, kept(chunk).best, chunk});
+      own = own.over_lanes();
+      float unused = 0;
+      Tokens logits = row_.logits(own.winner, unused);
+      const auto keep_after = [&](float& logit, int token) {
+        logit = Bar{logit, token}.follows(last.score, last.token) ? logit : -INFINITY;
+      };
+      logits.each(keep_after);
+      last = {own.lead, Tally{0, 0, 0, logits.first_with(own.lead)}.over_lanes().winner};
+      logits.each(keep_after);
+      const float left = logits.best();
+      if (threadIdx.x != own.winner % 32) continue;
+      kept(own.winner).best = left;
+      store(draw->alternatives + rank, last.token);
+      store(draw->logprobs + rank, last.score - best_logit_ - log_total_);
     }
-  }
-
-  __device__ __forceinline__ Tally best_logit_after(int chunk, const Bar& bar) const {
-    Tally own;
-    const int first = chunk * NIBBLE_SAMPLE_CHUNK, end = min(first + NIBBLE_SAMPLE_CHUNK, sample_.vocabulary);
-    for (int token = first + threadIdx.x; token < end; token += blockDim.x) {
-      const Bar place{row_.logit(token), token};
-      if (place.follows(bar.score, bar.token)) own.add({0, 0, place.score, token});
-    }
-    return over_block(own);
   }
 
   const NibbleSample& sample_;
@@ -250,8 +247,9 @@ class Drawing {
 
 template <int kType>
 __global__ void __launch_bounds__(kMaxWarps * 32) draw_kernel(const __grid_constant__ NibbleSample sample) {
+  Drawing<kType> drawing(sample);
   follow_previous();
-  Drawing<kType>(sample).run();
+  drawing.run();
 }
 
 }  // namespace sampling

@@ -7,23 +7,24 @@ namespace nibble::sampling {
 
 __device__ __forceinline__ bool is_within(int index, int count) { return index >= 0 && index < count; }
 
+// The asks are older than the sampler's first launch.
 __device__ __forceinline__ NibbleAsk read_ask(const NibbleAsk* from) {
   const NibbleSettings& s = from->settings;
-  return {{load(&s.temperature),
-           load(&s.top_k),
-           load(&s.top_p),
-           load(&s.min_p),
-           load(&s.repetition_penalty),
-           load(&s.presence_penalty),
-           load(&s.frequency_penalty),
-           load(&s.alternatives),
-           load(&s.adjustments),
-           {load(&s.seed[0]), load(&s.seed[1])}},
-          load(&from->row),
-          load(&from->position),
-          load(&from->destination),
-          load(&from->given),
-          load(&from->mask)};
+  return {{load_early(&s.temperature),
+           load_early(&s.top_k),
+           load_early(&s.top_p),
+           load_early(&s.min_p),
+           load_early(&s.repetition_penalty),
+           load_early(&s.presence_penalty),
+           load_early(&s.frequency_penalty),
+           load_early(&s.alternatives),
+           load_early(&s.adjustments),
+           {load_early(&s.seed[0]), load_early(&s.seed[1])}},
+          load_early(&from->row),
+          load_early(&from->position),
+          load_early(&from->destination),
+          load_early(&from->given),
+          load_early(&from->mask)};
 }
 
 template <int kType>
@@ -54,38 +55,37 @@ class Row {
   __device__ __forceinline__ Tokens logits(int chunk, float& flaw) const {
     Tokens tokens;
     tokens.first = chunk * NIBBLE_SAMPLE_CHUNK + threadIdx.x % 32 * kVecSize;
-    const bool is_whole = (chunk + 1) * NIBBLE_SAMPLE_CHUNK <= vocabulary_;
-    Vec fetched[kVecs];
+    const bool is_whole = is_whole_chunk(tokens);
+    if (is_whole && reinterpret_cast<uintptr_t>(logits_) % 16 == 0) {
+      Vec fetched[kVecs];
 #pragma unroll
-    for (int vec = 0; vec < kVecs; ++vec)
-      fetched[vec] = fetch(logits_, kType, tokens.token(vec), count_of(tokens, vec));
+      for (int vec = 0; vec < kVecs; ++vec) fetched[vec] = fetch_aligned(logits_, kType, tokens.token(vec));
 #pragma unroll
-    for (int vec = 0; vec < kVecs; ++vec) widen(fetched[vec], kType, tokens.values[vec]);
-    tokens.each([&](float logit, int) { flaw = fmaf(logit, 0.0f, flaw); });
-    if (!is_whole) tokens.each([&](float& logit, int token) { logit = token < vocabulary_ ? logit : -INFINITY; });
+      for (int vec = 0; vec < kVecs; ++vec) widen(fetched[vec], kType, tokens.values[vec]);
+    } else {
+      tokens.each([&](float& value, int token) { value = logit(min(token, vocabulary_ - 1)); });
+    }
+    tokens.each([&](float value, int) { flaw = fmaf(value, 0.0f, flaw); });
+    if (!is_whole) tokens.each([&](float& value, int token) { value = token < vocabulary_ ? value : -INFINITY; });
     return tokens;
   }
 
   // Makes scores of logits. `flaw` is as above.
   __device__ __forceinline__ void score(Tokens& tokens, float& flaw) const {
+    if (adjustments_) {
+      adjust(tokens);
+      tokens.each([&](float value, int token) { flaw = token < vocabulary_ ? fmaf(value, 0.0f, flaw) : flaw; });
+    }
+    if (!mask_) return;
+    uint32_t allowed[kVecs];
+#pragma unroll
+    for (int vec = 0; vec < kVecs; ++vec)
+      allowed[vec] = load(mask_ + min(tokens.token(vec), vocabulary_ - 1) / kVecSize);
 #pragma unroll
     for (int vec = 0; vec < kVecs; ++vec) {
-      const int first = tokens.token(vec), count = count_of(tokens, vec);
-      if (count <= 0) continue;
-      const uint32_t allowed = mask_ ? load(mask_ + first / kVecSize) : 0xff;
-      float (&values)[kVecSize] = tokens.values[vec];
-      if (adjustments_) {
-        const Vec halves[] = {fetch(adjustments_, NIBBLE_F32, 2 * first, vec_count(2 * count)),
-                              fetch(adjustments_, NIBBLE_F32, 2 * first + kVecSize, 2 * count - kVecSize)};
 #pragma unroll
-        for (int i = 0; i < kVecSize; ++i) {
-          const uint32_t* const words = halves[i / 4].words + i % 4 * 2;
-          values[i] = adjusted(values[i], __uint_as_float(words[0]), words[1]);
-          if (i < count) flaw = fmaf(values[i], 0.0f, flaw);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i) values[i] = i < count && allowed >> i & 1 ? values[i] : -INFINITY;
+      for (int i = 0; i < kVecSize; ++i)
+        tokens.values[vec][i] = allowed[vec] >> i & 1 ? tokens.values[vec][i] : -INFINITY;
     }
   }
 
@@ -105,8 +105,33 @@ class Row {
   const NibbleAsk ask;
 
  private:
-  __device__ __forceinline__ int count_of(const Tokens& tokens, int vec) const {
-    return min(vocabulary_ - tokens.token(vec), kVecSize);
+  __device__ __forceinline__ bool is_whole_chunk(const Tokens& tokens) const {
+    return tokens.first / NIBBLE_SAMPLE_CHUNK < vocabulary_ / NIBBLE_SAMPLE_CHUNK;
+  }
+
+  __device__ __forceinline__ void adjust(Tokens& tokens) const {
+    const bool is_snug = is_whole_chunk(tokens) && reinterpret_cast<uintptr_t>(adjustments_) % 16 == 0;
+#pragma unroll
+    for (int vec = 0; vec < kVecs; ++vec) {
+      const int first = tokens.token(vec);
+      Vec halves[2];
+      if (is_snug) {
+        halves[0] = fetch_aligned(adjustments_, NIBBLE_F32, 2 * first);
+        halves[1] = fetch_aligned(adjustments_, NIBBLE_F32, 2 * first + kVecSize);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 2 * kVecSize; ++i) {
+          const int word = 2 * min(first + i / 2, vocabulary_ - 1) + i % 2;
+          halves[i / kVecSize].words[i % kVecSize] = fetch_one(adjustments_, NIBBLE_F32, word);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) {
+        const uint32_t* const words = halves[i / 4].words + i % 4 * 2;
+        const float score = adjusted(tokens.values[vec][i], __uint_as_float(words[0]), words[1]);
+        tokens.values[vec][i] = first + i < vocabulary_ ? score : -INFINITY;
+      }
+    }
   }
 
   // The fused form is spelled out, since a score must have the same bits wherever it is computed.

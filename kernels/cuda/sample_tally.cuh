@@ -1,8 +1,8 @@
 // What a pass over some of a row's tokens finds: their number, their weight, and the winner of their race.
 #pragma once
 
+#include "aligned_vec.cuh"
 #include "decoder.cuh"
-#include "vec.cuh"
 
 namespace nibble::sampling {
 
@@ -83,6 +83,12 @@ struct Tokens {
 #pragma unroll
       for (int i = 0; i < kVecSize; ++i) visit(values[vec][i], token(vec, i));
     }
+  }
+
+  __device__ __forceinline__ int first_with(float wanted) {
+    int found = kNobody;
+    each([&](float value, int token) { found = value == wanted ? min(found, token) : found; });
+    return found;
   }
 
   // Of the whole chunk.

@@ -48,6 +48,9 @@ typedef struct NibbleNorm {
   int32_t weight_type;
   float epsilon;
   int32_t precedes_layer;  // whether the next launch is a layer's first, which reads only its weights early
+  // Whether a GPU makes the projections in a second launch, from outputs[0] as it was rounded, and in TF32. Its rows
+  // are then aligned to 16 bytes, and the width is a multiple of 8.
+  int32_t projects_apart;
 } NibbleNorm;
 
 // An expert's score is sigmoid(logit) + bias, and a group's is the sum of its `group_top_k` best. A row chooses the

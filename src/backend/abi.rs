@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 0c9be3a44dd810bc.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 9c4bdd62ad7edbcb.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -890,6 +890,7 @@ pub struct Norm {
     pub weight_type: i32,
     pub epsilon: f32,
     pub precedes_layer: i32,
+    pub projects_apart: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -911,6 +912,7 @@ const _: () = {
     ["Offset of field: Norm::weight_type"][::core::mem::offset_of!(Norm, weight_type) - 256usize];
     ["Offset of field: Norm::epsilon"][::core::mem::offset_of!(Norm, epsilon) - 260usize];
     ["Offset of field: Norm::precedes_layer"][::core::mem::offset_of!(Norm, precedes_layer) - 264usize];
+    ["Offset of field: Norm::projects_apart"][::core::mem::offset_of!(Norm, projects_apart) - 268usize];
 };
 impl Default for Norm {
     fn default() -> Self {

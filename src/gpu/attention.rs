@@ -1,7 +1,9 @@
 //! Chooses attention's tiles, and lays out its scratch.
 
+use std::sync::Arc;
+
 use super::Device;
-use super::backend::Pooled;
+use super::executable::Take;
 use super::overlap::kernel_as;
 use super::plan::tile::Machine;
 use crate::backend::{Buffer, Launch, Pointer, abi, float_of_code};
@@ -16,7 +18,7 @@ const SHORT_WINDOW: i32 = 1024;
 const SPLITS_AMONG_MANY: usize = 4;
 
 /// Fills in what the operator has left open. The launches share the scratch that this gives, if they need any.
-pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Option<Pooled>> {
+pub fn complete(device: &'static Device, launches: &mut [Launch], take: Take) -> Result<Option<Arc<dyn Buffer>>> {
     let (mut launches, mut bytes) = (Vec::from_iter(launches.iter_mut().filter_map(kernel_as::<abi::Attention>)), 0);
     for attention in &mut launches {
         attention.is_aligned = is_aligned(attention).into();
@@ -26,8 +28,8 @@ pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Opti
         }
         bytes = bytes.max(scratch_sizes(attention)?.iter().sum());
     }
-    let scratch = (bytes > 0).then(|| Pooled::new(device, bytes)).transpose()?;
-    let start = scratch.as_ref().map_or(Pointer::NULL, Pooled::pointer);
+    let scratch = (bytes > 0).then(|| take(bytes)).transpose()?;
+    let start = scratch.as_ref().map_or(Pointer::NULL, |scratch| scratch.pointer());
     for attention in launches {
         let [staged, partials] = scratch_sizes(attention)?;
         attention.staged = if staged > 0 { start } else { Pointer::NULL };

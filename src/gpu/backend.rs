@@ -75,7 +75,7 @@ impl Backend for Gpu {
     }
 
     fn compile(&self, launches: Vec<Launch>, compiling: Compiling) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(GpuExecutable::new(self.device, launches, compiling.replay)?))
+        Ok(Box::new(GpuExecutable::new(self, launches, compiling)?))
     }
 
     fn publish(&self, context: &Context, address: Pointer) -> Result<()> {

@@ -1,16 +1,19 @@
 //! Enqueues a plan's launches. From its second run on, the device gets them in one call, as a recording.
 
 use std::ptr;
+use std::sync::Arc;
 
-use super::backend::Pooled;
 use super::library::KernelFunction;
 use super::recording::Recording;
-use super::{Device, attention, overlap, recurrent};
-use crate::backend::{Context, Executable, Launch, Transfer, Work};
+use super::{Device, Gpu, attention, overlap, recurrent};
+use crate::backend::{Buffer, Compiling, Context, Executable, Launch, Spare, Transfer, Work};
 use crate::error::Result;
 
 /// With more, launching takes little of the time, and a recording would keep its own large scratch.
 const MAX_RECORDED_ROWS: usize = 1024;
+
+/// Gives scratch of so many bytes, which holds anything when a launch starts.
+pub type Take<'a> = &'a dyn Fn(usize) -> Result<Arc<dyn Buffer>>;
 
 enum Replay {
     Never,
@@ -24,13 +27,16 @@ pub struct GpuExecutable {
     replay: Replay,
     /// Each with its function, if it is a kernel.
     launches: Vec<(Launch, Option<KernelFunction>)>,
-    _scratch: [Option<Pooled>; 2],
+    _scratch: Vec<Arc<dyn Buffer>>,
 }
 
 impl GpuExecutable {
-    pub fn new(device: &'static Device, mut launches: Vec<Launch>, replay: bool) -> Result<Self> {
+    pub fn new(gpu: &Gpu, mut launches: Vec<Launch>, Compiling { replay, spare, .. }: Compiling) -> Result<Self> {
+        let (device, own) = (gpu.device, Spare::default());
+        let take = |bytes| spare.unwrap_or(&own).take(gpu, bytes);
         overlap::mark(&mut launches);
-        let _scratch = [attention::complete(device, &mut launches)?, recurrent::complete(device, &mut launches)?];
+        let mut _scratch = Vec::from_iter(attention::complete(device, &mut launches, &take)?);
+        _scratch.extend(recurrent::complete(device, &mut launches, &take)?.into_iter().flatten());
         let is_large = |launch: &Launch| matches!(launch.work, Work::Layer { rows, .. } if rows > MAX_RECORDED_ROWS);
         let replay = replay && !launches.is_empty() && !launches.iter().any(is_large);
         let with_function = |launch: Launch| match &launch.work {

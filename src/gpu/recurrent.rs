@@ -1,7 +1,10 @@
 //! Chooses each recurrence's kernels, and lays out their scratch.
 
+use std::sync::Arc;
+
 use super::Device;
 use super::backend::Pooled;
+use super::executable::Take;
 use super::overlap::kernel_as;
 use crate::backend::{Buffer, Launch, Pointer, abi, float_of_code};
 use crate::error::{Error, Result};
@@ -11,7 +14,7 @@ use crate::quant::zeroed;
 const MIN_CHUNKED_TOKENS: i32 = 12;
 
 /// Fills in what the operator has left open. The launches share the scratch that this gives, if they need any.
-pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Option<Pooled>> {
+pub fn complete(device: &'static Device, launches: &mut [Launch], take: Take) -> Result<[Option<Arc<dyn Buffer>>; 2]> {
     // The launch before the first is the last run's, which wrote the past.
     if let Some(first) = launches.first_mut().and_then(kernel_as::<abi::Recurrence>) {
         (first.past_is_older, first.convolution.packing.is_older) = (0, 0);
@@ -25,20 +28,24 @@ pub fn complete(device: &'static Device, launches: &mut [Launch]) -> Result<Opti
         let sizes = scratch_sizes(launch)?;
         (counters, records) = (counters.max(sizes[0]), records.max(sizes[1]));
     }
-    if counters + records == 0 {
-        return Ok(None);
-    }
-    let scratch = Pooled::new(device, counters + records)?;
-    if counters > 0 {
-        // SAFETY: it has that many bytes, and the pool's blocks are free in this stream's order.
-        unsafe { device.send(scratch.pointer(), &zeroed::<u8>(counters)?) }?;
-    }
+    let scratch = [
+        (counters > 0).then(|| zeros(device, counters)).transpose()?,
+        (records > 0).then(|| take(records)).transpose()?,
+    ];
+    let [counters, records] = scratch.each_ref().map(|part| part.as_ref().map_or(Pointer::NULL, |part| part.pointer()));
     for launch in launches {
         let [counts, is_chunked] = scratch_sizes(launch)?.map(|bytes| bytes > 0);
-        launch.counters = if counts { scratch.pointer() } else { Pointer::NULL };
-        launch.records = if is_chunked { scratch.pointer().at(counters) } else { Pointer::NULL };
+        launch.counters = if counts { counters } else { Pointer::NULL };
+        launch.records = if is_chunked { records } else { Pointer::NULL };
     }
-    Ok(Some(scratch))
+    Ok(scratch)
+}
+
+fn zeros(device: &'static Device, bytes: usize) -> Result<Arc<dyn Buffer>> {
+    let memory = Pooled::new(device, bytes)?;
+    // SAFETY: it has that many bytes, and the pool's blocks are free in this stream's order.
+    unsafe { device.send(memory.pointer(), &zeroed::<u8>(bytes)?) }?;
+    Ok(Arc::new(memory))
 }
 
 fn is_packed(r: &abi::Recurrence) -> bool {

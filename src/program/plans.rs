@@ -9,7 +9,7 @@ use crate::ops::planner::{Ends, IntegerSteps, Plan};
 use crate::ops::{Integers, Tensor};
 
 /// A server has a plan for each size of batch and each width of its tables.
-const MAX_PLANS: usize = 256;
+const MAX_PLANS: usize = 384;
 /// Of those that have run only once, so that ever new shapes push no other plan out.
 const MAX_UNTRIED: usize = 32;
 /// More runs than this do not keep a plan longer.

@@ -8,6 +8,7 @@ import pytest
 
 from onnxruntime_ep_nibble._log import VERBOSE, captured_log
 from onnxruntime_ep_nibble.engine.memory import Buffer, free_bytes, run_options
+from onnxruntime_ep_nibble.nodes.layers import F16
 from tests.engine.test_memory import mock_count
 from tests.engine.test_sampler import place_of
 
@@ -20,7 +21,7 @@ class Steps:
     """Runs any number of rows at the same addresses, as the engine does. Their working memory is `inner` wide."""
 
     def __init__(self, target, most_rows, inner=WIDTH):
-        net, self.place = Net(), place_of(target)
+        net, self.place = Net(F16), place_of(target)
         rows = net.op("Gather", net.weight(11, WIDTH), net.given(np.zeros((1, 3), np.int32)))
         net.returning(net.dense(net.op("Sigmoid", net.dense(rows, inner, WIDTH)), WIDTH, inner))
         self._session = open_net(target, net, log_level=VERBOSE, integers="device")
@@ -36,15 +37,16 @@ class Steps:
         )
 
     def run(self, keys, as_offsets=False):
-        """Each key is a number of rows or, which is quicker, the offset of a single row.
+        """Each key is a number of rows or, which is quicker, the place of a single row's output.
 
         Gives for each whether its plan was new or kept, and how it was launched.
         """
         with captured_log() as log:
             for key in keys:
-                rows, offset = (1, 4 * int(key)) if as_offsets else (key, 0)
-                self._binding.bind_input(self._names[0], *self._buffers[0].tensor(shape=[1, rows], offset=offset))
-                self._binding.bind_output(self._names[1], *self._buffers[1].tensor(shape=[1, rows, WIDTH]))
+                rows, offset = (1, int(key)) if as_offsets else (key, 0)
+                self._binding.bind_input(self._names[0], *self._buffers[0].tensor(shape=[1, rows]))
+                output = self._buffers[1].tensor(shape=[1, rows, WIDTH], offset=offset * WIDTH * F16.itemsize)
+                self._binding.bind_output(self._names[1], *output)
                 self._session.run_with_iobinding(self._binding, self._options)
         return re.findall(r"plan=(\w+) launches=\d+ (\w+)", log.text)
 
@@ -59,12 +61,12 @@ def test_new_shapes_do_not_push_out_those_that_recur(target):
 
 @pytest.mark.targets("cpu-ep")
 def test_a_plan_that_has_often_run_outlasts_rarer_ones_but_not_for_ever(target):
-    run = partial(Steps(target, 1400).run, as_offsets=True)
+    run = partial(Steps(target, 1800).run, as_offsets=True)
     run([1, 2] * 5)
     run(np.repeat(range(3, 600), 2))
     assert [plan for plan, _ in run([1, 3])] == ["kept", "new"]
-    run(np.repeat(range(600, 1400), 2))
-    assert [plan for plan, _ in run([2, 1399])] == ["new", "kept"]
+    run(np.repeat(range(600, 1800), 2))
+    assert [plan for plan, _ in run([2, 1799])] == ["new", "kept"]
 
 
 @pytest.mark.targets("cuda-ep", "mock-ep")

@@ -19,6 +19,7 @@ inline void check(const NibbleNorm& norm) {
   for (int i = 0; i < NIBBLE_NORM_OUTPUTS; ++i) REQUIRE(!norm.gains[i] == !norm.outputs[i]);
   for (int i = 0; i < NIBBLE_NORM_PROJECTIONS; ++i) REQUIRE(!norm.projections[i] == !norm.channels[i]);
   REQUIRE(!norm.weights == !norm.channels[0] && !norm.weights == !norm.biases && is_type(norm.weight_type));
+  REQUIRE(!norm.projects_apart || (norm.weights && norm.width % 8 == 0 && norm.rows <= INT32_MAX));
 }
 
 inline void check(const NibbleGroupRouter& router) {

@@ -145,14 +145,15 @@ class Sampling:
     def _send_masks(self, masks: Sequence[NDArray[np.int32]]) -> None:
         if len(masks) > self._masks.shape[0]:
             self._set_masks(1 << (len(masks) - 1).bit_length())
-        rows = np.zeros((len(masks), self._masks.shape[1]), np.int32)
+        rows = self._staged_masks[: len(masks)]
         for row, mask in zip(rows, masks, strict=True):
             words = mask.reshape(-1)[: len(row)]
-            row[: len(words)] = words
+            row[: len(words)], row[len(words) :] = words, 0
         self._masks.send(rows)
 
     def _set_masks(self, rows: int) -> None:
         self._masks = Buffer(self._place, np.int32, [rows, -(-self._vocabulary // 32)])
+        self._staged_masks = np.empty(self._masks.shape, np.int32)
         self._binding.bind_input("masks", *_as_bytes(self._masks, rows))
 
     def _bind_in_place(self, name: str, tensor: tuple[Any, ...]) -> None:

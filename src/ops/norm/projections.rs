@@ -10,6 +10,8 @@ use crate::quant::zeroed;
 
 /// The place of the first one's result among the outputs of the norm's task.
 pub const FIRST_PLACE: usize = 6;
+/// With up to this many times the results that fit the norm's own launch, a GPU's second one is faster than a GEMM.
+const APART_FACTOR: usize = 64;
 
 #[derive(Default)]
 pub struct Projections {
@@ -25,6 +27,7 @@ struct Table {
     weights: Box<dyn Buffer>,
     biases: Box<dyn Buffer>,
     float: Float,
+    may_round: bool,
 }
 
 impl Projections {
@@ -62,6 +65,7 @@ impl Projections {
             weights: backend.constant(&bytes)?,
             biases: backend.constant(bytemuck::cast_slice(&biases))?,
             float,
+            may_round: !loader.options.asks_for_f32(),
         })
     }
 
@@ -76,14 +80,21 @@ impl Projections {
             projections[index] = planner.output(FIRST_PLACE + index, input.float(), &dims)?;
             channels[index] = count as i32;
         }
-        match self.table.as_ref().filter(|_| rows <= planner.limits().max_fused_logits / self.channels()) {
+        let (limits, results) = (planner.limits(), rows.saturating_mul(self.channels()));
+        let is_fused = results <= limits.max_fused_logits;
+        let fits_apart = !limits.host_memory
+            && results <= APART_FACTOR * limits.max_fused_logits
+            && norm.width % 8 == 0
+            && norm.outputs[0].0.is_multiple_of(16);
+        match self.table.as_ref().filter(|table| is_fused || (fits_apart && table.may_round)) {
             _ if input.bytes == 0 => {}
-            Some(Table { weights, biases, float }) => planner.launch(abi::Norm {
+            Some(Table { weights, biases, float, .. }) => planner.launch(abi::Norm {
                 weights: weights.pointer(),
                 biases: biases.pointer(),
                 weight_type: type_code(*float),
                 projections,
                 channels,
+                projects_apart: (!is_fused).into(),
                 ..norm
             }),
             None => {
