@@ -165,8 +165,25 @@ def test_on_a_gpu_a_router_leaves_the_norms_launch_for_many_rows(target):
     for rows in (1, 200, 2):
         Bound(target, session, net, {name: net.normal(1, rows, K) for name in net.feeds}).check()
     many = Net()
-    many.returning(*routed(many, rows=200))
+    many.returning(*routed(many, rows=200, width=100, matmul=True, mixed=False))  # Its rows are not aligned.
     assert len({fusions_and_launches(target, many, fusion=on)[1] for on in (1, 0)}) == (1 if target.on_gpu else 2)
+
+
+@pytest.mark.targets("cuda-ep", "mock-ep")
+@each_float
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rows": 177, "bias": True, "width": 384},
+        {"rows": 33, "experts": 35, "width": 1608, "matmul": True},
+        {"rows": 200, "experts": 16, "width": 1024, "bits": 8, "skip": False},
+    ],
+    ids=ids,
+)
+def test_a_gpu_runs_the_router_of_a_batch_without_a_gemm(target, dtype, settings):
+    net = Net(dtype)
+    net.returning(*routed(net, mixed=False, **settings))
+    assert fusions_and_launches(target, net)[1] == 2  # The other copies the reshaped logits.
 
 
 @on_providers
