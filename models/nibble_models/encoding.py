@@ -15,6 +15,7 @@ from .errors import PromptError
 
 # Stand-ins are lone surrogates, which no valid text has. A template's `tojson` may write one as an escape.
 _FIRST_STAND_IN = 0xDB00
+_NOTHING = "\udbff"  # It stands for no character.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_STAND_IN = re.compile(r"\\u(db[0-9a-f]{2})(?!\\ud[c-f])")
 
@@ -34,31 +35,41 @@ class Encoder:
         self._longest = len(spellings[0]) if spellings else 0
         firsts = sorted({"u", *(spelling[0] for spelling in spellings)})
         self._stand_ins = {first: chr(_FIRST_STAND_IN + index) for index, first in enumerate(firsts)}
-        self._originals = str.maketrans({stand_in: first for first, stand_in in self._stand_ins.items()})
+        self._originals = str.maketrans(
+            {stand_in: first for first, stand_in in self._stand_ins.items()} | {_NOTHING: ""}
+        )
 
-    def mask(self, text: str, keep_markup: bool = False) -> str:
-        """`keep_markup` is for what the model wrote: a template looks for tags such as </think> in it."""
+    def mask(self, text: str, kept: Collection[str] = ()) -> str:
+        """`kept` is for what the model wrote, in which a template looks for </think>. No special token is kept."""
         if _SURROGATE.search(text):
             raise PromptError("the prompt is not valid UTF-8")
         starts, match = [], self._pattern.search(text)
         while match:  # Spellings may overlap.
-            if not keep_markup or match[0] in self._special:
+            if match[0] not in kept or match[0] in self._special:
                 starts.append(match.start())
             match = self._pattern.search(text, match.start() + 1)
         # What follows the text could finish a spelling that it begins.
         end = len(text.rstrip())
         starts += [start for start in range(max(end - self._longest, 0), end) if text[start:end] in self._beginnings]
         starts += [match.start() + 1 for match in _ESCAPED_STAND_IN.finditer(text)]
+        if not starts:
+            return text
         characters = list(text)
         for start in starts:
             characters[start] = self._stand_ins[text[start]]
         return "".join(characters)
 
+    def mask_name(self, text: str) -> str:
+        """For text of which a template may make a tag, as some do of a schema's keys."""
+        is_tag = any(self._pattern.match(f"{opening}{text[: self._longest]}>") for opening in ("<", "</"))
+        return _NOTHING * is_tag + self.mask(text)
+
     def encode(self, prompt: str, add_special_tokens: bool) -> list[int]:
         """`prompt` is made of a template's own text, and of texts from `mask`."""
         prompt = _ESCAPED_STAND_IN.sub(lambda match: chr(int(match[1], 16)), prompt)
         if not _SURROGATE.search(prompt):
-            encoding = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            # Unlike `encode`, this lets other threads run.
+            [encoding] = self._tokenizer.encode_batch([prompt], add_special_tokens=add_special_tokens)
             spans = zip(encoding.ids, encoding.offsets, strict=True)
             # A normalizer can turn other text into a control token's.
             if all(
@@ -70,7 +81,7 @@ class Encoder:
     def _encode_by_aliases(self, prompt: str, add_special_tokens: bool) -> list[int]:
         tokenizer, aliases, real_ids = self._aliased
         text = self._pattern.sub(lambda match: aliases[match[0]], prompt).translate(self._originals)
-        encoding, ids = tokenizer.encode(text, add_special_tokens=add_special_tokens), []
+        [encoding], ids = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens), []
         normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
         for id, (start, end), is_added in zip(
             encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True

@@ -1,5 +1,6 @@
 """Says which tokens a grammar allows next, through llguidance."""
 
+import re
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 
@@ -8,12 +9,15 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from . import harmony, thinking
 from .errors import PromptError
 from .folder import Folder
+from .tools import forms
 from .vocabulary import Vocabulary
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _KEPT_GRAMMARS = 32
+_MARKERS = {*forms.MARKERS, *thinking.MARKERS, *harmony.MARKERS, *harmony.END_TOKENS}
 
 
 class Matcher:
@@ -64,9 +68,16 @@ class Grammars:
             raise PromptError(f"grammars cannot use the tokenizer in {self._folder.path}: {error}") from error
 
 
-def is_marker(token: int, vocabulary: Vocabulary) -> bool:
+@lru_cache(_KEPT_GRAMMARS)
+def require_enforceable(grammar: str) -> None:
+    """It needs no tokenizer. A warning counts too, since it tells of a keyword that is not enforced."""
+    if messages := LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)[1]:
+        raise _unenforceable(messages[0])
+
+
+def _is_marker(token: int, vocabulary: Vocabulary) -> bool:
     """A grammar allows such a token only where it names it, and never as text."""
-    return token in vocabulary.special or vocabulary.added.get(token, "").startswith(("<", "["))
+    return token in vocabulary.special or vocabulary.added.get(token) in _MARKERS
 
 
 class _Tokens:
@@ -76,7 +87,7 @@ class _Tokens:
 
     def __init__(self, vocabulary: Vocabulary, count: int) -> None:
         self.eos_token_id = -(-count // 32) * 32
-        texts = [b"" if is_marker(token, vocabulary) else vocabulary.bytes_of(token) for token in range(count)]
+        texts = [b"" if _is_marker(token, vocabulary) else vocabulary.bytes_of(token) for token in range(count)]
         texts += [b""] * (self.eos_token_id + 1 - count)
         # This byte, which UTF-8 does not have, begins the tokens that are not text.
         self.tokens = [text if text[:1] not in b"\xff" else b"\xff<[%d]>" % id for id, text in enumerate(texts)]
@@ -89,4 +100,9 @@ class _Tokens:
 
 def _require_no_error(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise PromptError(f"the schema cannot be enforced: {matcher.get_error().strip().splitlines()[0]:.300}")
+        raise _unenforceable(matcher.get_error())
+
+
+def _unenforceable(message: str) -> PromptError:
+    cause = re.sub(r"^at \d+\(\d+\): ", "", message.strip().partition("\n")[0])  # That place is in our grammar.
+    return PromptError(f"the schema cannot be enforced: {cause:.300}")

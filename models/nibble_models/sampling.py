@@ -84,10 +84,10 @@ class Sampler:
 def require_number(name: str, value: Any, least: float, most: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most or value == math.inf:
         allowed = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
-        raise PromptError(f"{name} must be a number {allowed}, and is {value!r}")
+        raise PromptError(f"{name} must be a number {allowed}, and is {value!r:.80}")
 
 
 def require_integer(name: str, value: Any, least: float, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         allowed = f" from {least} to {most}" if most < math.inf else f" of at least {least}" * (least > -math.inf)
-        raise PromptError(f"{name} must be an integer{allowed}, and is {value!r}")
+        raise PromptError(f"{name} must be an integer{allowed}, and is {value!r:.80}")

@@ -13,24 +13,28 @@ class Stops:
         for stop in sorted(stop[::-1] for stop in stops):
             if not self._backwards or not stop.startswith(self._backwards[-1]):
                 self._backwards.append(stop)
-        self.held = ""  # It may be the start of a stop.
+        self._held = ""  # It may be the start of a stop.
         self.is_met = False
 
     def add(self, new: str) -> str:
         """The text that is now known to come before any stop."""
-        if not self.held and self._firsts.isdisjoint(new):
+        if not self._held and self._firsts.isdisjoint(new):
             return new
-        text = self.held + new
-        for end, character in enumerate(new, len(self.held)):
+        text = self._held + new
+        for end, character in enumerate(new, len(self._held)):
             if character in self._lasts and self._ends_stop(text[end::-1]):
-                self.is_met, self.held = True, ""
+                self.is_met, self._held = True, ""
                 return text[: min(start for stop in self._stops if (start := text.find(stop)) >= 0)]
         for start, character in enumerate(text):
             if character in self._firsts and self._begins_stop(text[start:]):
-                self.held = text[start:]
+                self._held = text[start:]
                 return text[:start]
-        self.held = ""
+        self._held = ""
         return text
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
 
     def _ends_stop(self, backwards: str) -> bool:
         return backwards.startswith(self._backwards[bisect_right(self._backwards, backwards) - 1])

@@ -39,6 +39,10 @@ class TextStream:
             self._known[token] = piece
         return piece
 
+    def flush(self) -> str:
+        """What was held back. The text goes on."""
+        return "" if self._is_all_shown else self.finish()
+
     def finish(self) -> str:
         """What was held back. The next token starts a new text."""
         piece = "" if self._is_all_shown else self._text()[self._shown :]

@@ -17,6 +17,7 @@ _THINK = Tags("<think>", "</think>")
 _GEMMA = Tags("<|channel>", "<channel|>", label="thought\n", reopens=True)
 _PHRASES = Tags("Here is my thought process:", "Here is my response:")  # Granite 3.2's.
 _RESPONSE = "<response>", "</response>"  # ERNIE's and Granite's.
+MARKERS = frozenset(tag for tags in (_THINK, _GEMMA) for tag in (tags.opening, tags.closing))
 
 
 def find_tags(knows: Callable[[str], bool], conversation: str) -> Tags | None:
@@ -44,18 +45,19 @@ class Thinking:
             self._state = self._before_reasoning
         elif prompt_end.rstrip().endswith(tags.closing):
             self._state = self._before_answer
-
-    @property
-    def is_reasoning(self) -> bool:
-        return self._state in (self._before_reasoning, self._in_reasoning)
+        self.is_at_start = self._state == self._at_start  # As of the prompt's end.
+        self._note_state()
 
     def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
         """The new text of the answer, and that of the reasoning."""
+        if self._is_steady and not self._held and self._next_tag not in text and not text[-1:].isspace():
+            return ("", text) if self.is_reasoning else (text, "")
         self._held += text
         state = None
         while state != self._state:
             state = self._state
             state(is_last)
+        self._note_state()
         parts, self._answer, self._reasoning = (self._answer, self._reasoning), "", ""
         return parts
 
@@ -67,7 +69,22 @@ class Thinking:
             return self.add(tag)
         if self._tags.reopens and self._state in (self._before_answer, self._in_answer):
             self._state = self._before_reasoning
+            self._note_state()
         return "", ""
+
+    def end_wrapping(self) -> tuple[str, str]:
+        """Before a tool call, which comes after the tag that ends an answer."""
+        if not self._is_wrapped:
+            return "", ""
+        parts = self.add("", is_last=True)
+        self._held, self._is_wrapped = "", False
+        return parts
+
+    def _note_state(self) -> None:
+        self.is_reasoning = self._state in (self._before_reasoning, self._in_reasoning)
+        # Whether text without the first character of the next tag changes nothing.
+        self._is_steady = self._state in (self._in_reasoning, self._in_answer)
+        self._next_tag = (self._tags.closing if self.is_reasoning else _RESPONSE[1])[0]
 
     def _at_start(self, is_last: bool) -> None:
         if (found := self._skip(self._tags.opening, is_last)) is not None:
@@ -81,7 +98,7 @@ class Thinking:
 
     def _in_reasoning(self, is_last: bool) -> None:
         before, closing, after = self._held.partition(self._tags.closing)
-        end = len(before.rstrip()) if closing or is_last else _sure_length(before, self._tags.closing)
+        end = len(before.rstrip()) if closing or is_last else sure_length(before, self._tags.closing)
         self._reasoning += before[:end]
         self._held, self._state = (after, self._before_answer) if closing else (before[end:], self._state)
 
@@ -101,7 +118,7 @@ class Thinking:
             if text.endswith(closing):
                 end = len(text.removesuffix(closing).rstrip())
             elif not is_last:
-                end = _sure_length(self._held, closing)
+                end = sure_length(self._held, closing)
         self._answer += self._held[:end]
         self._held = self._held[end:]
 
@@ -114,7 +131,9 @@ class Thinking:
         return None if tag.startswith(text) and not is_last else False
 
 
-def _sure_length(text: str, tag: str) -> int:
+def sure_length(text: str, tag: str) -> int:
     """Of the text before what may turn out to be `tag`, or white space in front of it."""
-    start = next(at for at in range(max(len(text) - len(tag), 0), len(text) + 1) if tag.startswith(text[at:]))
-    return len(text[:start].rstrip())
+    start = text.find(tag[0], max(len(text) - len(tag), 0))
+    while start >= 0 and not tag.startswith(text[start:]):
+        start = text.find(tag[0], start + 1)
+    return len((text if start < 0 else text[:start]).rstrip())

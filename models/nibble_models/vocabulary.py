@@ -1,6 +1,7 @@
 """What each token of a tokenizer spells."""
 
 import re
+from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
@@ -8,6 +9,7 @@ BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 # A byte-level vocabulary writes a printable byte as itself, and the others as the characters from 256 on.
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 _BYTES = dict(enumerate(_UNPRINTABLE, 256))
+_PROMPT_END = 48  # Tokens. They hold any tag, even where each of its bytes is one.
 
 
 class Vocabulary:
@@ -15,12 +17,16 @@ class Vocabulary:
         self.tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.added: dict[int, str] = {id: token.content for id, token in added.items()}
+        self.added_ids = {text: id for id, text in self.added.items()}
         self.special = {id for id, token in added.items() if token.special}
         decoder = repr(tokenizer.decoder)
         self._is_byte_level = "ByteLevel" in decoder
         # Whether a token's text in the middle of a reply is the same after any whole character.
         self.is_local = not any(kind in decoder for kind in ("BPEDecoder", "CTC"))
         self.known_texts: dict[int, str] = {}  # Those texts, as streams have met them.
+
+    def end_of(self, prompt: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(prompt[-_PROMPT_END:], skip_special_tokens=False))
 
     def bytes_of(self, token: int) -> bytes:
         """In the middle of a text. They may be a part of a character. An id that has no token has none."""

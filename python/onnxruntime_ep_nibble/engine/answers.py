@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from nibble_models.calls import ToolCall
 from nibble_models.chat import Chat
 from nibble_models.reply import Reply
+from nibble_models.tools.calls import ToolCall
 
 from .events import Event, Failure, Progress, Token
 from .request import Request
@@ -35,7 +35,7 @@ class Answering:
 
     def __init__(self, request: Request, chat: Chat) -> None:
         self._request = request
-        self._reply = Reply(chat.vocabulary, request.prompt, request.stop_texts, request.tags)
+        self._reply = Reply(chat.vocabulary, request.prompt, request.stop_texts, request.tags, request.calling)
         self._first: Answer | None = Answer(prompt_token_ids=list(request.prompt))
         if request.prompt_logprobs is not None:
             self._first.prompt_logprobs, self._first.prompt_top_logprobs = [None], [None]
@@ -51,9 +51,13 @@ class Answering:
         text, reasoning = ("", "") if reason == "stop" else reply.add(token)
         is_reasoning = reply.is_reasoning and reason != "stop"
         if reason:
-            last = reply.finish()
+            last = reply.finish(is_cut=reason != "stop")
             text, reasoning = text + last[0], reasoning + last[1]
         piece = Answer(text, reasoning, [token], [], int(is_reasoning), "stop" if reply.is_stopped else reason, [])
+        if (calls := reply.calls) is not None and calls.count:
+            piece.tool_calls, calls.new = calls.new, []
+            if piece.finish_reason == "stop":
+                piece.finish_reason = "tool_calls"
         if self._request.logprobs is not None:
             piece.logprobs, piece.top_logprobs = [logprob], [alternatives]
         if (first := self._first) is not None:
@@ -84,13 +88,7 @@ def joined(pieces: list[Answer]) -> Answer:
     whole.reasoning = "".join([piece.reasoning for piece in pieces])
     whole.token_ids = [token for piece in pieces for token in piece.token_ids]
     whole.reasoning_tokens = sum([piece.reasoning_tokens for piece in pieces])
-    calls: dict[int, list[ToolCall]] = {}
-    for part in [part for piece in pieces for part in piece.tool_calls]:
-        calls.setdefault(part.index, []).append(part)
-    whole.tool_calls = [
-        ToolCall(index, parts[0].id, parts[0].name, "".join(part.arguments for part in parts))
-        for index, parts in calls.items()
-    ]
+    whole.tool_calls = [call for piece in pieces for call in piece.tool_calls]
     if whole.logprobs is not None:
         whole.logprobs = [logprob for piece in pieces for logprob in piece.logprobs or ()]
         whole.top_logprobs = [top for piece in pieces for top in piece.top_logprobs or ()]
