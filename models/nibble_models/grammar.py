@@ -71,8 +71,9 @@ class Grammars:
 @lru_cache(_KEPT_GRAMMARS)
 def require_enforceable(grammar: str) -> None:
     """It needs no tokenizer. A warning counts too, since it tells of a keyword that is not enforced."""
-    if messages := LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)[1]:
-        raise _unenforceable(messages[0])
+    _, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
+    if faults := [message for message in messages if not message.startswith("no tokenizer")]:
+        raise _unenforceable(faults[0])
 
 
 def _is_marker(token: int, vocabulary: Vocabulary) -> bool:

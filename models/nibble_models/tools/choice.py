@@ -154,6 +154,7 @@ def _enforced(function: Mapping[str, Any], form: Form, vocabulary: Vocabulary) -
             raise PromptError(f"the tool {function['name']!r} is strict, and {error}") from error
         known = {"string", "number", "boolean", "array", "object", "null"}
         kinds = {key: sorted(schemas.types(value, given) & known) for key, value in listed.items() if is_word(key)}
+        kinds = dict(list(kinds.items())[: schemas.MAX_PROPERTIES])
         return {
             "type": "object",
             "properties": {key: {"type": kind} if kind else {} for key, kind in kinds.items()},

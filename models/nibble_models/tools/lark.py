@@ -19,7 +19,6 @@ from .reader import is_word
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _HEAD = ['%llguidance {"no_forcing": true}', "TEXT: /(?s:.+)/", r"SPACE: /[ \n]{1,2}/"]
 _MAX_CHARACTERS = 1_000_000
-_MAX_PROPERTIES = 256
 _MAX_DEPTH = 6  # Of the values that have a form's own syntax. Deeper ones are JSON.
 _OBJECT = ("type", "properties", "required", "additionalProperties")
 
@@ -52,10 +51,16 @@ class Lark:
             return ending
         thinking = Thinking(tags, self._vocabulary.end_of(prompt))
         if thinking.is_reasoning:
-            return f"{self._until(tags.closing)} SPACE? ({ending})"
+            return f"{self._reasoning(tags.closing)} SPACE? ({ending})"
         if thinking.is_at_start:
-            return f"SPACE? ({self._fixed(tags.opening)} {self._until(tags.closing)} SPACE?)? ({ending})"
+            return f"SPACE? ({self._fixed(tags.opening)} {self._reasoning(tags.closing)} SPACE?)? ({ending})"
         return f"SPACE? ({ending})"
+
+    def _reasoning(self, closing: str) -> str:
+        """Its reader takes the closing tag in any spelling."""
+        if closing not in self._vocabulary.added_ids:
+            return self._until(closing)
+        return f"{self._rule(f'TEXT & ~(TEXT? {_literal(closing)} TEXT?)', kind='T')}? {self._fixed(closing)}"
 
     def _in_channels(self, channels: harmony.Channels, answer: str | None, calls: str | None) -> str:
         resume = self._fixed("<|end|><|start|>assistant")
@@ -107,8 +112,8 @@ class Lark:
             arguments = self.json(schema)
         elif not _is_plain_object(schema):
             raise PromptError(
-                "this model names arguments one by one: their schema may have only properties, at most "
-                f"{_MAX_PROPERTIES} and with plain names, required and additionalProperties"
+                "this model names arguments one by one: their schema may have only properties with plain "
+                "names, required and additionalProperties"
             )
         else:
             arguments = self._arguments(form, schema, schema, 0)
@@ -161,7 +166,7 @@ class Lark:
 
     def _part(self, schema: Any, root: Mapping[str, Any]) -> str:
         """A part of `root`, as JSON."""
-        if not any(schemas.references(schema)) or not isinstance(schema, Mapping):
+        if not schemas.references(schema) or not isinstance(schema, Mapping):
             return self.json(schema)
         definitions = {key: root[key] for key in schemas.DEFINITIONS if key in root}
         places = tuple(f"#/{key}/" for key in definitions)
@@ -197,7 +202,6 @@ def _is_plain_object(schema: Any) -> bool:
     return (
         schemas.has_only(schema, *_OBJECT)
         and schema.get("type") == "object"
-        and len(listed) <= _MAX_PROPERTIES
         and all(map(is_word, listed))
         and listed.keys() >= set(schemas.required(schema))
     )

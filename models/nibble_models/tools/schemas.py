@@ -1,13 +1,14 @@
 """What we ourselves need to know of a JSON schema. It may be malformed: llguidance is the judge of that."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from ..errors import PromptError
 
 MAX_CHARACTERS = 100_000
-MAX_REFERENCES = 256  # llguidance follows a chain of them by recursion.
+MAX_PROPERTIES = 500
+MAX_REFERENCE_DEPTH = 1000  # llguidance follows a chain of references by recursion, and would overflow its stack.
 DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", *DEFINITIONS}
 _MAX_ALTERNATIVES = 64
@@ -17,21 +18,32 @@ _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: 
 def require_small_and_local(schema: Any) -> None:
     if len(json.dumps(schema, ensure_ascii=False)) > MAX_CHARACTERS:
         raise PromptError(f"a schema may have at most {MAX_CHARACTERS} characters")
-    targets = set(references(schema))
-    if remote := [target for target in targets if not target.startswith("#")]:
-        raise PromptError(f"a $ref must point into its own schema, and is {min(remote)!r:.80}")
-    if len(targets) > MAX_REFERENCES:
-        raise PromptError(f"a schema may refer to at most {MAX_REFERENCES} definitions")
+    objects = list(_objects(schema))
+    sizes = (
+        len(each[key]) for each, _ in objects for key in ("properties", "required") if isinstance(each.get(key), Sized)
+    )
+    if max(sizes, default=0) > MAX_PROPERTIES:
+        raise PromptError(f"an object in a schema may have at most {MAX_PROPERTIES} properties")
+    depths = sorted((each["$ref"], depth) for each, depth in objects if isinstance(each.get("$ref"), str))
+    if remote := [target for target, _ in depths if not target.startswith("#")]:
+        raise PromptError(f"a $ref must point into its own schema, and is {remote[0]!r:.80}")
+    # A chain passes each target once. Under an inner id, the same words name another target.
+    has_ids = any(isinstance(each.get(key), str) for each, _ in objects[1:] for key in ("$id", "id"))
+    if sum(depth for _, depth in (depths if has_ids else dict(depths).items())) > MAX_REFERENCE_DEPTH:
+        raise PromptError(f"the depths of a schema's different $refs may add up to at most {MAX_REFERENCE_DEPTH}")
 
 
-def references(value: Any) -> Iterator[str]:
+def references(value: Any) -> list[str]:
+    return [each["$ref"] for each, _ in _objects(value) if isinstance(each.get("$ref"), str)]
+
+
+def _objects(value: Any, depth: int = 1) -> Iterator[tuple[Mapping[str, Any], int]]:
     if isinstance(value, Mapping):
-        if isinstance(value.get("$ref"), str):
-            yield value["$ref"]
+        yield value, depth
         value = list(value.values())
     if isinstance(value, list | tuple):
         for item in value:
-            yield from references(item)
+            yield from _objects(item, depth + 1)
 
 
 def has_only(schema: Any, *keywords: str) -> bool:
