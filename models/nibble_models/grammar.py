@@ -1,8 +1,11 @@
 """Says which tokens a grammar allows next, through llguidance."""
 
 import re
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -17,6 +20,9 @@ from .vocabulary import Vocabulary
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _KEPT_GRAMMARS = 32
+_STACK_BYTES = 64 << 20  # A level of a schema takes about 5 KB.
+_STACK_LOCK = threading.Lock()
+_Result = TypeVar("_Result")
 _MARKERS = {*forms.MARKERS, *thinking.MARKERS, *harmony.MARKERS, *harmony.END_TOKENS}
 
 
@@ -54,7 +60,7 @@ class Grammars:
         return Matcher(self._compiled(grammar).deep_copy(), stop_tokens)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher = _on_large_stack(lambda: LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
         _require_no_error(matcher)
         return matcher
 
@@ -71,9 +77,21 @@ class Grammars:
 @lru_cache(_KEPT_GRAMMARS)
 def require_enforceable(grammar: str) -> None:
     """It needs no tokenizer. A warning counts too, since it tells of a keyword that is not enforced."""
-    _, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
+    _, messages = _on_large_stack(lambda: LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS))
     if faults := [message for message in messages if not message.startswith("no tokenizer")]:
         raise _unenforceable(faults[0])
+
+
+def _on_large_stack(work: Callable[[], _Result]) -> _Result:
+    """llguidance compiles by recursion, and an overflow would end the process."""
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                future = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return future.result()
 
 
 def _is_marker(token: int, vocabulary: Vocabulary) -> bool:

@@ -17,8 +17,8 @@ class TextStream:
 
     def add(self, token: int) -> str:
         """The text that no later token can change."""
-        if self._is_all_shown and (known := self._known.get(token)) is not None:
-            self._window = [token]
+        if self._is_all_shown and (known := self._known.get(token) or self._vocabulary.whole_text(token)):
+            self._window, self._known[token] = [token], known
             return known
         spelling = self._vocabulary.tokenizer.id_to_token(token)
         if spelling is None or token in self._vocabulary.special:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from tokenizers import Tokenizer
 
@@ -21,12 +22,20 @@ class Vocabulary:
         self.special = {id for id, token in added.items() if token.special}
         decoder = repr(tokenizer.decoder)
         self._is_byte_level = "ByteLevel" in decoder
+        self._decodes_bytes_only = decoder.startswith("ByteLevel")
         # Whether a token's text in the middle of a reply is the same after any whole character.
         self.is_local = not any(kind in decoder for kind in ("BPEDecoder", "CTC"))
         self.known_texts: dict[int, str] = {}  # Those texts, as streams have met them.
 
     def end_of(self, prompt: Sequence[int]) -> str:
         return str(self.tokenizer.decode(prompt[-_PROMPT_END:], skip_special_tokens=False))
+
+    def whole_text(self, token: int) -> str | None:
+        """That of a byte-level token of whole characters, which needs no decoder."""
+        if self._decodes_bytes_only and token not in self.added:
+            with suppress(UnicodeDecodeError):
+                return self.bytes_of(token).decode()
+        return None
 
     def bytes_of(self, token: int) -> bytes:
         """In the middle of a text. They may be a part of a character. An id that has no token has none."""

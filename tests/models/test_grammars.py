@@ -114,6 +114,12 @@ def chain(count, link=lambda reference: reference):
     return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{count}": {"type": "integer"}}}
 
 
+def test_the_longest_chain_of_references_is_enforced(caller_of):
+    caller = caller_of("qwen3")
+    schema = chain(16, lambda link: reduce(lambda inner, _: {"items": inner}, range(55), link))
+    assert caller.allows(caller.request(response_format=response_format(schema)), "[[]]")
+
+
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [

@@ -147,7 +147,7 @@ def _enforced(function: Mapping[str, Any], form: Form, vocabulary: Vocabulary) -
             raise PromptError("its parameters must have the type object")
         schemas.require_small_and_local(schema)
         lark = Lark(vocabulary)
-        lark.json(schema)  # Whatever the form, llguidance must find no fault in the whole.
+        require_enforceable(lark.grammar(lark.json(schema)))  # A form may show it only the schema's parts.
         require_enforceable(lark.grammar(lark.calls(form, {function["name"]: schema}, True, False)))
     except PromptError as error:
         if function.get("strict"):

@@ -23,7 +23,7 @@ class Answer:
     reasoning_tokens: int = 0
     finish_reason: str | None = None
     prompt_token_ids: list[int] = field(default_factory=list)
-    cached_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     prompt_logprobs: list[float | None] | None = None
