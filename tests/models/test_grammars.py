@@ -93,6 +93,15 @@ def test_a_schema_waits_for_the_reasoning_to_end(tmp_path, markers, opened, star
     assert not any(caller.allows(request, reply + rest) for rest in ("", "[]", "So {}", "{} "))
 
 
+def test_a_misspelled_opening_is_followed_by_a_sound_call(caller_of):
+    caller, calls = caller_of("granite3"), FAMILIES["granite3"].reply.removeprefix("<|tool_call|>")
+    request = caller.request(tools=TOOLS)
+    for opening in ("<tool_call>", "So: <function_call>"):
+        assert caller.allows(request, opening + calls)
+        assert not caller.allows(request, opening + calls.replace('"name"', '"label"'))
+    assert caller.allows(request, "[1] <tool_call")
+
+
 def test_a_schema_waits_for_the_final_channel(caller_of):
     caller, thought = caller_of("gpt-oss"), "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
     request = caller.request(response_format={"type": "json_object"})

@@ -31,7 +31,7 @@ def test_calls_are_apart_from_the_text_before_them(caller_of, family, markers):
         answer = caller.answer(request, before + FAMILIES[family].reply)
         assert (answer.text, calls_of(answer), answer.finish_reason) == (text, expected_calls(family), "tool_calls")
         assert [call.index for call in answer.tool_calls] == list(range(len({call.id for call in answer.tool_calls})))
-    assert request.grammar is None
+    assert (request.grammar is None) == (family != "granite3")
     plain = caller.answer(request, " [No {tool} <tool_ \n")
     assert (plain.text, plain.tool_calls, plain.finish_reason) == (" [No {tool} <tool_ \n", [], "stop")
 
@@ -86,6 +86,7 @@ def test_a_malformed_call_is_text_and_hides_no_other(caller_of, body):
         ("qwen3", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1.10e999}"}', '{"a": 1.10e999}'),
         ("granite3", ' [{"name": "f", "arguments": {"a": 1}}]', '{"a": 1}'),
         ("granite3", '<tool_call>[{"name": "f"}]', "{}"),
+        ("granite3", '<function_call> {"name": "f"}', "{}"),
         ("llama", '{"name": "f", "parameters": {"a": 1}}', '{"a": 1}'),
         ("mistral", "[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}", "{}"),
         ("gpt-oss", " to=functions.f<|channel|>commentary json<|message|>{}<|call|>", "{}"),
@@ -170,17 +171,15 @@ def test_a_template_that_writes_one_call_gets_each_with_its_result(caller_of):
 
 
 def test_instructions_reach_a_template_that_shows_only_the_first(tmp_path):
-    template = "{% for m in messages if loop_free or m.role != 'system' or m == messages[0] %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    template = "{% for m in messages if every or m.role != 'system' or m == messages[0] %}"
+    template += "{{ m.role }}:{{ m.content }};{% endfor %}"
     messages = [
         {"role": "system", "content": "A"},
         *HELLO,
         {"role": "developer", "content": [{"type": "text", "text": "B"}]},
     ]
     assert Caller(tmp_path / "a", template).prompt(messages) == "system:A\n\nB;user:Hello;"
-    assert (
-        Caller(tmp_path / "b", template.replace("loop_free", "true")).prompt(messages)
-        == "system:A;user:Hello;system:B;"
-    )
+    assert Caller(tmp_path / "b", template.replace("every", "true")).prompt(messages) == "system:A;user:Hello;system:B;"
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ class Calling:
     tools: Mapping[str, Any]  # The schema of each one's arguments.
     is_single: bool = False  # The first call ends the answer.
     is_enforced: bool = False  # By a grammar.
+    may_be_bare: bool = True  # A call without its opening would escape that.
     excludes_text: bool = False  # An answer that has begun with text calls nothing.
 
 
@@ -48,7 +49,9 @@ class Calls:
         self._restore = lambda text: text if text.isascii() else text.translate(texts)
         self._reader = Reader(form, calling.tools, calling.is_enforced, stand_ins, self._restore)
         self.opening, self.closing = self._reader.marked(form.opening), self._reader.marked(form.closing)
-        self._unmarked = () if calling.is_enforced else form.unmarked  # Empty once the reply has begun otherwise.
+        self._openings = (self.opening, *form.misspellings)
+        self._firsts = {opening[0] for opening in self._openings}
+        self._bare_start = form.bare_start * calling.may_be_bare  # Empty once the reply has begun otherwise.
         self._held = ""  # White space, and then perhaps a block or a part of its opening.
         self._body: int | None = None  # Where the held block goes on after its opening.
         self._may_call, self._follows_call = True, False
@@ -58,40 +61,40 @@ class Calls:
 
     def add(self, text: str) -> str:
         """The text that is now known to be no part of a call."""
-        if not (self._held or self._unmarked or self.opening[0] in text or text[-1:].isspace()):
+        if not (self._held or self._bare_start or text[-1:].isspace()) and self._firsts.isdisjoint(text):
             return self._shown(text)
         self._held += text
         if self._body is not None and not (
             self.closing and self.closing in self._held[-len(text) - len(self.closing) :]
         ):
             return ""
-        begun = self._held.lstrip()[:16] if self._unmarked else ""
-        if any(lead.startswith(begun[: len(lead)]) for lead in self._unmarked):
+        if self._bare_start and self._held.lstrip()[:1] in self._bare_start:
             return ""
-        self._unmarked = ()
+        self._bare_start = ""
         return self._scan(is_last=False, has_ended=False)
 
     def finish(self, is_cut: bool) -> str:
         """`is_cut` if the model had more to say."""
-        begun = self._held.lstrip()
-        for lead in filter(begun.startswith, self._unmarked):
-            self._read(len(self._held) - len(begun) + len(lead) * (len(lead) > 1), not is_cut, must_be_known=True)
+        if self._bare_start:
+            self._read(0, not is_cut, must_be_known=True)
         return self._scan(is_last=True, has_ended=not is_cut)
 
     def _scan(self, is_last: bool, has_ended: bool) -> str:
         shown = []
         while not self.is_done:
             if self._body is None:
-                if (at := self._held.find(self.opening)) < 0 or not self._may_call:
-                    end = sure_length(self._held, self.opening)
+                found = [(at, opening) for opening in self._openings if (at := self._held.find(opening)) >= 0]
+                if not (found and self._may_call):
+                    end = min(sure_length(self._held, opening) for opening in self._openings)
                     if is_last and not (self._follows_call and self._held.isspace()):
                         end = len(self._held)
                     shown.append(self._release(end))
                     break
+                at, opening = min(found)
                 shown.append(self._release(len(self._held[:at].rstrip())))
                 if not self._may_call:
                     continue
-                self._body = self._held.index(self.opening) + len(self.opening)
+                self._body = self._held.index(opening) + len(opening)
             if not ((self.closing or is_last) and self._read(self._body, has_ended)):
                 if not is_last:
                     break

@@ -28,6 +28,7 @@ class Choice:
     must_call: bool
     is_narrowed: bool  # The model knows of tools that it may not call.
     is_single: bool
+    may_end: bool  # As an answer with a grammar must.
     schema: Any  # Of the answer's text, or None.
 
     @classmethod
@@ -51,6 +52,7 @@ class Choice:
             mode == "required",
             0 < len(names) < len(functions) or (mode == "none" and has_called),
             is_named or not parallel,
+            not settings.get("ignore_eos"),
             _schema(settings.get("response_format", {"type": "text"})),
         )
 
@@ -60,18 +62,21 @@ class Choice:
         """How to read the answer, and its grammar if it needs one."""
         tools = {name: function.get("parameters") or {} for name, function in self.allowed.items()}
         is_strict = any(function.get("strict") for function in self.allowed.values())
-        if self.schema is None and not (form and (self.must_call or self.is_narrowed or is_strict)):
+        is_bound = self.schema is not None or (form is not None and (self.must_call or self.is_narrowed or is_strict))
+        if not (is_bound or (form and form.misspellings and self.may_end)):
             return Calling(form, tools, self.is_single) if form and tools else None, None
         lark, answer, calls, calling = Lark(vocabulary), None, None, None
         if self.schema is not None and not self.must_call:
             answer = lark.json(self.schema)
         elif form and not self.must_call:
-            answer = lark.text(form)
+            answer = lark.text(form, may_be_bare=not is_bound)
         if form and tools:
             tools = {name: _enforced(function, form, vocabulary) for name, function in self.allowed.items()}
             after_text = self.schema is None and not self.must_call
             calls = lark.calls(form, tools, self.is_single, after_text)
-            calling = Calling(form, tools, self.is_single, is_enforced=True, excludes_text=not after_text)
+            calling = Calling(
+                form, tools, self.is_single, is_enforced=True, may_be_bare=not is_bound, excludes_text=not after_text
+            )
         grammar = lark.grammar(lark.reply(prompt, tags, answer, calls))
         require_enforceable(grammar)
         return calling, grammar

@@ -37,7 +37,8 @@ class Form:
     quote: str = ""  # A string's, in place of JSON's. Nothing is escaped within it.
     id_marker: str = ""  # An id may follow the name.
     arguments_key: str = "arguments"
-    unmarked: tuple[str, ...] = ()  # A reply that begins with one of these may be a block without its opening.
+    misspellings: tuple[str, ...] = ()  # Of the opening, as text. Models that write those need a grammar for the rest.
+    bare_start: str = ""  # A reply that begins with it may be a block without its opening.
     hands_over: str = ""  # The token by which the model asks for the results.
 
     @cached_property
@@ -49,7 +50,7 @@ class Form:
 HARMONY = Form(Syntax.JSON, "<|channel|>", "<|end|>", before_name="to=functions.")  # As `Channels` rewrites it.
 _JSON_IN_TAGS = Form(Syntax.OBJECT, "<tool_call>", "</tool_call>", start="\n", end="\n")
 _LIST = Form(Syntax.OBJECT, "", start="[", between=",\n", end="]")
-_GRANITE = replace(_LIST, opening="<|tool_call|>", unmarked=("[", "<tool_call>"))
+_GRANITE = replace(_LIST, opening="<|tool_call|>", misspellings=("<tool_call>", "<function_call>"), bare_start="[")
 _XML = Form(
     Syntax.TAGS,
     "<tool_call>",
@@ -134,7 +135,7 @@ FORMS = (
     replace(_LIST, opening="<TOOLCALL>", closing="</TOOLCALL>"),
     replace(_LIST, opening="[TOOL_CALLS]", start="\n["),
     Form(Syntax.JSON, "[TOOL_CALLS]", after_name="[ARGS]", id_marker="[CALL_ID]"),
-    Form(Syntax.OBJECT, "<|python_tag|>", arguments_key="parameters", unmarked=("{",)),
+    Form(Syntax.OBJECT, "<|python_tag|>", arguments_key="parameters", bare_start="{"),
 )
 MARKERS = frozenset(marker for form in FORMS for marker in form.markers)
 

@@ -64,7 +64,7 @@ def find_habits(render: Render, added: set[str], is_harmony: bool) -> Habits:
 
 def _is_written(form: Form, text: str) -> bool:
     starts = [match.end() for match in re.finditer(re.escape(form.opening), text)]
-    if "{" in form.unmarked and f'"{form.arguments_key}"' in text:
+    if form.bare_start == "{" and f'"{form.arguments_key}"' in text:
         starts.append(text.find("{"))
     for start in starts:
         with suppress(ValueError):

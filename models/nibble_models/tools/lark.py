@@ -16,7 +16,7 @@ from .forms import HARMONY, MARKER, Form, Syntax
 from .reader import is_word
 
 # White space is bounded everywhere, since a model that may not write what it wants to would write no end of it.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_JSON_STYLE = {"whitespace_pattern": r"\n[ \t]{0,16}| "}
 _HEAD = ['%llguidance {"no_forcing": true}', "TEXT: /(?s:.+)/", r"SPACE: /[ \n]{1,2}/"]
 _MAX_CHARACTERS = 1_000_000
 _MAX_DEPTH = 6  # Of the values that have a form's own syntax. Deeper ones are JSON.
@@ -74,14 +74,18 @@ class Lark:
             raise PromptError("a schema or a tool call cannot be enforced after the header that the prompt ends with")
         return answer
 
-    def text(self, form: Form) -> str:
-        """Any that is not a call."""
+    def text(self, form: Form, may_be_bare: bool = True) -> str:
+        """Any that has no opening."""
         expression = "TEXT"
-        if form.opening not in self._vocabulary.added_ids:
-            expression += f" & ~(TEXT? {_literal(form.opening)} TEXT?)"
-        for lead in form.unmarked:
-            expression += rf" & ~(/\s*/ {_literal(lead)} TEXT?)"
+        for spelling in self._spellings(form):
+            expression += f" & ~(TEXT? {_literal(spelling)} TEXT?)"
+        if form.bare_start and not may_be_bare:
+            expression += rf" & ~(/\s*/ {_literal(form.bare_start)} TEXT?)"
         return self._rule(expression, kind="T") + "?"
+
+    def _spellings(self, form: Form) -> list[str]:
+        """The openings that are text."""
+        return [form.opening] * (form.opening not in self._vocabulary.added_ids) + list(form.misspellings)
 
     def calls(self, form: Form, tools: Mapping[str, Any], is_single: bool, after_text: bool) -> str:
         call = self._rule(" | ".join(self._call(form, name, schema) for name, schema in tools.items()))
@@ -93,12 +97,11 @@ class Lark:
         more = "" if is_single or form.between is None else f"({self._fixed(form.between)} {call})*"
         body = self._rule(f"{self._fixed(form.start)} {call} {more} {self._fixed(form.end + form.closing)}")
         opening = self._fixed(form.opening)
-        first = opening
-        if after_text:
-            is_token = form.opening in self._vocabulary.added_ids
-            first = f"{self.text(form)} {opening}" if is_token else self._until(form.opening)
-        repeats = not is_single and form.between is None and not form.unmarked
-        return f"{first} {body}" + f" (SPACE? {opening} {body})*" * repeats
+        firsts = [self._until(text, is_text=True) if after_text else _literal(text) for text in self._spellings(form)]
+        if form.opening in self._vocabulary.added_ids:
+            firsts.append(f"{self.text(form)} {opening}" if after_text else opening)
+        repeats = not is_single and form.between is None and not form.bare_start
+        return f"({' | '.join(firsts)}) {body}" + f" (SPACE? {opening} {body})*" * repeats
 
     def _call(self, form: Form, name: str, schema: Mapping[str, Any]) -> str:
         if form == HARMONY:
@@ -185,8 +188,8 @@ class Lark:
         )
         return " SPACE? ".join(lines)
 
-    def _until(self, marker: str) -> str:
-        if marker in self._vocabulary.added_ids:
+    def _until(self, marker: str, is_text: bool = False) -> str:
+        if marker in self._vocabulary.added_ids and not is_text:
             return f"TEXT? <[{self._vocabulary.added_ids[marker]}]>"
         return self._rule(f"TEXT? {_literal(marker)}", options="[lazy]")
 
