@@ -136,7 +136,8 @@ class Chat:
         texts = texts if all(texts) else ["", ""]
         first, second = (self._encoder.encode(text, add_special_tokens=False) for text in texts)
         tags = find_tags(lambda tag: tag in self._templates or self.tokenizer.token_to_id(tag) is not None, texts[1])
-        return Turns(first[common_length(first, second) :], tags)
+        is_off = self.switch is not None and texts[0] == self.try_render(variables=masked | {self.switch: False})
+        return Turns(first[common_length(first, second) :], tags, is_off)
 
     def reasons(self, variables: Mapping[str, Any] | None = None) -> bool:
         """Whether the model has a way to mark its reasoning."""

@@ -22,7 +22,8 @@ def with_effort(variables: Mapping[str, Any], effort: Any, chat: Chat) -> dict[s
 
 def _levels(chat: Chat) -> dict[str, dict[str, Any]]:
     switch = chat.switch
-    on, levels = {switch: True} if switch else {}, {}
+    on = {switch: True} if switch else {}
+    levels: dict[str, dict[str, Any]] = {}
     if switch or not chat.reasons():
         levels["none"] = {switch: False} if switch else {}
     if chat.mentions("reasoning_effort"):

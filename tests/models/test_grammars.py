@@ -93,6 +93,13 @@ def test_a_schema_waits_for_the_reasoning_to_end(tmp_path, markers, opened, star
     assert not any(caller.allows(request, reply + rest) for rest in ("", "[]", "So {}", "{} "))
 
 
+def test_a_schema_does_not_wait_where_reasoning_is_switched_off(tmp_path):
+    caller = Caller(tmp_path, "{{ 'Use <think></think>.' if thinking }}Hi")
+    for effort, waits in ((None, False), ("high", True)):
+        request = caller.request(response_format={"type": "json_object"}, reasoning_effort=effort)
+        assert caller.allows(request, "<think>Hm</think>{}") == waits
+
+
 def test_a_misspelled_opening_is_followed_by_a_sound_call(caller_of):
     caller, calls = caller_of("granite3"), FAMILIES["granite3"].reply.removeprefix("<|tool_call|>")
     request = caller.request(tools=TOOLS)

@@ -1,6 +1,6 @@
 """Takes the tool calls out of an answer's text, as it arrives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,7 @@ class Calls:
         stand_ins = {marker: chr(code) for code, marker in enumerate(tokens, _FIRST_STAND_IN)}
         self.stand_ins = {token: stand_ins[marker] for marker, token in tokens.items()}
         texts = {ord(stand_ins[marker]): marker * (token not in vocabulary.special) for marker, token in tokens.items()}
-        self._restore = lambda text: text if text.isascii() else text.translate(texts)
+        self._restore: Callable[[str], str] = lambda text: text if text.isascii() else text.translate(texts)
         self._reader = Reader(form, calling.tools, calling.is_enforced, stand_ins, self._restore)
         self.opening, self.closing = self._reader.marked(form.opening), self._reader.marked(form.closing)
         self._openings = (self.opening, *form.misspellings)

@@ -121,7 +121,7 @@ def _mode(choice: Any, functions: Mapping[str, Any]) -> tuple[str, list[str], bo
         if not isinstance(name, str) or name not in functions:
             raise PromptError(f"tool_choice names the function {name!r:.80}, which is not among the tools")
         names.append(name)
-    return allowed["mode"], list(dict.fromkeys(names)), kind == "function"
+    return str(allowed["mode"]), list(dict.fromkeys(names)), kind == "function"
 
 
 def _schema(response_format: Any) -> Any:

@@ -63,7 +63,8 @@ def required(schema: Mapping[str, Any]) -> list[str]:
 
 def alternatives(schema: Any, root: Any, is_exact: bool = True) -> list[Any]:
     """A value must fit one of them. Unless `is_exact`, keywords beside a choice or a reference are left out."""
-    found, open_ = [], [schema]
+    found: list[Any] = []
+    open_ = [schema]
     for _ in range(_MAX_ALTERNATIVES):
         if not open_:
             return found
