@@ -150,6 +150,6 @@ def test_a_call_can_be_required(server, choice):
 def test_json_formats(server):
     parsed = server.client.chat.completions.parse(model=NAME, messages=user("Hi"), response_format=Weather, **TERSE)
     assert isinstance(parsed.choices[0].message.parsed, Weather)
-    closing = {"logit_bias": {92: 100, tiny.STOP: 100}, "max_tokens": 50}
+    closing = TERSE | {"logit_bias": TERSE["logit_bias"] | {92: 100}}  # That token is "}".
     [choice] = server.chat("Hi", response_format={"type": "json_object"}, **closing).choices
     assert json.loads(choice.message.content) == {} and choice.finish_reason == "stop"
