@@ -99,7 +99,7 @@ def test_memory_is_flat_and_closing_frees_it(target, windowed):
     load(windowed, target).close()
     gc.disable()
     before, marks = held(), []
-    with load(windowed, target) as model:
+    with load(windowed, target, cache_tokens=1024) as model:
         for turn in range(5):
             steps = 8 if target.backend == "mock" else 500
             for seed in range(1 if target.backend == "mock" else 4):

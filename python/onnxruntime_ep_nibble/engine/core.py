@@ -237,6 +237,10 @@ class Engine:
         """Takes the pools' first memory, and on a GPU that of the largest step, so that a lack of it shows now."""
         if not all(pool.reserve(1) for pool in self._store.pools):
             raise ModelError(f"{self._no_memory} for the caches")
+        if self._runner.place == HOST:  # The system gives a page only when it is first written.
+            for index, pool in enumerate(self._store.caches):
+                for block in range(1, pool.capacity):
+                    self._runner.copy_block(index, 0, block)
         length = min(self._limits.tokens if self._runner.place != HOST else 2, self.max_length)
         self.submit(0, Request([0] * length, Sampler(), max_tokens=3))
         while self.is_busy:

@@ -70,7 +70,7 @@ def plan_limits(layout: Layout, wishes: Wishes, context: int, free_bytes: int, o
     left = budget - sum(size.limit * caches.block_bytes for size, caches in zip(fixed, windows, strict=True))
     left -= (sequences + spare) * (layout.state_bytes or 0)
     blocks = min(max(left, budget // 4) // max(full.block_bytes, 1), sequences * -(-context // block))
-    first = min(32768 // block, _GIB // max(full.block_bytes, 1)) if wishes.is_server else 8192 // block
+    first = min((32768 if wishes.is_server else 8192 if on_gpu else 4096) // block, _GIB // max(full.block_bytes, 1))
     if wishes.cache_tokens:
         first = blocks = -(-wishes.cache_tokens // block)
     blocks = max(blocks, 1)
