@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxruntime_ep_nibble.engine import core
 from onnxruntime_ep_nibble.engine.events import Draw
-from onnxruntime_ep_nibble.engine.memory import HOST, Buffer
+from onnxruntime_ep_nibble.engine.memory import HOST, Buffer, Place
 from onnxruntime_ep_nibble.engine.step import NONE
 
 VOCABULARY, POISON, CONTEXT = 5, 99, 120  # The poison makes its whole chunk NaN.
@@ -33,15 +33,16 @@ def drawn_from(digest, seed):
 class Simulation:
     """A runner and a sampler. A cache's position holds the digest of all tokens up to it, and of those before it."""
 
-    place, folder, session = HOST, SimpleNamespace(context_length=CONTEXT), mock.Mock()
+    folder, session = SimpleNamespace(context_length=CONTEXT), mock.Mock()
 
     def __init__(self, layout, runs_ahead, room=None):
         self.layout, self.runs_ahead, self.room = layout, runs_ahead, room
+        self.place = Place("cuda") if runs_ahead else HOST
         self.capacities, self.cells, self.states = Counter(), {}, {NONE: 0}
         self.seats, self.steps = 0, []
 
     def engine(self, wishes):
-        with mock.patch.object(core, "Sampling", lambda *_: self):
+        with mock.patch.multiple(core, Sampling=lambda *_: self, free_bytes=lambda _: 1 << 30):
             return core.Engine(self, wishes)
 
     def allocate(self, tokens, sequences, rows, spare_rows):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import onnxruntime_ep_nibble as nibble
 from nibble_models.errors import PromptError
 from tests.decoder.net import on_providers
 
@@ -18,6 +19,16 @@ def test_in_a_mixed_batch(target, kind, kinds):
     answers = load(kinds[kind], target, batch_tokens=24, max_batch=3).generate(prompts, **settings)
     for answer, expected in zip(answers, alone(kinds[kind], target, prompts, **settings), strict=True):
         assert_near(answer, expected, target)
+
+
+@each_kind
+@pytest.mark.parametrize("accuracy_level", [0, 4])
+def test_on_a_cpu_a_batch_changes_no_bit(kind, accuracy_level, kinds):
+    model = nibble.load(
+        kinds[kind], "cpu", accuracy_level=accuracy_level, max_batch=4, batch_tokens=44, prefix_cache=False
+    )
+    prompts = [TOKENS[:70], TOKENS[1:2], TOKENS[2:37], TOKENS[3:6], TOKENS[4:30]]
+    assert model.generate(prompts, **EXACT) == [model.generate([prompt], **EXACT)[0] for prompt in prompts]
 
 
 @on_providers

@@ -126,9 +126,11 @@ def test_the_youngest_is_preempted_and_goes_on(layout, runs_ahead):
 
 @ahead_or_not
 def test_answers_go_first_and_prompts_share_the_rest_of_a_step(runs_ahead):
-    device = Simulation(LAYOUTS["plain"], runs_ahead)
-    finish(device.engine(Wishes(batch_tokens=16)), request([1] * 5, 4), request([2] * 30, 2), request([3] * 9, 1))
-    assert device.steps == [[5, 11], [1, 15], [1, 4, 9], [1, 1]]
+    """A CPU, which does not run ahead, cuts a prompt where it would if that were alone."""
+    device, requests = Simulation(LAYOUTS["plain"], runs_ahead), [request([1] * 5, 4), request([2] * 30, 2)]
+    finish(device.engine(Wishes(3, batch_tokens=16)), *requests, request([3] * 9, 1))
+    on_cpu = [[5], [1, 13], [1, 13], [1, 4, 9], [1]]
+    assert device.steps == ([[5, 11], [1, 15], [1, 4, 9], [1, 1]] if runs_ahead else on_cpu)
 
 
 @each_layout

@@ -46,6 +46,8 @@ class Limits:
     sequences: int  # This and the next two are of a step.
     tokens: int
     rows: int
+    # If there is one, a prompt is read in chunks of this size whatever shares its steps, and so gets the same bits.
+    chunk: int | None
     saved_rows: int
     length: int  # Of a sequence.
     pools: tuple[Size, ...]
@@ -57,16 +59,17 @@ def plan_limits(layout: Layout, wishes: Wishes, context: int, free_bytes: int, o
     # A step's working memory comes on top.
     budget = max(free_bytes * 9 // 10 - 2 * _GIB, free_bytes // 2) if on_gpu else free_bytes // 2
     block, (full, *windows) = layout.block_size, layout.caches
-    tokens = wishes.batch_tokens or (4096 if on_gpu else 512)
+    batch = wishes.max_batch or (512 if on_gpu else 32)
+    tokens = wishes.batch_tokens or (4096 if on_gpu else 512 + batch)
     spans = [-(-min(caches.window or context, context) // block) + 1 for caches in windows]
     each = (layout.state_bytes or 0) + sum(span * c.block_bytes for span, c in zip(spans, windows, strict=True))
-    sequences = max(min(wishes.max_batch or (512 if on_gpu else 32), tokens, budget * 2 // 5 // max(each, 1)), 1)
+    sequences = max(min(batch, tokens, budget * 2 // 5 // max(each, 1)), 1)
 
     # Besides those of running sequences, the pools hold windows and states for the prefix cache.
     spare = max(sequences // 4, 8) if layout.is_packed else 3
     kept = spare if wishes.is_server else 3
-    chunk = tokens // block + 2
-    fixed = [Size(kept * span + chunk, (sequences + spare) * span + chunk) for span in spans]
+    step = tokens // block + 2
+    fixed = [Size(kept * span + step, (sequences + spare) * span + step) for span in spans]
     left = budget - sum(size.limit * caches.block_bytes for size, caches in zip(fixed, windows, strict=True))
     left -= (sequences + spare) * (layout.state_bytes or 0)
     blocks = min(max(left, budget // 4) // max(full.block_bytes, 1), sequences * -(-context // block))
@@ -81,4 +84,7 @@ def plan_limits(layout: Layout, wishes: Wishes, context: int, free_bytes: int, o
         pools.append(Size(spare + 1 if wishes.is_server else min(spare + 1, 8), sequences + spare))
     pools = [Size(limit if wishes.is_server and on_gpu else min(first, limit), limit) for first, limit in pools]
     rows = min(max(sequences, _SCORED_PER_STEP), tokens)
-    return Limits(sequences, tokens, rows, _SAVED_ROWS, min(context, blocks * block), tuple(pools), wishes.prefix_cache)
+    chunk = None if on_gpu else max(tokens - batch, -(-tokens // 2))
+    return Limits(
+        sequences, tokens, rows, chunk, _SAVED_ROWS, min(context, blocks * block), tuple(pools), wishes.prefix_cache
+    )

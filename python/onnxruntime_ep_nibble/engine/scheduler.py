@@ -36,7 +36,7 @@ class Scheduler:
         preemptions = self._counts.preemptions
         reading = self._plan_answers()
         self._tokens = self._limits.tokens - len(self._parts)
-        self._row = len(self._parts)
+        self._row, self._has_chunk = len(self._parts), False
         for sequence in reading:
             self._plan_chunk(sequence)
         if self.waiting and preemptions == self._counts.preemptions:
@@ -77,7 +77,12 @@ class Scheduler:
         if holding is None or not rows:
             return
         length = min(len(sequence.tokens), sequence.last_length)
-        end = min(length, start + self._tokens, *(cut for cut in sequence.cuts if cut > start))
+        end = min(length, start + (self._limits.chunk or length), *(cut for cut in sequence.cuts if cut > start))
+        if end > start + self._tokens:
+            if self._limits.chunk and self._has_chunk:
+                self._tokens = 0  # It is the first of a later step.
+                return
+            end = start + self._tokens
         scores = 0
         if sequence.unscored < sequence.prompt_length:
             if start < sequence.unscored - 1:  # It was preempted.
@@ -111,10 +116,12 @@ class Scheduler:
             self.due.append(Due(sequence, self._row + scores, end, 0, mark))
         self._tokens -= end - start
         self._row += scores + draws
+        self._has_chunk = True
 
     def _is_milestone(self, start: int, end: int) -> bool:
         """A long prompt keeps a state each time that its length doubles, for others that share only its start."""
-        return self._store.layout.is_packed and end >= self._limits.tokens and start.bit_length() < end.bit_length()
+        is_long = end >= (self._limits.chunk or self._limits.tokens)
+        return self._store.layout.is_packed and is_long and start.bit_length() < end.bit_length()
 
     def _admit_some(self) -> None:
         skipped = 0
