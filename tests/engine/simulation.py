@@ -66,7 +66,7 @@ class Simulation:
         tokens = [token for part in parts for token in part.tokens]
         sizes = len(tokens), len(parts), sum(part.rows for part in parts)
         assert all(size <= most for size, most in zip(sizes, self.most, strict=True)), sizes
-        self.tokens.write(np.resize(np.array(tokens, np.int32), self.tokens.shape))
+        self.tokens.send(np.resize(np.array(tokens, np.int32), self.tokens.shape))
         self.steps.append([len(part.tokens) for part in parts])
 
     def run(self):
@@ -79,7 +79,7 @@ class Simulation:
             touched.append((reads, writes))
         for index, (_, writes) in enumerate(touched):
             assert not any(writes & (a | b) for a, b in touched[:index] + touched[index + 1 :]), "one writes another's"
-        self.logits.write(logits)
+        self.logits.send(logits)
 
     def read(self, part, tokens):
         def cell(pool, position):
@@ -124,7 +124,7 @@ class Simulation:
             self.draws.append(Draw(-1 if logits[ask.row] == NAN else token, logits[ask.row], {}))
             if ask.destination != NONE:
                 tokens[ask.destination] = token
-        self.tokens.write(tokens)
+        self.tokens.send(tokens)
 
     def collect(self):
         return self.draws

@@ -102,7 +102,7 @@ class Engine:
         parts = scheduler.plan(is_drawing=bool(due))
         if parts:
             if runner.runs_ahead and self._has_run and not due:
-                runner.tokens.read()  # No draw would keep the host from queueing all of a long prompt.
+                runner.tokens.read(1)  # No draw would keep the host from queueing all of a long prompt.
             runner.prepare(parts)
         if not runner.runs_ahead:
             if parts:
