@@ -88,6 +88,19 @@ __device__ __forceinline__ void clear_padding(const NibbleRecurrence& r, void* o
   }
 }
 
+// A multiprocessor has room for so few blocks that memory would rest while they compute. So each fetches the state of a
+// later one into the L2 cache, where that is large.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr bool kPrefetches = false;
+#else
+constexpr bool kPrefetches = true;
+#endif
+
+__device__ __forceinline__ void prefetch_state(const NibbleRecurrence& r, int64_t slot, int head, int first_value) {
+  const int at = first_value * r.key_size + threadIdx.x * 32, size = r.value_size * r.key_size;
+  if (slot >= 0 && at < size) prefetch(r.past, NIBBLE_F32, (slot * r.heads + head) * size + at);
+}
+
 // `finishes` says that a block holds one whole group of the norm, and so runs it. If `kOnce`, it takes at most one
 // token. With fewer `kRows` than a Vec has, a block holds all of a head's values.
 template <int kType, bool kPlain, bool kOnce, int kRows>
@@ -102,6 +115,9 @@ __global__ void __launch_bounds__(kThreads, kVecSize / kRows)
   const Sequence sequence = sequence_at(r, number);
   // In a decode step this gives the rows of padding to the sequences without a token.
   const int64_t padding = int64_t{padding_of(r)} + (r.batch - 1 - number);
+  const bool has_later =
+      kPrefetches && kPlain && kOnce && inputs.ahead > 0 && number + inputs.ahead < static_cast<unsigned>(r.batch);
+  const int later_slot = has_later ? slot_of(r, number + inputs.ahead, 0) : -1;
   const bool is_idle = sequence.tokens > inputs.most_tokens || (sequence.tokens == 0 && sequence.target < 0);
   if (padding < r.tokens || is_idle) {
     follow_previous();
@@ -135,6 +151,7 @@ __global__ void __launch_bounds__(kThreads, kVecSize / kRows)
   // themselves once they have it, and the last one writes.
   uint32_t earlier_readers = 0, next = 0, next_gate = 0;
   if (tokens > 0) next = cursor.fetch(), next_gate = gate_cursor.fetch();
+  prefetch_state(r, later_slot, head, first_value);
 #pragma unroll 1
   for (int token = 0; token < tokens; ++token) {
     const float x = convolves ? window.apply(r.convolution, next) : to_float(next, kType);

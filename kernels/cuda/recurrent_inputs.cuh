@@ -32,6 +32,8 @@ struct Inputs {
   int channel_step, token_step;
   // A sequence with more is left out.
   int most_tokens;
+  // How many sequences on lies the state that a block prefetches, or 0.
+  int ahead;
 
   // The norm's gate is read only if the kernel `finishes`.
   Inputs(const NibbleRecurrence& r, bool finishes) {
@@ -49,6 +51,9 @@ struct Inputs {
     const NibbleConvolution& c = r.convolution;
     const int bytes = bytes_of(r.type), length = c.taps - 1;
     most_tokens = r.records || r.packing.is_decode ? 1 : r.tokens;
+    // Enough for the blocks that start next, and a small part of the L2 cache.
+    constexpr int64_t kPrefetchedBytes = 10 << 20;
+    ahead = r.past ? kPrefetchedBytes / (int64_t{r.heads} * r.value_size * r.key_size * 4) : 0;
     slot_step = int64_t{c.channels} * length * bytes;
     channel_step = c.state_channels_last ? bytes : length * bytes;
     token_step = c.state_channels_last ? c.channels * bytes : bytes;

@@ -1,7 +1,7 @@
 //! Sequences of any lengths on one axis of tokens, and the pool that may hold their states.
 
 use super::recurrence::SKIPS;
-use crate::backend::{Pointer, Transfer, Work, abi};
+use crate::backend::{Pointer, abi};
 use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::ops::planner::Planner;
@@ -92,7 +92,7 @@ pub(super) fn uniform(batch: usize) -> Result<(usize, abi::Packing)> {
     Ok((batch, abi::Packing { slots: int32("the batch", batch)?, ..abi::Packing::default() }))
 }
 
-/// The output at `place`, which may be the input at `past`. A pool that lies elsewhere starts as a copy of it.
+/// The output at `place`, which may be the input at `past`.
 pub(super) fn present(
     planner: &mut Planner,
     packing: Option<Packing>,
@@ -100,11 +100,10 @@ pub(super) fn present(
     float: Float,
     dims: &[usize],
 ) -> Result<Pointer> {
-    let (from, to) = (planner.address(past), planner.output_over(place, float, dims, [past])?);
-    if packing.is_some_and(Packing::has_pool) && from != to && ![from, to].contains(&Pointer::NULL) {
-        planner.add_work(Work::Copy(Transfer { to, from, bytes: planner.tensor(past)?.bytes }));
+    match packing.is_some_and(Packing::has_pool) {
+        true => planner.output_in_place(place, past),
+        false => planner.output_over(place, float, dims, [past]),
     }
-    Ok(to)
 }
 
 fn integer_dims(planner: &mut Planner, place: usize) -> Result<Dims> {
