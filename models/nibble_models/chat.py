@@ -137,7 +137,8 @@ class Chat:
         first, second = (self._encoder.encode(text, add_special_tokens=False) for text in texts)
         tags = find_tags(lambda tag: tag in self._templates or self.tokenizer.token_to_id(tag) is not None, texts[1])
         is_off = self.switch is not None and texts[0] == self.try_render(variables=masked | {self.switch: False})
-        return Turns(first[common_length(first, second) :], tags, is_off)
+        is_known = tags is not None and (self.mentions(tags.opening) or self.mentions(tags.closing))
+        return Turns(first[common_length(first, second) :], tags, is_known and not is_off)
 
     def reasons(self, variables: Mapping[str, Any] | None = None) -> bool:
         """Whether the model has a way to mark its reasoning."""

@@ -15,7 +15,7 @@ class Turns:
     # The last tokens of a prompt that the next prompt no longer has, such as an opening <think>.
     rewritten: Sequence[int]
     tags: Tags | None
-    is_reasoning_off: bool  # By the template's switch.
+    expects_reasoning: bool  # The template knows the tags, and has not switched reasoning off.
 
     def rewritten_of(self, prompt: Sequence[int]) -> int:
         """How many of them `prompt` ends with: all or none."""

@@ -100,6 +100,11 @@ def test_a_schema_does_not_wait_where_reasoning_is_switched_off(tmp_path):
         assert caller.allows(request, "<think>Hm</think>{}") == waits
 
 
+def test_tags_that_only_the_vocabulary_has_are_no_way_around_a_call(caller_of):
+    caller, reply = caller_of("qwen3"), FAMILIES["qwen3"].reply
+    assert not caller.allows(caller.request(tools=TOOLS, tool_choice="required"), f"<think>Hm</think>{reply}")
+
+
 def test_a_misspelled_opening_is_followed_by_a_sound_call(caller_of):
     caller, calls = caller_of("granite3"), FAMILIES["granite3"].reply.removeprefix("<|tool_call|>")
     request = caller.request(tools=TOOLS)
