@@ -25,6 +25,7 @@ __all__ = ["Chat", "Message"]
 _CHARACTERS_PER_COUNT = 1 << 16
 # Templates look these up, so they stay as they are even if a control token is named after one.
 _SCHEMA_WORDS = {"type", "function", "name", "description", "parameters", "properties", "required", "arguments", "id"}
+_SCHEMA_WORDS |= {"items", "enum", "default", "object", "array", "string", "number", "integer", "boolean"}
 
 
 class Chat:
@@ -81,7 +82,7 @@ class Chat:
             if unread := [*variables, *("tool_calls" for message in messages if "tool_calls" in message)]:
                 raise PromptError(f"the model has no chat template to take {unread[0]}")
             return self.encode_text(lines)
-        text = self._render_with_tools(self._fitted(messages), self._masked(variables, self._mask_name))
+        text = self._render_with_tools(self._fitted(messages), self._masked_variables(variables))
         if context_length is not None:
             self._require_room(text, context_length, str)
         return self._encoder.encode(text, add_special_tokens=False)  # The template has written the special tokens.
@@ -131,7 +132,7 @@ class Chat:
         return self._try_turns({})
 
     def _try_turns(self, variables: Mapping[str, Any]) -> Turns:
-        masked = self._masked(variables, self._mask_name)
+        masked = self._masked_variables(variables)
         texts = [self.try_render(messages, masked) for messages in TRIALS]
         texts = texts if all(texts) else ["", ""]
         first, second = (self._encoder.encode(text, add_special_tokens=False) for text in texts)
@@ -182,6 +183,13 @@ class Chat:
     def _reserved(self) -> set[str]:
         own = inspect.signature(self._loaded.apply_chat_template).parameters.keys() - {"documents", "kwargs"}
         return {*own, *self._loaded.special_tokens_map, "messages", "available_tools"}
+
+    def _masked_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Their names are the template's own."""
+        return {
+            name: self._masked(value, self._mask_name if name == "tools" else self._encoder.mask)
+            for name, value in variables.items()
+        }
 
     def _masked(self, value: Any, mask: Callable[[str], str]) -> Any:
         if isinstance(value, str):

@@ -226,3 +226,10 @@ def test_a_key_does_not_finish_a_tag_that_the_template_begins(tmp_path):
     caller, tools = Caller(tmp_path, template), [tool("f", {"|end|": 1, "s": 1})]
     assert not caller.chat.vocabulary.special.intersection(caller.request(tools=tools, max_tokens=0).prompt)
     assert caller.prompt(tools=tools, max_tokens=0) == "<tool_call><|end|></|end|><s></s>"
+
+
+def test_a_word_that_a_control_token_is_named_after_keeps_its_meaning(tmp_path):
+    template = "<tool_call>{{ tools[0].function.parameters.required | list if tools }}{{ mode == 'think' }}"
+    caller = Caller(tmp_path, template, ["<tools>", "<mode>", "<think>", "<function>"])
+    prompt = caller.prompt(tools=[tool("f", {"required": ["tools"]})], chat_template_kwargs={"mode": "think"})
+    assert prompt == "<tool_call>['tools']True"
