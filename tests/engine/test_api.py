@@ -103,7 +103,7 @@ def test_an_answer_ends_at_an_end_token_a_stop_or_the_context(model):
         ("a", {"logit_bias": {2: float("inf")}}, "logit_bias of token 2"),
         ("a", {"stop": ["a", ""]}, "none of them empty"),
         ("a", {"tools": [{}]}, "tools needs a prompt that is a list of messages"),
-        (HELLO, {"tools": [{"type": "function"}]}, "does not show tools"),
+        (HELLO, {"tools": [{"name": "f"}]}, "does not show tools"),
         (HELLO, {"chat_template_kwargs": {"chat_template": "x"}}, "may not set chat_template"),
         ([{"content": "a"}], {}, "message 1 must be an object with a role"),
         ([*HELLO, {"role": "user", "content": [{"type": "image_url"}]}], {}, "content of message 2 must be text"),
@@ -130,15 +130,13 @@ def test_generate_refuses_a_prompt_that_is_not_in_a_list(model, prompt):
 
 def test_tools_and_variables_reach_the_template_as_text(exported, tmp_path):
     folder = shutil.copytree(exported, tmp_path / "copy")
-    template = (
-        "{{ bos_token }}{{ tools | tojson }}{{ mood }}{{ messages[0].content }}{{ messages[1].tool_calls[0].name }}"
-    )
+    template = "{{ bos_token }}{{ tools | tojson }}{{ mood }}{{ messages[0].content }}"
     (folder / "chat_template.jinja").write_text(template)
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "</s>"}]
-    messages = [{"role": "user", "content": parts}, {"role": "assistant", "tool_calls": [{"name": "<s>"}]}]
+    messages = [{"role": "user", "content": parts}]
     model = load(folder)
-    [answer] = model.generate([messages], tools=[{"<s>": "</s>"}], chat_template_kwargs={"mood": "<s>"}, max_tokens=0)
-    [plain] = model.generate(['[{"<s>": "</s>"}]<s>a\n</s><s>'], max_tokens=0)
+    [answer] = model.generate([messages], tools=[{"name": "</s>"}], chat_template_kwargs={"mood": "<s>"}, max_tokens=2)
+    [plain] = model.generate(['[{"name": "</s>"}]<s>a\n</s>'], max_tokens=0)
     assert answer.prompt_token_ids == [257, *plain.prompt_token_ids]
 
 

@@ -186,8 +186,8 @@ def test_instructions_reach_a_template_that_shows_only_the_first(tmp_path):
     ("template", "messages", "tools", "cause"),
     [
         ("{{ messages[-1].content }}", HELLO, TOOLS, "does not show tools"),
-        ("{{ tools }}{{ messages[-1].content }}", HELLO, TOOLS, "no form of tool calls"),
-        ("<tool_call>{{ tools }}{{ messages }}", HELLO, TOOLS, "no form of tool calls"),
+        ("{{ tools }}{{ messages[-1].content }}", HELLO, [{"name": "f", "strict": True}], "no form of tool calls"),
+        ("<tool_call>{{ tools }}{{ messages }}", HELLO, [{"name": "f", "strict": True}], "no form of tool calls"),
         ("{{ messages[-1].content }}", history(CALLS, []), None, "does not show earlier tool_calls"),
         (
             "{{ messages[0].content }}",

@@ -62,6 +62,12 @@ class Choice:
         """How to read the answer, and its grammar if it needs one."""
         tools = {name: function.get("parameters") or {} for name, function in self.allowed.items()}
         is_strict = any(function.get("strict") for function in self.allowed.values())
+        needs_form = self.must_call or self.is_narrowed or is_strict or self.is_single or self.schema is not None
+        if self.shown and form is None and needs_form:
+            raise PromptError(
+                "tools can only be shown, with no other setting that concerns them and no response_format: "
+                "the model's chat template has no form of tool calls that Nibble reads"
+            )
         is_bound = self.schema is not None or (form is not None and (self.must_call or self.is_narrowed or is_strict))
         if not (is_bound or (form and form.misspellings and self.may_end)):
             return Calling(form, tools, self.is_single) if form and tools else None, None

@@ -78,8 +78,6 @@ def read_request(prompt: Prompt, settings: Mapping[str, Any], folder: Folder, ch
         prompt = chat.encode_messages(messages, folder.context_length, chosen.shown, variables)
     tokens, turns = _prompt_tokens(prompt, folder, chat), chat.turns(variables)
     form = chat.habits.form if chosen.shown or chosen.is_narrowed else None
-    if chosen.shown and form is None and given.get("max_tokens") != 0:
-        raise PromptError("tools cannot be used: the model's chat template has no form of tool calls that Nibble reads")
     calling, grammar = chosen.plan(form, chat.vocabulary, tokens, turns.tags if turns.expects_reasoning else None)
     end_tokens = set() if ignore_eos else {*folder.stop_tokens, *chat.end_tokens}
     if form and form.hands_over in chat.vocabulary.added_ids and not ignore_eos:
