@@ -78,6 +78,8 @@ def test_the_installed_wheel(wheel, exported, checkpoint, tmp_path):
     output(installed("nibble", "export", checkpoint, "model"))
     flags = ("--prompt=Hi", "--max-new-tokens=20", "--device=cpu")
     assert output(installed("nibble", "run", "model", *flags)) == output(nibble("run", exported, *flags))
+    # This error comes from the engine's process, after the front has imported its libraries.
+    assert_refused(installed("nibble", "serve", "model", "--port=0", "--device=cpu", "--option=unheard=1"), "unheard")
     assert "Nibble" in output(installed("nibble", "bench", "model", "--peer=nibble", "--tokens=1", "--only=experts"))
 
 

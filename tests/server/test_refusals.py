@@ -188,6 +188,11 @@ def test_a_large_body(scripted, is_chunked):
     error_of(scripted.ask(TEXT, iter([body]) if is_chunked else body, Connection="close"), 413)
 
 
+def test_a_request_larger_than_the_engines_socket_takes_at_once(server):
+    body = {"prompt": [[257] * 30000] * 16, "max_tokens": 0}
+    assert json.loads(server.ask(TEXT, body).text)["usage"]["prompt_tokens"] == 480000
+
+
 def test_endless_headers(scripted):
     with pytest.raises(ConnectionError), socket.create_connection(("127.0.0.1", scripted.port), PATIENCE) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nLong: " + b"x" * (64 << 20))

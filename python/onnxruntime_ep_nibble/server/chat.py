@@ -75,7 +75,8 @@ class ChatForm(ChoicesForm):
 
     def _choice(self, index: int, pieces: list[Answer]) -> Json:
         answer = joined(pieces)
-        message = {"role": "assistant", "content": None if answer.tool_calls else "", "refusal": None} | _said(answer)
+        message: Json = {"role": "assistant", "content": None if answer.tool_calls else "", "refusal": None}
+        message |= _said(answer)
         for call in message.get("tool_calls", ()):
             del call["index"]
         logprobs = self._logprobs(answer)

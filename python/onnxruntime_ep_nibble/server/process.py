@@ -42,6 +42,7 @@ class EngineProcess:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._keys = itertools.count()
         self._listeners: dict[int, tuple[Listener, int]] = {}
+        self._orders: list[tuple[int, Request | None]] = []
         self._cause: str | None = None
         self.pid = self._child.pid
         self.max_length, self.max_batch, self.counts = 0, 0, Counts()
@@ -76,9 +77,10 @@ class EngineProcess:
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> list[int]:
         """Returns their keys. The listener hears of each until it is cancelled, even if it has finished."""
-        self.check()
+        if self._cause is not None:
+            self.check()
         keys = [next(self._keys) for _ in requests]
-        self._send(list(zip(keys, requests, strict=True)))
+        self._send(zip(keys, requests, strict=True))
         self._listeners |= {key: (listener, index) for index, key in enumerate(keys)}
         return keys
 
@@ -96,16 +98,24 @@ class EngineProcess:
         if self._loop is None or self._loop.is_closed():  # Or else `_read` finds the socket's end.
             self._channel.socket.close()
 
-    def _send(self, message: object) -> None:
-        if self._cause is None and self._loop is not None:
-            self._channel.send(message)
-            if self._channel.unsent:
-                self._loop.add_writer(self._channel.socket.fileno(), self._flush, self._loop)
+    def _send(self, orders: Iterable[tuple[int, Request | None]]) -> None:
+        """Those of one turn of the loop go together: each system call hands the interpreter to a busy thread."""
+        if self._loop is not None and not self._orders:
+            self._loop.call_soon(self._flush, self._loop)
+        self._orders += orders
 
     def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._channel.flush()
-        if not self._channel.unsent:
-            loop.remove_writer(self._channel.socket.fileno())
+        channel, orders, self._orders = self._channel, self._orders, []
+        if self._cause is not None:
+            return
+        if orders:
+            channel.send(orders)
+        else:
+            channel.flush()
+        if channel.unsent:
+            loop.add_writer(channel.socket.fileno(), self._flush, loop)
+        else:
+            loop.remove_writer(channel.socket.fileno())
 
     def _read(self) -> None:
         try:

@@ -119,9 +119,10 @@ class ResponsesForm(Form):
     def _write(self, kind: str, text: str) -> None:
         item = self._item
         if item is None or item.fields["type"] != kind:
-            item = self._open(kind, {"content": []} | ({"role": "assistant"} if kind == "message" else {"summary": []}))
+            more: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+            item = self._open(kind, more | {"content": []})
         item.texts.append(text)
-        delta = item.place | {"delta": text}
+        delta: Json = item.place | {"delta": text}
         if kind == "message":
             delta["logprobs"], self._logprobs = self._logprobs, []
             item.logprobs += delta["logprobs"]

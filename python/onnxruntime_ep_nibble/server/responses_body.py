@@ -80,7 +80,7 @@ class _Effort(Fields):
 
 
 class _Text(Fields):
-    format: Json = Field({"type": "text"})
+    format: Json = Field(default={"type": "text"})
     verbosity: Literal["medium"] = "medium"
 
 
