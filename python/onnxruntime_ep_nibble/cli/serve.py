@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from ..engine.planning import Wishes
 
 
+def _replicas(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
+    """0 is for auto."""
+    if text is not None and text != "auto" and not (text.isdecimal() and int(text)):
+        raise click.BadParameter(f"{text} is neither a positive number nor auto")
+    return None if text is None else int(text.replace("auto", "0"))
+
+
 @click.command()
 @click.argument("model")
 @click.option("--host", default="127.0.0.1", help="The address to listen on. Any but the loopback needs --api-key.")
@@ -42,6 +49,12 @@ if TYPE_CHECKING:
 @click.option("--max-queue", type=click.IntRange(0), default=MAX_QUEUE, help="The most sequences beyond a full batch.")
 @click.option("--max-body-bytes", type=click.IntRange(1), default=MAX_BODY_BYTES, help="The largest request.")
 @click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
+@click.option(
+    "--replicas",
+    metavar="N|auto",
+    callback=_replicas,
+    help="Run so many engines on Ray Serve, each with a GPU or a share of the CPU. auto is one for each GPU.",
+)
 @recipe_options
 @threads_option
 @plugin_options
@@ -61,6 +74,7 @@ def serve(
     max_queue: int,
     max_body_bytes: int,
     device: str,
+    replicas: int | None,
     recipe: str | None,
     bits: int | None,
     block_size: int | None,
@@ -96,8 +110,17 @@ def serve(
         )
         folder = find_folder(model, device, Choice(recipe, bits, block_size))
         wishes = Wishes(max_batch, batch_tokens, cache_tokens, prefix_cache, is_server=True)
-        with closing(App(folder, partial(open_engine, folder, device, threads, options, wishes), policy)) as app:
-            listening.serve(app, listener, policy.name)
+        if replicas is None:
+            with closing(App(folder, partial(open_engine, folder, device, threads, options, wishes), policy)) as app:
+                return listening.serve(app, listener, policy.name)
+        from ..server.cluster import local_cluster, share_out
+
+        share = share_out(device, replicas, threads)
+        with local_cluster(share.gpus):
+            from ..server.replicas import Front
+
+            opener = partial(open_engine, folder, share.device, share.threads, options, wishes)
+            listening.serve(Front(folder, opener, policy, share.replicas, share.gpus > 0), listener, policy.name)
 
 
 def open_engine(

@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from starlette.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Match, Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from nibble_models.chat import Chat
 from nibble_models.folder import Folder
@@ -22,10 +21,10 @@ from .completions import CompletionsForm
 from .errors import ApiError, log_fault
 from .fields import Json
 from .forms import Form
-from .guard import Guard
+from .guard import guarded, read_body
 from .job import Job
 from .metrics import Metrics
-from .policy import STALL_SECONDS, Policy
+from .policy import Policy
 from .process import EngineProcess, Opener
 from .responses import ResponsesForm
 from .served import Served
@@ -58,7 +57,7 @@ class App:
         self.capacity = engine.max_batch + policy.max_queue
         self._open_choices = 0
         self._policy, self._served = policy, Served(policy.name, folder, chat, engine.max_length)
-        self._metrics, self._threads = Metrics(engine), ThreadPoolExecutor(_THREADS)
+        self.metrics, self._threads = Metrics(engine), ThreadPoolExecutor(_THREADS)
         self._started = int(time.time())
         self._routes = [
             Route("/v1/chat/completions", _Generating(self, ChatForm), methods=["POST"]),
@@ -69,15 +68,20 @@ class App:
             Route("/health", self._health),
             Route("/metrics", self._show_metrics),
         ]
-        self._outermost: ASGIApp = Guard(self._route, policy, self._metrics)
-        if policy.origins:
-            self._outermost = CORSMiddleware(self._outermost, policy.origins, ["GET", "POST"], ["*"])
+        self._outermost = guarded(self._route, policy, self.metrics.responses)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """It has nothing to do at a lifespan's start or end."""
         if scope["type"] == "http":
             self.engine.join_loop()
             await self._outermost(scope, receive, send)
+
+    def has_failed(self) -> bool:
+        self.engine.join_loop()
+        return self.engine.failure is not None
+
+    def kill(self) -> None:
+        self.engine.kill()
 
     def check(self) -> None:
         """Raises once the engine has stopped."""
@@ -90,7 +94,7 @@ class App:
     async def generate(self, form: type[Form], scope: Scope, receive: Receive, send: Send) -> None:
         arrival = time.monotonic()
         with self._room_for(1):
-            body = await self._body(Request(scope, receive))
+            body = await read_body(Request(scope, receive), self._policy.max_body_bytes)
             job = await asyncio.wrap_future(self._threads.submit(self._job, form, body, arrival))
             del body
             if (choices := len(job.form.requests)) > self.capacity:
@@ -100,7 +104,7 @@ class App:
 
     def _job(self, form: Callable[[bytes, Served], Form], body: bytes, arrival: float) -> Job:
         try:
-            return Job(form(body, self._served), self._served.chat, self.engine, self._metrics, arrival)
+            return Job(form(body, self._served), self._served.chat, self.engine, self.metrics, arrival)
         except ApiError:
             raise
         except Exception as error:  # It follows from the body alone, so a client must not try again.
@@ -116,23 +120,6 @@ class App:
             yield
         finally:
             self._open_choices -= choices
-
-    async def _body(self, request: Request) -> bytes:
-        if request.headers.get("content-type", "").partition(";")[0].strip().lower() not in ("application/json", ""):
-            raise ApiError(415, "the header Content-Type must be application/json")
-        body, most = bytearray(), self._policy.max_body_bytes
-        if int(request.headers.get("content-length", 0)) <= most:
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    async for chunk in request.stream():
-                        body += chunk
-                        if len(body) > most:
-                            break
-                    else:
-                        return bytes(body)
-            except TimeoutError:
-                raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} seconds") from None
-        raise ApiError(413, f"the body has more than {most} bytes", code="body_too_large")
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Starlette's own router would answer a wrong path or method in plain text."""
@@ -160,4 +147,4 @@ class App:
         return JSONResponse({"status": "ok"})
 
     async def _show_metrics(self, _: Request) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(self.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -6,15 +6,16 @@ import ipaddress
 import re
 from contextlib import suppress
 
+from prometheus_client import Counter
 from pydantic_core import to_json
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError, api_error
-from .metrics import Metrics
-from .policy import Policy
+from .policy import STALL_SECONDS, Policy
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d+)?")
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
@@ -22,11 +23,34 @@ _LINGER_SECONDS = 5
 _CLIENT_LEFT = 499
 
 
-class Guard:
+def guarded(app: ASGIApp, policy: Policy, responses: Counter) -> ASGIApp:
+    guard = _Guard(app, policy, responses)
+    return CORSMiddleware(guard, policy.origins, ["GET", "POST"], ["*"]) if policy.origins else guard
+
+
+async def read_body(request: Request, most: int) -> bytes:
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() not in ("application/json", ""):
+        raise ApiError(415, "the header Content-Type must be application/json")
+    body = bytearray()
+    if int(request.headers.get("content-length", 0)) <= most:
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > most:
+                        break
+                else:
+                    return bytes(body)
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} seconds") from None
+    raise ApiError(413, f"the body has more than {most} bytes", code="body_too_large")
+
+
+class _Guard:
     """An ASGI middleware. It does not wrap `send`, so a token costs nothing here."""
 
-    def __init__(self, app: ASGIApp, policy: Policy, metrics: Metrics) -> None:
-        self._app, self._policy, self._metrics = app, policy, metrics
+    def __init__(self, app: ASGIApp, policy: Policy, responses: Counter) -> None:
+        self._app, self._policy, self._responses = app, policy, responses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -43,11 +67,11 @@ class Guard:
             self._check(scope)
             await self._app(scope, noting_end, send)
         except ClientDisconnect:
-            self._metrics.responses.labels(_CLIENT_LEFT).inc()
+            self._responses.labels(_CLIENT_LEFT).inc()
             await Response(status_code=_CLIENT_LEFT)(scope, receive, send)
         except Exception as cause:
             error = api_error(cause)
-            self._metrics.responses.labels(error.status).inc()
+            self._responses.labels(error.status).inc()
             response = Response(to_json(error.body()), error.status, _HEADERS.get(error.status), "application/json")
             await send({"type": "http.response.start", "status": error.status, "headers": response.raw_headers})
             await send({"type": "http.response.body", "body": response.body, "more_body": True})

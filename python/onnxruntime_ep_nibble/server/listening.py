@@ -6,16 +6,30 @@ import signal
 import socket
 import sys
 from types import FrameType
+from typing import Protocol
 
 import uvicorn
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from .app import App
 from .policy import MAX_HEAD_BYTES, STALL_SECONDS
 
 # Longer than clients keep an idle connection, or one could send a request just as it is closed.
 _KEEP_ALIVE_SECONDS = 75
 _FAREWELL_SECONDS = 5  # For the errors to reach their clients, once the engine has stopped.
+
+
+class Application(Protocol):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+    def has_failed(self) -> bool:
+        """In the event loop."""
+
+    def check(self) -> None:
+        """Raises the cause, if it has failed."""
+
+    def kill(self) -> None:
+        """The open requests then fail."""
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -32,7 +46,7 @@ def reserve(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: App, listener: socket.socket, name: str) -> None:
+def serve(app: Application, listener: socket.socket, name: str) -> None:
     """Returns after a signal, once the open requests have finished. Raises if the engine has stopped."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -86,13 +100,12 @@ class _Connection(HttpToolsProtocol):
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, app: App) -> None:
+    def __init__(self, config: uvicorn.Config, app: Application) -> None:
         super().__init__(config)
-        self._engine = app.engine
+        self._app = app
 
     async def on_tick(self, counter: int) -> bool:
-        self._engine.join_loop()
-        if self._engine.failure:
+        if self._app.has_failed():
             self.config.timeout_graceful_shutdown = _FAREWELL_SECONDS
             return True
         return await super().on_tick(counter)
@@ -100,5 +113,5 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the open requests."""
         if self.should_exit and sig == signal.SIGINT:
-            self._engine.kill()
+            self._app.kill()
         self.should_exit = True

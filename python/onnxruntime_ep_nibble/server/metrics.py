@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from .process import EngineProcess
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
+
+
+def count_responses(registry: CollectorRegistry) -> Counter:
+    return Counter("nibble_responses", "By HTTP status; 499 if the client left", ["status"], registry=registry)
 
 
 class Metrics:
@@ -21,12 +25,13 @@ class Metrics:
         self.first_token = histogram("time_to_first_token", "From a request's arrival to a choice's first token")
         self.between_tokens = histogram("time_between_tokens", "From one token of a choice to the next")
         self.duration = histogram("request_duration", "From a request's arrival to a choice's last token")
-        self.responses = Counter(
-            "nibble_responses", "By HTTP status; 499 if the client left", ["status"], registry=registry
-        )
+        self.responses = count_responses(registry)
         registry.register(self)
         ProcessCollector(registry=registry)
         ProcessCollector("nibble_engine", lambda: engine.pid, registry=registry)
+
+    def text(self) -> bytes:
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         counts = self._engine.counts
