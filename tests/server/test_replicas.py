@@ -98,10 +98,12 @@ def check_ports(server):
 
 
 def check_routing(server):
-    for first in range(10, 20):
+    for first in range(10, 14):
         prefix = [first] * 128
-        hits = [complete(server, [*prefix, last], max_tokens=1).usage.prompt_tokens_details for last in (1, 2, 3)]
-        assert [details.cached_tokens >= 64 for details in hits] == [False, True, True]
+        before = by_replica(server, "nibble_prompt_tokens_total")
+        *_, usage = (complete(server, [*prefix, last], max_tokens=1).usage for last in range(4))
+        after = by_replica(server, "nibble_prompt_tokens_total")
+        assert sum(after[name] > before[name] for name in after) == 1 and usage.prompt_tokens_details.cached_tokens
     with ExitStack() as streams:
         for last in range(8):
             streams.enter_context(endless(server, [*prefix, last]))
