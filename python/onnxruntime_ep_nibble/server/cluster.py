@@ -74,7 +74,7 @@ def local_cluster(gpus: int) -> Iterator[None]:
                     log_to_driver=False,
                     _temp_dir=logs,
                 )
-            serve.start(proxy_location="Disabled", logging_config={"enable_access_log": False})
+            serve.start(proxy_location="Disabled", logging_config={"enable_access_log": False, "log_level": "ERROR"})
             yield
         finally:
             ray.shutdown()

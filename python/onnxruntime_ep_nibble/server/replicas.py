@@ -4,6 +4,7 @@ Ray Serve's own proxy would take a body of any size from anyone, and routes befo
 """
 
 import asyncio
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -33,6 +34,12 @@ _NO_LIMIT = 1 << 20  # A replica's application has its own, and answers at once 
 _TAKING_SECONDS = 5  # For some replica to take a request.
 
 
+def _cause() -> str | None:
+    """Ray keeps a constructor's traceback."""
+    messages = [each.message for app in serve.status().applications.values() for each in app.deployments.values()]
+    return next(reversed(re.findall(r"^[\w.]+Error: (.*)", "\n".join(messages), re.MULTILINE)), None)
+
+
 class Front:
     def __init__(self, folder: Folder, open_engine: Opener, policy: Policy, replicas: int, on_gpus: bool) -> None:
         """Waits until every replica has loaded."""
@@ -49,8 +56,8 @@ class Front:
         try:
             inner = replace(policy, api_key=None, origins=())
             self._handle = serve.run(deployment.bind(folder, open_engine, inner, replicas), route_prefix=None)
-        except RuntimeError as error:  # It holds a traceback.
-            raise ModelError(str(error).strip().splitlines()[-1].partition("Error: ")[2] or str(error)) from None
+        except RuntimeError as error:
+            raise ModelError(f"a replica did not start: {_cause() or error}") from None
         self._capacity = replicas * self._handle.capacity.remote().result()
         self._policy, self._registry = policy, CollectorRegistry()
         self._open = 0
