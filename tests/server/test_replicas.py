@@ -135,6 +135,7 @@ def test_two_replicas(served_folder, model):
     """One test, since a cluster is slow to start."""
     flags = ("--replicas=2", "--threads=1", "--option=accuracy_level=1", "--max-body-bytes=100000")
     with Server(REAL, served_folder, *flags, key=KEY) as server:
+        assert len(server.log().splitlines()) == 1, server.log()
         check_answers(server, model)
         check_refusals(server)
         check_ports(server)

@@ -60,6 +60,7 @@ def local_cluster(gpus: int) -> Iterator[None]:
     import ray
     from ray import serve
 
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as logs:
         try:
             # Even with no dashboard and no usage reports, that process would ask three clouds for their metadata.
@@ -74,7 +75,7 @@ def local_cluster(gpus: int) -> Iterator[None]:
                     log_to_driver=False,
                     _temp_dir=logs,
                 )
-            serve.start(proxy_location="Disabled", logging_config={"enable_access_log": False, "log_level": "ERROR"})
+            serve.start(proxy_location="Disabled", logging_config={"enable_access_log": False})
             yield
         finally:
             ray.shutdown()
