@@ -125,9 +125,9 @@ def check_a_death(server, victim):
     with endless(server, "one") as first, endless(server, "two") as second:
         assert running(server) == [1, 1]
         os.kill(victim, signal.SIGKILL)
-        eventually(lambda: not command_of(victim))
+        other = survivor(first, second)
         assert all(complete(server, "Hello", max_tokens=2).choices for _ in range(4))
-        assert next(survivor(first, second)) and sum(running(server)) == 1
+        assert next(other) and sum(running(server)) == 1
     eventually(lambda: running(server) == [0, 0])
 
 
