@@ -150,7 +150,7 @@ class Drawing {
       if (__shfl_sync(kAllLanes, known.winner == kNobody && known.lead >= own.lead && may_precede(chunk, bar), 0) == 0)
         continue;
       Tokens scores = row_.scores(chunk);
-      scores.each([&](float& score, int token) { score = bar.follows(score, token) ? score : -INFINITY; });
+      scores.keep_before(bar);
       const Tally again = race_.run(scores, best_score_).over_lanes();
       if (threadIdx.x % 32 == 0) kept(chunk).lead = again.lead, kept(chunk).winner = again.winner;
       own.add(again);

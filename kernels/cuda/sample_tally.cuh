@@ -85,6 +85,10 @@ struct Tokens {
     }
   }
 
+  __device__ __forceinline__ void keep_before(const Bar& bar) {
+    each([&](float& value, int token) { value = bar.follows(value, token) ? value : -INFINITY; });
+  }
+
   __device__ __forceinline__ int first_with(float wanted) {
     int found = kNobody;
     each([&](float value, int token) { found = value == wanted ? min(found, token) : found; });
@@ -120,26 +124,38 @@ class Race {
   // The binary logarithm of a weight, relative to that of the score `best`.
   __device__ __forceinline__ float exponent(float score, float best) const { return (score - best) * sharpness_; }
 
-  // The weight and the winner of a lane's tokens.
-  __device__ __forceinline__ Tally run(Tokens& scores, float best) const {
+  // The weight and the winner of a lane's tokens. A step has pushed this code out of every cache, and fetching it takes
+  // longer than running it. So it is a loop, which moves the next vector into the same registers.
+  __device__ __forceinline__ Tally run(Tokens scores, float best) const {
     Tally own;
     float leading_weight = 0, leading_time = 1;
-    scores.each([&](float score, int token) {
-      const float weight = power_of_two(exponent(score, best)), time = time_of(token);
-      own.weight += weight;
-      if (weight * leading_time > leading_weight * time)
-        leading_weight = weight, leading_time = time, own.winner = token;
-    });
+#pragma unroll 1
+    for (int vec = 0; vec < kVecs; ++vec) {
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) {
+        const int token = scores.token(vec, i);
+        const float weight = power_of_two(exponent(scores.values[0][i], best)), time = time_of(token);
+        own.weight += weight;
+        if (weight * leading_time > leading_weight * time)
+          leading_weight = weight, leading_time = time, own.winner = token;
+#pragma unroll
+        for (int later = 1; later < kVecs; ++later) scores.values[later - 1][i] = scores.values[later][i];
+      }
+    }
     own.lead = log2f(leading_weight / leading_time);
     return own;
   }
 
   // The count and the weight of those before `bar`.
   __device__ __forceinline__ Tally weigh(Tokens& scores, float best, const Bar& bar) const {
+    // Ties go to the lower token. In the bar's own chunk the others are lowered, so that one comparison does for all.
+    const int chunk = scores.first / NIBBLE_SAMPLE_CHUNK, own_chunk = bar.token / NIBBLE_SAMPLE_CHUNK;
+    if (chunk == own_chunk) scores.keep_before(bar);
+    const float below = chunk <= own_chunk ? nextafterf(bar.score, -INFINITY) : bar.score;
     Tally own;
-    scores.each([&](float score, int token) {
+    scores.each([&](float score, int) {
       const float weight = power_of_two(exponent(score, best));
-      if (bar.follows(score, token)) own.count += 1, own.weight += weight;
+      if (score > below) own.count += 1, own.weight += weight;
     });
     return own;
   }

@@ -16,6 +16,9 @@ __host__ __device__ inline int phase_of(const void* address) {
 // Each thread has one aligned vector, of which the first and the last may be written only in part.
 __global__ void __launch_bounds__(kThreads) upload_kernel(const __grid_constant__ NibbleUpload upload) {
   const int64_t start = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * NIBBLE_UPLOAD_ALIGNMENT - phase_of(upload.to);
+  // The next launch is an upload or a run's first, so it reads nothing early that any launch writes. Uploads in a row
+  // then cross the bus together.
+  release_next();
   uint4 vector{};
   // No cache may answer: the host has written these addresses before.
   if (start < upload.bytes)

@@ -9,7 +9,7 @@ use std::{ptr, slice};
 
 use crate::backend::{Buffer, Pointer, Transfer, abi};
 use crate::error::{Error, Result};
-use crate::gpu::{self, Allocation, Device, Kind, Pooled};
+use crate::gpu::{self, Allocation, Device, Gpu, Kind, Pooled};
 use crate::ort::{c_string, contain};
 
 /// From this size on, a buffer is not rounded up, and is not cached when it is released. A cache that has been outgrown
@@ -18,7 +18,8 @@ const EXACT_BYTES: usize = 1 << 20;
 
 /// Takes a device's index, a target, a source and a size. Both ranges are valid.
 type Copy = unsafe extern "C" fn(usize, Pointer, Pointer, usize) -> abi::Status;
-type Handle = *mut Box<dyn Buffer>;
+/// A buffer counts as a user of the pool, which is emptied once the last has gone, even if that is no session.
+type Handle = *mut (Box<dyn Buffer>, Gpu);
 
 #[repr(C)]
 struct Table {
@@ -59,7 +60,7 @@ extern "C" fn allocate(index: usize, bytes: usize, handle: &mut Handle, address:
             ..EXACT_BYTES => Box::new(Pooled::new(device, bytes)?),
             _ => Box::new(Allocation::new(device, bytes)?),
         };
-        (*address, *handle) = (buffer.pointer(), Box::into_raw(Box::new(buffer)));
+        (*address, *handle) = (buffer.pointer(), Box::into_raw(Box::new((buffer, Gpu::new(device)))));
         Ok(())
     })
 }

@@ -67,9 +67,8 @@ impl Ring {
         let mut memory = self.parts[0].memory.unwrap_or(Pointer::NULL);
         if memory == Pointer::NULL {
             // SAFETY: it only writes `memory`.
-            device
-                .library
-                .check(unsafe { (library.allocate_pinned)(device.index() as i32, PART_BYTES, &mut memory) })?;
+            let status = unsafe { (library.allocate_pinned)(device.index() as i32, PART_BYTES, &mut memory) };
+            device.library.check(status)?;
             self.parts[0].memory = Some(memory);
         }
         let start = self.used;

@@ -99,10 +99,11 @@ def test_what_the_launch_has_no_form_for_stays_apart(target, fill, settings, exp
 
 
 @on_providers
-def test_for_many_rows_a_gpu_runs_narrow_layers_as_gemms(target):
+@pytest.mark.parametrize(("width", "on_gpu"), [(WIDTH, 1), (WIDTH + 3, 3)])
+def test_for_many_rows_that_are_not_aligned_a_gpu_runs_narrow_layers_as_gemms(target, width, on_gpu):
     net = Net()
-    count = count_launches(target, net.returning(*fan_out(net, rows=90)))
-    assert count == (3 if target.on_gpu else 1), f"{count} launches"
+    count = count_launches(target, net.returning(*fan_out(net, rows=90, width=width)))
+    assert count == (on_gpu if target.on_gpu else 1), f"{count} launches"
 
 
 @pytest.mark.targets("cpu-ep")
