@@ -261,4 +261,10 @@ class Engine:
 
     def close(self) -> None:
         """Frees the device's memory, whoever still refers to the engine."""
+        # The buffers go first: the provider gives its cached memory back as its last session is released.
+        session = self._runner.session if vars(self) else None
         vars(self).clear()
+        del session
+
+    def __del__(self) -> None:
+        self.close()
