@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from .figures import Row
 from .table import markdown
@@ -55,8 +55,8 @@ def draw(groups: dict[str, list[Row]], path: Path) -> None:
             _panel(axes, rows, name)
             axes.set(xlabel=f"{label}, ms")
             axes.set_title(title, fontsize=10)
-        panels[0].set(ylabel="Output tokens/s", ylim=(0, None))
-    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+        panels[0].set(ylabel="Output tokens/s", ylim=(0, 1.1 * max(row["tokens_per_s"] for row in rows)))
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
 
@@ -73,6 +73,7 @@ def _panel(axes: Axes, rows: list[Row], name: str) -> None:
             axes.semilogx(*zip(*points, strict=True), style, color=colour, label=f"{title}, {meaning}")
             for row, point in zip(shown, points, strict=True) if rank == 50 else ():
                 axes.annotate(row["clients"], point, (-4, 4), textcoords="offset points", ha="right", fontsize=8)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.3, which="both")

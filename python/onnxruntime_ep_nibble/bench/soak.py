@@ -77,7 +77,7 @@ class _Mix:
 
 async def _sound(port: int, mix: _Mix, random: Random) -> str | None:
     """This and the next two say what went wrong."""
-    path, fields = mix.request(random, 16)
+    path, fields = mix.request(random, random.choice([8, 8, 16, 100]))
     async with server.sent(port, server.message(path, json.dumps(fields).encode())) as response:
         body = await response.read_all()
     is_whole = b"data: [DONE]" in body or b"response.completed" in body or b"response.incomplete" in body

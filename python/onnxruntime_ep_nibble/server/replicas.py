@@ -7,13 +7,13 @@ import asyncio
 import re
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic_core import to_json
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -44,15 +44,14 @@ class Front:
     def __init__(self, folder: Folder, open_engine: Opener, policy: Policy, replicas: int, on_gpus: bool) -> None:
         """Waits until every replica has loaded."""
         deployment = serve.deployment(
-            Replica,
             num_replicas=replicas,
             ray_actor_options={"num_cpus": 0, "num_gpus": int(on_gpus)},
             max_ongoing_requests=_NO_LIMIT,
             health_check_period_s=1,
             max_constructor_retry_count=1,
-            request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
+            request_router_config={"request_router_class": PrefixRouter},
             logging_config={"enable_access_log": False},
-        )
+        )(Replica)
         try:
             inner = replace(policy, api_key=None, origins=())
             self._handle = serve.run(deployment.bind(folder, open_engine, inner, replicas), route_prefix=None)
@@ -101,7 +100,7 @@ class Front:
             nonlocal has_begun, has_ended
             inner = {"type": "http", "method": scope["method"], "path": scope["path"], "headers": []}
             starts = await asyncio.to_thread(starts_of, body)
-            groups = None
+            groups: Any = None
             try:
                 async with asyncio.timeout(_TAKING_SECONDS):
                     while True:
