@@ -123,16 +123,16 @@ def _open(
     device: str,
     options: dict[str, str],
     settings: SessionOptions | None,
-    rest: str | None = None,
+    rest: tuple[str, dict[str, str]] | None = None,
 ) -> InferenceSession:
-    """`rest` is a second device, for the nodes that the first leaves."""
+    """`rest` is a second device with its options, for the nodes that the first leaves."""
     name, chosen = _choose(device)
     import onnxruntime as ort
 
     settings = settings or ort.SessionOptions()
     choice = repr((name, sorted(options.items())))
     if not settings.has_providers():
-        _add_providers(settings, [chosen, _choose(rest)[1]] if rest else [chosen], options)
+        _add_providers(settings, [(chosen, options), *([(_choose(rest[0])[1], rest[1])] if rest else [])])
         settings.add_session_config_entry(_CHOICE_KEY, choice)
     elif _entry(settings, _CHOICE_KEY) != choice:
         raise ValueError("sess_options already has providers, for another device or other options: pass a new one")
@@ -147,12 +147,12 @@ def _open(
         raise
 
 
-def _add_providers(settings: SessionOptions, devices: list[OrtEpDevice], options: dict[str, str]) -> None:
+def _add_providers(settings: SessionOptions, devices: list[tuple[OrtEpDevice, dict[str, str]]]) -> None:
     import onnxruntime as ort
 
     if _entry(settings, _RECORD_KEY) is None:
         settings.add_session_config_entry(_RECORD_KEY, "1")
-    for device in devices:
+    for device, options in devices:
         settings.add_provider_for_devices([device], options)
     # ONNX Runtime warns of every model that has nodes on its CPU provider, unless that provider was asked for.
     if _entry(settings, "session.disable_cpu_ep_fallback") != "1":

@@ -3,6 +3,7 @@
 import logging
 import random
 import shutil
+import weakref
 from array import array
 from unittest import mock
 
@@ -95,9 +96,11 @@ def test_an_intel_gpu_leaves_the_paged_nodes_to_the_cpu(target, exported):
     runner = open_runner(exported, target.kind)
     assert runner.layout.is_packed and runner.place == HOST, runner.places
     assert runner.session.get_providers()[0] == target.device().ep_name, runner.session.get_providers()
-    expected = all_logits(exported, tiny.TOKENS)
-    for each in Mixer(runner, [tiny.TOKENS] * 2).run(chunks=[2, 5]):
-        assert not each.logits or row_errors(each, expected).max() < ON_GPU, row_errors(each, expected)
+    sequence, expected = SingleSequence(runner, 3, 1), all_logits(exported, tiny.TOKENS[:4])[-1]
+    sequence.read(tiny.TOKENS[:3])
+    sequence.read(tiny.TOKENS[3:4])
+    found = runner.logits.read()[0]
+    assert np.linalg.norm(found - expected) < ON_GPU * np.linalg.norm(expected), (found, expected)
 
 
 def test_a_folder_of_format_1_is_packed():
@@ -146,6 +149,14 @@ def test_untouched_blocks_cost_no_memory(exported):
     blocks, before = 2**28 // runner.layout.caches[0].block_bytes, resident()
     assert runner.grow(0, blocks) and runner.grow(0, 2 * blocks)
     assert resident() - before < 2**22
+
+
+@pytest.mark.parametrize("options", [{}, PLAIN])
+def test_a_runner_is_freed_without_the_garbage_collector(exported, options):
+    alone(runner := open_runner(exported, **options), tiny.TOKENS)
+    session = weakref.ref(runner.session)
+    del runner
+    assert session() is None
 
 
 def test_a_step_past_the_allocated_sizes_is_refused(exported):

@@ -91,8 +91,9 @@ class _Loader:
         # A request's tokens and lengths are checked before it starts.
         options = {"integers": "device"} | dict(self.options)
         # An Intel GPU runs the quantized layers, and leaves the others to Nibble's CPU provider.
-        rest = "cpu" if _choose(self.device)[0].startswith("xpu") else None
-        require_support(model, rest or self.device, options, self._settings(weights, 1))
+        is_intel = _choose(self.device)[0].startswith("xpu")
+        rest = ("cpu", {key: value for key, value in options.items() if key != "variant"}) if is_intel else None
+        require_support(model, *(rest or (self.device, options)), self._settings(weights, 1))
         serialized = model.SerializeToString()
         del model
         try:

@@ -57,7 +57,8 @@ class PackedRunner(SessionRunner):
         self._pools[pool].copy(source, target)
 
     def prepare(self, parts: Sequence[Part]) -> None:
-        tokens, bounds, starts, rows, states, longest = array("i"), array("i", [0]), array("i"), array("i"), [], 0
+        tokens, starts, rows, states = array("i"), array("i"), array("i"), array("i")
+        bounds, longest = array("i", [0]), 0
         for new, start, wanted, _, source, target in parts:
             assert new
             tokens.extend(new)
@@ -67,18 +68,20 @@ class PackedRunner(SessionRunner):
                 rows.append(end - 1)
             else:
                 rows.extend(range(end - wanted, end))
-            states += source, target
+            states.append(source)
+            states.append(target)
             if (length := start + len(new)) > longest:
                 longest = length
         # A step that wants no logits computes one row.
         step = len(tokens), len(parts), len(rows) or 1, table_width(-(-longest // BLOCK_SIZE))
         if step != self._step:
+            self._step = None  # In case this is interrupted.
             self._arrange(Sizes(*step[:3]), step[3])
             self._step = step
         view, offsets, width = self._view, self._offsets, step[3]
         view[: len(self._blank)] = self._blank
         bounds.extend(bounds[-1:] * (self._sizes.sequences - len(parts)))
-        lists = {self._ids: tokens, CUMULATIVE: bounds, PAST_LENGTHS: starts, ROWS: rows, STATES: array("i", states)}
+        lists = {self._ids: tokens, CUMULATIVE: bounds, PAST_LENGTHS: starts, ROWS: rows, STATES: states}
         for name, values in lists.items():
             if (offset := offsets.get(name)) is not None:
                 view[offset : offset + len(values)] = values
@@ -117,13 +120,13 @@ class PackedRunner(SessionRunner):
         blank[first_none:] = NONE
         self._blank = blank.data
         for (name, shape), offset in zip(shapes.items(), offsets, strict=True):
-            if self._bound.get(name) != (offset, shape):
+            if self._bound.pop(name, None) != (offset, shape):
                 buffer = self._buffers[self.places[name]]
                 self._binding.bind_input(name, *buffer.tensor(self._type(name), shape, 4 * offset))
                 if name == ROWS:
                     logits = self.logits.tensor(shape=self._logits_shape(sizes.rows))
                     self._binding.bind_output(self.folder.logits_output, *logits)
-                self._bound[name] = offset, shape
+            self._bound[name] = offset, shape
 
     def _shapes(self, sizes: Sizes, width: int) -> dict[str, list[int]]:
         """In the buffer's order. Those that are padded with zeros come before those that are padded with NONE."""

@@ -103,17 +103,18 @@ class _Swapper:
         if is_latent(node, self._links):
             caches, given[VALUE], given[PAST_VALUE] = caches[:1], "", ""
             stated |= {"kv_cache_layout": "LATENT", "v_head_size": size, "scale": stated.get("scale") or size**-0.5}
+        stated["heads_first"] = 1
         window = stated.get("local_window_size", -1)
         window = window if 0 < window < self._folder.context_length else None
         self.packing.caches.setdefault(window, []).extend(caches)
         pool = list(self.packing.caches).index(window)
         for names in caches:
             self._declare(names, [f"nibble.blocks.{pool}", stated.get("kv_num_heads", 0), BLOCK_SIZE, size])
-        integers = {PAST_LENGTHS: ["nibble.batch"], TABLE.format(pool): ["nibble.batch", "nibble.width"]}
+        table = TABLE.format(pool)
         first = [given[place] for place in (QUERY, KEY, VALUE, PAST_KEY, PAST_VALUE)]
         later = [given.get(place or -1, "") for place in _LATER_INPUTS]
-        self._swap(node, _ATTENTION, [*first, CUMULATIVE, *integers, *later], caches, stated | {"heads_first": 1})
-        self._integers |= integers
+        self._swap(node, _ATTENTION, [*first, CUMULATIVE, PAST_LENGTHS, table, *later], caches, stated)
+        self._integers |= {PAST_LENGTHS: ["nibble.batch"], table: ["nibble.batch", "nibble.width"]}
 
     def swap_recurrence(self, node: NodeProto) -> None:
         op, place = _RECURRENT[node.op_type]

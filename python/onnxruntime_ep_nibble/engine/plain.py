@@ -1,5 +1,6 @@
 """The runner for a graph that cannot be packed. It runs a step's parts one by one."""
 
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,6 +30,7 @@ class PlainRunner(SessionRunner):
         self.layout = Layout(BLOCK_SIZE, (Caches(None, 0),), size, False, scores_every_row=ROWS in self.inputs)
         self.runs_ahead, self.options = False, run_options(waits=True)
         self._states: dict[int, State] = {}
+        self._weak = weakref.proxy(self)  # A cycle would keep the session after the model is closed.
         self._parts: Sequence[Part] = ()
 
     def allocate(self, tokens: int, sequences: int, rows: int, spare_rows: int) -> None:
@@ -51,7 +53,9 @@ class PlainRunner(SessionRunner):
         for part in self._parts:
             if part.source != part.target:
                 self._states.pop(part.target, None)
-                self._states[part.target] = State(self) if part.source == NONE else self._states[part.source].copy()
+                self._states[part.target] = (
+                    State(self._weak) if part.source == NONE else self._states[part.source].copy()
+                )
             state = self._states[part.target]
             state.reserve(part.start + len(part.tokens))
             self._bind(state, part, row)

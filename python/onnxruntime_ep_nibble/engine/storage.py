@@ -20,14 +20,16 @@ class _OnHost:
 
     def __init__(self) -> None:
         self._pages = mmap.mmap(-1, 1, mmap.MAP_PRIVATE)
-        self.resize(0)
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
 
     def resize(self, size: int) -> None:
         try:
             self._pages.resize(max(size, 1))
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError(str(error)) from None
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
 
     def copy(self, source: int, target: int, size: int) -> None:
         self._pages.move(target, source, size)
@@ -35,12 +37,16 @@ class _OnHost:
 
 class _OnDevice:
     def __init__(self, empty: Buffer) -> None:
-        self._buffer, self.address = empty, empty.address
+        self._buffer = empty
+
+    @property
+    def address(self) -> int:
+        return self._buffer.address
 
     def resize(self, size: int) -> None:
         old, new = self._buffer, Buffer(self._buffer.place, "u1", [size])
         new.copy_from(old, 0, 0, min(size, old.size))
-        self._buffer, self.address = new, new.address
+        self._buffer = new
 
     def copy(self, source: int, target: int, size: int) -> None:
         self._buffer.copy_from(self._buffer, source, target, size)

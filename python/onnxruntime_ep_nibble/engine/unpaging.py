@@ -23,6 +23,8 @@ def unpage(graph: GraphProto, folder: Folder) -> None:
     if not is_paged(graph):
         return
     inputs = Links(graph).inputs
+    dropped: tuple[int, ...]
+    places: tuple[int | None, ...]
     for node in graph.node:
         given = {place: name for place, name in enumerate(node.input) if name}
         if node.op_type == "PagedAttention":
