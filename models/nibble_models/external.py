@@ -34,14 +34,16 @@ def read_unchecked_graph(path: Path) -> onnx.ModelProto:
         raise ModelError(f"{path} is not an ONNX model, or is cut short") from None
     if not model.graph.node:
         raise ModelError(f"{path} is not an ONNX model, or has no nodes")
+    sizes: dict[str, int] = {}
     for tensor in _external_tensors(model):
         location, end = _place(tensor)
-        file = path.parent / require_inside(location, path)
-        if not file.is_file():
-            raise ModelError(f"{file} is missing")
-        if file.stat().st_size < end:
+        if location not in sizes:
+            if not (file := path.parent / require_inside(location, path)).is_file():
+                raise ModelError(f"{file} is missing")
+            sizes[location] = file.stat().st_size
+        if (size := sizes[location]) < end:
             raise ModelError(
-                f"{file} is cut short: it has {file.stat().st_size} bytes, and {tensor.name} ends at {end}"
+                f"{path.parent / location} is cut short: it has {size} bytes, and {tensor.name} ends at {end}"
             )
     return model
 
