@@ -62,7 +62,7 @@ def python(*arguments, **environment):
 class Steps(SingleSequence):
     """Feeds tokens to an export on the engine's plain runner, and shows the logits."""
 
-    MOST_TOKENS = 128
+    MOST_TOKENS = 256
 
     def __init__(self, folder, open_session=plain_session):
         model = onnx.load(folder.graph)
