@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from nibble_models.errors import ModelError
 
-from .. import _choose, get_ep_names
+from .. import _choose
 from .._log import FATAL
 from ..nodes.graph import onnx_type
 from .host_memory import available_bytes
@@ -51,12 +51,6 @@ def places(session: ort.InferenceSession) -> dict[str, Place]:
         value.name: Place("cuda", memory.device_id) if memory.device_vendor_id == _NVIDIA else HOST
         for value, memory in zip(declared, memories, strict=True)
     }
-
-
-def inputs_of_nibble(session: ort.InferenceSession) -> set[str]:
-    """Those whose reader runs on one of the plugin's providers."""
-    devices = zip(session.get_inputs(), session.get_input_epdevices(), strict=True)
-    return {value.name for value, device in devices if device and device.ep_name in get_ep_names()}
 
 
 def float_type(declared: ort.NodeArg) -> np.dtype[Any]:
