@@ -43,7 +43,7 @@ pub fn multiply<V: Vectors>(v: V, product: &Product<F32Run>, sums: &mut [f32]) {
 fn multiply_as<V: Vectors, const BITS: usize, const KIND: u8>(v: V, product: &Product<F32Run>, sums: &mut [f32]) {
     let (decoder, tiling) = (&Decoder::<V, BITS, KIND>::new(v, &product.weights.shape), V::F32_TILING);
     if product.mean_rows <= tiling.direct_limit {
-        return each_panel(product, sums, |stream, block| {
+        return each_panel(product, sums, DIRECT_ROWS, |stream, block| {
             with_constant!(ROWS = block.rows.len(), DIRECT_ROWS => {
                 v.enter(#[inline(always)] move || match decoder.of_single_runs() {
                     Some(decoder) if ROWS <= SHORT_ROWS => direct::<V, BITS, KIND, ROWS>(decoder, *stream, block),

@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::read;
 use super::stream::Stream;
 use super::walk::{Block, Slice, each_panel, each_slice};
-use crate::cpu::isa::{DIRECT_ROWS, Floats, Isa, Lanes, Vectors, Words, unrolled, with_constant};
+use crate::cpu::isa::{Floats, Isa, Lanes, Vectors, Words, unrolled, with_constant};
 use crate::cpu::rows::{F32Run, Int8Run};
 use crate::cpu::tile::Product;
 use crate::quant::cpu::{Coding, LINE, PANEL, Panel, RUN, Storage, ZeroStorage};
@@ -71,8 +71,8 @@ fn multiply_as<S: Isa, const CODE: u8, const WIDE: bool, const ZEROS: u8>(
     let (tiling, group_shift) = (S::INT8_TILING, product.weights.shape.group_shift);
     let stored = |panel| Stored::<S, CODE> { isa, coding, group_shift, panel };
     if product.rows.len() <= tiling.direct_limit {
-        return each_panel(product, sums, |stream, block| {
-            with_constant!(ROWS = block.rows.len(), DIRECT_ROWS => {
+        return each_panel(product, sums, S::STREAMED_ROWS, |stream, block| {
+            with_constant!(ROWS = block.rows.len(), S::STREAMED_ROWS => {
                 isa.enter(#[inline(always)] move || {
                     let stored = Stored::<S, CODE> { isa, coding, group_shift, panel: stream.panel };
                     kernel::<S, WIDE, ZEROS, ROWS, 1>(isa, Streamed(stored, *stream), block);
@@ -121,6 +121,20 @@ trait Weights<S: Isa> {
     fn zeros(&self, run: usize, panel: usize, part: usize) -> Floats<S>;
     #[inline(always)]
     fn prefetch(&self, _run: usize) {}
+
+    /// Whether reading the scales takes a branch. It must then come before the products: else the compiler loads all
+    /// their activations ahead of the branch, and runs out of registers.
+    #[inline(always)]
+    fn branches(&self) -> bool {
+        false
+    }
+
+    /// The scales, and the zero points if the kernel reads any.
+    #[inline(always)]
+    fn factors<const ZEROS: u8>(&self, run: usize, panel: usize, part: usize) -> [Floats<S>; 2] {
+        let scales = self.scales(run, panel, part);
+        [scales, if ZEROS < PER_RUN { scales } else { self.zeros(run, panel, part) }]
+    }
 }
 
 /// One panel, as it is stored.
@@ -215,6 +229,11 @@ impl<S: Isa, const CODE: u8> Weights<S> for Streamed<'_, S, CODE> {
     fn prefetch(&self, run: usize) {
         self.1.prefetch_values(run * Stored::<S, CODE>::RUN_BYTES, Stored::<S, CODE>::RUN_BYTES);
     }
+
+    #[inline(always)]
+    fn branches(&self) -> bool {
+        true
+    }
 }
 
 /// One run of one panel, unpacked.
@@ -260,6 +279,7 @@ fn kernel<S: Isa, const WIDE: bool, const ZEROS: u8, const ROWS: usize, const PA
     for run in 0..block.runs.len() {
         weights.prefetch(run);
         unrolled!(part < parts(ZEROS), 0 1 => {
+            let early = if weights.branches() { Some(weights.factors::<ZEROS>(run, 0, part)) } else { None };
             let mut sums = [[v.splat_word(0); PANELS]; ROWS];
             if ZEROS < PER_RUN {
                 for (sums, x) in sums.iter_mut().zip(x) {
@@ -291,8 +311,7 @@ fn kernel<S: Isa, const WIDE: bool, const ZEROS: u8, const ROWS: usize, const PA
                 }
             });
             for panel in 0..PANELS {
-                let scales = weights.scales(run, panel, part);
-                let zeros = if ZEROS < PER_RUN { scales } else { weights.zeros(run, panel, part) };
+                let [scales, zeros] = if let Some(early) = early { early } else { weights.factors::<ZEROS>(run, panel, part) };
                 for row in 0..ROWS {
                     let (x, mut dots) = (&x[row][run], v.to_floats(isa.finish::<WIDE>(sums[row][panel])));
                     if ZEROS >= PER_RUN {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::cast;
 
 use super::stream::Stream;
-use crate::cpu::isa::{DIRECT_ROWS, Level, Vectors, prefetch, unrolled};
+use crate::cpu::isa::{Level, Vectors, prefetch, unrolled};
 use crate::cpu::rows::Run;
 use crate::cpu::tile::Product;
 use crate::quant::cpu::{LINE, PANEL, Panel};
@@ -71,13 +71,13 @@ fn row_blocks(rows: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-/// For few rows: visits each whole panel in turn, in blocks of at most [`DIRECT_ROWS`].
+/// For few rows: visits each whole panel in turn, in blocks of at most `most`.
 #[inline(always)]
-pub fn each_panel<R>(product: &Product<R>, sums: &mut [f32], mut visit: impl FnMut(&Stream, Block<R>)) {
+pub fn each_panel<R>(product: &Product<R>, sums: &mut [f32], most: usize, mut visit: impl FnMut(&Stream, Block<R>)) {
     let weights = product.weights;
     for (column, index) in product.panels.clone().enumerate() {
         let stream = Stream::new(product, index);
-        for rows in row_blocks(product.rows.len(), DIRECT_ROWS) {
+        for rows in row_blocks(product.rows.len(), most) {
             let sums = &mut sums[rows.start * product.columns() + column * PANEL..];
             visit(&stream, Block { product, rows: &product.rows[rows], runs: 0..weights.shape.runs, sums });
         }

@@ -146,7 +146,8 @@ pinned!("avx512f", __m512i, zmm_reg);
 impl Isa for Avx512Vnni {
     type Vectors = Avx512;
     const NAME: &str = "avx512";
-    const INT8_TILING: Tiling = Tiling { direct_limit: 8, rows: 6, panels: 2 };
+    const INT8_TILING: Tiling = Tiling { direct_limit: 16, rows: 6, panels: 2 };
+    const STREAMED_ROWS: usize = 8;
 
     fn detect() -> Option<Self> {
         Avx512::detect().filter(|_| is_x86_feature_detected!("avx512vnni")).map(Self)

@@ -41,7 +41,7 @@ pub struct Line([f32; LANES]);
 /// A vector of 16-bit floats.
 pub type Halves = [u8; 2 * LANES];
 
-/// Rows at a time of the kernels that decode weights in registers. More are no faster, even with 32 registers.
+/// Rows at a time of the kernels that decode weights in registers.
 pub const DIRECT_ROWS: usize = 4;
 
 /// The largest tile that fits the registers, and when to use which kernel.
@@ -140,6 +140,8 @@ pub trait Isa: Copy + 'static {
     type Vectors: Vectors;
     const NAME: &str;
     const INT8_TILING: Tiling;
+    /// Rows at a time of the int8 kernel that decodes weights in registers. The memory idles during a second pass.
+    const STREAMED_ROWS: usize = DIRECT_ROWS;
     /// What [`Self::accumulate`] subtracts from wide codes.
     const WIDE_CENTRE: f32 = 0.0;
     /// Whether [`Self::accumulate_pair`] is faster than its parts.

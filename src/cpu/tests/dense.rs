@@ -89,7 +89,7 @@ fn a_row_has_the_same_bits_beside_others() {
         [(Code::Int4, Some(32), false), (Code::Int4, None, true), (Code::Int8, Some(16), true)]
     {
         let weights = Weights::random(rng, int(code, block, has_zeros), [1, 40, 1100], true);
-        for (rows, int8) in [(2, false), (3, false), (12, false), (3, true), (37, true)] {
+        for (rows, int8) in [(2, false), (3, false), (12, false), (3, true), (8, true), (37, true)] {
             let x = Array::random(rng, Float::F32, rows * 1100, 0.0, 1.0);
             let first = Array { kind: x.kind, bytes: x.bytes[..x.bytes.len() / rows].into() };
             for ((variant, alone), (_, all)) in results(&weights, &first, int8).iter().zip(results(&weights, &x, int8))
