@@ -17,6 +17,8 @@ use crate::quant::cpu::{PANEL, Packed};
 
 /// Each band unpacks the weights anew.
 const MIN_BAND_ROWS: usize = 24;
+/// A layer with fewer panels fills no wide tile. It always takes the kernel for few rows, and so keeps its bits.
+const NARROW_PANELS: usize = 4;
 
 #[derive(Debug)]
 pub struct Dense {
@@ -102,7 +104,7 @@ impl Dense {
                     panels,
                     x,
                     rows: &indices[starts[band]..starts[band + 1]],
-                    mean_rows: count,
+                    mean_rows: if self.weights.shape.panels < NARROW_PANELS { 1 } else { count },
                 };
                 tile.each_row(self.variant, &product, |row, sums| self.store(sums, window.row(row)));
             },

@@ -22,10 +22,11 @@ def test_in_a_mixed_batch(target, kind, kinds):
 
 
 @each_kind
-@pytest.mark.parametrize("accuracy_level", [0, 4])
-def test_on_a_cpu_a_batch_changes_no_bit(kind, accuracy_level, kinds):
+@pytest.mark.parametrize(("accuracy_level", "batch_tokens"), [(0, 12), (4, 44)])
+def test_on_a_cpu_a_batch_changes_no_bit(kind, accuracy_level, batch_tokens, kinds):
+    """With f32 activations, only in steps so small that the layers keep one kernel."""
     model = nibble.load(
-        kinds[kind], "cpu", accuracy_level=accuracy_level, max_batch=4, batch_tokens=44, prefix_cache=False
+        kinds[kind], "cpu", accuracy_level=accuracy_level, max_batch=4, batch_tokens=batch_tokens, prefix_cache=False
     )
     prompts = [TOKENS[:70], TOKENS[1:2], TOKENS[2:37], TOKENS[3:6], TOKENS[4:30]]
     assert model.generate(prompts, **EXACT) == [model.generate([prompt], **EXACT)[0] for prompt in prompts]

@@ -98,6 +98,7 @@ unsafe fn normalize_band<V: Lanes>(v: V, norm: &abi::Norm, rows: Range<usize>, s
 
 /// Stores up to [`Lanes::WIDE_TILE`] `channels` of the rows `x`, which are those from `first_row` on.
 #[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "rows and columns index several arrays")]
 unsafe fn project<V: Lanes, const ROWS: usize>(
     v: V,
     norm: &abi::Norm,
