@@ -35,6 +35,8 @@ wheel: $(VENV)
 
 tables: $(VENV)
 	$(BIN)/python scripts/tables.py
+	$(BIN)/python -m onnxruntime_ep_nibble bench --serving --plot docs/serving.png \
+		--load docs/figures/h100-serving.jsonl --load docs/figures/h100-serving-llama.jsonl >/dev/null
 	$(BIN)/python -m onnxruntime_ep_nibble bench --plot docs/h100.png --only 'b[0-9]+( w4a8)?$$' \
 		--load docs/figures/h100-peers.jsonl --load docs/figures/h100.jsonl >/dev/null
 

@@ -184,7 +184,7 @@ class Engine:
             sequence.tokens.append(draw.token)
             self._counts.generated_tokens += 1
             if draw.token in sequence.request.stop_tokens:
-                reason = "stop"
+                reason: str | None = "stop"
             else:
                 reason = "length" if length >= sequence.last_length else None
             events.append((sequence.key, Token(draw, reason)))
