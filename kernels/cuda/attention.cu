@@ -5,13 +5,33 @@
 namespace nibble {
 namespace attending {
 
-template <class Form, int kBlocks>
-__global__ void __launch_bounds__(Form::kThreads, kBlocks)
-    attention_kernel(const __grid_constant__ NibbleAttention a, const __grid_constant__ Cache cache,
-                     const __grid_constant__ Tiles tiles, int stages, bool appends) {
-  if (tiles.scope == Scope::kListed) follow_previous();
-  const BlockAttention<Form> block(a, cache, tiles, appends);
-  block.is_idle() ? follow_previous() : block.run(stages);
+struct Launch {
+  NibbleAttention a;
+  Cache cache;
+  Tiles tiles;
+  int stages;
+  bool appends;
+
+  // Calls `fix(field, value)` for what most paged decode steps have in common. Much of such a step's time goes into
+  // fetching instructions, and a jump over those for another case is a miss; so small heads have a kernel without them.
+  template <class Fix>
+  __host__ __device__ __forceinline__ void for_usual(int head_dim, Fix fix) {
+    fix(appends, true), fix(tiles.scope, Scope::kSingles), fix(a.pages.packed_decode, 1), fix(a.window_cache, 0);
+    fix(a.is_aligned, 1), fix(a.head_dim, head_dim), fix(a.value_dim, head_dim);
+    fix(a.rotary_offset, 0), fix(a.softcap, 0), fix(cache.pools, 2);
+    if (head_dim > 64) return;  // Models with larger heads often have a gate or norms.
+    fix(a.gate, nullptr), fix(a.interleaved, 0), fix(a.rotary_size, head_dim);
+    fix(a.query_gain, nullptr), fix(a.key_gain, nullptr), fix(a.value_gain, nullptr);
+  }
+};
+
+template <class Form, int kBlocks, bool kIsUsual>
+__global__ void __launch_bounds__(Form::kThreads, kBlocks) attention_kernel(const __grid_constant__ Launch given) {
+  std::conditional_t<kIsUsual, Launch, const Launch&> own = given;
+  if constexpr (kIsUsual) own.for_usual(Form::kHeadDim, [](auto& field, auto value) { field = value; });
+  if (own.tiles.scope == Scope::kListed) follow_previous();
+  const BlockAttention<Form> block(own.a, own.cache, own.tiles, own.appends);
+  block.is_idle() ? follow_previous() : block.run(own.stages);
 }
 
 template <int kType, int kHeadDim, int kRows>
@@ -26,9 +46,14 @@ cudaError_t launch_form(const NibbleAttention& a, const Cache& cache, const Tile
   // Many blocks of one tile each mostly wait, so one more of them at once is worth the registers that each then lacks.
   constexpr int kManyBlocks = 512;
   constexpr int kCrowded = Form::kBlocks + (Form::kDecodes && kHeadDim == 64 && kType != NIBBLE_F32);
+  constexpr bool kHasUsual = Form::kDecodes && kHeadDim <= 128 && kType != NIBBLE_F32;
+  Launch own{a, cache, tiles, stages, appends};
+  bool is_usual = true;
+  own.for_usual(kHeadDim, [&](auto field, auto value) { is_usual &= field == value; });
   const auto start = [&](auto resident) {
-    return launch<attention_kernel<Form, decltype(resident)::value>>(target, blocks, Form::kThreads, shared_bytes, a,
-                                                                     cache, tiles, stages, appends);
+    constexpr int kResident = decltype(resident)::value, kThreads = Form::kThreads;
+    return is_usual ? launch<attention_kernel<Form, kResident, kHasUsual>>(target, blocks, kThreads, shared_bytes, own)
+                    : launch<attention_kernel<Form, kResident, false>>(target, blocks, kThreads, shared_bytes, own);
   };
   NIBBLE_TRY(stages == 1 && blocks >= kManyBlocks ? start(std::integral_constant<int, kCrowded>{})
                                                   : start(std::integral_constant<int, Form::kBlocks>{}));
@@ -74,6 +99,9 @@ inline cudaError_t attend_paged(const NibbleAttention& a, const Target& target) 
 cudaError_t launch_attention(const NibbleAttention& a, const Target& target) {
   using namespace attending;
   if (a.pages.table) return attend_paged(a, target);
+  // Cache numbers the rows in 32 bits. So many would take at least 64 GB.
+  const int64_t most_rows = std::max(a.past_capacity, a.capacity + (a.window_cache ? a.tokens : 0));
+  if (most_rows * a.batch * a.kv_heads > UINT32_MAX) return cudaErrorInvalidValue;
   const Cache past(a, a.past_key, a.past_value, a.past_capacity),
       present(a, a.present_key, a.present_value, a.capacity);
   const bool in_place = past.keys == present.keys && past.values == present.values;

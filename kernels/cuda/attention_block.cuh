@@ -26,10 +26,6 @@ class BlockAttention {
     const QueryTile tile = find_tile(a, tiles, tiles.splits.quotient(blockIdx.x));
     sequence_ = tile.sequence, first_row_ = tile.first_row;
     keys_.sequence = sequence_.index, keys_.kv_head = tile.kv_head;
-    // Which entries it needs follows from the length. This way they need not come from memory after that.
-    if (Form::kDecodes && scope_ == Scope::kSingles && threadIdx.x * 32 < a.pages.table_width) {
-      prefetch(a.pages.table + int64_t{sequence_.index} * a.pages.table_width + threadIdx.x * 32);
-    }
 
     const Visible context = visible_to_tile(a, group_, sequence_, first_row_, kRows);
     const int split_keys = keys_per_split(a, context, kTileKeys);
@@ -49,8 +45,6 @@ class BlockAttention {
     KeyStages<Form> stages(a_, cache_, keys_, stage_count);
     const bool appends = Form::kDecodes && first_row_ == 0 && keys_.end_stored < keys_.end;
     const int appended_page = appends ? Cache::page_at(a_, sequence_.index, cache_.entry_of(sequence_.held)) : -1;
-    if (starts_early_) stages.start_all();
-    if (Form::kDecodes && !starts_early_) stages.prefetch_all();
     load_heads(stages);
     __syncthreads();
 
@@ -99,14 +93,17 @@ class BlockAttention {
   }
 
   // A decode step is a chain of dependent reads, of lines that the weights have pushed out of the cache. So all that
-  // can comes before the wait for the previous launch.
+  // can comes before the wait for the previous launch, and the heads' lines are asked for while the table is on its
+  // way.
   __device__ __forceinline__ void load_heads(KeyStages<Form>& stages) const {
     const int in_warp = threadIdx.x % 32 / kHeadLanes;
     int i = threadIdx.x / kHeadLanes;
     Loader loader = loader_of(i);
     if (Form::kDecodes) loader.prefetch_lines(a_), prefetch(a_.sinks, kType, head_of(first_row_ + i));
-    follow_previous();
-    if (!starts_early_) stages.start_all();
+    if (Form::kDecodes && !starts_early_) stages.prefetch_all();
+    if (!starts_early_) follow_previous();
+    stages.start_all();
+    if (starts_early_) follow_previous();
 #pragma unroll 1
     while (i - in_warp < heads()) {
       loader.start(a_);
@@ -118,6 +115,7 @@ class BlockAttention {
       });
       if (i < queries() && threadIdx.x % kHeadLanes == 0)
         shared<float>(Form::kSinksAt + i * kRowBytes) = to_float(sink, kType);
+      if (kThreads / kHeadLanes >= kRows + 2) break;  // One round takes them all.
       i += kThreads / kHeadLanes;
       if (i - in_warp < heads()) loader = loader_of(i);
     }
@@ -146,7 +144,7 @@ class BlockAttention {
 
   __device__ __forceinline__ void move_rows_down() const {
     const int64_t from = cache_.index_of(sequence_.index, keys_.kv_head, keys_.first),
-                  to = from - evicted_ * cache_.row_stride;
+                  to = cache_.index_of(sequence_.index, keys_.kv_head, keys_.first - evicted_);
     const int elements = (keys_.end_stored - keys_.first) * a_.head_dim;
 #pragma unroll 1
     for (int at = threadIdx.x * kVecSize; at < elements; at += kThreads * kVecSize) {

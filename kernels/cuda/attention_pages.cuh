@@ -12,8 +12,9 @@ struct Cache {
   Cache(const NibbleAttention& a, const void* keys, const void* values, int rows)
       : keys(const_cast<void*>(keys)),
         values(const_cast<void*>(values)),
-        row_stride(a.head_dim),
-        head_stride(rows * row_stride),
+        pools(keys == values ? 1 : 2),
+        head_dim(a.head_dim),
+        head_stride(rows),
         page_stride(a.kv_heads * head_stride),
         pages(a.batch),
         rows(rows) {}
@@ -22,12 +23,12 @@ struct Cache {
     Cache cache(a, a.present_key, a.present_value, a.pages.size);
     cache.pages = a.pages.count;
     while (1 << cache.shift > cache.rows) --cache.shift;
-    if (!a.pages.heads_first) cache.head_stride = a.head_dim, cache.row_stride *= a.kv_heads;
+    if (!a.pages.heads_first) cache.head_stride = 1, cache.row_stride = a.kv_heads;
     return cache;
   }
 
-  __host__ __device__ bool has_keys_only() const { return keys == values; }
-  __host__ __device__ int parts() const { return has_keys_only() ? 1 : 2; }
+  __host__ __device__ bool has_keys_only() const { return pools == 1; }
+  __host__ __device__ int parts() const { return pools; }
 
   // The page of an entry of a sequence's table. It may be any number.
   static __device__ __forceinline__ int page_at(const NibbleAttention& a, int sequence, int entry) {
@@ -37,14 +38,21 @@ struct Cache {
   __device__ int entry_of(int key) const { return key >> shift; }
   __device__ int row_of(int key) const { return key & ((1 << shift) - 1); }
 
-  // The first element of a head's row.
-  __device__ int64_t index_of(int page, int kv_head, int key) const {
+  // Of a head's row, among all of the pool. In 64 bits it would take three times the instructions.
+  __device__ uint32_t number_of(int page, int kv_head, int key) const {
     return page * page_stride + kv_head * head_stride + row_of(key) * row_stride;
+  }
+
+  // That row's first element.
+  __device__ int64_t index_of(int page, int kv_head, int key) const {
+    return uint64_t{number_of(page, kv_head, key)} * head_dim;
   }
 
   void* keys;
   void* values;
-  int64_t row_stride, head_stride, page_stride;
+  int pools;
+  uint32_t head_dim;
+  uint32_t row_stride = 1, head_stride, page_stride;  // in rows of one head
   int pages;
   int rows;  // of a page, for each head
   int shift = 30;

@@ -133,11 +133,13 @@ class KeyStages {
   template <bool kIsPlain>
   __device__ __forceinline__ void start_tile(int keys_at, int first_key) const {
     const int first_row = threadIdx.x / kLanes, lane_at = threadIdx.x % kLanes * 16;
+    const uint32_t head_bytes = kIsPlain ? kHeadBytes : a_.head_dim * bytes_of(kType);
     const auto start_row = [&](int row) {
       const int key = first_key + first_row + row, page = walk_.page_of(key);
       const int to = keys_at + Form::in_tile(first_row, lane_at) + row * kHeadBytes;
       const bool exists = key < split_.end_stored && cache_.has(page);
-      const int64_t offset = exists ? cache_.index_of(page, split_.kv_head, key) * bytes_of(kType) : 0;
+      const uint32_t number = cache_.number_of(page, split_.kv_head, key);
+      const uint64_t offset = uint64_t{number & -uint32_t{exists}} * head_bytes;  // A choice would be a branch.
       const auto start_part = [&](int to, const void* pool) {
         const char* const from = static_cast<const char*>(pool) + offset;
         kIsPlain ? start_whole(to, from + lane_at, exists) : start_padded(to, from, lane_at, exists);

@@ -73,8 +73,13 @@ __device__ __forceinline__ QueryTile find_tile(const NibbleAttention& a, const T
   }
   const bool is_single = tiles.scope == Scope::kSingles;
   const int head = is_single ? outer : inner, tile = is_single ? inner : outer;
-  return {find_in(a, tiles.scope, tiles.kv_heads.quotient(head)), tiles.kv_heads.rest(head),
-          (tiles.count - 1 - tile) * tiles.rows, static_cast<unsigned>(tiles.total(a))};
+  const int sequence = tiles.kv_heads.quotient(head);
+  // Which entries it needs follows from the length. This way they come from memory together with that.
+  if (is_single && threadIdx.x * 32 < a.pages.table_width) {
+    prefetch(a.pages.table + int64_t{sequence} * a.pages.table_width + threadIdx.x * 32);
+  }
+  return {find_in(a, tiles.scope, sequence), tiles.kv_heads.rest(head), (tiles.count - 1 - tile) * tiles.rows,
+          static_cast<unsigned>(tiles.total(a))};
 }
 
 // A whole block of kThreads calls it, with a word of shared memory for each. Entries past the last have no tokens.

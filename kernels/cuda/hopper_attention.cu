@@ -78,9 +78,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 inline cudaError_t describe_pool(const NibbleAttention& a, const HopperCache& cache, void* pool, CUtensorMap& map) {
   static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (!encode) return cudaErrorSymbolNotFound;
-  const cuuint64_t rows = cache.pool.pages * cache.pool.page_stride / cache.pool.row_stride;
+  const cuuint64_t rows = cuuint64_t(cache.pool.pages) * cache.pool.page_stride / cache.pool.row_stride;
   if (rows > INT_MAX) return cudaErrorInvalidConfiguration;
-  const cuuint64_t head_bytes = a.head_dim * 2, strides[] = {head_bytes, cuuint64_t(cache.pool.row_stride) * 2};
+  const cuuint64_t head_bytes = a.head_dim * 2, strides[] = {head_bytes, cache.pool.row_stride * head_bytes};
   const cuuint64_t sizes[] = {head_bytes / 4, strides[1] / head_bytes, rows};
   const cuuint32_t box[] = {32, 1, cuuint32_t(cache.box_rows)}, steps[] = {1, 1, 1};
   return as_runtime_error(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, pool, sizes, strides, box, steps,

@@ -41,7 +41,7 @@ class Stages {
   __device__ __forceinline__ void fill(const NibbleAttention& a, const HopperCache& cache, const HopperTile& own,
                                        int filler) const {
     const Cache& pool = cache.pool;
-    const bool is_side_by_side = pool.row_stride > a.head_dim;
+    const bool is_side_by_side = pool.row_stride > 1;
     const int end = threadIdx.x % 32 < Shape::kKeys / 16 ? own.end_key : 0;
     const auto find = [&](int key) {
       return key < end ? Cache::page_at(a, own.sequence.index, pool.entry_of(key)) : -1;

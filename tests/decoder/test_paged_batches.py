@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from onnxruntime_ep_nibble.nodes.layers import BF16, F16
+
 from .paged_node import Paged, Step, check
 
 on_gpus = pytest.mark.targets("cuda-ep", "mock-ep")
@@ -24,6 +26,24 @@ def test_one_long_context_among_short_ones(target, batch, longest, promise):
     sequences = tuple((longest if index == 1 else 7 * index % 50, 1) for index in range(batch))
     case = Paged(sequences, heads=6, kv_heads=6, head_size=8, block_size=64, more={"packed_decode": promise})
     check(target, case, case.inputs())
+
+
+@on_gpus
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("pasts", "form", "more"),
+    [
+        ((700,), {"rotary": 64, "sinks": True}, {"heads_first": 1}),
+        ((300, 0, 127), {"rotary": 64, "sinks": True}, {"local_window_size": 128}),
+        (range(64), {"rotary": 64, "kv_heads": 8, "heads": 8}, {"local_window_size": 20}),
+        ((300, 63), {"head_size": 128, "rotary": 32, "norm": True}, {}),
+    ],
+    ids=["one", "window", "many", "norms"],
+)
+def test_usual_decode_steps_which_have_kernels_of_their_own(target, pasts, form, more, dtype):
+    sequences = (*((past, 1) for past in pasts), (0, 0))
+    case = Paged(sequences, padding=1, block_size=64, more=more | {"packed_decode": 1}, **form)
+    check(target, case, case.inputs(dtype))
 
 
 @on_gpus

@@ -21,7 +21,7 @@
 #define blockIdx (::mock::Index{::mock::Grid::get().block})
 #define blockDim (::mock::Index{::mock::Grid::get().block_threads})
 
-enum cudaError_t { cudaSuccess };
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 #define NIBBLE_TRY(call) (call)
 
 namespace mock {
