@@ -158,6 +158,17 @@ def h100_serving(model: str) -> str:
     return serving_figures.render([row for row in serving_figures.latest(saved(*names)) if row["model"] == model])
 
 
+def h100_serving_short() -> str:
+    rows = [row for row in saved("h100-serving", "h100-serving-llama") if row["step"] in ("http", "batched-bench")]
+    speeds = {(row["model"], row["peer"], row["clients"]): number(row["tokens_per_s"], 0) for row in rows}
+    counts = (1, 16, 64, 256)
+    body = [
+        [title, *(f"{speeds[model, 'nibble', count]} / {speeds[model, 'llama.cpp', count]}" for count in counts)]
+        for model, title in (("gpt-oss-20b", "gpt-oss-20b"), ("qwen3.5-35b-a3b", "Qwen3.5-35B-A3B"))
+    ]
+    return markdown(["Output tokens per second: Nibble / llama.cpp", "1 request", *map(str, counts[1:])], body)
+
+
 def llama_table(header: Sequence[str], cells: Callable[[list[Row]], Iterator[str]]) -> str:
     return markdown(header, [[title, *cells(saved(name))] for name, title in BESIDE_LLAMA.items()])
 
@@ -189,6 +200,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "h100-families": partial(families, "h100-recipes", "4-bit"),
     "h100-families-default": partial(families, "h100-recipes", DEFAULT_RECIPE),
     "h100-recipes": h100_recipes,
+    "h100-serving": h100_serving_short,
     "h100-serving-gpt-oss": partial(h100_serving, "gpt-oss-20b"),
     "h100-serving-qwen": partial(h100_serving, "qwen3.5-35b-a3b"),
     "xeon-families": partial(families, "xeon-families"),
