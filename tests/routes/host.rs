@@ -57,7 +57,8 @@ fn install_with_mock() -> PathBuf {
     fs::copy(env::current_exe().unwrap().with_file_name(name), folder.join(name)).unwrap();
     let status = Command::new("c++")
         .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .args(["-std=c++17", "-shared", "-fPIC", "-Ikernels/include", "tests/mock/library.cc", "-o"])
+        .args(["-std=c++17", "-shared", "-fPIC", "-I.", "-Ikernels/include", "-include", "tests/mock/library.cc"])
+        .args(["-x", "c++", "kernels/cuda/upload.cu", "-o"])
         .arg(folder.join("libnibble_cuda.so"))
         .status();
     assert!(status.unwrap().success(), "the mock kernel library does not compile");
