@@ -203,6 +203,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "h100-serving": h100_serving_short,
     "h100-serving-gpt-oss": partial(h100_serving, "gpt-oss-20b"),
     "h100-serving-qwen": partial(h100_serving, "qwen3.5-35b-a3b"),
+    "cpu-serving": lambda: serving_figures.render(saved("cpu-serving")),
     "xeon-families": partial(families, "xeon-families"),
     "cpu-layers": lambda: layers(figures.lines(saved("zen5")), {"Nibble": "Nibble", "ORT": "ORT"}, decimals=0),
     "cpu-formats": lambda: by_tokens(figures.lines(saved("zen5-formats")), decimals=0),
