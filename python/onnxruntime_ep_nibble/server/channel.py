@@ -1,6 +1,7 @@
 """Messages between the server's two processes."""
 
 import pickle
+import select
 import socket
 from typing import Any
 
@@ -9,7 +10,7 @@ _READ = 1 << 16
 
 
 class Channel:
-    """No call waits. The other end is a process of our own, so its pickles are trusted."""
+    """Only `wait` waits. The other end is a process of our own, so its pickles are trusted."""
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
@@ -29,6 +30,13 @@ class Channel:
             pass
         except ConnectionError:  # `receive` reports it.
             self.unsent.clear()
+
+    def wait(self) -> list[Any]:
+        """For at least one message. Meanwhile it sends what is unsent."""
+        while not (messages := self.receive()):
+            if select.select([self.socket], [self.socket] if self.unsent else [], [])[1]:
+                self.flush()
+        return messages
 
     def receive(self) -> list[Any]:
         """The whole messages that have come. After the last of a closed end, it raises EOFError."""

@@ -103,3 +103,9 @@ def _is_ours(host: str, names: tuple[str, ...]) -> bool:
     with suppress(ValueError):
         return bool(ipaddress.ip_address(match[1] or match[2]))
     return match[2] in ("localhost", *names)
+
+
+async def disconnection(receive: Receive) -> None:
+    """Returns when the client has left."""
+    while (await receive())["type"] != "http.disconnect":
+        pass

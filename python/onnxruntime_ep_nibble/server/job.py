@@ -15,6 +15,7 @@ from ..engine.answers import Answer, Answering
 from ..engine.events import Event
 from .errors import api_error
 from .forms import Form, Pieces
+from .guard import disconnection
 from .metrics import Metrics
 from .process import EngineProcess
 
@@ -106,8 +107,7 @@ class Job:
             self._news.set()
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await disconnection(receive)
         self._fail(ClientDisconnect())
 
     def _fail(self, error: Exception) -> None:

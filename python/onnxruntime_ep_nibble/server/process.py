@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -48,11 +47,8 @@ class EngineProcess:
         self.max_length, self.max_batch, self.counts = 0, 0, Counts()
 
     def wait_until_open(self) -> None:
-        channel = self._channel
         try:
-            while not (messages := channel.receive()):
-                if select.select([channel.socket], [channel.socket] if channel.unsent else [], [])[1]:
-                    channel.flush()
+            messages = self._channel.wait()
         except EOFError:
             raise ModelError(f"the engine stopped while it loaded: {self._exit()}") from None
         if isinstance(messages[0], str):

@@ -23,7 +23,7 @@ from nibble_models.errors import ModelError
 from nibble_models.folder import Folder
 
 from .errors import ApiError
-from .guard import guarded, read_body
+from .guard import disconnection, guarded, read_body
 from .metrics import count_responses
 from .policy import Policy
 from .process import Opener
@@ -118,11 +118,7 @@ class Front:
                 if groups is not None and not has_ended:
                     groups.cancel()
 
-        async def leaving() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        relaying, watching = asyncio.create_task(relay()), asyncio.create_task(leaving())
+        relaying, watching = asyncio.create_task(relay()), asyncio.create_task(disconnection(receive))
         self._relays.add(relaying)
         try:
             await asyncio.wait([relaying, watching], return_when=asyncio.FIRST_COMPLETED)

@@ -6,7 +6,6 @@ limits, then with the events and the counts of each step, and at last with a tex
 
 import gc
 import os
-import select
 import signal
 import socket
 import sys
@@ -32,7 +31,7 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     channel, is_open = Channel(socket.socket(fileno=int(sys.argv[1]))), False
     try:
-        [open_engine] = _wait(channel)
+        [open_engine] = channel.wait()
         engine, is_open = open_engine(), True
         gc.freeze()
         channel.send((engine.max_length, engine.max_batch, engine.counts()))
@@ -54,17 +53,10 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _wait(channel: Channel) -> list[Any]:
-    while not (messages := channel.receive()):
-        if select.select([channel.socket], [channel.socket] if channel.unsent else [], [])[1]:
-            channel.flush()
-    return messages
-
-
 def _turn(engine: "Engine", channel: Channel) -> None:
     events: list[tuple[Any, ...]] = []
     taken = []
-    for message in channel.receive() if engine.is_busy else _wait(channel):
+    for message in channel.receive() if engine.is_busy else channel.wait():
         for key, request in message:
             if request is None:
                 engine.cancel(key)
