@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .shared import plugin_options, recipe_options, threads_option
+from .shared import device_option, plugin_options, recipe_options, threads_option
 
 if TYPE_CHECKING:
     from ..scoring.tally import Tally
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 )
 @click.option("--window", type=click.IntRange(2), default=2048, help="The most tokens that are read as one sequence.")
 @click.option("--tokens-per-run", type=click.IntRange(1), default=256, help="1 scores the kernels of a decode step.")
-@click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
+@device_option
 @threads_option
 @plugin_options
 def perplexity(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from .shared import plugin_options, recipe_options, threads_option
+from .shared import device_option, plugin_options, recipe_options, threads_option
 
 _TOKENS, _REASONING_TOKENS = 256, 8192
 
@@ -56,7 +56,7 @@ def _finite(_context: click.Context, _parameter: click.Parameter, value: float |
     help="Above 1, tokens that have occurred become less likely.",
 )
 @click.option("--seed", type=click.IntRange(0), help="Makes sampling repeatable.")
-@click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
+@device_option
 @recipe_options
 @threads_option
 @plugin_options

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ..server.policy import MAX_BODY_BYTES, MAX_QUEUE, Policy
-from .shared import plugin_options, recipe_options, threads_option
+from .shared import device_option, plugin_options, recipe_options, threads_option
 
 if TYPE_CHECKING:
     from nibble_models.folder import Folder
@@ -48,7 +48,7 @@ def _replicas(_context: click.Context, _parameter: click.Parameter, text: str | 
 @click.option("--prefix-cache/--no-prefix-cache", default=True, help="Whether prompts that begin alike share work.")
 @click.option("--max-queue", type=click.IntRange(0), default=MAX_QUEUE, help="The most sequences beyond a full batch.")
 @click.option("--max-body-bytes", type=click.IntRange(1), default=MAX_BODY_BYTES, help="The largest request.")
-@click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
+@device_option
 @click.option(
     "--replicas",
     metavar="N|auto",

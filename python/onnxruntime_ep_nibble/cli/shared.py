@@ -20,6 +20,7 @@ plugin_options = click.option(
     callback=_parse_options,
     help="An option of the plugin, such as accuracy_level=4. May be repeated.",
 )
+device_option = click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
 threads_option = click.option(
     "--threads", type=click.IntRange(1, 1024), help="For the CPU's work. Default: one for each core that may be used."
 )
