@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 9c4bdd62ad7edbcb.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 07f73d1285b8ebb5.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -789,6 +789,177 @@ const _: () = {
     ["Offset of field: HeadProduct::type_"][::core::mem::offset_of!(HeadProduct, type_) - 48usize];
 };
 impl Default for HeadProduct {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Mailbox {
+    pub is_asking: u32,
+    pub hand_overs: u32,
+    pub layer: i32,
+    pub tokens: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Mailbox"][::core::mem::size_of::<Mailbox>() - 16usize];
+    ["Alignment of Mailbox"][::core::mem::align_of::<Mailbox>() - 4usize];
+    ["Offset of field: Mailbox::is_asking"][::core::mem::offset_of!(Mailbox, is_asking) - 0usize];
+    ["Offset of field: Mailbox::hand_overs"][::core::mem::offset_of!(Mailbox, hand_overs) - 4usize];
+    ["Offset of field: Mailbox::layer"][::core::mem::offset_of!(Mailbox, layer) - 8usize];
+    ["Offset of field: Mailbox::tokens"][::core::mem::offset_of!(Mailbox, tokens) - 12usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Routes {
+    pub experts_of_routes: Pointer,
+    pub rows_of_routes: Pointer,
+    pub places: Pointer,
+    pub tokens: i32,
+    pub top_k: i32,
+    pub host_places: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Routes"][::core::mem::size_of::<Routes>() - 40usize];
+    ["Alignment of Routes"][::core::mem::align_of::<Routes>() - 8usize];
+    ["Offset of field: Routes::experts_of_routes"][::core::mem::offset_of!(Routes, experts_of_routes) - 0usize];
+    ["Offset of field: Routes::rows_of_routes"][::core::mem::offset_of!(Routes, rows_of_routes) - 8usize];
+    ["Offset of field: Routes::places"][::core::mem::offset_of!(Routes, places) - 16usize];
+    ["Offset of field: Routes::tokens"][::core::mem::offset_of!(Routes, tokens) - 24usize];
+    ["Offset of field: Routes::top_k"][::core::mem::offset_of!(Routes, top_k) - 28usize];
+    ["Offset of field: Routes::host_places"][::core::mem::offset_of!(Routes, host_places) - 32usize];
+};
+impl Default for Routes {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct HandOver {
+    pub routes: Routes,
+    pub input: Pointer,
+    pub sent_input: Pointer,
+    pub places_of_routes: Pointer,
+    pub mailbox: Pointer,
+    pub hand_overs: Pointer,
+    pub layer: i32,
+    pub row_bytes: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HandOver"][::core::mem::size_of::<HandOver>() - 88usize];
+    ["Alignment of HandOver"][::core::mem::align_of::<HandOver>() - 8usize];
+    ["Offset of field: HandOver::routes"][::core::mem::offset_of!(HandOver, routes) - 0usize];
+    ["Offset of field: HandOver::input"][::core::mem::offset_of!(HandOver, input) - 40usize];
+    ["Offset of field: HandOver::sent_input"][::core::mem::offset_of!(HandOver, sent_input) - 48usize];
+    ["Offset of field: HandOver::places_of_routes"][::core::mem::offset_of!(HandOver, places_of_routes) - 56usize];
+    ["Offset of field: HandOver::mailbox"][::core::mem::offset_of!(HandOver, mailbox) - 64usize];
+    ["Offset of field: HandOver::hand_overs"][::core::mem::offset_of!(HandOver, hand_overs) - 72usize];
+    ["Offset of field: HandOver::layer"][::core::mem::offset_of!(HandOver, layer) - 80usize];
+    ["Offset of field: HandOver::row_bytes"][::core::mem::offset_of!(HandOver, row_bytes) - 84usize];
+};
+impl Default for HandOver {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Collect {
+    pub routes: Routes,
+    pub mailbox: Pointer,
+    pub answers: Pointer,
+    pub output: Pointer,
+    pub stride: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Collect"][::core::mem::size_of::<Collect>() - 72usize];
+    ["Alignment of Collect"][::core::mem::align_of::<Collect>() - 8usize];
+    ["Offset of field: Collect::routes"][::core::mem::offset_of!(Collect, routes) - 0usize];
+    ["Offset of field: Collect::mailbox"][::core::mem::offset_of!(Collect, mailbox) - 40usize];
+    ["Offset of field: Collect::answers"][::core::mem::offset_of!(Collect, answers) - 48usize];
+    ["Offset of field: Collect::output"][::core::mem::offset_of!(Collect, output) - 56usize];
+    ["Offset of field: Collect::stride"][::core::mem::offset_of!(Collect, stride) - 64usize];
+};
+impl Default for Collect {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Select {
+    pub tiles: Pointer,
+    pub selected: Pointer,
+    pub places: Pointer,
+    pub tile_slots: i32,
+    pub first_place: i32,
+    pub place_count: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Select"][::core::mem::size_of::<Select>() - 40usize];
+    ["Alignment of Select"][::core::mem::align_of::<Select>() - 8usize];
+    ["Offset of field: Select::tiles"][::core::mem::offset_of!(Select, tiles) - 0usize];
+    ["Offset of field: Select::selected"][::core::mem::offset_of!(Select, selected) - 8usize];
+    ["Offset of field: Select::places"][::core::mem::offset_of!(Select, places) - 16usize];
+    ["Offset of field: Select::tile_slots"][::core::mem::offset_of!(Select, tile_slots) - 24usize];
+    ["Offset of field: Select::first_place"][::core::mem::offset_of!(Select, first_place) - 28usize];
+    ["Offset of field: Select::place_count"][::core::mem::offset_of!(Select, place_count) - 32usize];
+};
+impl Default for Select {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Arrange {
+    pub from: Pointer,
+    pub to: Pointer,
+    pub strips: i32,
+    pub depth: i32,
+    pub bits: i32,
+    pub is_fp4: i32,
+    pub type_: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Arrange"][::core::mem::size_of::<Arrange>() - 40usize];
+    ["Alignment of Arrange"][::core::mem::align_of::<Arrange>() - 8usize];
+    ["Offset of field: Arrange::from"][::core::mem::offset_of!(Arrange, from) - 0usize];
+    ["Offset of field: Arrange::to"][::core::mem::offset_of!(Arrange, to) - 8usize];
+    ["Offset of field: Arrange::strips"][::core::mem::offset_of!(Arrange, strips) - 16usize];
+    ["Offset of field: Arrange::depth"][::core::mem::offset_of!(Arrange, depth) - 20usize];
+    ["Offset of field: Arrange::bits"][::core::mem::offset_of!(Arrange, bits) - 24usize];
+    ["Offset of field: Arrange::is_fp4"][::core::mem::offset_of!(Arrange, is_fp4) - 28usize];
+    ["Offset of field: Arrange::type_"][::core::mem::offset_of!(Arrange, type_) - 32usize];
+};
+impl Default for Arrange {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
