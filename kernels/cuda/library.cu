@@ -5,6 +5,7 @@
 #include "architectures.h"
 #include "entry.cuh"
 #include "nibble_decoder.h"
+#include "nibble_host.h"
 #include "nibble_memory.h"
 #include "recording.cuh"
 #include "registry.cuh"
@@ -69,6 +70,21 @@ NibbleStatus nibble_allocate_pinned(int32_t device, size_t bytes, void** pointer
   return on_device("pinning host memory", device, [&] { return cudaHostAlloc(pointer, bytes, cudaHostAllocMapped); });
 }
 
+NibbleStatus nibble_pin(int32_t device, void* pointer, size_t bytes) {
+  void* on_gpu = nullptr;
+  const NibbleStatus status = on_device("pinning host memory", device, [&] {
+    NIBBLE_TRY(cudaHostRegister(pointer, bytes, cudaHostRegisterMapped));
+    if (cudaHostGetDevicePointer(&on_gpu, pointer, 0) == cudaSuccess && on_gpu == pointer) return cudaSuccess;
+    return unpin_between_recordings(device, pointer);
+  });
+  if (status != NIBBLE_OK || on_gpu == pointer) return status;
+  return report("pinning host memory, which this driver cannot map at its own address", cudaErrorNotSupported);
+}
+
+NibbleStatus nibble_unpin(int32_t device, void* pointer) {
+  return on_device("unpinning host memory", device, [&] { return unpin_between_recordings(device, pointer); });
+}
+
 NibbleStatus nibble_free_bytes(int32_t device, size_t* bytes) {
   size_t total = 0;
   return on_device("measuring GPU memory", device, [&] { return cudaMemGetInfo(bytes, &total); });
@@ -82,6 +98,17 @@ NibbleStatus nibble_stream_create(int32_t device, void** stream) {
 
 NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
   return on_queue("waiting for the GPU", queue, [](Target target) { return cudaStreamSynchronize(target.stream); });
+}
+
+NibbleStatus nibble_stream_sleep(NibbleQueue queue) {
+  return on_queue("waiting for the GPU", queue, [](Target target) {
+    cudaEvent_t event;
+    NIBBLE_TRY(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync));
+    cudaError_t error = cudaEventRecord(event, target.stream);
+    if (error == cudaSuccess) error = cudaEventSynchronize(event);
+    cudaEventDestroy(event);
+    return error;
+  });
 }
 
 NibbleStatus nibble_stream_follow(NibbleQueue queue, void* leader_stream) {

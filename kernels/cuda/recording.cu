@@ -1,4 +1,5 @@
 // Keeps count of the recordings in progress, and of the memory that waits for them.
+#include <condition_variable>
 #include <mutex>
 #include <vector>
 
@@ -10,6 +11,7 @@ namespace {
 struct Recorders {
   std::mutex mutex;
   int open = 0;
+  std::condition_variable all_ended;
   std::vector<void*> to_free;
 };
 
@@ -43,6 +45,7 @@ cudaError_t end_recording(const Target& target, cudaGraphExec_t* recording) {
     // These fail only on a broken device, which the next call reports.
     for (void* pointer : recorders.to_free) cudaFree(pointer);
     recorders.to_free.clear();
+    recorders.all_ended.notify_all();
   }
   return error;
 }
@@ -57,6 +60,15 @@ cudaError_t free_between_recordings(int device, void* pointer) {
     return cudaErrorMemoryAllocation;
   }
   return cudaSuccess;
+}
+
+cudaError_t unpin_between_recordings(int device, void* pointer) {
+  Recorders& recorders = recorders_of(device);
+  std::unique_lock lock(recorders.mutex);
+  recorders.all_ended.wait(lock, [&] { return recorders.open == 0; });
+  const cudaError_t waited = cudaDeviceSynchronize();
+  NIBBLE_TRY(cudaHostUnregister(pointer));
+  return waited;
 }
 
 }  // namespace nibble

@@ -13,4 +13,8 @@ cudaError_t end_recording(const Target& target, cudaGraphExec_t* recording);
 // needs.
 cudaError_t free_between_recordings(int device, void* pointer);
 
+// Unpinning waits for the device too, but cannot be put off: the caller unmaps the pages next, and until they are
+// unpinned the driver would read them in place of whatever is mapped there later. So this blocks.
+cudaError_t unpin_between_recordings(int device, void* pointer);
+
 }  // namespace nibble

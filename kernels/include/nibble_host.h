@@ -12,7 +12,7 @@ extern "C" {
 #endif
 
 // Lets the device read and write whole pages of the caller's own memory, at the same address. Unpinning waits for the
-// device.
+// device, and for the recordings that other threads have open, so its caller holds no lock that one of those needs.
 NIBBLE_EXPORT NibbleStatus nibble_pin(int32_t device, void* pointer, size_t bytes);
 NIBBLE_EXPORT NibbleStatus nibble_unpin(int32_t device, void* pointer);
 // As nibble_stream_synchronize, but the thread sleeps, and so leaves its core to those that compute.
@@ -20,10 +20,10 @@ NIBBLE_EXPORT NibbleStatus nibble_stream_sleep(NibbleQueue queue);
 
 // ---- Few tokens: the host computes its own experts ----
 
-// In pinned memory. One stream uses it, and one of the host's threads polls it.
+// In pinned memory, and zero at first. One stream uses it, and one of the host's threads polls it.
 typedef struct NibbleMailbox {
   uint32_t is_asking;   // the device sets it to 1 once the whole request is there, and the host to 0 once the answer is
-  uint32_t hand_overs;  // how many have run, asking or not; it changes after `is_asking`, and wraps around
+  uint32_t hand_overs;  // how many have run, asking or not; it never changes before `is_asking`, and wraps around
   int32_t layer;        // this and the next are those of the latest request
   int32_t tokens;
 } NibbleMailbox;
@@ -38,7 +38,8 @@ typedef struct NibbleRoutes {
   int32_t host_places;
 } NibbleRoutes;
 
-// Asks the host for its routes, if it has any. The previous launch may write any of the inputs.
+// Asks the host for its routes, if it has any; the pinned arrays are written either way. The mailbox is not asking when
+// it starts. The previous launch may write any of the inputs.
 typedef struct NibbleHandOver {
   NibbleRoutes routes;
   const void* input;          // [tokens][row_bytes], aligned to 2 bytes
@@ -80,7 +81,7 @@ typedef struct NibbleSelect {
 //   16 bits:        T[depth][16 channels]
 //   4 and 8 bits:   [line][16 channels][word of 32 bits]. At 8 bits, byte b of a word is depth 4 * line + b. At 4 bits,
 //                   its low half is depth 8 * line + b, and its high half 4 more. FP4 codes are plain E2M1.
-// This writes such values, which are in the device's memory, in the order that the GEMMs read.
+// This writes such values, which the device can read, elsewhere in the order that the GEMMs read.
 typedef struct NibbleArrange {
   const void* from;
   void* to;

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 07f73d1285b8ebb5.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers afaa8d6cadcaf2aa.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;

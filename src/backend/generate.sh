@@ -39,5 +39,5 @@ table() {
   echo '#![allow(dead_code, clippy::undocumented_unsafe_blocks)]'
   echo 'use core::ffi; use crate::backend::abi::*; use crate::backend::{Pointer, Stream};'
   table Functions "$(sed -En 's/^NIBBLE_EXPORT .* (nibble_\w+)\(.*/\1/p' kernels/include/nibble_kernels.h | paste -sd'|')"
-  table StreamFunctions 'nibble_(record_.*|replay|stream_follow|allocate_pinned|free_bytes|upload)'
+  table StreamFunctions 'nibble_(record_.*|replay|stream_follow|stream_sleep|allocate_pinned|pin|unpin|free_bytes|upload)'
 } | tidy >src/gpu/functions.rs

@@ -121,6 +121,9 @@ pub struct StreamFunctions {
     pub replay: unsafe extern "C" fn(queue: Queue, recording: Pointer) -> Status,
     pub record_destroy: unsafe extern "C" fn(device: i32, recording: Pointer) -> Status,
     pub stream_follow: unsafe extern "C" fn(queue: Queue, leader_stream: Stream) -> Status,
+    pub pin: unsafe extern "C" fn(device: i32, pointer: Pointer, bytes: usize) -> Status,
+    pub unpin: unsafe extern "C" fn(device: i32, pointer: Pointer) -> Status,
+    pub stream_sleep: unsafe extern "C" fn(queue: Queue) -> Status,
     pub allocate_pinned: unsafe extern "C" fn(device: i32, bytes: usize, pointer: *mut Pointer) -> Status,
     pub free_bytes: unsafe extern "C" fn(device: i32, bytes: *mut usize) -> Status,
     pub upload: unsafe extern "C" fn(queue: Queue, upload: *const Upload) -> Status,
@@ -143,6 +146,9 @@ impl StreamFunctions {
         let replay = unsafe { __library.get(b"nibble_replay\0") }.map(|sym| *sym)?;
         let record_destroy = unsafe { __library.get(b"nibble_record_destroy\0") }.map(|sym| *sym)?;
         let stream_follow = unsafe { __library.get(b"nibble_stream_follow\0") }.map(|sym| *sym)?;
+        let pin = unsafe { __library.get(b"nibble_pin\0") }.map(|sym| *sym)?;
+        let unpin = unsafe { __library.get(b"nibble_unpin\0") }.map(|sym| *sym)?;
+        let stream_sleep = unsafe { __library.get(b"nibble_stream_sleep\0") }.map(|sym| *sym)?;
         let allocate_pinned = unsafe { __library.get(b"nibble_allocate_pinned\0") }.map(|sym| *sym)?;
         let free_bytes = unsafe { __library.get(b"nibble_free_bytes\0") }.map(|sym| *sym)?;
         let upload = unsafe { __library.get(b"nibble_upload\0") }.map(|sym| *sym)?;
@@ -153,6 +159,9 @@ impl StreamFunctions {
             replay,
             record_destroy,
             stream_follow,
+            pin,
+            unpin,
+            stream_sleep,
             allocate_pinned,
             free_bytes,
             upload,
@@ -172,6 +181,15 @@ impl StreamFunctions {
     }
     pub unsafe fn nibble_stream_follow(&self, queue: Queue, leader_stream: Stream) -> Status {
         unsafe { (self.stream_follow)(queue, leader_stream) }
+    }
+    pub unsafe fn nibble_pin(&self, device: i32, pointer: Pointer, bytes: usize) -> Status {
+        unsafe { (self.pin)(device, pointer, bytes) }
+    }
+    pub unsafe fn nibble_unpin(&self, device: i32, pointer: Pointer) -> Status {
+        unsafe { (self.unpin)(device, pointer) }
+    }
+    pub unsafe fn nibble_stream_sleep(&self, queue: Queue) -> Status {
+        unsafe { (self.stream_sleep)(queue) }
     }
     pub unsafe fn nibble_allocate_pinned(&self, device: i32, bytes: usize, pointer: *mut Pointer) -> Status {
         unsafe { (self.allocate_pinned)(device, bytes, pointer) }

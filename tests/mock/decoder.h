@@ -3,11 +3,13 @@
 #define NIBBLE_MOCK_DECODER_H_
 
 #include "attention_rules.h"
+#include "host_rules.h"
 #include "nibble_decoder.h"
 #include "nibble_memory.h"
 #include "nibble_sampling.h"
 #include "norm_rules.h"
 #include "simt.h"
+#include "system.h"
 
 namespace mock {
 
@@ -55,12 +57,13 @@ inline void check(const NibbleUpload& upload) {
 
 }  // namespace mock
 
-#define NIBBLE_ENTRY(name, Arguments, action)                                 \
-  NibbleStatus nibble_##name(NibbleQueue queue, const Arguments* arguments) { \
-    return mock::emulate(queue, [&](const nibble::Target& target) {           \
-      mock::check(*arguments);                                                \
-      nibble::launch_##name(*arguments, target);                              \
-    });                                                                       \
+#define NIBBLE_ENTRY(name, Arguments, action)                                    \
+  NibbleStatus nibble_##name(NibbleQueue queue, const Arguments* arguments) {    \
+    return mock::emulate(queue, [&](const nibble::Target& target) {              \
+      mock::check(*arguments);                                                   \
+      nibble::launch_##name(*arguments, target);                                 \
+      target.device.stream(target.stream).fresh = mock::fresh_after(*arguments); \
+    });                                                                          \
   }
 
 #endif  // NIBBLE_MOCK_DECODER_H_

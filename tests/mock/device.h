@@ -13,11 +13,19 @@ namespace mock {
 
 using Work = std::function<void(Memory&)>;
 
+// Does the harm that a step could do by starting now, and says whether the step after it could start too.
+using Preview = std::function<bool(Memory&)>;
+
+struct Step {
+  Work work;
+  Preview preview;  // or none
+};
+
 struct Stream {
-  std::deque<Work> pending;
+  std::deque<Step> pending;
   size_t done = 0;
-  std::optional<std::deque<Work>> recording;
-  const void* fresh_tiles = nullptr;  // if the latest launch writes them
+  std::optional<std::deque<Step>> recording;
+  const void* fresh = nullptr;  // tiles or weights, if the latest launch writes them
 };
 
 class Device {
@@ -37,11 +45,11 @@ class Device {
     return streams_[handle];
   }
 
-  void enqueue(void* handle, Work work) {
+  void enqueue(void* handle, Work work, Preview preview = {}) {
     Stream& queue = stream(handle);
     if (queue.pending.size() == kMaxPending) drain(queue);
-    (queue.recording ? *queue.recording : queue.pending).push_back(std::move(work));
-    queue.fresh_tiles = nullptr;
+    (queue.recording ? *queue.recording : queue.pending).push_back({std::move(work), std::move(preview)});
+    queue.fresh = nullptr;
   }
 
   void begin_recording(void* handle) {
@@ -58,7 +66,7 @@ class Device {
 
   void replay(void* handle, void* recording) {
     REQUIRE(recordings_.count(recording) == 1 && !stream(handle).recording);
-    for (const Work& work : recordings_[recording]) enqueue(handle, work);
+    for (const Step& step : recordings_[recording]) enqueue(handle, step.work, step.preview);
   }
 
   void destroy_recording(void* recording) { REQUIRE(recordings_.erase(recording) == 1); }
@@ -66,7 +74,12 @@ class Device {
   void follow(void* handle, void* leader) {
     Stream& ahead = stream(leader);
     REQUIRE(handle != leader && !ahead.recording && !stream(handle).recording);
-    enqueue(handle, [this, &ahead, end = ahead.done + ahead.pending.size()](Memory&) { drain(ahead, end); });
+    const size_t end = ahead.done + ahead.pending.size();
+    const Work wait = [this, &ahead, end](Memory&) {
+      drain(ahead, end);
+      preview_streams();
+    };
+    enqueue(handle, wait, [&ahead, end](Memory&) { return ahead.done >= end; });
   }
 
   size_t pending() const {
@@ -75,6 +88,8 @@ class Device {
     return count;
   }
 
+  bool has_failed() const { return failure_.has_value(); }
+
   // Reports the first failure since the last wait, on whichever stream it was.
   void synchronize(void* handle) {
     REQUIRE(!stream(handle).recording);
@@ -82,10 +97,11 @@ class Device {
     if (failure_) throw *std::exchange(failure_, std::nullopt);
   }
 
-  void free(void* address) {
+  // Frees or unpins, once every stream is done.
+  void release(const Work& work) {
     for (auto& [handle, queue] : streams_) drain(queue);
-    // The plugin has nobody to tell of a failed free, so that too waits for the next caller who has.
-    keep_failure([&](Memory& memory) { memory.free(address); });
+    // The plugin has nobody to tell if that fails, so this too waits for the next caller who has.
+    keep_failure(work);
   }
 
  private:
@@ -101,16 +117,24 @@ class Device {
 
   void drain(Stream& queue, size_t end = SIZE_MAX) {
     while (!queue.pending.empty() && queue.done < end) {
-      const Work work = std::move(queue.pending.front());
+      keep_failure(queue.pending.front().work);
       queue.pending.pop_front();
       ++queue.done;
-      keep_failure(work);
+    }
+  }
+
+  // Putting work off hides a stream that fails to follow the readers of what it overwrites. This shows it.
+  void preview_streams() {
+    for (auto& [handle, queue] : streams_) {
+      for (const Step& step : queue.pending) {
+        if (!step.preview || !step.preview(memory)) break;
+      }
     }
   }
 
   std::map<void*, Stream> streams_;
   uintptr_t created_streams_ = 0;
-  std::map<void*, std::deque<Work>> recordings_;
+  std::map<void*, std::deque<Step>> recordings_;
   uintptr_t created_recordings_ = 0;
   std::optional<Failure> failure_;
 };

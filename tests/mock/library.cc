@@ -86,6 +86,12 @@ extern "C" NIBBLE_EXPORT int64_t nibble_mock_held_bytes() {
   return device(0).memory.held();
 }
 
+// Nor is this: the bytes that nibble_pin has pinned for the first device.
+extern "C" NIBBLE_EXPORT int64_t nibble_mock_pinned_bytes() {
+  std::lock_guard lock(state.mutex);
+  return device(0).memory.pinned();
+}
+
 // Nor is this: how many recordings have been replayed.
 extern "C" NIBBLE_EXPORT int64_t nibble_mock_replays() {
   std::lock_guard lock(state.mutex);
@@ -104,6 +110,9 @@ extern "C" NIBBLE_EXPORT void nibble_mock_pose(int32_t capability, bool built_fo
   state.capability = capability;
   state.built_for_sm90a = built_for_sm90a;
 }
+
+// Nor this. Where the plugin finds it, it sets no memory aside for a driver's context, pages or graphs.
+extern "C" NIBBLE_EXPORT void nibble_has_no_driver() {}
 
 int32_t nibble_abi_version() { return NIBBLE_ABI_VERSION; }
 
@@ -136,11 +145,19 @@ NibbleStatus nibble_allocate(int32_t index, size_t bytes, void** pointer) {
 }
 
 NibbleStatus nibble_free(int32_t index, void* pointer) {
-  return guarded([&] { slow_device(index).free(pointer); });
+  return guarded([&] { slow_device(index).release([=](Memory& memory) { memory.free(pointer); }); });
 }
 
 NibbleStatus nibble_allocate_pinned(int32_t index, size_t bytes, void** pointer) {
   return guarded([&] { *pointer = slow_device(index).memory.allocate_pinned(bytes); });
+}
+
+NibbleStatus nibble_pin(int32_t index, void* pointer, size_t bytes) {
+  return guarded([&] { slow_device(index).memory.pin(pointer, bytes); });
+}
+
+NibbleStatus nibble_unpin(int32_t index, void* pointer) {
+  return guarded([&] { slow_device(index).release([=](Memory& memory) { memory.unpin(pointer); }); });
 }
 
 NibbleStatus nibble_free_bytes(int32_t index, size_t* bytes) {
@@ -155,6 +172,8 @@ NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
   return guarded([&] { slow_device(queue.device).synchronize(queue.stream); });
 }
 
+NibbleStatus nibble_stream_sleep(NibbleQueue queue) { return nibble_stream_synchronize(queue); }
+
 NibbleStatus nibble_stream_follow(NibbleQueue queue, void* leader_stream) {
   return guarded([&] { device(queue.device).follow(queue.stream, leader_stream); });
 }
@@ -163,8 +182,13 @@ NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* from, size_t b
   return guarded([&] {
     mock::Device& gpu = device(queue.device);
     REQUIRE(!gpu.stream(queue.stream).recording || (gpu.memory.holds(to) && gpu.memory.holds(from)));
-    gpu.enqueue(queue.stream, [=](Memory& memory) {
+    const mock::Work copy = [=](Memory& memory) {
       std::memmove(either_side(memory, "copy.to", to, bytes), either_side(memory, "copy.from", from, bytes), bytes);
+    };
+    gpu.enqueue(queue.stream, copy, [=](Memory& memory) {
+      const bool is_upload = memory.is_on_device(to) && !memory.is_on_device(from);
+      if (is_upload) memory.spoil(to, bytes);
+      return is_upload;
     });
   });
 }
@@ -186,7 +210,7 @@ NibbleStatus nibble_stage(NibbleQueue queue, const NibbleStage* stage) {
 NibbleStatus nibble_route(NibbleQueue queue, const NibbleRoute* route) {
   return guarded([&] {
     enqueue(queue, *route, mock::check_route, mock::run_route);
-    device(queue.device).stream(queue.stream).fresh_tiles = route->tiles;
+    device(queue.device).stream(queue.stream).fresh = route->tiles;
   });
 }
 
@@ -195,8 +219,9 @@ NibbleStatus nibble_gemm(NibbleQueue queue, int32_t handle, const NibbleGemm* ge
     REQUIRE(handle >= 0 && static_cast<size_t>(handle) < state.kernels.size());
     REQUIRE(!state.kernels[handle].needs_sm90a || state.capability == 90);
     mock::check_gemm(state.kernels[handle], *gemm);
-    const void* fresh_tiles = device(queue.device).stream(queue.stream).fresh_tiles;
-    REQUIRE(!(gemm->tiles_ready && gemm->tiles && gemm->tiles == fresh_tiles));
+    const void* fresh = device(queue.device).stream(queue.stream).fresh;
+    const bool loads_early = gemm->tiles_ready || gemm->tile_slots == 0;
+    REQUIRE(!(loads_early && fresh && (gemm->tiles == fresh || gemm->weights.values == fresh)));
     device(queue.device).enqueue(queue.stream, [handle, launch = *gemm](Memory& memory) {
       mock::Gemm(memory, state.kernels[handle], launch).run();
     });

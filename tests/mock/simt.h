@@ -66,6 +66,7 @@ inline float __uint_as_float(uint32_t bits) { return mock::bit_cast<float>(bits)
   return mock::narrow(type, low) | uint32_t{mock::narrow(type, high)} << 16;
 }
 
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fast_log(float value) { return std::log(value); }
