@@ -1,6 +1,8 @@
 //! The one error type, split by what the caller should do about it.
 
+use std::any::Any;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -34,3 +36,13 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Keeps a panic from unwinding into the host.
+pub fn contain<T>(body: impl FnOnce() -> T) -> Result<T> {
+    fn describe(panic: &(dyn Any + Send)) -> &str {
+        let formatted = || panic.downcast_ref::<String>().map(String::as_str);
+        panic.downcast_ref::<&str>().copied().or_else(formatted).unwrap_or("unknown cause")
+    }
+    catch_unwind(AssertUnwindSafe(body))
+        .map_err(|panic| Error::Runtime(format!("internal error in Nibble: {}", describe(&*panic))))
+}

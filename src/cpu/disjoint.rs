@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::Threads;
 use super::schedule::{self, Grid};
 use crate::error::Result;
+use crate::quant::cpu::zeroed;
 
 /// A row-major matrix, cut into a grid: a job owns a band of rows, and a unit a band of columns.
 pub struct Bands<'a, T> {
@@ -29,6 +30,7 @@ pub struct Window<'a, T> {
 struct Shared<'a, T> {
     data: *mut T,
     stride: usize,
+    places: Option<&'a [u32]>,
     borrow: PhantomData<&'a mut [T]>,
 }
 
@@ -40,7 +42,9 @@ impl<T> Window<'_, T> {
     #[inline]
     pub fn row(&mut self, index: usize) -> &mut [T] {
         assert!(index < self.rows.len());
-        let start = (self.rows.start + index) * self.matrix.stride + self.columns.start;
+        let row = self.rows.start + index;
+        let start =
+            self.matrix.places.map_or(row, |places| places[row] as usize) * self.matrix.stride + self.columns.start;
         // SAFETY: `fill` keeps every window inside the matrix and apart from the others; `&mut self` is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.matrix.data.add(start), self.columns.len()) }
     }
@@ -55,9 +59,25 @@ impl<T: Send> Bands<'_, T> {
         state: impl Fn() -> Result<S> + Sync,
         work: impl Fn(&mut S, usize, Range<usize>, Window<T>) + Sync,
     ) -> Result<()> {
+        self.fill_scattered(None, threads, grid, state, work)
+    }
+
+    /// The same, where the row that `starts` counts as `r` lies at row `places[r]` of the data.
+    pub fn fill_scattered<S>(
+        self,
+        places: Option<&[u32]>,
+        threads: &dyn Threads,
+        grid: Grid,
+        state: impl Fn() -> Result<S> + Sync,
+        work: impl Fn(&mut S, usize, Range<usize>, Window<T>) + Sync,
+    ) -> Result<()> {
         let Self { data, stride, starts, unit_columns } = self;
+        if let Some(places) = places {
+            let mut is_taken = zeroed::<bool>(data.len() / stride)?;
+            assert!(places.iter().all(|&place| !std::mem::replace(&mut is_taken[place as usize], true)));
+        }
         assert!(starts.is_sorted() && starts[grid.jobs] <= data.len() / stride);
-        let matrix = Shared { data: data.as_mut_ptr(), stride, borrow: PhantomData };
+        let matrix = Shared { data: data.as_mut_ptr(), stride, places, borrow: PhantomData };
         let column = |unit: usize| unit.saturating_mul(unit_columns).min(stride);
         // The schedule hands out each unit of each job once, which is what keeps the windows apart.
         schedule::run(threads, grid, state, |state, job, units| {

@@ -5,13 +5,17 @@
 mod activation;
 mod backend;
 mod convert;
+mod crew;
 mod dense;
 mod disjoint;
+mod expand;
+mod experts;
 mod gemm;
 mod isa;
 mod kernels;
 mod memory;
 mod moe;
+mod rates;
 mod routing;
 mod rows;
 mod schedule;
@@ -22,8 +26,12 @@ mod tile;
 mod variant;
 
 pub use backend::Cpu;
+pub use crew::{Crew, default_threads};
 pub use dense::Dense;
+pub use experts::Experts;
 pub use moe::Moe;
+pub use rates::Rates;
+pub use team::lead;
 pub use variant::variant_names;
 
 use crate::backend::{Context, Threads};

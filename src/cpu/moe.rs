@@ -2,11 +2,12 @@
 #![allow(unsafe_code, reason = "a launch gives its tensors by their addresses")]
 
 use super::disjoint::Bands;
+use super::expand::expand;
 use super::memory::{bytes, bytes_mut};
 use super::routing::{Routes, RoutingInputs};
 use super::rows::{F32Run, Int8Run, Rows, Run};
 use super::schedule::Grid;
-use super::tile::{MAX_PANELS, Product, Tile, max_panels, panel_grain};
+use super::tile::{Product, Tile, max_panels, panel_grain};
 use super::variant::{self, Variant};
 use super::{Context, Threads, check_size};
 use crate::backend::{Layer, LayerInputs, Pointer};
@@ -14,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::float::Floats;
 use crate::problem::{self, Routing};
 use crate::quant::Projection;
-use crate::quant::cpu::{PANEL, Packed, RUN, zeroed};
+use crate::quant::cpu::{PANEL, Packed, zeroed};
 
 #[derive(Debug)]
 pub struct Moe {
@@ -77,44 +78,10 @@ impl Moe {
         for (index, (x, y)) in x.chunks(pass * row_bytes).zip(y.chunks_mut(pass * row_bytes)).enumerate() {
             let routes = Routes::new(&self.problem, index * pass..index * pass + x.len() / row_bytes, inputs)?;
             input.load(context.threads, self.variant, Floats { kind: float, bytes: x }, None)?;
-            self.expand(context.threads, &routes, &input, &mut inner)?;
+            expand(context.threads, self.variant, &self.problem, &self.fc1, &routes, &input, &mut inner)?;
             self.combine(context.threads, &routes, &inner, y)?;
         }
         Ok(())
-    }
-
-    /// FC1 and the activation. A unit of work is one run of one expert's results, so it can be quantized at once.
-    fn expand<R: Run>(&self, threads: &dyn Threads, routes: &Routes, x: &Rows<R>, inner: &mut Rows<R>) -> Result<()> {
-        let problem::Moe { hidden, inter, activation, .. } = self.problem;
-        let (panels, run_channels) = (self.fc1.shape.panels, RUN * activation.inputs_per_value());
-        let (run_panels, busiest) = (run_channels / PANEL, routes.busiest());
-        let grid = Grid {
-            jobs: routes.experts.len(),
-            units: inter.div_ceil(RUN),
-            grain: panel_grain(busiest).div_ceil(run_panels),
-            widest: max_panels(busiest) / run_panels,
-            cost: routes.tokens.len() * panels * PANEL * hidden,
-        };
-        inner.bands(&routes.starts, 1).fill(
-            threads,
-            grid,
-            || Tile::new(busiest, max_panels(busiest)),
-            |tile, job, runs, mut window| {
-                let panel = |run: usize| routes.experts[job] * panels + panels.min(run * run_panels);
-                let rows = &routes.tokens[routes.slots(job)];
-                let (first, end) = (panel(runs.start), panel(runs.end));
-                let next_expert = routes.experts.get(job + 1).filter(|_| runs.end == grid.units);
-                let next = next_expert.map_or(end, |expert| expert * panels);
-                let product =
-                    Product { weights: &self.fc1, panels: first..end, next, x, rows, mean_rows: routes.mean_rows };
-                let mut values = [[0.0; RUN]; MAX_PANELS * PANEL / RUN];
-                let (values, count) = (&mut values[..runs.len()], inter.min(runs.end * RUN) - runs.start * RUN);
-                tile.each_row(self.variant, &product, |row, sums| {
-                    self.variant.activate(&activation, sums, &mut values.as_flattened_mut()[..count]);
-                    R::encode(self.variant, values, window.row(row));
-                });
-            },
-        )
     }
 
     /// FC2 and the weighted sum. A unit of work is one panel of every expert, added in the order of their indices.
@@ -145,7 +112,8 @@ impl Moe {
                         Product { weights: &self.fc2, panels, next, x: inner, rows, mean_rows: routes.mean_rows };
                     tile.each_row(self.variant, &product, |row, sums| {
                         let slot = routes.starts[job] + row;
-                        let (token, share) = (routes.tokens[slot] as usize, routes.shares[slot] * self.factor);
+                        let token = routes.tokens[slot] as usize;
+                        let share = routes.shares[routes.routes[slot] as usize] * self.factor;
                         totals[token * columns..].iter_mut().zip(sums).for_each(|(total, sum)| *total += share * *sum);
                     });
                 }

@@ -20,7 +20,9 @@ pub struct Routes {
     pub starts: Vec<usize>,
     /// By slot.
     pub tokens: Vec<u32>,
-    /// By slot.
+    /// By slot. A route is `token * ranks + rank`.
+    pub routes: Vec<u32>,
+    /// By route, where the routing is ours.
     pub shares: Vec<f32>,
     /// Slots per expert, chosen or not.
     pub mean_rows: usize,
@@ -53,13 +55,15 @@ impl Routes {
             let gate = inputs.shared_logits.map_or(1.0, |logits| sigmoid(floats(logits).get(token)));
             shares[top_k..].fill(shared.weight * gate);
         }
-        Self::group(problem, &picks, &shares)
+        let mean_rows = picks.len() / ranks * top_k / experts;
+        Ok(Self { shares, mean_rows, ..Self::group(picks.iter().copied(), ranks, problem.all_experts())? })
     }
 
-    /// A counting sort of the picks.
-    fn group(problem: &Moe, picks: &[usize], shares: &[f32]) -> Result<Self> {
-        let mut next = zeroed::<usize>(problem.all_experts())?;
-        picks.iter().for_each(|&expert| next[expert] += 1);
+    /// A counting sort of each route's pick. Those that are not among the `experts` get no slot.
+    pub fn group(picks: impl Iterator<Item = usize> + Clone, ranks: usize, experts: usize) -> Result<Self> {
+        let picks = picks.enumerate().filter(|&(_, expert)| expert < experts);
+        let mut next = zeroed::<usize>(experts)?;
+        picks.clone().for_each(|(_, expert)| next[expert] += 1);
         // A shared expert's many rows would make pieces of work that the other threads wait for.
         let jobs = next.iter().map(|count| count.div_ceil(MAX_ROWS)).sum();
         let (mut experts, mut starts, mut job) = (zeroed(jobs)?, zeroed(jobs + 1)?, 0);
@@ -70,14 +74,12 @@ impl Routes {
                 job += 1;
             }
         }
-        let mean_rows = picks.len() / problem.ranks() * problem.top_k / problem.experts;
-        let mut routes =
-            Self { experts, starts, tokens: zeroed(picks.len())?, shares: zeroed(picks.len())?, mean_rows };
-        for (index, (&expert, &share)) in picks.iter().zip(shares).enumerate() {
-            (routes.tokens[next[expert]], routes.shares[next[expert]]) = ((index / problem.ranks()) as u32, share);
+        let (mut tokens, mut routes) = (zeroed(starts[jobs])?, zeroed(starts[jobs])?);
+        for (route, expert) in picks {
+            (tokens[next[expert]], routes[next[expert]]) = ((route / ranks) as u32, route as u32);
             next[expert] += 1;
         }
-        Ok(routes)
+        Ok(Self { experts, starts, tokens, routes, shares: Vec::new(), mean_rows: 0 })
     }
 
     /// The slots of `experts[job]`.

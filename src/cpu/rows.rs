@@ -3,10 +3,10 @@
 use bytemuck::Zeroable;
 
 use super::Threads;
-use super::disjoint::Bands;
+use super::disjoint::{Bands, Window};
 use super::schedule::{ELEMENT_COST, Grid, even_bands};
 use super::tile::Product;
-use super::variant::Variant;
+use super::variant::{Variant, with_lanes};
 use crate::error::Result;
 use crate::float::{Float, Floats};
 use crate::quant::Code;
@@ -24,6 +24,8 @@ pub trait Run: Zeroable + Send + Sync + Sized {
     const NAME: &str;
     /// Fills as much of `out` as there are `values`.
     fn encode(variant: &Variant, values: &[F32Run], out: &mut [Self]);
+    /// Leaves of `values` what their encoded `runs` miss.
+    fn subtract(variant: &Variant, runs: &[Self], values: &mut [F32Run]);
     fn multiply(variant: &Variant, product: &Product<Self>, sums: &mut [f32]);
 }
 
@@ -34,6 +36,10 @@ impl Run for F32Run {
 
     fn encode(_: &Variant, values: &[F32Run], out: &mut [Self]) {
         out[..values.len()].copy_from_slice(values);
+    }
+
+    fn subtract(_: &Variant, _: &[Self], values: &mut [F32Run]) {
+        values.fill([0.0; RUN]);
     }
 
     fn multiply(variant: &Variant, product: &Product<Self>, sums: &mut [f32]) {
@@ -91,6 +97,14 @@ impl Run for Int8Run {
         (variant.quantize)(values, out);
     }
 
+    fn subtract(variant: &Variant, runs: &[Self], values: &mut [F32Run]) {
+        with_lanes!(variant, _v => for (values, run) in values.iter_mut().zip(runs) {
+            for (value, &code) in values.iter_mut().zip(&run.codes) {
+                *value -= f32::from(code) * run.scale;
+            }
+        });
+    }
+
     fn multiply(variant: &Variant, product: &Product<Self>, sums: &mut [f32]) {
         (variant.multiply_int8)(product, sums);
     }
@@ -101,13 +115,41 @@ pub struct Rows<R> {
     runs: Vec<R>,
     stride: usize,
     width: usize,
+    /// The padded width, in runs.
+    length: usize,
+    /// A row is the sum of this many stored ones, each of which holds what those before it miss.
+    pub terms: usize,
+    /// Of the latest bands, in stored rows.
+    starts: Vec<usize>,
+}
+
+/// Writes `values` to a `row` of a window of [`Rows::bands`], from its run `first` on, and spoils them.
+pub fn store<R: Run>(
+    variant: &Variant,
+    terms: usize,
+    values: &mut [F32Run],
+    window: &mut Window<R>,
+    (row, first): (usize, usize),
+) {
+    for term in 0..terms {
+        let out = &mut window.row(row * terms + term)[first..];
+        R::encode(variant, values, out);
+        if term + 1 < terms {
+            R::subtract(variant, out, values);
+        }
+    }
 }
 
 impl<R: Run> Rows<R> {
     pub fn new(rows: usize, width: usize) -> Result<Self> {
+        Self::with_terms(rows, width, width.div_ceil(RUN), 1)
+    }
+
+    /// With rows of `length` runs.
+    pub fn with_terms(rows: usize, width: usize, length: usize, terms: usize) -> Result<Self> {
         // An odd stride keeps the rows of a tile out of each other's cache sets.
-        let stride = width.div_ceil(RUN) | 1;
-        Ok(Self { runs: zeroed(rows * stride)?, stride, width })
+        let stride = length | 1;
+        Ok(Self { runs: zeroed(rows * terms * stride)?, stride, width, length, terms, starts: Vec::new() })
     }
 
     /// How many of `tokens` go in one pass, if each needs `values` activations and no more than `useful` help.
@@ -116,19 +158,22 @@ impl<R: Run> Rows<R> {
         tokens.div_ceil(tokens.div_ceil(most))
     }
 
+    /// A stored row.
     #[inline]
     pub fn row(&self, index: usize) -> &[R] {
-        &self.runs[index * self.stride..][..self.width.div_ceil(RUN)]
+        &self.runs[index * self.stride..][..self.length]
     }
 
-    pub fn bands<'a>(&'a mut self, starts: &'a [usize], unit_runs: usize) -> Bands<'a, R> {
-        Bands { data: &mut self.runs, stride: self.stride, starts, unit_columns: unit_runs }
+    pub fn bands(&mut self, starts: &[usize], unit_runs: usize) -> Bands<'_, R> {
+        self.starts.clear();
+        self.starts.extend(starts.iter().map(|start| start * self.terms));
+        Bands { data: &mut self.runs, stride: self.stride, starts: &self.starts, unit_columns: unit_runs }
     }
 
     /// Replaces the first rows with those of `x`. With an `order`, a row's value `k` is `x`'s `order[k]`.
     pub fn load(&mut self, threads: &dyn Threads, variant: &Variant, x: Floats, order: Option<&[u32]>) -> Result<()> {
         let Floats { kind: float, bytes: x } = x;
-        let row_bytes = self.width * float.bytes();
+        let (row_bytes, terms) = (self.width * float.bytes(), self.terms);
         let starts = even_bands(x.len() / row_bytes, 4);
         let grid = Grid {
             jobs: starts.len() - 1,
@@ -145,7 +190,7 @@ impl<R: Run> Rows<R> {
                 let rows = x[starts[job] * row_bytes..starts[job + 1] * row_bytes].chunks_exact(row_bytes);
                 for (index, row) in rows.enumerate() {
                     let row = order.map_or(row, |order| gather(float, row, order, sorted));
-                    encode_row(variant, float, row, window.row(index));
+                    encode_row(variant, Floats { kind: float, bytes: row }, terms, &mut window, index);
                 }
             },
         )
@@ -161,15 +206,17 @@ fn gather<'a>(float: Float, row: &[u8], order: &[u32], out: &'a mut [u8]) -> &'a
     out
 }
 
-fn encode_row<R: Run>(variant: &Variant, float: Float, row: &[u8], out: &mut [R]) {
+fn encode_row<R: Run>(variant: &Variant, row: Floats, terms: usize, window: &mut Window<R>, index: usize) {
+    let Floats { kind: float, bytes: row } = row;
     // Whole, aligned runs of f32 need no copy.
-    let whole = if float == Float::F32 { row.len() / size_of::<F32Run>() * size_of::<F32Run>() } else { 0 };
+    let whole =
+        if float == Float::F32 && terms == 1 { row.len() / size_of::<F32Run>() * size_of::<F32Run>() } else { 0 };
     let runs: &[F32Run] = bytemuck::try_cast_slice(&row[..whole]).unwrap_or_default();
-    R::encode(variant, runs, out);
+    R::encode(variant, runs, window.row(index));
     let batches = row[size_of_val(runs)..].chunks(BATCH * RUN * float.bytes());
-    for (out, bytes) in out[runs.len()..].chunks_mut(BATCH).zip(batches) {
+    for (first, bytes) in (runs.len()..).step_by(BATCH).zip(batches) {
         let mut runs = [[0.0; RUN]; BATCH];
         variant.widen(float, bytes, runs.as_flattened_mut());
-        R::encode(variant, &runs[..bytes.len().div_ceil(RUN * float.bytes())], out);
+        store(variant, terms, &mut runs[..bytes.len().div_ceil(RUN * float.bytes())], window, (index, first));
     }
 }

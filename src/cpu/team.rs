@@ -13,7 +13,7 @@ use std::{hint, thread};
 
 use super::schedule::{CORES, pool_tasks};
 use crate::backend::Threads;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A thread that has waited this long gives its core to any other that needs it, such as the one that it waits for.
 const SPINS_BEFORE_YIELDING: usize = 2000;
@@ -40,6 +40,8 @@ pub struct Team {
     arrivals: Padded<AtomicUsize>,
     /// By the order of arrival.
     is_busy: Vec<Padded<AtomicBool>>,
+    /// Whether a follower has panicked, and so left some work undone.
+    has_failed: AtomicBool,
 }
 
 // SAFETY: the offer's task is `Sync`, and the epoch guards it. Only the leader is given the team, to make offers with.
@@ -51,6 +53,7 @@ pub fn lead(pool: &dyn Threads, work: impl Fn(&Team) -> Result<()> + Sync) -> Re
         offer: Padded(Offer { epoch: AtomicUsize::new(0), task: UnsafeCell::new((&|_| {}, 0)) }),
         arrivals: Padded::default(),
         is_busy: (0..pool_tasks()).map(|_| Padded::default()).collect(),
+        has_failed: AtomicBool::new(false),
     };
     let outcome = OnceLock::new();
     pool.run(team.is_busy.len(), &|_| match team.arrivals.0.fetch_add(1, SeqCst) {
@@ -76,7 +79,12 @@ impl Team {
                 continue;
             }
             is_busy.store(true, SeqCst);
-            let _idle = OnDrop(|| is_busy.store(false, Release));
+            let _idle = OnDrop(|| {
+                if thread::panicking() {
+                    self.has_failed.store(true, Relaxed);
+                }
+                is_busy.store(false, Release);
+            });
             // Either this finds the offer closed, or the leader finds this thread busy once it has closed it.
             if offer.epoch.load(SeqCst) == seen {
                 // SAFETY: the leader leaves the task alone, and alive, until this thread is no longer busy.
@@ -96,12 +104,16 @@ impl Threads for Team {
         // SAFETY: no offer is open and nobody is busy; and the same holds again before this returns or unwinds.
         unsafe { *offer.task.get() = (std::mem::transmute::<Task, Task<'static>>(task), tasks) };
         offer.epoch.store(epoch + 1, Release);
-        let _close = OnDrop(|| {
+        let close = OnDrop(|| {
             offer.epoch.store(epoch + 2, SeqCst);
             let followers = &self.is_busy[1..self.arrivals.0.load(SeqCst)];
             wait_for(|| (!followers.iter().fold(false, |any, is_busy| any | is_busy.0.load(SeqCst))).then_some(()));
         });
         task(0);
+        drop(close);
+        if self.has_failed.load(Relaxed) {
+            return Err(Error::Runtime("internal error in Nibble: a thread panicked".into()));
+        }
         Ok(())
     }
 

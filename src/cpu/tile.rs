@@ -1,7 +1,6 @@
 //! One thread's piece of a matrix product.
 
 use std::ops::Range;
-use std::slice::ChunksExactMut;
 
 use super::isa::Line;
 use super::rows::{Rows, Run};
@@ -19,7 +18,7 @@ pub struct Product<'a, R> {
     /// The panel that this thread is likely to read after them. It need not exist.
     pub next: usize,
     pub x: &'a Rows<R>,
-    /// Indices into `x`.
+    /// Indices into `x`. A kernel is given those of its stored rows.
     pub rows: &'a [u32],
     /// The mean rows per expert. Kernels that round differently are chosen by this, so that no token's bits depend on
     /// where the others are routed.
@@ -51,6 +50,7 @@ pub fn panel_grain(rows: usize) -> usize {
 pub struct Tile(Vec<Line>);
 
 impl Tile {
+    /// For so many stored rows.
     pub fn new(rows: usize, panels: usize) -> Result<Self> {
         zeroed(rows.min(MAX_ROWS) * panels).map(Self)
     }
@@ -62,24 +62,44 @@ impl Tile {
         product: &Product<R>,
         mut finish: impl FnMut(usize, &mut [f32]),
     ) {
-        for (band, rows) in product.rows.chunks(MAX_ROWS).enumerate() {
-            let sums = self.multiply(variant, &Product { rows, panels: product.panels.clone(), ..*product });
-            sums.enumerate().for_each(|(row, sums)| finish(band * MAX_ROWS + row, sums));
+        let (terms, columns, mut stored) = (product.x.terms, product.columns(), [0; MAX_ROWS]);
+        for (band, mut rows) in product.rows.chunks(MAX_ROWS / terms).enumerate() {
+            if terms > 1 {
+                let indices = rows.iter().flat_map(|row| row * terms as u32..(row + 1) * terms as u32);
+                stored.iter_mut().zip(indices).for_each(|(stored, index)| *stored = index);
+                rows = &stored[..rows.len() * terms];
+            }
+            let sums = bytemuck::cast_slice_mut(&mut self.0[..rows.len() * product.panels.len()]);
+            sums.fill(0.0);
+            R::multiply(variant, &Product { rows, panels: product.panels.clone(), ..*product }, sums);
+            complete(product, sums);
+            for (row, sums) in sums.chunks_exact_mut(terms * columns).enumerate() {
+                finish(band * (MAX_ROWS / terms) + row, &mut sums[..columns]);
+            }
         }
     }
+}
 
-    fn multiply<R: Run>(&mut self, variant: &Variant, product: &Product<R>) -> ChunksExactMut<'_, f32> {
-        let columns = product.columns();
-        let sums = bytemuck::cast_slice_mut(&mut self.0[..product.rows.len() * product.panels.len()]);
-        sums.fill(0.0);
-        R::multiply(variant, product, sums);
+/// Leaves each row's result in the sums of its first term.
+fn complete<R>(product: &Product<R>, sums: &mut [f32]) {
+    let (columns, stride) = (product.columns(), product.x.terms * product.columns());
+    for row in sums.chunks_exact_mut(stride) {
+        let (first, others) = row.split_at_mut(columns);
+        for other in others.chunks_exact(columns) {
+            first.iter_mut().zip(other).for_each(|(sum, other)| *sum += other);
+        }
+    }
+    for (column, panel) in product.panels.clone().enumerate() {
+        if let Some(multipliers) = product.weights.multipliers(panel) {
+            for row in sums.chunks_exact_mut(stride) {
+                row[column * PANEL..][..PANEL].iter_mut().zip(multipliers).for_each(|(sum, factor)| *sum *= factor);
+            }
+        }
         // The bias comes last: partial sums that later cancel would round it away.
-        for (column, panel) in product.panels.clone().enumerate() {
-            let Some(bias) = product.weights.panel(panel).bias.first_chunk::<PANEL>() else { break };
-            for row in sums.chunks_exact_mut(columns) {
+        if let Some(bias) = product.weights.panel(panel).bias.first_chunk::<PANEL>() {
+            for row in sums.chunks_exact_mut(stride) {
                 row[column * PANEL..][..PANEL].iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
             }
         }
-        sums.chunks_exact_mut(columns)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use super::gemm::{self, portable};
+use super::gemm::{self, fused, portable};
 #[cfg(target_arch = "x86_64")]
 use super::isa::{Avx2, Avx512, Avx512Vnni, AvxVnni};
 use super::isa::{Isa, Portable};
@@ -100,6 +100,8 @@ static PORTABLE: Variant = Variant {
     lanes: || AnyLanes::Portable(Portable),
 };
 
+static FUSED: Variant = Variant { multiply_f32: fused::multiply_f32, multiply_int8: fused::multiply_int8, ..PORTABLE };
+
 /// The variant of `$isa` if this CPU runs it. Its vectors are the `$lanes` of [`AnyLanes`]. `int16` adds that attention.
 macro_rules! detected {
     ($isa:ty, $lanes:ident $(, $int16:ident)?) => {{
@@ -148,4 +150,10 @@ pub fn variant_names() -> Vec<String> {
 pub fn choose(forced: &[String]) -> &'static Variant {
     let named = forced.iter().find_map(|name| available().find(|variant| variant.name == name));
     named.or_else(|| available().last()).unwrap_or(&PORTABLE)
+}
+
+/// The same, but a portable one that rounds as the others do, though it may take longer.
+pub fn choose_fused(forced: &[String]) -> &'static Variant {
+    let variant = choose(forced);
+    if variant.name == PORTABLE.name { &FUSED } else { variant }
 }

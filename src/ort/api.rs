@@ -1,11 +1,10 @@
 //! The host's function tables, and the two crossings: statuses into errors, errors and panics into statuses.
 
-use std::any::Any;
 use std::ffi::{CStr, CString, c_char};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{ptr, slice};
 
 use super::sys;
+pub use crate::error::contain;
 use crate::error::{Error, Result};
 
 /// The first with kernel registries for plugins. No function that we call is newer.
@@ -115,16 +114,6 @@ impl Api {
             Ok(found)
         }
     }
-}
-
-/// Keeps a panic from unwinding into the host.
-pub fn contain<T>(body: impl FnOnce() -> T) -> Result<T> {
-    fn describe(panic: &(dyn Any + Send)) -> &str {
-        let formatted = || panic.downcast_ref::<String>().map(String::as_str);
-        panic.downcast_ref::<&str>().copied().or_else(formatted).unwrap_or("unknown cause")
-    }
-    catch_unwind(AssertUnwindSafe(body))
-        .map_err(|panic| Error::Runtime(format!("internal error in Nibble: {}", describe(&*panic))))
 }
 
 /// An object of the runtime's that we must release.

@@ -10,6 +10,7 @@ use std::thread;
 
 use memmap2::MmapMut;
 
+use super::cpu_host::Shared;
 use super::cpu_scales::narrowest;
 use super::cpu_writer::Writer;
 use super::native::{Code, NativeFormat, NativeZeros, ScaleType};
@@ -95,7 +96,7 @@ pub struct Panel<'a> {
     /// By group.
     pub zeros: &'a [u8],
     pub bias: &'a [f32],
-    /// Half of FP4's global scale.
+    /// For FP4, what the scales are multiplied by: half of the global scale, or [`Shared::units`].
     pub factors: &'a [f32],
 }
 
@@ -106,10 +107,11 @@ pub struct Packed {
     /// With `g_idx`, the file's depth for each of ours. Activations must be put in the same order.
     pub order: Option<Vec<u32>>,
     /// Bytes per panel of each part, in the order of [`Panel`]'s fields.
-    sizes: [usize; PARTS],
+    pub(super) sizes: [usize; PARTS],
     /// Where each part begins. Each is one stream over all panels.
-    starts: [usize; PARTS],
-    memory: MmapMut,
+    pub(super) starts: [usize; PARTS],
+    pub(super) shared: Option<Shared>,
+    pub(crate) memory: MmapMut,
 }
 
 impl Packed {
@@ -144,7 +146,7 @@ impl Packed {
         let (sizes, count) = (channel_bytes.map(|bytes| bytes * PANEL), shape.all_panels());
         let memory = map(sizes.iter().sum::<usize>().saturating_mul(count))?;
         let starts = std::array::from_fn(|part| sizes[..part].iter().sum::<usize>() * count);
-        let mut packed = Self { shape, order, sizes, starts, memory };
+        let mut packed = Self { shape, order, sizes, starts, shared: None, memory };
         packed.fill(source, native.is_some())?;
         Ok(packed)
     }
@@ -158,7 +160,8 @@ impl Packed {
     pub fn panel(&self, index: usize) -> Panel<'_> {
         let part = |part: usize| &self.memory[self.starts[part] + index * self.sizes[part]..][..self.sizes[part]];
         let floats = |index| bytemuck::cast_slice(part(index));
-        Panel { values: part(0), scales: part(1), zeros: part(2), bias: floats(3), factors: floats(4) }
+        let factors = self.shared.as_ref().map_or_else(|| floats(4), Shared::units);
+        Panel { values: part(0), scales: part(1), zeros: part(2), bias: floats(3), factors }
     }
 
     pub fn bytes(&self) -> usize {

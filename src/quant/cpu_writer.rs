@@ -117,7 +117,7 @@ fn write_floats(part: &mut [u8], lane: usize, floats: &[f32], kind: Float) {
 }
 
 /// Moves codes from the raw order to that of [`super::cpu::depth_at`].
-fn write_codes(values: &mut [u8], lane: usize, codes: &[u8], code: Code) {
+pub fn write_codes(values: &mut [u8], lane: usize, codes: &[u8], code: Code) {
     let (words, tail) = codes.as_chunks();
     let last = std::array::from_fn(|byte| tail.get(byte).copied().unwrap_or(0));
     let mut write = |line: usize, words: &[[u8; 4]]| match (values.get_mut(line * LINE..), code.bits()) {
@@ -140,7 +140,7 @@ fn swap_bits(word: [u8; 4], swaps: [(u32, u32); 2]) -> [u8; 4] {
 }
 
 /// Writes one channel's `items` down its lane, as far as `part` reaches.
-fn scatter<T: Copy, const N: usize>(part: &mut [u8], lane: usize, items: &[T], encode: impl Fn(T) -> [u8; N]) {
+pub fn scatter<T: Copy, const N: usize>(part: &mut [u8], lane: usize, items: &[T], encode: impl Fn(T) -> [u8; N]) {
     for (line, &item) in part.as_chunks_mut::<N>().0.as_chunks_mut::<PANEL>().0.iter_mut().zip(items) {
         line[lane] = encode(item);
     }

@@ -42,11 +42,13 @@ pub enum Arrangement {
     Fragments,
     /// Intel's. With a gate, gates and ups take turns by whole strips.
     Lines { gated: bool },
+    /// The CPU's, for CUDA's experts in the host's memory; see `nibble_host.h`.
+    Panels,
 }
 
 impl Arrangement {
     fn channel_multiple(self) -> usize {
-        if self == Self::Fragments { STRIP } else { 4 * STRIP }
+        if matches!(self, Self::Lines { .. }) { 4 * STRIP } else { STRIP }
     }
 
     /// The projection's channel that is stored as channel `index`.
@@ -59,7 +61,7 @@ impl Arrangement {
 
     /// Where the scale and zero point of a strip's channel `slot` lie in their group.
     pub(super) fn group_slot(self, slot: usize) -> usize {
-        if self == Self::Fragments { slot } else { slot % 8 * 2 + slot / 8 }
+        if matches!(self, Self::Lines { .. }) { slot % 8 * 2 + slot / 8 } else { slot }
     }
 }
 
@@ -71,6 +73,8 @@ pub struct Layout {
     pub is_fp4: bool,
     /// The kernels' 16-bit type.
     pub element: Float,
+    /// The projection's expert that is stored first.
+    pub(super) first_expert: usize,
     pub experts: usize,
     /// Padded.
     pub channels: usize,
@@ -93,7 +97,7 @@ pub struct Needs {
 
 impl Layout {
     pub fn new(projection: &Projection, element: Float, arrangement: Arrangement) -> Self {
-        let is_cuda = arrangement == Arrangement::Fragments;
+        let is_cuda = !matches!(arrangement, Arrangement::Lines { .. });
         let is_fp4 = is_cuda && projection.is_fp4();
         let format = match projection.format() {
             Format::Int(widened) if is_fp4 => Format::Int(IntFormat { code: Code::Int4, ..widened }),
@@ -117,6 +121,7 @@ impl Layout {
             format,
             is_fp4,
             element,
+            first_expert: 0,
             experts: projection.experts(),
             channels: projection.channels().next_multiple_of(arrangement.channel_multiple()),
             depth,
@@ -126,6 +131,25 @@ impl Layout {
             factor: 1.0,
             strip_bytes: channel_bytes.map(|bytes| bytes * STRIP),
         }
+    }
+
+    /// Only some of its experts, in an allocation of their own.
+    #[must_use]
+    pub fn part(&self, experts: Range<usize>) -> Self {
+        assert!(experts.end <= self.experts);
+        Self { first_expert: self.first_expert + experts.start, experts: experts.len(), ..*self }
+    }
+
+    /// CUDA's layout, with each strip's values in the CPU's order.
+    #[must_use]
+    pub fn on_host(&self) -> Self {
+        assert!(!matches!(self.arrangement, Arrangement::Lines { .. }));
+        Self { arrangement: Arrangement::Panels, ..*self }
+    }
+
+    /// What one expert takes of a section.
+    pub fn expert_bytes(&self, section: Section) -> usize {
+        self.strip_bytes[section as usize] * (self.channels / STRIP)
     }
 
     /// The size of the allocation.
@@ -160,7 +184,7 @@ impl Layout {
         write: &(dyn Fn(usize, &[u8]) -> Result<()> + Sync),
     ) -> Result<Needs> {
         let strips = self.strips();
-        let piece_strips = (piece_bytes / self.strip_bytes[Section::Values as usize]).clamp(1, strips);
+        let piece_strips = (piece_bytes / self.strip_bytes[Section::Values as usize]).min(strips).max(1);
         let next = AtomicUsize::new(0);
         let take_piece = || {
             let first = next.fetch_add(piece_strips, Relaxed);

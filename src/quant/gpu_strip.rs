@@ -5,6 +5,7 @@ use std::ops::Range;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
+use super::cpu_writer::{scatter, write_codes};
 use super::gpu::{Arrangement, Layout, Needs, SECTIONS, STRIP};
 use super::gpu_fragments::write_pair;
 use super::gpu_lines::write_channel;
@@ -84,7 +85,7 @@ impl<'a> Packer<'a> {
 impl Rows<'_> {
     fn pack_strip(&mut self, strip: usize, [values, scales, zeros, multipliers, biases]: [&mut [u8]; SECTIONS]) {
         let (layout, projection) = (self.layout, self.projection);
-        let (expert, first) = (strip * STRIP / layout.channels, strip * STRIP % layout.channels);
+        let (expert, first) = (layout.first_expert + strip * STRIP / layout.channels, strip * STRIP % layout.channels);
         let is_transposed = layout.is_fp4 && self.transpose_fp4(expert, first);
         for slot in 0..STRIP {
             let source = layout.arrangement.source(first + slot);
@@ -107,7 +108,7 @@ impl Rows<'_> {
                 self.needs.biases |= bias != 0.0;
             }
         }
-        if layout.is_fp4 {
+        if layout.is_fp4 && layout.arrangement == Arrangement::Fragments {
             gpu_fp4::spread(values, layout.element);
         }
     }
@@ -118,6 +119,8 @@ impl Rows<'_> {
         let code = if let Format::Int(int) = self.layout.format { Some(int.code) } else { None };
         match (self.layout.arrangement, code) {
             (Arrangement::Lines { .. }, _) => write_channel(code, row, slot, strip),
+            (Arrangement::Panels, None) => scatter(strip, slot, row.as_chunks::<2>().0, |weight| weight),
+            (Arrangement::Panels, Some(code)) => write_codes(strip, slot, row, code),
             (Arrangement::Fragments, None) => strip[slot * row.len()..][..row.len()].copy_from_slice(row),
             (Arrangement::Fragments, Some(code)) if slot % 2 == 1 => {
                 write_pair(code, &self.codes[0], row, slot / 2, strip)

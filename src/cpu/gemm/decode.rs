@@ -25,7 +25,7 @@ pub const BF16: u8 = 6;
 /// Depths decoded at a time: the smallest block.
 pub const STEP: usize = 16;
 /// The most depths in a span. Adding up short sums loses less than keeping one long one.
-const SPAN: usize = 256;
+pub const SPAN: usize = 256;
 
 /// An integer code takes at most two instructions a vector: a shift and a table, or the following.
 ///

@@ -3,6 +3,7 @@
 
 mod decode;
 pub mod float;
+pub mod fused;
 pub mod int8;
 pub mod portable;
 mod read;

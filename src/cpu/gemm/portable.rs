@@ -7,7 +7,7 @@ use crate::quant::cpu::{Coding, PANEL, Panel, RUN, Shape, Storage, ZeroStorage, 
 use crate::quant::native::{Code, DOUBLED_E2M1};
 
 /// The smallest block: no scale changes within a step.
-const STEP: usize = 16;
+pub const STEP: usize = 16;
 
 type Lanes = [f32; PANEL];
 
@@ -47,7 +47,7 @@ fn multiply<R: Run>(product: &Product<R>, sums: &mut [f32], read: impl Fn(&R, us
 }
 
 /// Fills `weights` with the unscaled step that starts at `depth`, and returns its scales.
-fn unpack(shape: &Shape, panel: &Panel, depth: usize, weights: &mut [Lanes; STEP]) -> Lanes {
+pub fn unpack(shape: &Shape, panel: &Panel, depth: usize, weights: &mut [Lanes; STEP]) -> Lanes {
     let mut scales = [1.0; PANEL];
     let coding = match shape.storage {
         Storage::Codes(coding) => coding,

@@ -4,6 +4,7 @@ use bytemuck::{cast, pod_read_unaligned};
 
 use crate::cpu::convert::load;
 use crate::cpu::isa::Vectors;
+use crate::float::Float;
 use crate::quant::cpu::{Coding, PANEL, Panel, ZeroStorage};
 use crate::quant::native::ScaleType;
 
@@ -14,7 +15,9 @@ pub fn scales<V: Vectors>(v: V, is_fp4: bool, coding: &Coding, panel: &Panel, gr
         (false, ScaleType::Float(kind)) => return load(v, kind, panel.scales, group),
         (true, ScaleType::E8m0) => e8m0(v, panel.scales.as_chunks().0[group]),
         (true, ScaleType::E4m3) => e4m3(v, panel.scales.as_chunks().0[group]),
-        _ => unreachable!("FP4 and only FP4 has scales of a byte"),
+        (true, ScaleType::Float(Float::F16)) => load(v, Float::F16, panel.scales, group),
+        (true, ScaleType::Float(_)) => load(v, Float::Bf16, panel.scales, group),
+        (false, _) => unreachable!("only FP4 has scales of a byte"),
     };
     v.mul(scales, pod_read_unaligned(bytemuck::cast_slice(&panel.factors[..PANEL])))
 }

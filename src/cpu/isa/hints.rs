@@ -33,6 +33,33 @@ pub fn prefetch(address: *const u8, level: Level) {
     }
 }
 
+/// Takes `bytes` out of every cache.
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused_variables))]
+pub fn evict(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the addresses are readable, and CPUID says which instruction there is.
+    unsafe {
+        use std::arch::x86_64::{__cpuid_count, _mm_clflush, _mm_mfence};
+        let lines = bytes.chunks(64).map(<[u8]>::as_ptr);
+        // Intel's older instruction waits for each line.
+        if is_x86_feature_detected!("avx2") && __cpuid_count(7, 0).ebx >> 23 & 1 == 1 {
+            lines.for_each(|line| std::arch::asm!("clflushopt [{0}]", in(reg) line, options(nostack, preserves_flags)));
+        } else {
+            lines.for_each(|line| _mm_clflush(line));
+        }
+        _mm_mfence();
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the addresses are readable.
+    unsafe {
+        use std::arch::asm;
+        bytes
+            .chunks(64)
+            .for_each(|line| asm!("dc civac, {0}", in(reg) line.as_ptr(), options(nostack, preserves_flags)));
+        asm!("dsb ish", options(nostack, preserves_flags));
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 pub fn is_intel() -> bool {
     // SAFETY: every x86-64 CPU has the instruction.

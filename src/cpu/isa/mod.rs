@@ -8,6 +8,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod float_mode;
 mod hints;
 mod macros;
 #[cfg(target_arch = "aarch64")]
@@ -19,7 +20,8 @@ pub use avx2::{Avx2, AvxVnni};
 #[cfg(target_arch = "x86_64")]
 pub use avx512::{Avx512, Avx512Vnni};
 use bytemuck::{Pod, Zeroable, cast};
-pub use hints::{Level, is_intel, prefetch};
+pub use float_mode::StandardFloats;
+pub use hints::{Level, evict, is_intel, prefetch};
 #[cfg(target_arch = "x86_64")]
 use macros::pinned;
 use macros::{enter, operations};

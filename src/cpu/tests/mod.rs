@@ -1,6 +1,8 @@
 //! Every variant that this CPU runs, against plain f64 arithmetic.
 
+mod crew;
 mod dense;
+mod experts;
 mod lanes;
 mod moe;
 mod schedule;

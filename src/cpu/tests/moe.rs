@@ -8,16 +8,16 @@ use crate::float::Float;
 use crate::problem::{self, Activation, Function, Gate, Routing};
 use crate::quant::{Code, Format, IntFormat, Projection};
 
-const FUNCTIONS: &[Function] =
+pub const FUNCTIONS: &[Function] =
     &[Function::Identity, Function::Relu, Function::Relu2, Function::Silu { alpha: 1.702 }, Function::Gelu];
-const ROUTINGS: &[Routing] = &[
+pub const ROUTINGS: &[Routing] = &[
     Routing::Softmax { normalize: false },
     Routing::Softmax { normalize: true },
     Routing::Given { normalize: false },
     Routing::Given { normalize: true },
     Routing::SparseMixer,
 ];
-const GATE: Gate = Gate { gate_limit: 1.0, activated_limit: 0.75, up_limit: 0.5, beta: 1.0 };
+pub const GATE: Gate = Gate { gate_limit: 1.0, activated_limit: 0.75, up_limit: 0.5, beta: 1.0 };
 const INT4: Format =
     Format::Int(IntFormat { code: Code::Int4, block: Some(32), scale_type: Float::F32, has_zeros: false });
 
@@ -31,7 +31,7 @@ fn function(function: Function, x: f64) -> f64 {
     }
 }
 
-fn activate(activation: Activation, sums: &[f64]) -> Vec<f64> {
+pub fn activate(activation: Activation, sums: &[f64]) -> Vec<f64> {
     let Some(gate) = activation.gate else { return sums.iter().map(|&x| function(activation.function, x)).collect() };
     let [limit, activated, up, beta] = [gate.gate_limit, gate.activated_limit, gate.up_limit, gate.beta].map(f64::from);
     let gated =
@@ -109,7 +109,7 @@ impl Case {
     }
 }
 
-fn small(routing: Routing) -> problem::Moe {
+pub fn small(routing: Routing) -> problem::Moe {
     let activation = Activation { function: Function::Gelu, gate: Some(GATE) };
     let (float, int8_activations) = (Float::F32, false);
     problem::Moe {

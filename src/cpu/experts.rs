@@ -1,0 +1,174 @@
+//! The host's experts of a mixture that is split between the host and a GPU.
+//!
+//! A route's bits depend on its row and its expert alone: not on the variant, the threads or the other routes. Only
+//! which NaN a NaN is may vary. A GPU can give the same bits by the following steps. Each is in f32, rounds to nearest
+//! even and keeps subnormals, and nothing is fused but what is written as `fma`.
+//!
+//! A route is `FC2(activation(FC1(row)))`. The row is widened to f32, and nothing is narrowed on the way. The activation
+//! is [`super::activation::apply`], as it is written. Each GEMM's input is padded with zeros to the layout's depth.
+//!
+//! **Quantized weights.** Each run of 32 inputs `v` becomes a first term:
+//!
+//! ```text
+//! largest = max |v|
+//! inverse = 127 / largest, or 0 if that is not finite
+//! q[k]    = the nearest integer to v[k] * inverse, ties to even     (0 if some v is not finite)
+//! step    = largest / 127                                           (NaN if some v is not finite)
+//! ```
+//!
+//! A second term is made in the same way of `v[k] - q[k] * step`, unless the problem has `int8_activations`. A part is a
+//! run, or each half of it where a group has 16 depths. Each term has a `sum` of its own for each channel. It starts at 0,
+//! and takes the parts in rising order:
+//!
+//! ```text
+//! dot = the exact integer sum of (code[k] - zero) * q[k]            (FP4: of 2 * value[k] * q[k])
+//! sum = fma(dot * step, scale, sum)                                 (FP4: scale * unit for scale)
+//! ```
+//!
+//! FP4's `unit` is 2^-14 in f16 and 2^-126 in bf16.
+//!
+//! **Unquantized weights** have one `sum`, which starts at 0 and takes spans of 256 depths in rising order. In each span
+//! two chains start at 0, and depth `k` does `chain[k / 4 % 2] = fma(weight[k], v[k], chain[k / 4 % 2])`, in rising order.
+//! Then `sum = (sum + chain[0]) + chain[1]`.
+//!
+//! **A channel's result** is `(first sum + second sum) * multiplier + bias`, less what there is none of. For FP4,
+//! `multiplier * 0.5` stands for the multiplier.
+
+use super::disjoint::Bands;
+use super::expand::expand;
+use super::isa::StandardFloats;
+use super::routing::Routes;
+use super::rows::{F32Run, Int8Run, Rows, Run};
+use super::schedule::Grid;
+use super::tile::{Product, Tile, max_panels, panel_grain};
+use super::variant::{self, Variant};
+use super::{Threads, check_size};
+use crate::error::{Error, Result};
+use crate::float::{Float, Floats};
+use crate::problem;
+use crate::quant::Projection;
+use crate::quant::cpu::{PANEL, Packed};
+use crate::quant::gpu::Layout;
+
+/// An answer is padded to a multiple of this.
+const ANSWER_MULTIPLE: usize = 8;
+
+#[derive(Debug)]
+pub struct Experts {
+    problem: problem::Moe,
+    /// FC1 and FC2.
+    weights: [Packed; 2],
+    variant: &'static Variant,
+}
+
+impl Experts {
+    /// Takes the [host's layouts](Layout::on_host) of FC1 and FC2.
+    pub fn new(problem: problem::Moe, sources: [(&Layout, &Projection); 2], forced: &[String]) -> Result<Self> {
+        let [(layout1, fc1), (layout2, fc2)] = sources;
+        assert_eq!(
+            (fc1.channels(), fc1.depth()),
+            (problem.inter * problem.activation.inputs_per_value(), problem.hidden)
+        );
+        assert_eq!((fc2.channels(), fc2.depth(), layout2.experts), (problem.hidden, problem.inter, layout1.experts));
+        Ok(Self::of(problem, [Packed::shared(layout1, fc1)?, Packed::shared(layout2, fc2)?], forced))
+    }
+
+    pub(super) fn of(problem: problem::Moe, weights: [Packed; 2], forced: &[String]) -> Self {
+        Self { problem, weights, variant: variant::choose_fused(forced) }
+    }
+
+    /// The whole pages that hold FC1 (0) or FC2 (1). Between runs, a GPU may exchange experts in them.
+    pub fn memory(&self, index: usize) -> &[u8] {
+        &self.weights[index].memory
+    }
+
+    /// Writes the unweighted FC2 row of each route whose place is among these experts, and leaves the others alone.
+    ///
+    /// `x` is `[token][hidden]`, `places` is `[token][rank]`, and `answers` is `[route][hidden, padded with zeros]`.
+    pub fn run(&self, threads: &dyn Threads, x: &[u8], places: &[i32], answers: &mut [f32]) -> Result<()> {
+        let (problem::Moe { float, hidden, .. }, ranks) = (self.problem, self.problem.ranks());
+        let tokens = places.len() / ranks;
+        check_size("the input", x, tokens, hidden, float)?;
+        check_size("the table of places", bytemuck::cast_slice(places), tokens, ranks, Float::F32)?;
+        check_size("the table of answers", bytemuck::cast_slice(answers), places.len(), self.stride(), Float::F32)?;
+        if let Some(place) = places.iter().find(|&&place| place < 0) {
+            return Err(Error::Invalid(format!("a route has the place {place}")));
+        }
+        let _mode = StandardFloats::enter();
+        match self.weights.each_ref().map(Packed::is_quantized) {
+            _ if tokens == 0 => Ok(()),
+            [true, true] => self.run_as::<Int8Run, Int8Run>(threads, x, places, answers),
+            [true, false] => self.run_as::<Int8Run, F32Run>(threads, x, places, answers),
+            [false, true] => self.run_as::<F32Run, Int8Run>(threads, x, places, answers),
+            [false, false] => self.run_as::<F32Run, F32Run>(threads, x, places, answers),
+        }
+    }
+
+    fn stride(&self) -> usize {
+        self.problem.hidden.next_multiple_of(ANSWER_MULTIPLE)
+    }
+
+    fn run_as<R: Run, Q: Run>(
+        &self,
+        threads: &dyn Threads,
+        x: &[u8],
+        places: &[i32],
+        answers: &mut [f32],
+    ) -> Result<()> {
+        let (problem::Moe { float, hidden, inter, .. }, ranks) = (self.problem, self.problem.ranks());
+        let ([fc1, fc2], tokens) = (&self.weights, places.len() / ranks);
+        let pass =
+            Rows::<R>::tokens_per_pass(tokens, self.terms(fc1) * hidden + self.terms(fc2) * ranks * inter, tokens);
+        let passes = x.chunks(pass * hidden * float.bytes()).zip(places.chunks(pass * ranks));
+        for ((x, places), answers) in passes.zip(answers.chunks_mut(pass * ranks * self.stride())) {
+            let routes = Routes::group(places.iter().map(|&place| place as usize), ranks, fc1.shape.experts)?;
+            if routes.experts.is_empty() {
+                continue;
+            }
+            let mut input = Rows::<R>::with_terms(places.len() / ranks, hidden, fc1.shape.runs, self.terms(fc1))?;
+            let mut inner = Rows::<Q>::with_terms(routes.tokens.len(), inter, fc2.shape.runs, self.terms(fc2))?;
+            input.load(threads, self.variant, Floats { kind: float, bytes: x }, None)?;
+            expand(threads, self.variant, &self.problem, fc1, &routes, &input, &mut inner)?;
+            self.answer(threads, &routes, &inner, answers)?;
+        }
+        Ok(())
+    }
+
+    /// Of each row that meets the `weights`.
+    fn terms(&self, weights: &Packed) -> usize {
+        if weights.is_quantized() && !self.problem.int8_activations { 2 } else { 1 }
+    }
+
+    /// FC2. A unit of work is one panel of one expert.
+    fn answer<R: Run>(
+        &self,
+        threads: &dyn Threads,
+        routes: &Routes,
+        inner: &Rows<R>,
+        answers: &mut [f32],
+    ) -> Result<()> {
+        let (problem::Moe { hidden, inter, .. }, fc2) = (self.problem, &self.weights[1]);
+        let (slots, units) = (Vec::from_iter(0..routes.tokens.len() as u32), fc2.shape.panels);
+        let busiest = routes.busiest() * inner.terms;
+        let (grain, widest) = (panel_grain(busiest), max_panels(busiest));
+        let grid = Grid { jobs: routes.experts.len(), units, grain, widest, cost: slots.len() * hidden * inter };
+        Bands { data: answers, stride: self.stride(), starts: &routes.starts, unit_columns: PANEL }.fill_scattered(
+            Some(&routes.routes),
+            threads,
+            grid,
+            || Tile::new(busiest, widest),
+            |tile, job, panels, mut window| {
+                let real = hidden.min(panels.end * PANEL) - panels.start * PANEL;
+                let next_expert = routes.experts.get(job + 1).filter(|_| panels.end == units);
+                let panels = routes.experts[job] * units + panels.start..routes.experts[job] * units + panels.end;
+                let (next, rows) = (next_expert.map_or(panels.end, |expert| expert * units), &slots[routes.slots(job)]);
+                let product = Product { weights: fc2, panels, next, x: inner, rows, mean_rows: routes.mean_rows };
+                tile.each_row(self.variant, &product, |row, sums| {
+                    let (answer, padding) = window.row(row).split_at_mut(real);
+                    answer.copy_from_slice(&sums[..real]);
+                    padding.fill(0.0);
+                });
+            },
+        )
+    }
+}
