@@ -65,13 +65,10 @@ impl Rates {
 }
 
 fn filled(channels: usize, depth: usize) -> Result<Packed> {
-    let (zeros, block) = (zeroed(channels * depth / 16)?, Some(32));
-    let scales = Floats { kind: Float::F16, bytes: &zeros };
-    let values =
-        IntValues { code: Code::Int4, order: Order::Raw, block, row_bytes: 0, codes: &[], scales, zeros: None };
-    let one = Projection::Whole(Matrix { experts: 1, channels, depth, values: Values::Int(values), bias: None });
-    let mut layout = Layout::new(&one, Float::F16, Arrangement::Panels);
-    (layout.experts, layout.prescaled) = (PROBLEM.experts, false);
+    let (scales, block) = (Floats { kind: Float::F16, bytes: &[] }, Some(32));
+    let int = IntValues { code: Code::Int4, order: Order::Raw, block, row_bytes: 0, codes: &[], scales, zeros: None };
+    let shapes = Matrix { experts: PROBLEM.experts, channels, depth, values: Values::Int(int), bias: None };
+    let layout = Layout::of_shapes(&Projection::Whole(shapes), Float::F16, Arrangement::Panels);
     let mut packed = Packed::blank(&layout)?;
     packed.memory.fill(FILLER);
     Ok(packed)

@@ -97,8 +97,14 @@ pub struct Needs {
 
 impl Layout {
     pub fn new(projection: &Projection, element: Float, arrangement: Arrangement) -> Self {
-        let is_cuda = !matches!(arrangement, Arrangement::Lines { .. });
-        let is_fp4 = is_cuda && projection.is_fp4();
+        let mut layout = Self::of_shapes(projection, element, arrangement);
+        layout.prescaled = layout.is_fp4 || arrangement == Arrangement::Fragments && can_prescale(projection);
+        layout
+    }
+
+    /// The same with no prescaled integers, which takes no look at the weights.
+    pub fn of_shapes(projection: &Projection, element: Float, arrangement: Arrangement) -> Self {
+        let is_fp4 = !matches!(arrangement, Arrangement::Lines { .. }) && projection.is_fp4();
         let format = match projection.format() {
             Format::Int(widened) if is_fp4 => Format::Int(IntFormat { code: Code::Int4, ..widened }),
             format => format,
@@ -127,7 +133,7 @@ impl Layout {
             depth,
             group_shift,
             groups,
-            prescaled: is_fp4 || is_cuda && can_prescale(projection),
+            prescaled: is_fp4,
             factor: 1.0,
             strip_bytes: channel_bytes.map(|bytes| bytes * STRIP),
         }

@@ -140,8 +140,8 @@ impl Case {
 
     fn layout(&self, index: usize) -> Layout {
         let element = if self.problem.float == Float::Bf16 { Float::Bf16 } else { Float::F16 };
-        let mut layout = Layout::new(&self.fc[index].projection(self.has_bias), element, Arrangement::Fragments);
-        (layout.prescaled, layout.factor) = (layout.is_fp4, [1.0, self.factor][index]);
+        let mut layout = Layout::of_shapes(&self.fc[index].projection(self.has_bias), element, Arrangement::Fragments);
+        layout.factor = [1.0, self.factor][index];
         layout.part(1..EXPERTS).part(0..HOST_PLACES as usize).on_host()
     }
 
