@@ -36,7 +36,7 @@ impl Dense {
         finish: Finish,
         forced: &[String],
     ) -> Result<Self> {
-        let source = Source { label: "dense", projection: weights, finish };
+        let source = Source { label: "dense", projection: weights, finish, host_experts: 0 };
         let gemm = Gemms::new(device, problem.float, problem.int8_activations, [source], 1, forced)?;
         Ok(Self {
             device,

@@ -6,6 +6,7 @@ use std::sync::{LazyLock, Mutex, OnceLock};
 
 use super::abi::{self, Queue};
 use super::library::{Library, beside_plugin};
+use super::offload::{self, CopyStreams};
 use super::pool::{Driver, MemoryStats, Pool};
 use super::readback::Readback;
 use super::scratch::SharedBlocks;
@@ -104,6 +105,7 @@ pub struct Device {
     /// The stream on which launches are recorded.
     pub(super) recorder: Mutex<Option<Stream>>,
     pub(super) readback: Readback,
+    pub(super) copy_streams: CopyStreams,
     pub(super) uploads: Uploads,
     kind: Kind,
     ordinal: i32,
@@ -142,6 +144,7 @@ impl Device {
             weight_slabs: Slabs::default(),
             recorder: None.into(),
             readback: Readback::default(),
+            copy_streams: CopyStreams::default(),
             uploads: Uploads::default(),
             kind,
             ordinal,
@@ -242,8 +245,22 @@ impl Device {
     /// # Safety
     /// `stream` is a live stream of this device.
     pub unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
+        let Some(client) = offload::Client::of_this_thread(self) else {
+            // SAFETY: the caller's promise.
+            return self.library.check(unsafe { (self.library.stream_synchronize)(self.queue(stream)) });
+        };
         // SAFETY: the caller's promise.
-        self.library.check(unsafe { (self.library.stream_synchronize)(self.queue(stream)) })
+        self.library.check(unsafe { (self.library.streams()?.stream_sleep)(self.queue(stream)) })?;
+        client.outcome()
+    }
+
+    /// Makes the later work of `follower` wait for all that is on `leader` now.
+    ///
+    /// # Safety
+    /// Both are live streams of this device.
+    pub(super) unsafe fn follow(&self, follower: Stream, leader: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.library.check(unsafe { (self.library.streams()?.stream_follow)(self.queue(follower), leader) })
     }
 
     /// Makes `copies`, and waits if there were any. It waits after a failure too.

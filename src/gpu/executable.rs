@@ -4,6 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::library::KernelFunction;
+use super::offload::Turn;
 use super::recording::Recording;
 use super::{Device, Gpu, attention, overlap, recurrent};
 use crate::backend::{Buffer, Compiling, Context, Executable, Launch, Spare, Transfer, Work};
@@ -27,6 +28,8 @@ pub struct GpuExecutable {
     replay: Replay,
     /// Each with its function, if it is a kernel.
     launches: Vec<(Launch, Option<KernelFunction>)>,
+    /// If some of its layers have experts on the host.
+    turn: Option<Turn>,
     _scratch: Vec<Arc<dyn Buffer>>,
 }
 
@@ -38,13 +41,15 @@ impl GpuExecutable {
         let mut _scratch = Vec::from_iter(attention::complete(device, &mut launches, &take)?);
         _scratch.extend(recurrent::complete(device, &mut launches, &take)?.into_iter().flatten());
         let is_large = |launch: &Launch| matches!(launch.work, Work::Layer { rows, .. } if rows > MAX_RECORDED_ROWS);
-        let replay = replay && !launches.is_empty() && !launches.iter().any(is_large);
+        let turn = Turn::of(&launches);
+        let streams = turn.as_ref().is_some_and(|turn| turn.streams);
+        let replay = replay && !launches.is_empty() && !launches.iter().any(is_large) && !streams;
         let with_function = |launch: Launch| match &launch.work {
             Work::Kernel(kernel) => device.library.kernel_function(kernel.name()).map(|found| (launch, Some(found))),
             _ => Ok((launch, None)),
         };
         let launches = launches.into_iter().map(with_function).collect::<Result<_>>()?;
-        Ok(Self { device, replay: if replay { Replay::NotYetRun } else { Replay::Never }, launches, _scratch })
+        Ok(Self { device, replay: if replay { Replay::NotYetRun } else { Replay::Never }, launches, turn, _scratch })
     }
 
     /// # Safety
@@ -65,10 +70,10 @@ impl GpuExecutable {
             })
         })
     }
-}
 
-impl Executable for GpuExecutable {
-    unsafe fn submit(&mut self, context: &Context) -> Result<&'static str> {
+    /// # Safety
+    /// As [`Executable::submit`].
+    unsafe fn replay_or_enqueue(&mut self, context: &Context) -> Result<&'static str> {
         // SAFETY: the caller's promise. A recording has the same addresses, and its layers live as long as it does.
         unsafe {
             match &self.replay {
@@ -93,6 +98,18 @@ impl Executable for GpuExecutable {
                 Replay::Recorded(recording) => return recording.replay().map(|()| "replayed"),
             }
             self.enqueue(context).map(|()| "direct")
+        }
+    }
+}
+
+impl Executable for GpuExecutable {
+    unsafe fn submit(&mut self, context: &Context) -> Result<&'static str> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.turn.clone() {
+                Some(turn) => turn.take(context.stream, || self.replay_or_enqueue(context)),
+                None => self.replay_or_enqueue(context),
+            }
         }
     }
 }

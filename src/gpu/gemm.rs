@@ -18,16 +18,21 @@ pub struct Source<'a> {
     pub label: &'static str,
     pub projection: &'a Projection<'a>,
     pub finish: Finish,
+    /// So many experts, from the first on, are not uploaded.
+    pub host_experts: usize,
 }
 
 impl Source<'_> {
-    fn layout(&self, kind: Kind, graph: Float) -> Layout {
+    /// Of all experts.
+    pub fn layout(&self, kind: Kind, graph: Float) -> Layout {
         let arrangement = match kind {
             Kind::Cuda => Arrangement::Fragments,
             Kind::Xpu => Arrangement::Lines { gated: self.finish.activation.gate.is_some() },
         };
         let mut layout = Layout::new(self.projection, kind.element(graph, self.projection.format()), arrangement);
         layout.factor = self.finish.factor;
+        // The CPU reads these scales too, and the time goes to the bus, not to unpacking.
+        layout.prescaled &= self.host_experts == 0 || layout.is_fp4;
         layout
     }
 }
@@ -67,6 +72,7 @@ impl<const N: usize> Gemms<N> {
         let node = Node { layouts: &layouts, functions, int8_activations, top_k };
         let planner = Planner::new(device.kind(), device.machine, &node, forced)?;
         let prepare = |(index, (source, layout)): (usize, (&Source, &Layout))| {
+            let own = layout.part(source.host_experts..layout.experts);
             Ok(Prepared {
                 label: source.label,
                 element: layout.element,
@@ -74,8 +80,8 @@ impl<const N: usize> Gemms<N> {
                 k: source.projection.depth(),
                 activation: activation_codes(source.finish.activation),
                 kernels: kernels(device, &planner, index)?,
-                weights: Weights::upload(device, layout, source.projection)?,
-                bytes: layout.bytes(),
+                weights: Weights::upload(device, &own, source.projection, source.host_experts > 0)?,
+                bytes: own.bytes(),
                 bits: match layout.format {
                     Format::Int(int) if !layout.is_fp4 => Some(int.code.bits()),
                     _ => None,
@@ -112,7 +118,7 @@ impl<const N: usize> Gemms<N> {
         std::array::from_fn(|index| {
             let gemm = &self.prepared[index];
             let (variant, kernel) = gemm.kernels[candidates[index]];
-            Choice { device: self.device, gemm, variant, kernel, tokens }
+            Choice { device: self.device, gemm, weights: gemm.weights.view, variant, kernel, tokens }
         })
     }
 }
@@ -186,15 +192,22 @@ impl Grouping {
 }
 
 /// A GEMM with its kernel.
+#[derive(Clone, Copy)]
 pub struct Choice<'a> {
     device: &'a Device,
     gemm: &'a Prepared,
+    weights: abi::Weights,
     variant: Variant,
     kernel: i32,
     tokens: usize,
 }
 
 impl Choice<'_> {
+    /// The same, for other experts of the same layout.
+    pub fn with(self, weights: abi::Weights) -> Self {
+        Self { weights, ..self }
+    }
+
     pub fn variant(&self) -> Variant {
         self.variant
     }
@@ -206,14 +219,14 @@ impl Choice<'_> {
     /// # Safety
     /// All arrays and the stream are valid on the device, and of the sizes that the weights and `output` imply.
     pub unsafe fn launch(&self, context: &Context, input: GemmInput, grouping: Grouping, output: Rows) -> Result<()> {
-        let Self { device, gemm, variant, kernel, tokens } = *self;
+        let Self { device, gemm, weights, variant, kernel, tokens } = *self;
         if let Some(log) = context.log {
             let Prepared { label, n, k, .. } = gemm;
             let routing = if grouping.choice.logits == Pointer::NULL { "" } else { " self-routed" };
             log(&format!("{label} variant={} rows={} N={n} K={k}{routing}", variant.name(), output.count));
         }
         let launch = abi::Gemm {
-            weights: gemm.weights.view,
+            weights,
             choice: grouping.choice,
             input: input.values,
             gather: grouping.gather,

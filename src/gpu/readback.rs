@@ -25,9 +25,9 @@ impl Readback {
     /// `stream` is a live stream of `device`.
     pub unsafe fn publish(&self, device: &Device, stream: Stream, address: Pointer) -> Result<()> {
         let mut state = lock(&self.0);
-        let follower = device.queue(device.stream_in(&mut state.stream)?);
+        let follower = device.stream_in(&mut state.stream)?;
         // SAFETY: the caller's promise.
-        device.library.check(unsafe { (device.library.streams()?.stream_follow)(follower, stream) })?;
+        unsafe { device.follow(follower, stream) }?;
         state.results.retain(|&result| result != address);
         if state.results.len() == MAX_RESULTS {
             state.results.remove(0);

@@ -91,7 +91,7 @@ fn mlp([first, second]: [Option<Unpadded>; 2]) -> Option<abi::Mlp> {
 /// A mixture and an MLP in the same launches.
 pub struct Beside {
     pub token: Token,
-    pub mixture: Arc<Moe>,
+    pub moe: Arc<Moe>,
     /// They hold the weights.
     pub _mlp: [Arc<dyn Layer>; 2],
 }
@@ -103,6 +103,6 @@ impl Layer for Beside {
 
     unsafe fn launch(&self, context: &Context, _: usize, inputs: LayerInputs, output: Pointer) -> Result<()> {
         // SAFETY: the caller's promise, and that of `Layer::beside`.
-        unsafe { self.token.run(context, self.mixture.choice(&inputs, &(0..1)), inputs, output) }
+        unsafe { self.token.run(context, self.moe.mixture.choice(&inputs, &(0..1)), inputs, output) }
     }
 }

@@ -52,13 +52,12 @@ impl Device {
 
 impl Ring {
     fn take(&mut self, device: &Device, bytes: usize) -> Result<Pointer> {
-        let library = device.library.streams()?;
         if self.used + bytes > PART_BYTES {
             let [full, next] = &mut self.parts;
-            let follower = device.queue(device.stream_in(&mut full.follower)?);
+            let follower = device.stream_in(&mut full.follower)?;
             // SAFETY: all of these streams are the device's.
             unsafe {
-                device.library.check((library.stream_follow)(follower, device.stream()?))?;
+                device.follow(follower, device.stream()?)?;
                 next.follower.map_or(Ok(()), |stream| device.synchronize(stream))?;
             }
             self.parts.reverse();
@@ -66,6 +65,7 @@ impl Ring {
         }
         let mut memory = self.parts[0].memory.unwrap_or(Pointer::NULL);
         if memory == Pointer::NULL {
+            let library = device.library.streams()?;
             // SAFETY: it only writes `memory`.
             let status = unsafe { (library.allocate_pinned)(device.index() as i32, PART_BYTES, &mut memory) };
             device.library.check(status)?;

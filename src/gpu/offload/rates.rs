@@ -1,0 +1,143 @@
+//! From how many tokens on it is faster to copy the host's experts to the GPU than to compute them where they are.
+//!
+//! The two ways round differently. So a machine's rates are measured once and kept, and every load decides alike.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::Instant;
+use std::{env, fs, process};
+
+use super::pinned::Pinned;
+use crate::backend::Transfer;
+use crate::cpu::{self, Crew};
+use crate::error::Result;
+use crate::gpu::{Allocation, Device, lock};
+use crate::problem;
+
+const MAX_STREAM_TOKENS: usize = 1024;
+const PROBE_BYTES: usize = 16 << 20;
+/// The first ones wake a link that was saving power.
+const PROBES: usize = 12;
+
+/// All are per second.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Rates {
+    bus_bytes: f64,
+    ram_bytes: f64,
+    products: f64,
+}
+
+impl Rates {
+    /// Where nothing can be written, they are kept for as long as the process lives.
+    pub fn of_this_machine(device: &'static Device, crew: &Crew, threads: usize) -> Result<Self> {
+        static KNOWN: Mutex<Vec<(String, Rates)>> = Mutex::new(Vec::new());
+        let gpu = device.name().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+        let name = format!("{gpu}-{}-{}-{threads}", device.index(), cpu::variant_names()[0]);
+        let mut known = lock(&KNOWN);
+        if let Some((_, rates)) = known.iter().find(|(other, _)| *other == name) {
+            return Ok(*rates);
+        }
+        let file = folder().map(|folder| folder.join(&name));
+        let rates = match file.as_deref().and_then(Self::read) {
+            Some(rates) => rates,
+            None => Self::measure(device, crew)?,
+        };
+        let rates = file.and_then(|file| rates.keep(&file)).unwrap_or(rates);
+        known.push((name, rates));
+        Ok(rates)
+    }
+
+    fn measure(device: &'static Device, crew: &Crew) -> Result<Self> {
+        let cpu::Rates { bytes_per_second: ram_bytes, products_per_second: products } = cpu::Rates::measure(crew)?;
+        let (from, to) = (Pinned::new(device, PROBE_BYTES)?, Allocation::new(device, PROBE_BYTES)?);
+        let copy = Transfer { to: to.pointer(), from: from.pointer(), bytes: PROBE_BYTES };
+        let mut bus_bytes = 0.0_f64;
+        for _ in 0..PROBES {
+            let start = Instant::now();
+            // SAFETY: the stream is the device's, and both sides are ours.
+            unsafe { device.copy_and_wait(device.copy_streams.copier(device)?, &[copy]) }?;
+            bus_bytes = bus_bytes.max(PROBE_BYTES as f64 / start.elapsed().as_secs_f64());
+        }
+        Ok(Self { bus_bytes, ram_bytes, products })
+    }
+
+    fn read(file: &Path) -> Option<Self> {
+        let text = fs::read_to_string(file).ok()?;
+        let rates =
+            text.split_whitespace().map(|word| word.parse().ok().filter(|rate: &f64| rate.is_normal() && *rate > 0.0));
+        let [bus_bytes, ram_bytes, products] = rates.collect::<Option<Vec<_>>>()?.try_into().ok()?;
+        Some(Self { bus_bytes, ram_bytes, products })
+    }
+
+    /// Returns what the file then holds, which is another process's measure if that came first.
+    fn keep(self, file: &Path) -> Option<Self> {
+        Self::read(file).or_else(|| {
+            let draft = file.with_extension(process::id().to_string());
+            fs::create_dir_all(file.parent()?).ok()?;
+            fs::write(&draft, format!("{} {} {}\n", self.bus_bytes, self.ram_bytes, self.products)).ok()?;
+            fs::rename(&draft, file).ok().map(|()| self)
+        })
+    }
+
+    /// The host's share of the experts multiplies both times alike, so it does not matter. A lone token never streams.
+    pub fn stream_tokens(self, problem: &problem::Moe, expert_bytes: usize) -> usize {
+        let [experts, top_k] = [problem.experts, problem.top_k].map(|count| count as f64);
+        let all_bytes = experts * expert_bytes as f64;
+        let route_products = (problem.hidden * problem.inter * (problem.activation.inputs_per_value() + 1)) as f64;
+        let on_host = |tokens: usize| {
+            let share_read = 1.0 - (1.0 - top_k / experts).powi(tokens as i32);
+            (share_read * all_bytes / self.ram_bytes).max(tokens as f64 * top_k * route_products / self.products)
+        };
+        (2..MAX_STREAM_TOKENS)
+            .find(|&tokens| on_host(tokens) >= all_bytes / self.bus_bytes)
+            .unwrap_or(MAX_STREAM_TOKENS)
+    }
+}
+
+fn folder() -> Option<PathBuf> {
+    let chosen = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    Some(chosen.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("nibble/rates"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::float::Float;
+    use crate::problem::{Activation, Function, Gate, Routing, Shared};
+
+    const DESKTOP: Rates = Rates { bus_bytes: 25e9, ram_bytes: 60e9, products: 300e9 };
+
+    #[test]
+    fn the_slower_the_host_is_beside_the_bus_the_sooner_a_layer_streams() {
+        let problem = problem::Moe {
+            float: Float::F16,
+            experts: 32,
+            hidden: 2880,
+            inter: 2880,
+            top_k: 4,
+            routing: Routing::Softmax { normalize: true },
+            activation: Activation { function: Function::Relu, gate: Some(Gate::PLAIN) },
+            int8_activations: false,
+            shared: Shared::NONE,
+        };
+        let tokens = |rates: Rates| rates.stream_tokens(&problem, 14_000_000);
+        // The copy takes 17.9 ms, and a token's products 0.332.
+        assert_eq!(tokens(DESKTOP), 55);
+        // Four tokens read 41% of the experts, and this RAM has 40% of the bus's rate.
+        assert_eq!(tokens(Rates { ram_bytes: 10e9, ..DESKTOP }), 4);
+        assert_eq!(tokens(Rates { bus_bytes: 1e15, ..DESKTOP }), 2);
+        assert_eq!(tokens(Rates { bus_bytes: 1.0, ..DESKTOP }), MAX_STREAM_TOKENS);
+    }
+
+    #[test]
+    fn the_first_measure_stays_unless_its_file_is_damaged() {
+        let folder = env::temp_dir().join(format!("nibble-rates-{}", process::id()));
+        let (file, later) = (folder.join("gpu"), Rates { bus_bytes: 1e9 / 3.0, ..DESKTOP });
+        assert_eq!([DESKTOP.keep(&file), later.keep(&file)], [Some(DESKTOP); 2]);
+        for damaged in ["", "1 2", "1 2 NaN", "1 -2 3", "1 2 3 4"] {
+            fs::write(&file, damaged).unwrap();
+            assert_eq!([Rates::read(&file), later.keep(&file), Rates::read(&file)], [None, Some(later), Some(later)]);
+        }
+        fs::remove_dir_all(folder).unwrap();
+    }
+}
