@@ -143,6 +143,11 @@ pub trait Backend: Send + Sync {
     /// A copy of `bytes` that lives as long as a session.
     fn constant(&self, bytes: &[u8]) -> Result<Box<dyn Buffer>>;
 
+    /// As [`Self::constant`], for a table of which a run reads only some rows. It may stay in the host's memory.
+    fn table(&self, bytes: &[u8]) -> Result<Box<dyn Buffer>> {
+        self.constant(bytes)
+    }
+
     /// Makes the copies after the stream's earlier work, and returns once they are done.
     ///
     /// # Safety

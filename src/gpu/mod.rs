@@ -15,6 +15,7 @@ mod moe;
 pub mod offload;
 mod overlap;
 mod pass;
+mod pinned;
 pub mod plan;
 mod pool;
 mod pool_guard;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use super::pinned::{Pin, Pinned};
 use super::worker::Job;
 use super::{Function, Host};
-use crate::backend::{Threads, abi};
+use crate::backend::{Buffer, Threads, abi};
 use crate::cpu::Experts;
 use crate::error::{Error, Result};
+use crate::gpu::pinned::{Pin, Pinned};
 use crate::gpu::rows::Rows;
 use crate::gpu::{Kind, Pointer, Stream, int};
 use crate::problem;

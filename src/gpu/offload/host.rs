@@ -3,13 +3,13 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use super::hand_over::Tray;
-use super::pinned::Pinned;
 use super::rates::Rates;
 use super::ring::Ring;
 use super::worker::{MAILBOX_BYTES, Worker};
-use crate::backend::{Buffer, abi};
+use crate::backend::abi;
 use crate::cpu::{self, Crew};
 use crate::error::Result;
+use crate::gpu::pinned::Pinned;
 use crate::gpu::plan::scratch::MAX_ROUTES;
 use crate::gpu::{Allocation, Device, Pointer, lock};
 use crate::problem;
@@ -48,19 +48,12 @@ pub struct Host {
     notes: Allocation,
 }
 
-impl Buffer for Pinned {
-    fn pointer(&self) -> Pointer {
-        self.pointer()
-    }
-}
-
 impl Host {
     pub fn new(device: &'static Device, settings: HostSettings) -> Result<Arc<Self>> {
-        let threads = settings.threads.unwrap_or_else(cpu::default_threads);
-        let crew = Crew::new(threads)?;
+        let crew = Crew::new(settings.threads.unwrap_or_else(cpu::default_threads))?;
         let threshold = match settings.stream_tokens {
             Some(tokens) => Threshold::Given(tokens),
-            None => Threshold::By(Rates::of_this_machine(device, &crew, threads)?),
+            None => Threshold::By(Rates::of_this_machine(device, &crew)?),
         };
         let notes = Allocation::new(device, NOTES_BYTES)?;
         notes.upload(0, &[0; TILES_OFFSET])?;

@@ -3,7 +3,6 @@
 mod client;
 mod hand_over;
 mod host;
-mod pinned;
 mod rates;
 mod ring;
 mod split;

@@ -7,10 +7,10 @@ use std::sync::Mutex;
 use std::time::Instant;
 use std::{env, fs, process};
 
-use super::pinned::Pinned;
-use crate::backend::Transfer;
+use crate::backend::{Buffer, Transfer};
 use crate::cpu::{self, Crew};
 use crate::error::Result;
+use crate::gpu::pinned::Pinned;
 use crate::gpu::{Allocation, Device, lock};
 use crate::problem;
 
@@ -29,10 +29,10 @@ pub struct Rates {
 
 impl Rates {
     /// Where nothing can be written, they are kept for as long as the process lives.
-    pub fn of_this_machine(device: &'static Device, crew: &Crew, threads: usize) -> Result<Self> {
+    pub fn of_this_machine(device: &'static Device, crew: &Crew) -> Result<Self> {
         static KNOWN: Mutex<Vec<(String, Rates)>> = Mutex::new(Vec::new());
         let gpu = device.name().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        let name = format!("{gpu}-{}-{}-{threads}", device.index(), cpu::variant_names()[0]);
+        let name = format!("{gpu}-{}-{}-{}", device.index(), cpu::variant_names()[0], crew.threads());
         let mut known = lock(&KNOWN);
         if let Some((_, rates)) = known.iter().find(|(other, _)| *other == name) {
             return Ok(*rates);

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, ptr};
 
-use crate::backend::{Buffer, OneThread, Threads, abi};
+use crate::backend::{Buffer, Threads, abi};
 use crate::cpu::{Crew, lead};
 use crate::error::{Error, Result, contain};
 use crate::gpu::{Pointer, int, lock};
@@ -21,7 +21,7 @@ const NAP: Duration = Duration::from_micros(100);
 /// What the host does for one layer.
 pub trait Job: Send + Sync {
     fn answer(&self, threads: &dyn Threads, tokens: usize) -> Result<()>;
-    /// Makes the answer NaN.
+    /// Makes the answer NaN. It must not panic.
     fn spoil(&self, tokens: usize);
 }
 
@@ -68,10 +68,7 @@ impl Desk {
             // The count changes after the flag, so it is read first.
             let is_expecting = self.mailbox().hand_overs.load(Acquire) != self.expected.load(Acquire);
             if self.is_asked() {
-                if let Err(error) = contain(|| lead(crew, |team| Ok(self.serve(team)))).flatten() {
-                    self.fail(error);
-                    self.serve(&OneThread);
-                }
+                contain(|| lead(crew, |team| self.serve(team))).flatten().unwrap_or_else(|error| self.give_up(error));
             } else if is_expecting {
                 thread::park_timeout(NAP);
             } else {
@@ -80,13 +77,13 @@ impl Desk {
         }
     }
 
-    /// Returns once the requests pause.
-    fn serve(&self, threads: &dyn Threads) {
+    /// Returns once the requests pause. One that fails stays open.
+    fn serve(&self, threads: &dyn Threads) -> Result<()> {
         let (mut latest, mut count) = (Instant::now(), 0);
         while latest.elapsed() < LINGERING && !self.is_closed.load(Relaxed) {
             let hand_overs = self.mailbox().hand_overs.load(Relaxed);
             if self.is_asked() {
-                self.answer(threads).unwrap_or_else(|error| self.fail(error));
+                self.request().and_then(|(job, tokens)| job.answer(threads, tokens))?;
                 self.mailbox().is_asking.store(0, Release);
             } else if hand_overs == count {
                 hint::spin_loop();
@@ -94,18 +91,25 @@ impl Desk {
             }
             (latest, count) = (Instant::now(), hand_overs);
         }
+        Ok(())
     }
 
-    fn answer(&self, threads: &dyn Threads) -> Result<()> {
+    /// The job must be dropped before the answer is given, so that this thread is never its last owner.
+    fn request(&self) -> Result<(Arc<dyn Job>, usize)> {
         let [layer, tokens] = [&self.mailbox().layer, &self.mailbox().tokens].map(|word| word.load(Relaxed) as usize);
         let job = lock(&self.jobs).get(layer).and_then(Weak::upgrade);
-        let job = job.ok_or_else(|| Error::Runtime(format!("the GPU asks for layer {layer}, which does not exist")))?;
-        contain(|| job.answer(threads, tokens)).flatten().inspect_err(|_| drop(contain(|| job.spoil(tokens))))
+        let unknown = || Error::Runtime(format!("the GPU asks for layer {layer}, which does not exist"));
+        Ok((job.ok_or_else(unknown)?, tokens))
     }
 
-    fn fail(&self, error: Error) {
+    /// Answers the open request with NaN, and keeps the cause for whoever waits for the result.
+    fn give_up(&self, cause: Error) {
+        if let Ok((job, tokens)) = self.request() {
+            job.spoil(tokens);
+        }
         let mut failures = lock(&self.failures);
-        *failures = (failures.0 + 1, Some(error.within("computing experts on the host")));
+        *failures = (failures.0 + 1, Some(cause.within("computing experts on the host")));
+        self.mailbox().is_asking.store(0, Release);
     }
 }
 
@@ -139,8 +143,10 @@ impl Worker {
     pub fn enrol(&self, job: Weak<dyn Job>) -> i32 {
         let mut jobs = lock(&self.desk.jobs);
         let number = jobs.iter().position(|job| job.strong_count() == 0).unwrap_or(jobs.len());
-        jobs.resize(jobs.len().max(number + 1), job.clone());
-        jobs[number] = job;
+        match jobs.get_mut(number) {
+            Some(vacant) => *vacant = job,
+            None => jobs.push(job),
+        }
         int(number)
     }
 
@@ -226,9 +232,7 @@ mod tests {
             let before = worker.desk.failures().0;
             ask(&worker, layer, tokens, Duration::ZERO);
             let (count, error) = worker.desk.failures();
-            assert!(count > before && error.unwrap().to_string().contains(cause), "{cause}");
-            // A panic may show once more, as the threads go to sleep.
-            thread::sleep(4 * LINGERING);
+            assert!(count == before + 1 && error.unwrap().to_string().contains(cause), "{cause}");
         }
         let failures = worker.desk.failures().0;
         [Duration::ZERO, 2 * LINGERING].into_iter().for_each(|delay| ask(&worker, layer, 1, delay));

@@ -4,8 +4,9 @@
 
 use memmap2::MmapMut;
 
+use super::{Device, Pointer};
+use crate::backend::Buffer;
 use crate::error::Result;
-use crate::gpu::{Device, Pointer};
 use crate::quant::cpu::map;
 
 /// Keeps someone else's pages pinned.
@@ -21,7 +22,7 @@ impl Pin {
         let (pointer, bytes) = (Pointer::of(pages), pages.len());
         // SAFETY: the caller's promise.
         let status = unsafe { (device.library.streams()?.pin)(device.index() as i32, pointer, bytes) };
-        device.library.check(status).map_err(|error| error.within(format_args!("{bytes} bytes of RAM for experts")))?;
+        device.library.check(status).map_err(|error| error.within(format_args!("{bytes} bytes of RAM")))?;
         Ok(Self { device, pointer })
     }
 }
@@ -48,11 +49,13 @@ impl Pinned {
         Ok(Self { pin: unsafe { Pin::new(device, &raw mut memory[..]) }?, memory })
     }
 
-    pub fn pointer(&self) -> Pointer {
-        self.pin.pointer
-    }
-
     pub fn bytes(&self) -> usize {
         self.memory.len()
+    }
+}
+
+impl Buffer for Pinned {
+    fn pointer(&self) -> Pointer {
+        self.pin.pointer
     }
 }
