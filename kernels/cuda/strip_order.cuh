@@ -56,23 +56,22 @@ class StripOrder {
     return piece;
   }
 
-  __device__ __forceinline__ void store_as_gpu(void* values, int64_t index, StripPiece piece) const {
+  __device__ __forceinline__ void store_as_gpu(void* values, int64_t index, const StripPiece& piece) const {
+    emit_as_gpu(piece, [&](int i, uint4 four) { store(static_cast<uint4*>(values) + vector_at(index, i), four); });
+  }
+
+  // Calls `emit` with the number of each of the piece's vectors, and with that vector.
+  template <class Emit>
+  __device__ __forceinline__ void emit_as_gpu(StripPiece piece, Emit emit) const {
     if constexpr (kBits == 4) swap<4>(piece), swap<8>(piece);
     swap<16>(piece);
     move_fp4_bits<true>(piece);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto word = [&](int which) { return piece.words[word_at(i, which)]; };
-      store(static_cast<uint4*>(values) + vector_at(index, i), uint4{word(0), word(1), word(2), word(3)});
+      emit(i, uint4{word(0), word(1), word(2), word(3)});
     }
   }
-
- private:
-  // What a piece has in one place, in the CPU's order. Those of the other seven lie between one and the next.
-  using CpuUnit = std::conditional_t<kBits == 16, uint32_t, uint64_t>;
-  static constexpr int kUnits = kPieceBytes / sizeof(CpuUnit);
-
-  __device__ static int64_t first_unit(int64_t index) { return (index >> 3) * (8 * kUnits) + (index & 7); }
 
   // Where the GPU has each of a piece's four vectors: those of four lanes, or two of each channel's row.
   __device__ int64_t vector_at(int64_t index, int vector) const {
@@ -81,6 +80,13 @@ class StripOrder {
     const int64_t channel = int64_t{step / steps} * 16 + (index & 7) * 2 + vector / 2;
     return (channel * steps + step % steps) * 2 + vector % 2;
   }
+
+ private:
+  // What a piece has in one place, in the CPU's order. Those of the other seven lie between one and the next.
+  using CpuUnit = std::conditional_t<kBits == 16, uint32_t, uint64_t>;
+  static constexpr int kUnits = kPieceBytes / sizeof(CpuUnit);
+
+  __device__ static int64_t first_unit(int64_t index) { return (index >> 3) * (8 * kUnits) + (index & 7); }
 
   // Which word of a piece, after its swaps, is word `word` of such a vector.
   __device__ static constexpr int word_at(int vector, int word) {
