@@ -1,11 +1,8 @@
 //! The back ends, as the two adapters choose among them.
 
-use std::sync::Arc;
-
-use crate::backend::Backend;
-use crate::cpu::{self, Cpu};
+use crate::cpu;
 use crate::error::{Error, Result};
-use crate::gpu::{self, Device, Gpu};
+use crate::gpu::{self, Device};
 use crate::ops::Options;
 
 /// The warning for a GPU's node that needs exact f32.
@@ -16,15 +13,6 @@ pub const ON_CPU: &str = "f32 nodes with accuracy_level=1 run on the CPU, since 
 pub enum Target {
     Cpu,
     Gpu(&'static Device),
-}
-
-impl Target {
-    pub fn backend(self) -> Arc<dyn Backend> {
-        match self {
-            Self::Cpu => Arc::new(Cpu),
-            Self::Gpu(device) => Arc::new(Gpu::new(device)),
-        }
-    }
 }
 
 /// As [`Options::parse`], and every forced variant must be one of this machine's.

@@ -27,6 +27,11 @@ impl Kernel {
         let node = unsafe { info.node(definition.op) }?;
         let options = devices::parse_options(&info.config_entries()?, &[SESSION_PREFIX])?;
         let backend = backend(definition.host, options.intel_gpu).map_err(|error| error.within(&node))?;
+        let is_on_gpu = matches!(definition.host, Host::Cuda) || options.intel_gpu.is_some();
+        if is_on_gpu && (options.placing.gpu_memory.is_some() || options.placing.forces_host()) {
+            let cause = "need Nibble's CUDA provider: a custom op sees one node, and not the rest of the GPU's memory";
+            return Err(Error::Invalid(format!("Nibble options gpu_memory and host_experts {cause}")));
+        }
         let logger = info.logger()?;
         if !backend.limits().exact_f32 && layer::needs_exact_f32(&node, &options) {
             static WARNING: Once = Once::new();

@@ -24,12 +24,10 @@ impl Kernel {
     /// # Safety
     /// `info` is that of a kernel being created, which it outlives.
     pub unsafe fn new(recipe: &Recipe, op: Op, info: *const sys::OrtKernelInfo) -> Result<Self> {
-        if let Some(refusal) = recipe.refusal.get() {
-            return Err(refusal.clone());
-        }
         let Recipe { api, prepacking, .. } = *recipe;
         // SAFETY: the caller's promise.
         let info = unsafe { KernelInfo::new(api, info) };
+        recipe.placer.settle(info.logger()?)?;
         // SAFETY: the kernel has taken no weight yet.
         let program = Single::new(&unsafe { info.node(op) }?, recipe.options.clone(), Arc::clone(&recipe.backend))?;
         let mut kernel = Self { api, op, program, default_stream: recipe.default_stream()?, pending: Some(info) };

@@ -30,10 +30,13 @@ struct Table {
     send: Copy,
     copy: Copy,
     read: Copy,
+    placement: extern "C" fn() -> *const c_char,
+    host_free_bytes: extern "C" fn(&mut usize) -> abi::Status,
 }
 
 pub fn address() -> usize {
-    static TABLE: Table = Table { last_error, allocate, release, free_bytes, send, copy, read };
+    static TABLE: Table =
+        Table { last_error, allocate, release, free_bytes, send, copy, read, placement, host_free_bytes };
     ptr::from_ref(&TABLE).expose_provenance()
 }
 
@@ -49,7 +52,11 @@ fn on_device(index: usize, work: impl FnOnce(&'static Device) -> Result<()>) -> 
         let device = gpu::devices(Kind::Cuda)?.iter().find(|device| device.index() == index);
         work(device.ok_or_else(|| Error::Invalid(format!("there is no CUDA device {index}")))?)
     });
-    let Err(error) = outcome.flatten() else { return abi::OK };
+    status(outcome.flatten())
+}
+
+fn status(outcome: Result<()>) -> abi::Status {
+    let Err(error) = outcome else { return abi::OK };
     MESSAGE.set(c_string(&error.to_string()));
     if matches!(error, Error::OutOfMemory(_)) { abi::OUT_OF_MEMORY } else { abi::FAILED }
 }
@@ -73,6 +80,17 @@ unsafe extern "C" fn release(handle: Handle) {
 
 extern "C" fn free_bytes(index: usize, bytes: &mut usize) -> abi::Status {
     on_device(index, |device| device.free_bytes().map(|free| *bytes = free))
+}
+
+/// The latest placement of this thread as JSON, or nothing. It lasts until this thread asks again.
+extern "C" fn placement() -> *const c_char {
+    thread_local!(static TEXT: RefCell<CString> = RefCell::default());
+    TEXT.set(c_string(&contain(gpu::placement::latest).ok().flatten().unwrap_or_default()));
+    TEXT.with_borrow(|text| text.as_ptr())
+}
+
+extern "C" fn host_free_bytes(bytes: &mut usize) -> abi::Status {
+    status(contain(gpu::placement::host_free_bytes).map(|free| *bytes = free))
 }
 
 /// Queues a copy from the host, whose bytes may change as soon as this returns.

@@ -8,6 +8,7 @@ mod factory;
 mod kernel;
 mod memcpy;
 mod memory_calls;
+mod placer;
 mod provider;
 mod region;
 mod registry;

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::sync::{Arc, Once};
 
+use super::placer::Placer;
 use super::region::Region;
 use super::registry::{Recipe, Registry};
 use super::stream::SyncStream;
@@ -47,7 +48,8 @@ impl Provider {
             return Err(Error::Invalid("Nibble option device is for the custom ops: a provider has its own".into()));
         }
         let prepacking = !is_set("session.disable_prepacking");
-        let recipe = Recipe { api, target, backend: target.backend(), options, prepacking, refusal: Arc::default() };
+        let placer = Arc::new(Placer::new(name.to_string_lossy().into(), target, options.placing)?);
+        let recipe = Recipe { api, target, backend: placer.backend(), options, prepacking, placer };
         Ok(Self {
             name,
             registry: Registry::new(name, &recipe)?,
@@ -66,7 +68,7 @@ impl Provider {
     }
 
     fn setup(&self) -> Setup<'_> {
-        Setup { options: &self.recipe.options, limits: self.recipe.backend.limits() }
+        Setup { options: &self.recipe.options, limits: self.recipe.placer.limits() }
     }
 
     /// For a node that is to run alone.
@@ -95,7 +97,7 @@ impl Provider {
             None if !self.fallback && layer::has_unknown_value(&node) => reason,
             None => return false,
         };
-        self.recipe.refusal.get_or_init(|| Error::Unsupported(refusal));
+        self.recipe.placer.refuse(Error::Unsupported(refusal));
         true
     }
 
@@ -117,8 +119,13 @@ impl Provider {
         declined.iter().for_each(|reason| self.logger.info(&format!("{name} declines {reason}")));
         if !regions.is_empty()
             && reach != Reach::Products
+            && self.recipe.placer.allows_device()
             && let Err(error) = self.recipe.backend.require_kernels()
         {
+            if matches!(error, Error::OutOfMemory(_)) {
+                self.recipe.placer.refuse(error);
+                return regions;
+            }
             self.logger.warning(&format!("{name} takes only the quantized operators: {error}"));
             return self.regions(graph, Reach::Products);
         }
@@ -133,24 +140,25 @@ impl Provider {
         let fusion = sys::OrtNodeFusionOptions { ort_version_supported: api.version, drop_constant_initializers: true };
         // SAFETY: the caller's promise; the nodes are the graph's.
         unsafe {
-            let reach = self.reach(fetch!(api, Graph_GetParentNode(graph))?.is_null());
+            let is_outermost = fetch!(api, Graph_GetParentNode(graph))?.is_null();
+            let reach = self.reach(is_outermost);
             let forms_regions = !matches!(reach, Reach::Nothing(_));
             reader.read(graph, if forms_regions { |vertex| vertex.op().is_some() } else { Vertex::is_quantized })?;
             if forms_regions || self.is_gpu() {
                 self.replaced.mark(&mut reader.graph)?;
             }
-            let GraphReader { graph, nodes, .. } = &reader;
+            let GraphReader { graph, nodes, .. } = &mut reader;
             let mut is_left = Vec::from_iter(graph.vertices.iter().map(|node| !node.is_taken));
-            for region in self.regions(graph, reach) {
+            let regions = self.regions(graph, reach);
+            for region in &regions {
                 let handles = Vec::from_iter(region.iter().map(|&index| nodes[index]));
                 call!(api, ep.EpGraphSupportInfo_AddNodesToFuse(claims, handles.as_ptr(), handles.len(), &fusion))?;
-                region.into_iter().for_each(|index| is_left[index] = false);
+                region.iter().for_each(|&index| is_left[index] = false);
             }
-            for (index, vertex) in graph.vertices.iter().enumerate().filter(|&(index, _)| is_left[index]) {
-                if self.claims(graph, vertex) {
-                    call!(api, ep.EpGraphSupportInfo_AddSingleNode(claims, nodes[index]))?;
-                }
-            }
+            let is_claimed = |&index: &usize| is_left[index] && self.claims(graph, &graph.vertices[index]);
+            let lone = Vec::from_iter((0..nodes.len()).filter(is_claimed));
+            lone.iter().try_for_each(|&index| call!(api, ep.EpGraphSupportInfo_AddSingleNode(claims, nodes[index])))?;
+            self.recipe.placer.count(graph, (&regions, &lone), self.setup(), is_outermost);
         }
         Ok(())
     }
@@ -209,6 +217,7 @@ unsafe extern "C" fn compile(
     // SAFETY: the table's contract.
     unsafe {
         method(this, |provider: &Provider| {
+            provider.recipe.placer.settle(provider.logger)?;
             let compile =
                 |index| Region::new(&provider.recipe, provider.logger, (*graphs.add(index), *nodes.add(index)));
             let regions: Vec<_> = (0..count).map(compile).collect::<Result<_>>()?;

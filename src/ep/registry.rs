@@ -1,13 +1,14 @@
 //! The kernels that a provider offers.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::kernel::Kernel;
 use super::memcpy::Memcpy;
+use super::placer::Placer;
 use crate::backend::{Backend, Stream};
 use crate::devices::Target;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::gpu::Device;
 use crate::ops::{Op, Options};
 use crate::ort::{Api, Owned, c_string, call, export, fetch, function, sys};
@@ -24,9 +25,7 @@ pub(super) struct Recipe {
     pub options: Options,
     /// Whether the runtime will offer each kernel its constant inputs.
     pub prepacking: bool,
-    /// Why the session must not load. The runtime drops an error that is raised while nodes are claimed, so it is kept
-    /// here, and raised as a kernel is created.
-    pub refusal: Arc<OnceLock<Error>>,
+    pub placer: Arc<Placer>,
 }
 
 impl Recipe {

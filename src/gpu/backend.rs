@@ -1,10 +1,14 @@
 //! A GPU as a program's back end.
 
-use std::sync::Arc;
+use std::ptr;
+use std::sync::{Arc, OnceLock};
 
 use super::executable::GpuExecutable;
+use super::pinned::Pinned;
+use super::placement::Placed;
 use super::pool_guard::PoolGuard;
 use super::relay::OnHost;
+use super::slabs::Stock;
 use super::{Allocation, Dense, Device, Moe, self_check};
 use crate::backend::{
     Backend, Buffer, Compiling, Context, Executable, Launch, Layer, LayerSpec, Limits, Packing, Pointer, Transfer, abi,
@@ -12,14 +16,32 @@ use crate::backend::{
 use crate::cpu::Cpu;
 use crate::error::Result;
 
+const LARGE_BYTES: usize = 16 << 20;
+
 pub struct Gpu {
     pub(super) device: &'static Device,
+    /// A provider's session has it from before its first weight loads.
+    pub(super) placed: OnceLock<Placed>,
     _pool_guard: Arc<PoolGuard>,
 }
 
 impl Gpu {
     pub fn new(device: &'static Device) -> Self {
-        Self { device, _pool_guard: PoolGuard::of(device) }
+        Self { device, placed: OnceLock::new(), _pool_guard: PoolGuard::of(device) }
+    }
+
+    pub const fn limits_with(multiprocessors: usize) -> Limits {
+        Limits {
+            host_memory: false,
+            exact_f32: false,
+            max_head_dim: abi::MAX_HEAD_DIM as usize,
+            // The norm's launch gives four logits a block. That pays while all blocks run at once.
+            max_fused_logits: 8 * multiprocessors,
+        }
+    }
+
+    fn stock(&self) -> Option<&Arc<Stock>> {
+        self.placed.get()?.stock.as_ref()
     }
 
     /// For the self-check itself.
@@ -38,13 +60,7 @@ impl Gpu {
 
 impl Backend for Gpu {
     fn limits(&self) -> Limits {
-        Limits {
-            host_memory: false,
-            exact_f32: false,
-            max_head_dim: abi::MAX_HEAD_DIM as usize,
-            // The norm's launch gives four logits a block. That pays while all blocks run at once.
-            max_fused_logits: 8 * self.device.machine().multiprocessors,
-        }
+        Self::limits_with(self.device.machine().multiprocessors)
     }
 
     fn require_kernels(&self) -> Result<()> {
@@ -56,16 +72,36 @@ impl Backend for Gpu {
             return Ok(Arc::new(OnHost::new(self.device, Cpu.pack(spec, packing)?, spec)));
         }
         self_check::require_layer(self, spec)?;
-        self.pack_unchecked(spec, packing)
+        let _serving = self.stock().map(Stock::serve);
+        let split = self.placed.get().map_or(Ok(None), |placed| placed.split(self.device, spec, packing))?;
+        split.map_or_else(|| self.pack_unchecked(spec, packing), Ok)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
+        // The pool would round it up, and keep it once it is outgrown.
+        if bytes >= LARGE_BYTES && self.stock().is_some() {
+            return Ok(Box::new(Allocation::new(self.device, bytes)?));
+        }
         Ok(Box::new(Pooled::new(self.device, bytes)?))
     }
 
     fn constant(&self, bytes: &[u8]) -> Result<Box<dyn Buffer>> {
+        if let Some(share) = self.stock().and_then(|stock| stock.take(bytes.len().max(1))) {
+            share.upload(0, bytes)?;
+            return Ok(Box::new(share));
+        }
         let memory = Allocation::new(self.device, bytes.len().max(1))?;
         memory.upload(0, bytes)?;
+        Ok(Box::new(memory))
+    }
+
+    fn table(&self, bytes: &[u8]) -> Result<Box<dyn Buffer>> {
+        if !self.placed.get().is_some_and(|placed| placed.tables_on_host) {
+            return self.constant(bytes);
+        }
+        let memory = Pinned::new(self.device, bytes.len())?;
+        // SAFETY: the pages are new, and have room.
+        unsafe { ptr::copy(bytes.as_ptr(), ptr::with_exposed_provenance_mut(memory.pointer().0), bytes.len()) };
         Ok(Box::new(memory))
     }
 

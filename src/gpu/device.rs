@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 use super::abi::{self, Queue};
+use super::ledger::{Costs, Ledger};
 use super::library::{Library, beside_plugin};
 use super::offload::{self, CopyStreams};
 use super::pool::{Driver, MemoryStats, Pool};
@@ -136,7 +137,9 @@ impl Device {
             shared_bytes_per_multiprocessor: info.shared_bytes_per_multiprocessor as usize,
             has_sm90a: info.capability == 90 && holds_sm90a_kernels(library),
         };
-        let pool = Mutex::new(Pool::new(Heap { library, ordinal }));
+        let is_known = kind == Kind::Cuda && library.has_driver();
+        let costs = if is_known { Costs::of_cuda(machine.multiprocessors, info.capability) } else { Costs::NONE };
+        let pool = Mutex::new(Pool::new(Heap { library, ordinal }, Ledger::new(costs, info.memory_bytes as usize)));
         Ok(Self {
             library,
             machine,
@@ -208,8 +211,16 @@ impl Device {
         lock(&self.pool).free(pointer);
     }
 
-    /// The driver's, and those that the pool would give back to it.
+    /// What may still be allocated: within the cap, and without what the driver will take for itself.
     pub fn free_bytes(&self) -> Result<usize> {
+        let (free, pool) = (self.uncapped_free_bytes()?, lock(&self.pool));
+        let free = free.saturating_sub(pool.ledger.pending(pool.ledger.cap()));
+        let MemoryStats { in_use, reserved, .. } = pool.stats();
+        Ok(pool.ledger.room().map_or(free, |room| free.min(room + reserved - in_use)))
+    }
+
+    /// The driver's, and those that the pool would give back to it.
+    pub(super) fn uncapped_free_bytes(&self) -> Result<usize> {
         let (MemoryStats { in_use, reserved, .. }, mut bytes) = (self.stats(), 0);
         // SAFETY: it only writes `bytes`.
         self.library.check(unsafe { (self.library.streams()?.free_bytes)(self.ordinal, &mut bytes) })?;

@@ -81,7 +81,9 @@ impl GpuExecutable {
                 _ if context.stream != self.device.stream()? => {}
                 Replay::NotYetRun => self.replay = Replay::RunOnce,
                 Replay::RunOnce => {
-                    match Recording::of(self.device, |stream| self.enqueue(&Context { stream, ..*context })) {
+                    match Recording::of(self.device, self.launches.len(), |stream| {
+                        self.enqueue(&Context { stream, ..*context })
+                    }) {
                         Ok(recording) => {
                             recording.replay()?;
                             self.replay = Replay::Recorded(recording);

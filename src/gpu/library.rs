@@ -60,6 +60,12 @@ impl Library {
         self.streams.as_ref().ok_or_else(|| Error::Runtime("only CUDA's kernel library has this function".into()))
     }
 
+    /// Not so for a library that only poses as a GPU.
+    pub fn has_driver(&self) -> bool {
+        // SAFETY: the symbol is not used.
+        unsafe { self.symbols.get::<*const c_void>("nibble_has_no_driver") }.is_err()
+    }
+
     /// The headers' `nibble_<name>`.
     pub fn kernel_function(&self, name: &str) -> Result<KernelFunction> {
         // SAFETY: a kernel's function has this type, but for what its pointer points to. The library stays loaded.

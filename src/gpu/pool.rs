@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::Pointer;
+use super::ledger::Ledger;
 use crate::error::{Error, Result};
 
 /// The driver's alignment, and so the smallest block.
@@ -35,6 +36,9 @@ struct Block {
 
 pub struct Pool<D> {
     driver: D,
+    pub ledger: Ledger,
+    /// While a CUDA graph is being recorded: what has been freed, which the driver gets only afterwards.
+    owed: Option<Vec<Block>>,
     /// The sizes of the pooled blocks that are in use.
     lent: HashMap<Pointer, usize>,
     lent_bytes: usize,
@@ -47,9 +51,11 @@ pub struct Pool<D> {
 }
 
 impl<D: Driver> Pool<D> {
-    pub fn new(driver: D) -> Self {
+    pub fn new(driver: D, ledger: Ledger) -> Self {
         Self {
             driver,
+            ledger,
+            owed: None,
             lent: HashMap::new(),
             lent_bytes: 0,
             peak_lent_bytes: 0,
@@ -87,10 +93,10 @@ impl<D: Driver> Pool<D> {
 
     /// Straight from the driver, for memory that lives long; goes back through `free_exact`.
     pub fn allocate_exact(&mut self, bytes: usize) -> Result<Pointer> {
-        let mut result = self.driver.allocate(bytes);
+        let mut result = self.ask_driver(bytes);
         if matches!(result, Err(Error::OutOfMemory(_))) && !self.cached.is_empty() {
             self.trim();
-            result = self.driver.allocate(bytes);
+            result = self.ask_driver(bytes);
         }
         let pointer = match result {
             Err(Error::OutOfMemory(cause)) => Err(self.exhausted(bytes, &cause)),
@@ -101,8 +107,22 @@ impl<D: Driver> Pool<D> {
         Ok(pointer)
     }
 
+    fn ask_driver(&mut self, bytes: usize) -> Result<Pointer> {
+        self.ledger.admit(bytes)?;
+        self.driver.allocate(bytes).inspect(|&pointer| self.ledger.add(pointer, bytes))
+    }
+
+    pub fn set_recording(&mut self, is_recording: bool) {
+        let owed = std::mem::replace(&mut self.owed, is_recording.then(Vec::new));
+        owed.into_iter().flatten().for_each(|Block { pointer, bytes }| self.ledger.remove(pointer, bytes));
+    }
+
     pub fn free_exact(&mut self, pointer: Pointer, bytes: usize) {
         self.driver.free(pointer);
+        match &mut self.owed {
+            Some(owed) => owed.push(Block { pointer, bytes }),
+            None => self.ledger.remove(pointer, bytes),
+        }
         self.reserved -= bytes;
     }
 
@@ -152,24 +172,25 @@ mod tests {
     use std::cell::{Cell, RefCell};
 
     use super::*;
+    use crate::gpu::ledger::Costs;
 
     const MIB: usize = 1 << 20;
 
     /// Keeps books and no memory.
     #[derive(Default)]
-    struct Ledger {
+    struct Books {
         limit: usize,
         calls: Cell<usize>,
         live: RefCell<HashMap<Pointer, usize>>,
     }
 
-    impl Ledger {
+    impl Books {
         fn held(&self) -> usize {
             self.live.borrow().values().sum()
         }
     }
 
-    impl Driver for Ledger {
+    impl Driver for Books {
         fn allocate(&self, bytes: usize) -> Result<Pointer> {
             self.calls.update(|calls| calls + 1);
             if bytes > self.limit - self.held() {
@@ -184,11 +205,11 @@ mod tests {
         }
     }
 
-    fn pool(limit: usize) -> Pool<Ledger> {
-        Pool::new(Ledger { limit, ..Ledger::default() })
+    fn pool(limit: usize) -> Pool<Books> {
+        Pool::new(Books { limit, ..Books::default() }, Ledger::new(Costs::NONE, limit))
     }
 
-    fn use_together(pool: &mut Pool<Ledger>, sizes: &[usize]) {
+    fn use_together(pool: &mut Pool<Books>, sizes: &[usize]) {
         let pointers: Vec<_> = sizes.iter().map(|&bytes| pool.allocate(bytes).unwrap()).collect();
         for (pointer, bytes) in pointers.into_iter().zip(sizes) {
             assert!(pool.driver.live.borrow()[&pointer] >= *bytes);

@@ -1,10 +1,12 @@
 //! Device memory for weights. The driver hands out whole pages of 2 MiB, which would nearly double a model made of
 //! matrices just over 1 MiB, so those that fill their pages badly share an allocation.
 
+use std::cell::RefCell;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::{Allocation, Device};
 use super::{Pointer, lock};
+use crate::backend::Buffer;
 use crate::error::{Error, Result};
 
 const PAGE_BYTES: usize = 2 << 20;
@@ -34,9 +36,47 @@ pub struct Share {
     offset: usize,
 }
 
+/// One allocation for all of a session's weights, whose sum is known. It wastes nothing.
+pub struct Stock {
+    memory: Arc<Allocation>,
+    used: Mutex<usize>,
+}
+
+thread_local!(static SERVING: RefCell<Option<Arc<Stock>>> = RefCell::default());
+
+/// While it lives, this thread's weights go into a stock, as far as they fit.
+pub struct Serving(());
+
+impl Stock {
+    pub fn new(device: &'static Device, bytes: usize) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { memory: Arc::new(Allocation::new(device, bytes)?), used: Mutex::default() }))
+    }
+
+    pub fn serve(self: &Arc<Self>) -> Serving {
+        SERVING.set(Some(Arc::clone(self)));
+        Serving(())
+    }
+
+    pub fn take(&self, bytes: usize) -> Option<Share> {
+        let mut used = lock(&self.used);
+        let offset = used.next_multiple_of(ALIGNMENT);
+        *used = Some(offset + bytes).filter(|&end| end <= self.memory.bytes())?;
+        Some(Share { memory: Arc::clone(&self.memory), offset })
+    }
+}
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        SERVING.set(None);
+    }
+}
+
 impl Slabs {
     pub fn take(&self, device: &'static Device, bytes: usize) -> Result<Share> {
         let bytes = bytes.next_multiple_of(ALIGNMENT);
+        if let Some(share) = SERVING.with_borrow(|stock| stock.as_ref()?.take(bytes)) {
+            return Ok(share);
+        }
         let mut open = lock(&self.0);
         open.retain(|slab| slab.left > 0 && slab.memory.strong_count() > 0);
         for slab in open.iter_mut().filter(|slab| slab.bytes == bytes) {
@@ -63,6 +103,12 @@ impl Share {
     /// Copies `data` to `offset`, and returns once it has arrived.
     pub fn upload(&self, offset: usize, data: &[u8]) -> Result<()> {
         self.memory.upload(self.offset + offset, data)
+    }
+}
+
+impl Buffer for Share {
+    fn pointer(&self) -> Pointer {
+        self.pointer()
     }
 }
 

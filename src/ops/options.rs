@@ -1,12 +1,13 @@
 //! The user's options, which both routes read alike.
 
+use super::Placing;
 use crate::error::{Error, Result};
 use crate::quant::Order;
 
 /// What comes before an option's key in a session config entry.
 pub const SESSION_PREFIX: &str = "nibble.";
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Options {
     /// The byte order of experts whose node does not state it.
     pub(super) weights_layout: Option<Order>,
@@ -21,6 +22,7 @@ pub struct Options {
     pub replay: bool,
     /// Whether a region's integer inputs stay on a GPU where only kernels need them.
     pub device_integers: bool,
+    pub placing: Placing,
 }
 
 impl Default for Options {
@@ -34,6 +36,7 @@ impl Default for Options {
             fusion: true,
             replay: true,
             device_integers: false,
+            placing: Placing::AUTOMATIC,
         }
     }
 }
@@ -78,8 +81,10 @@ impl Options {
             ("integers", "checked" | "device") => self.device_integers = value == "device",
             ("integers", _) => return Err(unknown(value, "checked, device")),
             ("variant", _) => self.variants = value.split(',').map(|name| name.trim().to_owned()).collect(),
+            _ if self.placing.set(key, value)? => {}
             _ => {
                 let known = "weights_layout, accuracy_level, variant, device, operators, fusion, replay, integers";
+                let known = format!("{known}, {}", Placing::KEYS);
                 return Err(Error::Invalid(format!("Nibble option '{key}' is unknown; known options: {known}")));
             }
         }

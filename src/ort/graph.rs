@@ -7,8 +7,11 @@ use super::value::{declared, weight};
 use super::{Api, Owned, call, fetch, function, sys, text};
 use crate::error::Result;
 use crate::float::Floats;
-use crate::ops::{Attribute, Element, Input};
+use crate::ops::{Attribute, Element, Input, Op};
 use crate::program::{Graph, Id, Value, Vertex};
+
+/// Its place among the inputs of `MatMulNBits`.
+const ZERO_POINTS: usize = 3;
 
 /// Reads a list that the API gives through one function for its length and one for its elements.
 macro_rules! list {
@@ -23,7 +26,7 @@ macro_rules! list {
 
 pub struct GraphReader<'a> {
     api: Api,
-    /// Asking for a constant's bytes may load it from its file, so otherwise only integers get theirs.
+    /// Asking for a constant's bytes may load it from its file, so otherwise only those that decide something get theirs.
     loads_weights: bool,
     ids: HashMap<String, Id>,
     pub graph: Graph<'a>,
@@ -76,7 +79,14 @@ impl GraphReader<'_> {
             let mut inputs = list!(api, Node_GetNumInputs, Node_GetInputs, handle);
             inputs.extend(list!(api, Node_GetNumImplicitInputs, Node_GetImplicitInputs, handle));
             let outputs = list!(api, Node_GetNumOutputs, Node_GetOutputs, handle);
-            node.inputs = inputs.into_iter().map(|input| self.value(input, in_full)).collect::<Result<_>>()?;
+            node.inputs = inputs.iter().map(|&input| self.value(input, in_full)).collect::<Result<_>>()?;
+            // Float zero points decide the size of the packed weights.
+            if let (true, Some(Op::MatMulNBits), Some(id)) = (in_full, node.op(), node.input(ZERO_POINTS))
+                && let value @ Value { is_constant: true, .. } = &mut self.graph.values[id]
+                && matches!(value.known.element, Element::Float(_))
+            {
+                value.known = weight(api, fetch!(api, ValueInfo_GetInitializerValue(inputs[ZERO_POINTS]))?)?;
+            }
             node.outputs = outputs.into_iter().map(|output| self.value(output, false)).collect::<Result<_>>()?;
             if let [Some(first), ..] = node.outputs[..] {
                 node.output_name = self.graph.values[first].name.clone();
@@ -108,6 +118,7 @@ impl GraphReader<'_> {
                 value.known = declared(api, fetch!(api, GetValueInfoTypeInfo(handle))?)?;
                 value.is_output = fetch!(api, ValueInfo_IsGraphOutput(handle))?;
                 value.is_constant = fetch!(api, ValueInfo_IsConstantInitializer(handle))?;
+                value.has_default = fetch!(api, ValueInfo_IsOptionalGraphInput(handle))?;
                 if value.is_constant && (self.loads_weights || value.known.element.is_integer()) {
                     value.known = weight(api, fetch!(api, ValueInfo_GetInitializerValue(handle))?)?;
                 }

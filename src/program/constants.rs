@@ -1,9 +1,12 @@
 //! The constants that tasks read in a run. Weights are their layers'.
 
+use std::collections::HashSet;
+
+use super::survey::stored_bytes;
 use super::{Graph, Id};
 use crate::backend::{Backend, Buffer};
 use crate::error::Result;
-use crate::ops::{Integers, Tensor};
+use crate::ops::{Integers, Op, Tensor};
 
 /// A smaller constant is copied, since a mapping of its own would cost more than it saves.
 const MIN_KEPT_BYTES: usize = 1 << 20;
@@ -16,16 +19,30 @@ pub trait Storage {
     fn keep(&self, bytes: &[u8]) -> Option<Box<dyn Buffer>>;
 }
 
+/// The large constants of which `nodes` only gather rows, such as embeddings.
+pub fn tables(graph: &Graph, nodes: &[usize]) -> HashSet<Id> {
+    let (mut gathered, mut read) = (HashSet::new(), HashSet::new());
+    for vertex in nodes.iter().map(|&index| &graph.vertices[index]) {
+        let is_gather = matches!(vertex.op(), Some(Op::Gather | Op::GatherBlockQuantized));
+        let takes_rows = is_gather && matches!(vertex.attributes.int("axis"), Ok(None | Some(0)));
+        if takes_rows { &mut gathered } else { &mut read }.extend(vertex.operands().map(|(_, id)| id));
+    }
+    gathered.retain(|id| !read.contains(id) && stored_bytes(&graph.values[*id].known) >= MIN_KEPT_BYTES);
+    gathered
+}
+
 /// By their ids.
 pub struct Constants {
     pub tensors: Vec<Option<Tensor>>,
     pub integers: Vec<Option<Integers>>,
+    tables: HashSet<Id>,
     buffers: Vec<Box<dyn Buffer>>,
 }
 
 impl Constants {
-    pub fn new(values: usize) -> Self {
-        Self { tensors: vec![None; values], integers: vec![None; values], buffers: Vec::new() }
+    pub fn new(graph: &Graph) -> Self {
+        let (values, tables) = (graph.values.len(), tables(graph, &Vec::from_iter(0..graph.vertices.len())));
+        Self { tensors: vec![None; values], integers: vec![None; values], tables, buffers: Vec::new() }
     }
 
     /// Does nothing the second time.
@@ -42,7 +59,8 @@ impl Constants {
         }
         let on_host = backend.limits().host_memory;
         let kept = if on_host && bytes.len() >= MIN_KEPT_BYTES { storage.keep(bytes) } else { None };
-        let buffer = kept.map_or_else(|| backend.constant(bytes), Ok)?;
+        let copy = || if self.tables.contains(&id) { backend.table(bytes) } else { backend.constant(bytes) };
+        let buffer = kept.map_or_else(copy, Ok)?;
         storage.evict(bytes);
         self.tensors[id] =
             Some(Tensor { element, dims: dims.into(), address: buffer.pointer(), bytes: bytes.len(), on_host });

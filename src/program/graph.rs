@@ -17,9 +17,11 @@ pub struct Graph<'a> {
 #[derive(Debug)]
 pub struct Value<'a> {
     pub name: String,
-    /// Until a region is compiled, only integer constants have their bytes.
+    /// Until a region is compiled, only integer constants and float zero points have their bytes.
     pub known: Input<'a>,
     pub is_constant: bool,
+    /// It is an input of the graph, for which an initializer stands in.
+    pub has_default: bool,
     /// The graph gives it to its caller.
     pub is_output: bool,
     /// The session's options give it another value than the file, which only a node that reads it on the host gets.
@@ -64,6 +66,13 @@ impl Vertex {
         Op::find(&self.domain, &self.kind)
     }
 
+    /// The inputs that are not weights, with their places.
+    pub fn operands(&self) -> impl Iterator<Item = (usize, Id)> {
+        let op = self.op();
+        let present = self.inputs.iter().enumerate().filter_map(|(place, id)| Some((place, (*id)?)));
+        present.filter(move |&(place, _)| !op.is_some_and(|op| op.is_weight(place)))
+    }
+
     pub fn is_quantized(&self) -> bool {
         self.op().is_some_and(Op::is_quantized)
     }
@@ -76,6 +85,7 @@ impl<'a> Value<'a> {
             name,
             known: Input { element: Element::Other(0), shape: None, bytes: None },
             is_constant: false,
+            has_default: false,
             is_output: false,
             is_replaced: false,
         }

@@ -11,6 +11,7 @@ mod plans;
 mod products;
 mod region;
 mod single;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -19,5 +20,6 @@ pub use graph::{Graph, Value, Vertex};
 pub use partition::{Claims, Reach, partition};
 pub use region::Program;
 pub use single::Single;
+pub use survey::{Holding, survey};
 
 pub use crate::ops::planner::{Call, Id};

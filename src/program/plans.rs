@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Id;
 use crate::backend::{Backend, Buffer, Compiling, Executable, Pointer, Spare};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::planner::{Ends, IntegerSteps, Plan};
 use crate::ops::{Integers, Tensor};
 
@@ -95,7 +95,10 @@ impl Plans {
                 small @ ..=LARGE_BYTES => small.next_power_of_two(),
                 large => large.saturating_add(if self.keeps_memory { large / 4 } else { 0 }),
             };
-            let buffer = backend.allocate(bytes)?;
+            let (buffer, bytes) = match backend.allocate(bytes) {
+                Err(Error::OutOfMemory(_)) => (backend.allocate(planned.bytes)?, planned.bytes),
+                buffer => (buffer?, bytes),
+            };
             planned = plan(buffer.pointer())?;
             memory = Some(Arc::new(Memory { buffer, bytes }));
         }

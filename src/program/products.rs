@@ -78,6 +78,12 @@ impl Product {
         graph.vertices[self.node].input(TERM).filter(|&id| !graph.values[id].fixed_dims().is_some_and(is_row))
     }
 
+    /// The `MatMulNBits` that will replace it, unless it is malformed.
+    pub fn as_layer<'a>(&self, graph: &mut Graph<'a>) -> Option<Node<'a>> {
+        let vertices = self.replacement(graph, &self.weights(graph).ok()?);
+        graph.node(&vertices[0])
+    }
+
     /// The nodes that replace it. Their weights have no bytes yet.
     fn replacement<'a>(&self, graph: &mut Graph<'a>, weights: &Dequantized) -> Vec<Vertex> {
         let (old, term) = (graph.vertices[self.node].clone(), self.added_term(graph, weights));

@@ -67,7 +67,7 @@ impl Program {
         if options.fusion {
             drafts = fuse(graph, drafts, &results, options, log);
         }
-        let mut constants = Constants::new(graph.values.len());
+        let mut constants = Constants::new(graph);
         for Draft { task, .. } in &drafts {
             for id in task.values().filter(|&id| graph.values[id].is_constant) {
                 constants.load(graph, id, &*backend, storage).map_err(|error| error.within(&task.label))?;
@@ -119,7 +119,17 @@ impl Program {
         let is_planned = plans.select(&ends, integers)?;
         if !is_planned {
             let compiling = Compiling { replay: self.replay, forced: &self.forced, spare: None };
-            plans.add(&ends, &*self.backend, compiling, |base| self.plan(&ends, integers, base))?;
+            let mut add = |plans: &mut Plans| {
+                plans.add(&ends, &*self.backend, compiling, |base| self.plan(&ends, integers, base))
+            };
+            match add(plans) {
+                // Nothing has run yet, and the other plans may hold what this one lacks.
+                Err(Error::OutOfMemory(_)) => {
+                    *plans = Plans::new(self.keeps_memory);
+                    add(plans)
+                }
+                added => added,
+            }?;
         }
         let Compiled { integer_steps, executable, launches, published, .. } = plans.selected();
         let uploads = integer_steps.uploads(integers, &ends)?;

@@ -129,7 +129,7 @@ impl Bench {
                 }
             })
         };
-        Ok(Recording::of(self.device, enqueue)?)
+        Ok(Recording::of(self.device, 0, enqueue)?)
     }
 
     fn micros(&self, recording: &Recording) -> Result<f32> {

@@ -14,7 +14,7 @@ pub const MAX_ROWS: usize = 1 << 20;
 pub const MAX_ROUTES: usize = 1 << 16;
 /// The activations that share a scale when they are quantized.
 const INT8_GROUP: usize = crate::backend::abi::INT8_GROUP as usize;
-const SMALLEST_BLOCK: usize = 256 << 10;
+pub const SMALLEST_BLOCK: usize = 256 << 10;
 const ALIGNMENT: usize = 256;
 /// The size of a `NibbleTile`.
 const TILE_BYTES: usize = 16;

@@ -75,7 +75,9 @@ impl<'a> Dequantized<'a> {
         let bytes = |place: usize| Some(source.inputs.get(place)?.as_ref()?.bytes.unwrap_or_default());
         let codes = |bytes| Codes { code, is_signed, bytes };
         let (scales, zeros) = (Floats { kind, bytes: bytes(1).unwrap_or_default() }, bytes(2).map(codes));
-        let differs = |zeros: Codes| (0..scales.bytes.len() / kind.bytes()).any(|at| zeros.get(at) != code.midpoint());
+        // Zero points that cannot be read yet may.
+        let count = scales.bytes.len() / kind.bytes();
+        let differs = |zeros: Codes| count == 0 || (0..count).any(|at| zeros.get(at) != code.midpoint());
         let (needs_zeros, codes) = (zeros.map_or(!is_signed, differs), codes(bytes(0).unwrap_or_default()));
         Ok(Self { codes, scales, zeros, spread, channels, depth, strides, block, needs_zeros })
     }

@@ -64,6 +64,12 @@ fn check_quantized(node: &Node, setup: Setup) -> Checked {
     Ok(Box::new(Layer::new(node.op)))
 }
 
+/// The problem and the formats of a layer whose weights may have no bytes yet. `None` if it is malformed, or if their
+/// shapes are unknown.
+pub fn outline<'a>(node: &'a Node, options: &Options) -> Option<LayerSpec<'a>> {
+    if node.op == Op::MatMul { matmul::spec(node, &[]).ok() } else { analyse(node, options).ok()? }
+}
+
 /// The sizes of the output of `node`, a `MatMulNBits` whose activations are `x`.
 pub fn dense_output_dims(node: &Node, x: &Tensor) -> Result<Dims> {
     count_rows(Named { name: "A", input: &describe(x) }, node.attributes.size("K", None)?)?;

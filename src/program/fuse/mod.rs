@@ -7,6 +7,8 @@ mod mixtures;
 mod norms;
 mod recurrent;
 
+pub use norms::narrowness;
+
 use super::draft::Draft;
 use super::{Graph, Id};
 use crate::float::Floats;

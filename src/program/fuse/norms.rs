@@ -9,7 +9,7 @@ use crate::program::draft::Draft;
 
 /// A layer is narrow if its depth is at least so many times its channels. A norm reads quantized weights widened, so
 /// those must be fewer to pay.
-const fn narrowness(op: Op) -> usize {
+pub const fn narrowness(op: Op) -> usize {
     if matches!(op, Op::MatMul) { 16 } else { 64 }
 }
 
