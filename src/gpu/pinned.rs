@@ -8,6 +8,7 @@ use super::{Device, Pointer};
 use crate::backend::Buffer;
 use crate::error::Result;
 use crate::quant::cpu::map;
+use crate::quant::cpu_host::PAGE;
 
 /// Keeps someone else's pages pinned.
 pub struct Pin {
@@ -44,7 +45,7 @@ pub struct Pinned {
 
 impl Pinned {
     pub fn new(device: &'static Device, bytes: usize) -> Result<Self> {
-        let mut memory = map(bytes)?;
+        let mut memory = map(bytes.next_multiple_of(PAGE))?;
         // SAFETY: a mapping has its pages to itself, and the pin is dropped first.
         Ok(Self { pin: unsafe { Pin::new(device, &raw mut memory[..]) }?, memory })
     }

@@ -9,7 +9,7 @@ use super::{Format, Projection, gpu_fp4};
 use crate::error::Result;
 
 /// A multiple of every system's page.
-const PAGE: usize = 64 << 10;
+pub const PAGE: usize = 64 << 10;
 /// What a repacking thread locks at a time: a huge page.
 const CHUNK: usize = 2 << 20;
 

@@ -1,7 +1,7 @@
 //! Weight layouts: those that ONNX files hold, read a channel at a time, and the back ends' own.
 
 pub(crate) mod cpu;
-mod cpu_host;
+pub(crate) mod cpu_host;
 mod cpu_scales;
 mod cpu_writer;
 pub mod gpu;
