@@ -129,7 +129,7 @@ def generate_until_the_end(folder, how):
 
 @pytest.mark.parametrize("how", ["returned", "leaked", "daemon", "stopped", "killed"])
 def test_a_process_ends_in_mid_step(target, exported, how):
-    program = f"from {__name__} import *; generate_until_the_end({str(exported)!r}, {how!r})"
+    program = f"from {__name__} import generate_until_the_end as go; go({str(exported)!r}, {how!r})"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE) as process:
         try:
