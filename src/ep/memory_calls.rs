@@ -111,6 +111,7 @@ unsafe extern "C" fn copy(index: usize, to: Pointer, from: Pointer, bytes: usize
 unsafe extern "C" fn read(index: usize, to: Pointer, from: Pointer, bytes: usize) -> abi::Status {
     // SAFETY: the promise of `Copy`, and the stream is the device's.
     on_device(index, |device| unsafe {
-        device.copy_and_wait(device.stream_for_reading(from)?, &[Transfer { to, from, bytes }])
+        device.copy_and_wait(device.stream_for_reading(from)?, &[Transfer { to, from, bytes }])?;
+        gpu::offload::host_outcome()
     })
 }

@@ -6,6 +6,7 @@ use crate::backend::{Backend, Limits};
 use crate::cpu::Cpu;
 use crate::devices::Target;
 use crate::error::{Error, Result};
+use crate::gpu::offload::Host;
 use crate::gpu::placement::{self, Demand, Placement, Supply};
 use crate::gpu::{Gpu, Kind};
 use crate::ops::{Placing, Setup};
@@ -47,6 +48,11 @@ impl Placer {
 
     pub fn backend(&self) -> Arc<dyn Backend> {
         self.gpu.clone().map_or(Arc::new(Cpu), |gpu| gpu)
+    }
+
+    /// `None` unless the session has experts on the host.
+    pub fn host(&self) -> Option<Arc<Host>> {
+        self.gpu.as_ref()?.host()
     }
 
     /// Those of the device that nodes are claimed for. A dry run on the CPU imagines a GPU.

@@ -6,7 +6,6 @@ use std::sync::{Arc, Once};
 use super::placer::Placer;
 use super::region::Region;
 use super::registry::{Recipe, Registry};
-use super::stream::SyncStream;
 use crate::devices::{self, Target};
 use crate::error::{Error, Result};
 use crate::ops::{self, Node, SESSION_PREFIX, Setup, layer};
@@ -166,7 +165,7 @@ impl Provider {
     fn synchronize(&self) -> Result<()> {
         match self.recipe.target {
             Target::Cpu => Ok(()),
-            Target::Gpu(device) => SyncStream::new(self.recipe.api, device)?.synchronize(),
+            Target::Gpu(device) => device.finish(),
         }
     }
 }
@@ -186,6 +185,8 @@ impl Exported for Provider {
             Compile: Some(compile),
             ReleaseNodeComputeInfos: Some(release_regions),
             GetKernelRegistry: Some(registry),
+            OnRunStart: Some(begin_run),
+            OnRunEnd: Some(end_run),
             Sync: Some(synchronize),
             ..Default::default()
         }
@@ -236,6 +237,26 @@ unsafe extern "C" fn registry(this: *mut sys::OrtEp, out: *mut *const sys::OrtKe
     // SAFETY: the table's contract.
     unsafe { *out = ort::state::<Provider>(this).registry.kernels.get() };
     std::ptr::null_mut()
+}
+
+unsafe extern "C" fn begin_run(this: *mut sys::OrtEp, _: *const sys::OrtRunOptions) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract.
+    unsafe {
+        method(this, |provider: &Provider| {
+            provider.recipe.placer.host().inspect(|host| host.begin_run());
+            Ok(())
+        })
+    }
+}
+
+/// The runtime only logs an error from a stream's flush, so a failure of the host's threads must fail the run here.
+unsafe extern "C" fn end_run(this: *mut sys::OrtEp, _: *const sys::OrtRunOptions, waits: bool) -> sys::OrtStatusPtr {
+    // SAFETY: the table's contract.
+    unsafe {
+        method(this, |provider: &Provider| {
+            provider.recipe.placer.host().filter(|_| waits).map_or(Ok(()), |host| host.finish_run())
+        })
+    }
 }
 
 unsafe extern "C" fn synchronize(this: *mut sys::OrtEp) -> sys::OrtStatusPtr {

@@ -256,13 +256,13 @@ impl Device {
     /// # Safety
     /// `stream` is a live stream of this device.
     pub unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
-        let Some(client) = offload::Client::of_this_thread(self) else {
-            // SAFETY: the caller's promise.
-            return self.library.check(unsafe { (self.library.stream_synchronize)(self.queue(stream)) });
+        let wait = if offload::is_awaited() && self.kind == Kind::Cuda {
+            self.library.streams()?.stream_sleep
+        } else {
+            self.library.stream_synchronize
         };
         // SAFETY: the caller's promise.
-        self.library.check(unsafe { (self.library.streams()?.stream_sleep)(self.queue(stream)) })?;
-        client.outcome()
+        self.library.check(unsafe { wait(self.queue(stream)) })
     }
 
     /// Makes the later work of `follower` wait for all that is on `leader` now.

@@ -52,16 +52,16 @@ def test_a_cancelled_stream_and_an_interrupt_leave_the_model_usable(target, expo
 
 
 @pytest.mark.alone(**NO_HEAP_SLACK)
-@pytest.mark.targets("cuda-ep", "mock-ep")
 def test_an_error_on_a_host_thread_fails_that_run_alone(target):
     """The host's scratch for this run, 20 MiB, does not fit."""
     rng, layer = np.random.default_rng(0), Experts(hidden=32, inter=16384, experts=2)
     node, small, large = layer.node(rng), layer.feeds(rng, 2), layer.feeds(rng, 200)
     session = target.session(model_of(node, small), {"host_experts": "1", "stream_tokens": "999"}, log_level=4)
     assert_matches(target, session, node, small)
-    expected = run(target, session, node, large)
-    with host_leaving(2 * MIB), pytest.raises(ORT_ERRORS, match="computing experts on the host: cannot allocate"):
-        run(target, session, node, large)
+    expected, feeds = run(target, session, node, large), dict(zip(("x0", "x1"), large.values(), strict=True))
+    for attempt in (lambda: run(target, session, node, large), lambda: session.run(None, feeds)):
+        with host_leaving(2 * MIB), pytest.raises(ORT_ERRORS, match="computing experts on the host: cannot allocate"):
+            attempt()
     assert run(target, session, node, large).tobytes() == expected.tobytes()
 
 
@@ -80,7 +80,7 @@ def test_idle_threads_sleep_and_closing_in_mid_step_frees_everything(target, exp
     load(exported, target).close()
     gc.disable()
     before = held_bytes(target)
-    with load(exported, target, threads=3, **OFFLOADED) as model:
+    with load(exported, target, host_threads=3, **OFFLOADED) as model:
         model.generate([TOKENS[:20]], **EXACT)
         held_bytes(target), model._engine._runner.logits.read(1)  # The step that was queued ahead has now run.
         threads, switches = own_threads(), None

@@ -9,7 +9,7 @@ mod split;
 mod turn;
 mod worker;
 
-pub(super) use client::Client;
+pub use client::{host_outcome, is_awaited};
 pub use host::{Host, HostSettings};
 pub(super) use ring::CopyStreams;
 pub use split::Split;

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{Client, Host, Split};
+use super::{Host, Split};
 use crate::backend::{Launch, Work};
 use crate::error::Result;
 use crate::gpu::{Stream, lock};
@@ -52,7 +52,6 @@ impl Turn {
             *places_may_have_changed = true;
             worker.expect(self.hand_overs);
         }
-        Client::join(device, &worker.desk);
         let enqueued = enqueue();
         let outcome = follow(own, stream).and(enqueued);
         if outcome.is_err() {

@@ -45,6 +45,11 @@ impl Gpu {
         Ok(())
     }
 
+    /// `None` unless the session has experts on the host.
+    pub fn host(&self) -> Option<Arc<Host>> {
+        lock(&self.placed.get()?.host).clone()
+    }
+
     fn supply(&self, own_cap: Option<usize>) -> Result<Supply> {
         let device = self.device;
         let cap = own_cap.into_iter().chain(lock(&device.pool).ledger.cap()).min();
