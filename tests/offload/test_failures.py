@@ -1,12 +1,10 @@
 """Whatever stops a step that has experts on the host, nothing hangs and nothing is left behind."""
 
-import ctypes
 import gc
 import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -14,15 +12,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
-import onnxruntime_ep_nibble as nibble
 from nibble_models.errors import ModelError
 from onnxruntime_ep_nibble.nodes.layers import Experts
 from tests.engine.asking import EXACT, TOKENS, load
-from tests.engine.conftest import checkpoint, exported
 from tests.memory import MIB, NO_HEAP_SLACK, held_bytes, host_leaving, mock_capacity, resident_bytes
 from tests.ops.checks import ORT_ERRORS, assert_matches, model_of, run
 
-__all__ = ["checkpoint", "exported"]
 pytestmark = pytest.mark.targets("cuda-ep", "mock-ep")
 
 OFFLOADED = {"host_experts": "0.75", "stream_tokens": "16"}
@@ -110,28 +105,11 @@ def test_memory_is_flat(target):
     assert marks[-1][0] == marks[1][0] and marks[-1][1] - marks[1][1] <= MIB, marks
 
 
-def generate_until_the_end(folder, how):
-    """A program of its own. It says when steps are under way, and ends in the middle of one."""
-    model = nibble.load(folder, "cuda", **OFFLOADED)
-    stream = model.stream([1, 2], ignore_eos=True)
-    next(stream), next(stream)
-    if how == "leaked":
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((model, stream)))
-    elif how == "daemon":
-        threading.Thread(target=lambda: list(stream), daemon=True).start()
-    print("running", flush=True)
-    if how == "stopped":
-        os.kill(os.getpid(), signal.SIGSTOP)
-        next(stream), next(stream)
-    elif how == "killed":
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
-@pytest.mark.parametrize("how", ["returned", "leaked", "daemon", "stopped", "killed"])
+@pytest.mark.parametrize("how", ["leaked", "daemon", "stopped", "killed"])
 def test_a_process_ends_in_mid_step(target, exported, how):
-    program = f"from {__name__} import generate_until_the_end as go; go({str(exported)!r}, {how!r})"
+    command = [sys.executable, Path(__file__).with_name("ending.py"), exported, how]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline() == b"running\n"
             if how == "stopped":

@@ -84,9 +84,10 @@ impl Rates {
         let [experts, top_k] = [problem.experts, problem.top_k].map(|count| count as f64);
         let all_bytes = experts * expert_bytes as f64;
         let route_products = (problem.hidden * problem.inter * (problem.activation.inputs_per_value() + 1)) as f64;
+        // Reading and multiplying overlap, but not wholly. This fits the times from 2 to 128 tokens.
         let on_host = |tokens: usize| {
             let share_read = 1.0 - (1.0 - top_k / experts).powi(tokens as i32);
-            (share_read * all_bytes / self.ram_bytes).max(tokens as f64 * top_k * route_products / self.products)
+            (share_read * all_bytes / self.ram_bytes).hypot(tokens as f64 * top_k * route_products / self.products)
         };
         (2..MAX_STREAM_TOKENS)
             .find(|&tokens| on_host(tokens) >= all_bytes / self.bus_bytes)
@@ -121,8 +122,8 @@ mod tests {
             shared: Shared::NONE,
         };
         let tokens = |rates: Rates| rates.stream_tokens(&problem, 14_000_000);
-        // The copy takes 17.9 ms, and a token's products 0.332.
-        assert_eq!(tokens(DESKTOP), 55);
+        // The copy takes 17.9 ms, reading all experts 7.5, and a token's products 0.332.
+        assert_eq!(tokens(DESKTOP), 50);
         // Four tokens read 41% of the experts, and this RAM has 40% of the bus's rate.
         assert_eq!(tokens(Rates { ram_bytes: 10e9, ..DESKTOP }), 4);
         assert_eq!(tokens(Rates { bus_bytes: 1e15, ..DESKTOP }), 2);

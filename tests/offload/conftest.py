@@ -1,0 +1,3 @@
+from tests.models.conftest import checkpoint, exported
+
+__all__ = ["checkpoint", "exported"]
