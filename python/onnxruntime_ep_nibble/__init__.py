@@ -71,6 +71,8 @@ def session(
     model: str | bytes | os.PathLike[str],
     device: str = "auto",
     sess_options: SessionOptions | None = None,
+    *,
+    gpu_memory: str | int | None = None,
     **options: str | int,
 ) -> InferenceSession:
     """Opens `model`, a path or a serialized model, on one of the plugin's providers.
@@ -79,10 +81,21 @@ def session(
     provider options, such as `accuracy_level=4`. Nodes that the plugin does not take run on ONNX Runtime's CPU
     provider; the session's `get_provider_graph_assignment_info()` says which.
 
+    On an NVIDIA GPU, the experts that do not fit stay in the host's memory, and the logger `onnxruntime_ep_nibble` says
+    so. `gpu_memory`, such as "10GB" or a number of bytes, caps all that the process holds on that GPU.
+
     `sess_options` gets the providers, and a thread count if it has none. So it can be used again only with the same
     `device` and `options`.
     """
-    return _open(model, device, {key: str(value) for key, value in options.items()}, sess_options)
+    from ._placement import QUIET, announce, last_placement
+
+    given = _texts(options, gpu_memory)
+    if not _choose(device)[0].startswith("cuda"):
+        return _open(model, device, given, sess_options)
+    opened = _open(model, device, QUIET | given, sess_options)
+    if placement := last_placement():
+        announce(placement.summary, placement, given)
+    return opened
 
 
 def load(
@@ -90,6 +103,7 @@ def load(
     device: str = "auto",
     threads: int | None = None,
     *,
+    gpu_memory: str | int | None = None,
     recipe: str | None = None,
     bits: int | None = None,
     block_size: int | None = None,
@@ -102,7 +116,8 @@ def load(
     """Opens an exported folder, or a checkpoint, a GGUF file or a Hugging Face name, which is exported on first use.
 
     It needs the extra `cli`. `recipe`, `bits` and `block_size` choose the export, as they do for `nibble export`.
-    `device` and `options` are as for `session`, but on a CPU `accuracy_level` is 4 unless it is given.
+    `device`, `gpu_memory` and `options` are as for `session`, but on a CPU `accuracy_level` is 4 unless it is given.
+    `threads` do the CPU's work, which on a GPU is that of the experts in the host's memory.
 
     A step has at most `max_batch` sequences and `batch_tokens` tokens, and the caches hold at most `cache_tokens`. By
     default these follow the device and its free memory. With `prefix_cache`, a prompt reuses what an earlier one read.
@@ -110,12 +125,20 @@ def load(
     from nibble_models.recipes import Choice
 
     from .engine import loading
+    from .engine.placing import require_size
     from .engine.planning import Wishes
 
     wishes = Wishes(max_batch, batch_tokens, cache_tokens, prefix_cache)
+    given = _texts(options, gpu_memory)
+    if gpu_memory is not None:
+        require_size(given["gpu_memory"])
     folder = loading.find_folder(os.fspath(name_or_folder), device, Choice(recipe, bits, block_size))
-    given = {key: str(value) for key, value in options.items()}
-    return loading.open_model(folder, device, threads, loading.fast_options(device, given), wishes=wishes)
+    return loading.open_model(folder, device, threads, loading.fast_options(device, given), wishes)
+
+
+def _texts(options: dict[str, str | int], gpu_memory: str | int | None) -> dict[str, str]:
+    capped = {} if gpu_memory is None else {"gpu_memory": gpu_memory}
+    return {key: str(value) for key, value in (options | capped).items()}
 
 
 def _open(

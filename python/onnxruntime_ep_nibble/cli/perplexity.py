@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .shared import device_option, plugin_options, recipe_options, threads_option
+from .shared import device_option, gpu_memory_option, plugin_options, recipe_options, threads_option
 
 if TYPE_CHECKING:
     from ..scoring.tally import Tally
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 @click.option("--window", type=click.IntRange(2), default=2048, help="The most tokens that are read as one sequence.")
 @click.option("--tokens-per-run", type=click.IntRange(1), default=256, help="1 scores the kernels of a decode step.")
 @device_option
+@gpu_memory_option
 @threads_option
 @plugin_options
 def perplexity(
@@ -55,12 +56,9 @@ def perplexity(
     from nibble_models.errors import ModelError
     from nibble_models.recipes import Choice
 
-    from .._log import WARNING
-    from ..engine.loading import open_runner
     from ..scoring.tally import Reader, Tally, score
     from ..scoring.texts import DEFAULT_TEXTS, Tokenizers, open_text
-    from .opening import find_folder
-    from .placement import reporting_placement
+    from .opening import find_folder, open_side_by_side
 
     texts = {name: open_text(path) for name, path in ({str(path): path for path in paths} or DEFAULT_TEXTS).items()}
     sources = [(model, Choice(recipe, bits, block_size))]
@@ -68,12 +66,8 @@ def perplexity(
     if against is not None or not other.is_default:
         sources.append((model if against is None else against, other))
     folders = [find_folder(name, device, choice) for name, choice in sources]
-    tokenizers, runners = Tokenizers(folders), []
-    for folder in folders:
-        with reporting_placement(device) as describe:
-            runners.append(open_runner(folder, device, threads, options, WARNING))
-            describe(runners[-1].session)
-    window = min(window, *(runner.folder.context_length for runner in runners))
+    tokenizers, window = Tokenizers(folders), min(window, *(folder.context_length for folder in folders))
+    runners = open_side_by_side(folders, device, threads, options, window, tokens_per_run)
     readers = [Reader(runner, min(tokens_per_run, window)) for runner in runners]
 
     tallies = dict.fromkeys(texts, Tally())

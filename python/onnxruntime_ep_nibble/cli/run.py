@@ -5,7 +5,14 @@ from pathlib import Path
 
 import click
 
-from .shared import device_option, plugin_options, recipe_options, threads_option
+from .shared import (
+    cache_tokens_option,
+    device_option,
+    gpu_memory_option,
+    plugin_options,
+    recipe_options,
+    threads_option,
+)
 
 _TOKENS, _REASONING_TOKENS = 256, 8192
 
@@ -56,7 +63,9 @@ def _finite(_context: click.Context, _parameter: click.Parameter, value: float |
     help="Above 1, tokens that have occurred become less likely.",
 )
 @click.option("--seed", type=click.IntRange(0), help="Makes sampling repeatable.")
+@cache_tokens_option
 @device_option
+@gpu_memory_option
 @recipe_options
 @threads_option
 @plugin_options
@@ -67,6 +76,7 @@ def run(
     system: str | None,
     thinking: bool | None,
     max_new_tokens: int | None,
+    cache_tokens: int | None,
     device: str,
     recipe: str | None,
     bits: int | None,
@@ -85,15 +95,16 @@ def run(
     from nibble_models.recipes import Choice
 
     from ..engine.loading import fast_options
+    from ..engine.planning import Wishes
     from . import messages
     from .chat import chat
     from .conversation import Conversation
     from .opening import find_folder, open_model
 
-    documents = messages.read_documents(files)
+    documents, wishes = messages.read_documents(files), Wishes(cache_tokens=cache_tokens)
     folder = find_folder(model, device, Choice(recipe, bits, block_size))
     _require_temperature(sampling, sampling["temperature"] or folder.sampling["temperature"])
-    opened = open_model(folder, device, threads, fast_options(device, options))
+    opened = open_model(folder, device, threads, fast_options(device, options), wishes)
     variables = {} if thinking is None else opened._chat.thinking_switch(thinking)
     max_tokens = max_new_tokens or (_REASONING_TOKENS if opened._chat.reasons(variables) else _TOKENS)
     settings = {"max_tokens": max_tokens, "chat_template_kwargs": variables, **sampling}

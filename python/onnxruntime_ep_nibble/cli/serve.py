@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 import click
 
 from ..server.policy import MAX_BODY_BYTES, MAX_QUEUE, Policy
-from .shared import device_option, plugin_options, recipe_options, threads_option
+from .shared import (
+    batch_tokens_option,
+    cache_tokens_option,
+    device_option,
+    gpu_memory_option,
+    max_batch_option,
+    plugin_options,
+    recipe_options,
+    threads_option,
+)
 
 if TYPE_CHECKING:
     from nibble_models.folder import Folder
@@ -42,13 +51,14 @@ def _replicas(_context: click.Context, _parameter: click.Parameter, text: str | 
     multiple=True,
     help="Lets the web pages of an origin such as http://localhost:3000 call it. May be repeated.",
 )
-@click.option("--max-batch", type=click.IntRange(1), help="The most sequences in a step. Default: by the device.")
-@click.option("--batch-tokens", type=click.IntRange(1), help="The most tokens in a step. Default: by the device.")
-@click.option("--cache-tokens", type=click.IntRange(1), help="The cache's size. Default: by the free memory.")
+@max_batch_option
+@batch_tokens_option
+@cache_tokens_option
 @click.option("--prefix-cache/--no-prefix-cache", default=True, help="Whether prompts that begin alike share work.")
 @click.option("--max-queue", type=click.IntRange(0), default=MAX_QUEUE, help="The most sequences beyond a full batch.")
 @click.option("--max-body-bytes", type=click.IntRange(1), default=MAX_BODY_BYTES, help="The largest request.")
 @device_option
+@gpu_memory_option
 @click.option(
     "--replicas",
     metavar="N|auto",
@@ -130,14 +140,14 @@ def open_engine(
     import onnxruntime
 
     from .._log import FATAL, WARNING
-    from ..engine.core import Engine
-    from ..engine.loading import fast_options, open_runner
+    from ..engine.budget import for_requests
+    from ..engine.loading import fast_options, open_runner, start_engine
     from .placement import reporting_placement
 
     onnxruntime.set_default_logger_severity(FATAL)  # Errors arrive as exceptions.
     with reporting_placement(device) as describe:
-        runner = open_runner(folder, device, threads, fast_options(device, options), WARNING)
-        describe(runner.session)
-    engine = Engine(runner, wishes, options.get("variant"))
+        planner = partial(for_requests, wishes)
+        describe(runner := open_runner(folder, device, threads, fast_options(device, options), WARNING, planner))
+    engine = start_engine(runner, wishes, options.get("variant"))
     engine.warm_up()
     return engine

@@ -5,11 +5,27 @@ from typing import Any
 
 import click
 
+_CAP = "gpu_memory"
 
-def _parse_options(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+
+def _note_cap(context: click.Context, _parameter: click.Parameter, size: str | None) -> None:
+    if size is None:
+        return
+    from nibble_models.errors import PromptError
+
+    from ..engine.placing import require_size
+
+    try:
+        require_size(size)
+    except PromptError as error:
+        raise click.BadParameter(str(error)) from None
+    context.meta[_CAP] = size
+
+
+def _parse_options(context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     if wrong := [pair for pair in pairs if "=" not in pair]:
         raise click.BadParameter(f"{wrong[0]} is not KEY=VALUE")
-    return dict(pair.split("=", 1) for pair in pairs)
+    return dict(pair.split("=", 1) for pair in pairs) | ({_CAP: context.meta[_CAP]} if _CAP in context.meta else {})
 
 
 plugin_options = click.option(
@@ -19,6 +35,24 @@ plugin_options = click.option(
     multiple=True,
     callback=_parse_options,
     help="An option of the plugin, such as accuracy_level=4. May be repeated.",
+)
+# It is read first, and arrives among the plugin's options.
+gpu_memory_option = click.option(
+    "--gpu-memory",
+    metavar="SIZE",
+    is_eager=True,
+    expose_value=False,
+    callback=_note_cap,
+    help="The most that a process holds on an NVIDIA GPU, such as 10GB. Default: what is free.",
+)
+cache_tokens_option = click.option(
+    "--cache-tokens", type=click.IntRange(1), help="The most tokens that the caches hold. Default: by the free memory."
+)
+max_batch_option = click.option(
+    "--max-batch", type=click.IntRange(1), help="The most sequences in a step. Default: by the device."
+)
+batch_tokens_option = click.option(
+    "--batch-tokens", type=click.IntRange(1), help="The most tokens in a step. Default: by the device."
 )
 device_option = click.option("--device", default="auto", help="auto, cpu, cuda[:N] or xpu[:N].")
 threads_option = click.option(

@@ -11,13 +11,16 @@ class Sizes(NamedTuple):
     rows: int
 
 
-def padded(step: Sizes, most: Sizes) -> Sizes:
-    """Tokens and sequences are as many only in a step that has one token for each sequence."""
+def padded(step: Sizes, most: Sizes, is_split: bool = False) -> Sizes:
+    """Tokens and sequences are as many only in a step that has one token for each sequence.
+
+    With experts on the host, a token of padding costs the CPU as much as any other. So up to 32 there is none.
+    """
     tokens, sequences, rows = step
     if tokens == sequences:
-        batch = min(_fine(sequences, 8), most.sequences, most.tokens)
+        batch = min(_fine(sequences, 16 if is_split else 8), most.sequences, most.tokens)
         return Sizes(batch, batch, min(_fine(rows, 8), most.rows))
-    tokens = min(_multiple(_fine(tokens, 16), 16), most.tokens)
+    tokens = min(_multiple(_fine(tokens, 16), 1 if is_split else 16), most.tokens)
     batch = min(_coarse(sequences), most.sequences, tokens - 1)
     return Sizes(tokens, batch, min(_coarse(rows), most.rows))
 

@@ -14,7 +14,7 @@ from nibble_models.sampling import Sampler
 from .events import Counts, Draw, Event, Failure, Progress, Token
 from .holding import Store
 from .memory import HOST, free_bytes
-from .planning import Size, Wishes, plan_limits
+from .planning import Limits, Size, Wishes, plan_limits
 from .pools import Pool
 from .request import Request
 from .sampler import Ask, Sampling, Seat
@@ -35,10 +35,13 @@ class _Drawer:
 class Engine:
     """For one thread at a time. Requests have keys, which their events carry."""
 
-    def __init__(self, runner: Runner, wishes: Wishes, variant: str | None = None) -> None:
+    def __init__(
+        self, runner: Runner, wishes: Wishes, variant: str | None = None, agreed: Limits | None = None
+    ) -> None:
+        """`agreed` are limits for which the weights have left just enough. Otherwise they follow the free memory."""
         self._runner, self._variant = runner, variant
         layout, on_gpu = runner.layout, runner.place != HOST
-        self._limits = limits = plan_limits(
+        self._limits = limits = agreed or plan_limits(
             layout, wishes, runner.folder.context_length, free_bytes(runner.place), on_gpu
         )
         self.max_length, self.max_batch = limits.length, limits.sequences
@@ -50,6 +53,8 @@ class Engine:
         self._grammars, self._compiler, self._counts = Grammars(runner.folder), ThreadPoolExecutor(1), Counts()
         self._no_memory = "out of memory on the GPU" if on_gpu else "out of memory"
         self.reset()
+        if agreed:  # Or another model, or another program, could take their memory first.
+            self._take_pools()
 
     def reset(self) -> None:
         """Drops every request and the prefix cache. A step that has failed or was interrupted calls for it."""
@@ -233,10 +238,13 @@ class Engine:
             for seat in filter(None, (drawer.seat, drawer.scorer)):
                 self._sampling.end(seat)
 
-    def warm_up(self) -> None:
-        """Takes the pools' first memory, and on a GPU that of the largest step, so that a lack of it shows now."""
+    def _take_pools(self) -> None:
         if not all(pool.reserve(1) for pool in self._store.pools):
             raise ModelError(f"{self._no_memory} for the caches")
+
+    def warm_up(self) -> None:
+        """Takes the pools' first memory, and on a GPU that of the largest step, so that a lack of it shows now."""
+        self._take_pools()
         if self._runner.place == HOST:  # The system gives a page only when it is first written.
             for index, pool in enumerate(self._store.caches):
                 for block in range(1, pool.capacity):

@@ -4,8 +4,7 @@ import ctypes
 import math
 import weakref
 from collections.abc import Sequence
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_size_t, c_void_p
-from functools import cache
+from ctypes import c_size_t
 from typing import Any, NamedTuple, Self
 
 import ml_dtypes
@@ -15,10 +14,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from nibble_models.errors import ModelError
 
-from .. import _choose
+from .._calls import calls
 from .._log import FATAL
 from ..nodes.graph import onnx_type
-from .host_memory import available_bytes
 
 _NVIDIA = 0x10DE
 _OUT_OF_MEMORY = 1  # A status of the plugin.
@@ -68,33 +66,15 @@ def run_options(waits: bool) -> ort.RunOptions:
     return options
 
 
-class _Calls(ctypes.Structure):
-    """The table of the plugin's memory_calls.rs."""
-
-    _fields_ = (
-        ("last_error", CFUNCTYPE(c_char_p)),
-        ("allocate", CFUNCTYPE(c_int32, c_size_t, c_size_t, POINTER(c_size_t), POINTER(c_size_t))),
-        ("release", CFUNCTYPE(None, c_size_t)),
-        ("free_bytes", CFUNCTYPE(c_int32, c_size_t, POINTER(c_size_t))),
-        *((name, CFUNCTYPE(c_int32, c_size_t, c_void_p, c_void_p, c_size_t)) for name in ("send", "copy", "read")),
-    )
-
-
-@cache
-def _calls() -> _Calls:
-    return _Calls.from_address(int(_choose("cuda")[1].ep_metadata["memory_calls"]))
-
-
 def _check(status: int) -> None:
     if status:
-        raise (OutOfMemoryError if status == _OUT_OF_MEMORY else ModelError)(_calls().last_error().decode())
+        raise (OutOfMemoryError if status == _OUT_OF_MEMORY else ModelError)(calls().last_error().decode())
 
 
 def free_bytes(place: Place) -> int:
     """What this process can still allocate there."""
-    if place == HOST:
-        return available_bytes()
-    _check(_calls().free_bytes(place.number, free := c_size_t()))
+    free = c_size_t()
+    _check(calls().host_free_bytes(free) if place == HOST else calls().free_bytes(place.number, free))
     return free.value
 
 
@@ -118,8 +98,8 @@ class Buffer:
             except MemoryError:
                 raise OutOfMemoryError(f"out of memory: {size} more bytes are needed") from None
             return self._bytes.ctypes.data
-        _check(_calls().allocate(self.place.number, size, handle := c_size_t(), address := c_size_t()))
-        weakref.finalize(self, _calls().release, handle.value).atexit = False
+        _check(calls().allocate(self.place.number, size, handle := c_size_t(), address := c_size_t()))
+        weakref.finalize(self, calls().release, handle.value).atexit = False
         return address.value
 
     @classmethod
@@ -139,7 +119,7 @@ class Buffer:
         if self._on_host:
             ctypes.memmove(self._at(offset, size), source, size)
         else:
-            _check(_calls().send(self.place.number, self._at(offset, size), source, size))
+            _check(calls().send(self.place.number, self._at(offset, size), source, size))
 
     def copy_from(self, source: Self, source_offset: int, offset: int, size: int) -> None:
         """In bytes. `source` is in the same place, and the two ranges do not overlap."""
@@ -148,7 +128,7 @@ class Buffer:
         if self._on_host:
             ctypes.memmove(self._at(offset, size), source._at(source_offset, size), size)
         else:
-            _check(_calls().copy(self.place.number, self._at(offset, size), source._at(source_offset, size), size))
+            _check(calls().copy(self.place.number, self._at(offset, size), source._at(source_offset, size), size))
 
     def read(self, rows: int | None = None) -> NDArray[Any]:
         """All, or the first `rows`."""
@@ -156,7 +136,7 @@ class Buffer:
         if self._on_host:
             ctypes.memmove(values.ctypes.data, self._at(0, values.nbytes), values.nbytes)
         else:
-            _check(_calls().read(self.place.number, values.ctypes.data, self._at(0, values.nbytes), values.nbytes))
+            _check(calls().read(self.place.number, values.ctypes.data, self._at(0, values.nbytes), values.nbytes))
         return values
 
     def copy_rows(self, source: Self, rows: int = 1) -> None:

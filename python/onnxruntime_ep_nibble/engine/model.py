@@ -9,6 +9,7 @@ from nibble_models.chat import Chat
 from nibble_models.errors import PromptError
 from nibble_models.folder import Folder
 
+from .._placement import Placement
 from .answers import Answer, Answering, joined
 from .core import Engine
 from .events import Progress
@@ -24,7 +25,8 @@ _LOOSE_PIECES = 64
 class Model:
     """It may be used from several threads."""
 
-    def __init__(self, engine: Engine, folder: Folder, chat: Chat) -> None:
+    def __init__(self, engine: Engine, folder: Folder, chat: Chat, placement: Placement | None = None) -> None:
+        self.placement = placement  # On an NVIDIA GPU, what is there and what is on the host.
         self._engine, self._shared, self._folder, self._chat = engine, SharedEngine(engine), folder, chat
 
     @property

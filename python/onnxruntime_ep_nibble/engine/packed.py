@@ -111,7 +111,8 @@ class PackedRunner(SessionRunner):
         """Gives each input its place for a step of new sizes, and binds those that have changed."""
         if any(size > most for size, most in zip((*step, width), (*self._most, self._most_width), strict=True)):
             raise ValueError(f"a step of {step} and {width} blocks exceeds {self._most} and {self._most_width}")
-        self._sizes = sizes = step if self._buffers.keys() == {HOST} else padded(step, self._most)
+        is_split = bool(self.agreement and self.agreement.placement.host_experts)
+        self._sizes = sizes = step if self._buffers.keys() == {HOST} else padded(step, self._most, is_split)
         shapes = self._shapes(sizes, width)
         *offsets, end = accumulate((self._size(name, shape) for name, shape in shapes.items()), initial=0)
         self._offsets, self._sent = dict(zip(shapes, offsets, strict=True)), self._staged[:end]

@@ -52,6 +52,12 @@ class Limits:
     length: int  # Of a sequence.
     pools: tuple[Size, ...]
     prefix_cache: bool
+    streamed: int | None = None  # From so many tokens on, a step copies the host's experts to the GPU.
+
+
+def window_spans(layout: Layout, context: int) -> list[int]:
+    """The most blocks that one token sees, in each pool of windows."""
+    return [-(-min(caches.window or context, context) // layout.block_size) + 1 for caches in layout.caches[1:]]
 
 
 def plan_limits(layout: Layout, wishes: Wishes, context: int, free_bytes: int, on_gpu: bool) -> Limits:
@@ -61,7 +67,7 @@ def plan_limits(layout: Layout, wishes: Wishes, context: int, free_bytes: int, o
     block, (full, *windows) = layout.block_size, layout.caches
     batch = wishes.max_batch or (512 if on_gpu else 32)
     tokens = wishes.batch_tokens or (4096 if on_gpu else 512 + batch)
-    spans = [-(-min(caches.window or context, context) // block) + 1 for caches in windows]
+    spans = window_spans(layout, context)
     each = (layout.state_bytes or 0) + sum(span * c.block_bytes for span, c in zip(spans, windows, strict=True))
     sequences = max(min(batch, tokens, budget * 2 // 5 // max(each, 1)), 1)
 

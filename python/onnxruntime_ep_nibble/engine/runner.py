@@ -1,6 +1,7 @@
 """What the two runners have in common: a session of an adapted graph, and the logits that it writes."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from onnxruntime import InferenceSession, RunOptions
 
@@ -10,6 +11,9 @@ from nibble_models.folder import Folder
 from .memory import Buffer, float_type, places
 from .step import Runner
 
+if TYPE_CHECKING:
+    from .placing import Agreement
+
 BLOCK_SIZE = 64
 
 
@@ -17,6 +21,7 @@ class SessionRunner(Runner):
     """It decides nothing: the scheduler says which steps to run."""
 
     options: RunOptions
+    agreement: "Agreement | None" = None  # On an NVIDIA GPU, what is where.
 
     def __init__(self, session: InferenceSession, folder: Folder, known_inputs: Collection[str]) -> None:
         self.session, self.folder = session, folder

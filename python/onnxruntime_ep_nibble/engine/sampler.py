@@ -24,6 +24,7 @@ _INPUTS, _OUTPUTS = ("asks", "masks", "adjustments", "tokens"), ("draws", "new_a
 _SETTINGS = struct.Struct("<fi5fiiQ")
 _ASK = struct.Struct(f"<{_SETTINGS.size}s5i")
 _ADJUSTMENT = np.dtype([("bias", "<f4"), ("occurrences", "<i4")])
+ADJUSTMENT_BYTES = _ADJUSTMENT.itemsize
 _DRAW = np.dtype(
     [
         ("token", "<i4"),

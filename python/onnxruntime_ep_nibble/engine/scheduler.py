@@ -82,7 +82,7 @@ class Scheduler:
             if self._limits.chunk and self._has_chunk:
                 self._tokens = 0  # It is the first of a later step.
                 return
-            end = start + self._tokens
+            end = start + self._first_share(end - start)
         scores = 0
         if sequence.unscored < sequence.prompt_length:
             if start < sequence.unscored - 1:  # It was preempted.
@@ -117,6 +117,13 @@ class Scheduler:
         self._tokens -= end - start
         self._row += scores + draws
         self._has_chunk = True
+
+    def _first_share(self, count: int) -> int:
+        """Of more tokens than the step has room for. The GPU hides the copying of experts best in equal steps."""
+        room, streamed = self._tokens, self._limits.streamed
+        if streamed is None or self._has_chunk or not room or count % room < streamed:
+            return room
+        return -(-count // (count // room + 1))
 
     def _is_milestone(self, start: int, end: int) -> bool:
         """A long prompt keeps a state each time that its length doubles, for others that share only its start."""

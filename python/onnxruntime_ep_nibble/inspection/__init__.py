@@ -1,1 +1,1 @@
-"""What is behind `nibble inspect`. It knows none of the plugin's rules: it loads the model and reads the log."""
+"""What is behind `nibble inspect`. It knows none of the plugin's rules: it asks the plugin, and reads its log."""

@@ -9,10 +9,11 @@ from pathlib import Path
 import onnx
 from onnx.shape_inference import infer_shapes
 
-from nibble_models.external import all_graphs, follow_links, read_graph
+from nibble_models.external import all_graphs, follow_links, read_unchecked_graph, require_own_weights
 from nibble_models.folder import Folder
 from nibble_models.gguf.file_names import is_gguf
 from nibble_models.hub import find_export
+from nibble_models.recipes import DEFAULT_CHOICE, Choice
 
 from ..engine.latent import is_latent
 from ..engine.links import PAST_KEY, PAST_VALUE, Links, attributes, shape_of
@@ -34,12 +35,14 @@ def _bytes(tensor: onnx.TypeProto.Tensor) -> int:
 
 
 class Model:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, choice: Choice = DEFAULT_CHOICE, reads_weights: bool = True) -> None:
         """`name` is an ONNX file, or anything that `find_export` takes."""
         is_file = (Path(name).is_file() and not is_gguf(name)) or (name.endswith(".onnx") and not Path(name).is_dir())
-        self.folder = None if is_file else Folder.open(find_export(name))
+        self.folder = None if is_file else Folder.open(find_export(name, choice))
         self.path = self.folder.graph if self.folder else Path(name)
-        self.proto = read_graph(self.path)
+        self.proto = read_unchecked_graph(self.path)
+        if reads_weights:
+            self.require_own_weights()
         self.weights_folder = follow_links(self.proto, self.path)
         graphs = list(all_graphs(self.proto.graph))
         self.constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
@@ -56,6 +59,10 @@ class Model:
             for name, node in self._all_nodes.items()
             if (node.domain == "com.microsoft" and node.op_type in INPUT_NAMES) or self.dequantizing(node)
         }
+
+    def require_own_weights(self) -> None:
+        """This reads all of them."""
+        require_own_weights(read_unchecked_graph(self.path), self.path)
 
     def dequantizing(self, product: onnx.NodeProto) -> list[onnx.NodeProto]:
         """The nodes that make a MatMul's or a Gemm's weights, if the first of them is a DequantizeLinear."""

@@ -11,6 +11,8 @@ from tqdm import tqdm
 
 from .. import _choose, _devices
 from .._log import FATAL
+from ..engine.planning import Wishes
+from .forecast import Forecast, forecast
 from .loading import NodeReport, load
 from .model import Model
 from .probe import Probe, can_probe
@@ -43,9 +45,12 @@ class Report:
     weight_bytes: int
     cache_bytes_per_token: int | None
     verified: bool
+    placement: Forecast | None
     devices: list[DeviceReport]
 
     def faults(self) -> Iterator[str]:
+        if self.placement and self.placement.refusal:
+            yield self.placement.refusal
         for device in self.devices:
             if device.failure:
                 yield f"the model does not load on {device.device}: {device.failure}"
@@ -53,11 +58,22 @@ class Report:
 
 
 def examine(
-    model: Model, only: str | None, options: Mapping[str, str], token_counts: Sequence[int], verify: bool
+    model: Model,
+    only: str | None,
+    options: Mapping[str, str],
+    wishes: Wishes,
+    token_counts: Sequence[int],
+    verify: bool,
 ) -> Report:
+    """Unless it is to be verified, a model under a cap or larger than the GPU is not loaded."""
     ort.set_default_logger_severity(FATAL)
-    reports = []
-    for name, device in _devices().items() if only is None else [_choose(only)]:
+    reports, devices = [], _devices() if only is None else dict([_choose(only)])
+    placement = forecast(model, next((name for name in devices if name.startswith("cuda")), None), options, wishes)
+    if placement and (placement.refusal or (not verify and (placement.uses_host or "gpu_memory" in options))):
+        devices = {}
+    else:
+        model.require_own_weights()
+    for name, device in devices.items():
         everything, failure = load(model, device, options)
         nodes = [node for node in everything if node.is_layer()]
         _probe_all(model, nodes, device, options, token_counts, verify)
@@ -67,7 +83,7 @@ def examine(
         fates = Counter((node.op, node.taken, node.reason) for node in everything if not node.is_layer())
         others = [OtherNodes(*fate, count) for fate, count in fates.most_common()]
         reports.append(DeviceReport(name, device.ep_metadata["name"], failure, *sizes, nodes, others))
-    return Report(str(model.path), model.weight_bytes(), model.cache_bytes_per_token(), verify, reports)
+    return Report(str(model.path), model.weight_bytes(), model.cache_bytes_per_token(), verify, placement, reports)
 
 
 def _other_bytes(model: Model, nodes: list[NodeReport], repacked: set[str]) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from .forecast import Forecast
 from .loading import Facts, NodeReport
 from .model import PRODUCTS
 from .report import DeviceReport, Report
@@ -82,8 +83,41 @@ def _device_lines(device: DeviceReport, verified: bool) -> Iterator[str]:
             yield f"\n  {kind.count} x {kind.op}, declined: {kind.reason or _NO_REASON}"
 
 
+def _placement_lines(plan: Forecast) -> Iterator[str]:
+    yield f"\nPlacement on {plan.device or 'an NVIDIA GPU'}, with {_gigabytes(plan.gpu_bytes)} to use:"
+    if plan.refusal:
+        yield f"  The model is refused: {plan.refusal}"
+        return
+    rows = [
+        ("GPU", "the driver and CUDA graphs", plan.overhead_bytes),
+        ("GPU", "attention and dense layers", plan.dense_bytes),
+        ("GPU", f"{plan.experts - plan.host_experts} of {plan.experts} experts", plan.gpu_expert_bytes),
+        ("GPU", "slots for streamed experts", plan.staging_bytes * bool(plan.host_experts)),
+        ("GPU", "caches and working memory", plan.reserve_bytes),
+        ("host", f"{plan.host_experts} of {plan.experts} experts", plan.host_expert_bytes),
+        ("host", "the embedding", plan.host_table_bytes),
+    ]
+    yield from (f"  {place:<4} {_gigabytes(size):>9}  {what}" for place, what, size in rows if size)
+    if plan.uses_host:
+        yield f"  The host needs {_gigabytes(plan.host_needed_bytes)}, and has {_gigabytes(plan.host_free_bytes)} free."
+    else:
+        yield "  All of the model fits on the GPU."
+    if plan.cache_tokens:
+        step = f"a step has up to {plan.batch_tokens}, of {plan.max_batch} request{'s' * (plan.max_batch != 1)}"
+        yield f"  The caches hold {plan.cache_tokens} tokens, and {step}."
+
+
+def _gigabytes(count: int) -> str:
+    """In powers of ten, as a cap is usually given."""
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+
+
 def render(report: Report) -> str:
     lines = [f"Model: {report.model}", f"Weights in the file: {_size(report.weight_bytes)}"]
     if report.cache_bytes_per_token is not None:
         lines.append(f"KV cache: {_size(report.cache_bytes_per_token)} per token")
+    if report.placement:
+        lines += _placement_lines(report.placement)
+        if not (report.devices or report.placement.refusal):
+            lines.append("\nThe model was not loaded. With --verify it is, and its nodes are listed and checked.")
     return "\n".join(lines + [line for device in report.devices for line in _device_lines(device, report.verified)])

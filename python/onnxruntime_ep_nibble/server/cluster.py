@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from .. import _choose, _devices
+from .. import _choose, _count_threads, _devices
 from .._runtime import usable_threads
 
 _LOOPBACK = "127.0.0.1"
@@ -34,7 +34,8 @@ def share_out(device: str, replicas: int, threads: int | None) -> Share:
     replicas = replicas or found
     if kind == "cuda" and replicas > found:
         raise ValueError(f"{replicas} replicas need a GPU each, and there are {found}")
-    return Share(replicas, replicas * (kind == "cuda"), kind, threads or max(usable_threads() // replicas, 1))
+    cores = _count_threads(_choose(device)[1]) if kind == "cuda" else usable_threads()
+    return Share(replicas, replicas * (kind == "cuda"), kind, threads or max(cores // replicas, 1))
 
 
 @contextmanager

@@ -1,0 +1,134 @@
+"""Decides, before a model loads, how much of a GPU the engine keeps for itself. The weights get the rest."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .costs import Costs
+from .planning import Limits, Size, Wishes, plan_limits, window_spans
+
+_CACHE_TOKENS = 32768
+# A prompt of 4,096 or 8,192 tokens fits in one step with its template, and beside running answers.
+_STEP, _LONG_STEP = 4096 + 256, 8192 + 256
+_MOST_SEQUENCES, _MOST_BESIDE_HOST = 512, 32
+_ROWS, _SAVED_ROWS, _SPARE_STATES = 64, 4, 2
+# The caches of a model that fits wholly keep their usual sizes if they then hold this much.
+_AMPLE_TOKENS = 8192
+
+
+class Room(NamedTuple):
+    """The bytes that the weights can leave."""
+
+    whole: int  # With all of them on the GPU, or where the options have put them. It may be negative.
+    most: int  # With all that can be on the host.
+
+
+class Budget(NamedTuple):
+    reserve: int  # It passes the room if the model cannot run.
+    limits: Limits | None = None  # Of an engine.
+    is_tight: bool = False  # If not, the limits are a forecast of those that the free memory gives after the load.
+
+
+Planner = Callable[[Costs, Room], Budget]
+
+
+class _Rung(NamedTuple):
+    sequences: int
+    tokens: int
+    cache_tokens: int  # The least.
+
+
+# What is given up, in turn, as the room shrinks. Only the last two are worse than having experts on the host.
+_TOLERABLE = _Rung(4, _STEP, 16384), _Rung(2, _STEP, 8192), _Rung(2, 2048, 4096), _Rung(1, 512, 4096)
+_DESPERATE = _Rung(1, 256, 1024), _Rung(1, 64, 256)
+
+
+def for_requests(wishes: Wishes, costs: Costs, room: Room) -> Budget:
+    """The weights stay on the GPU if that leaves enough to work with. If not, the engine takes only what it needs."""
+    fitter, can_move = _Fitter(costs, wishes), room.most > room.whole
+    if budget := fitter.ample(room.whole):
+        return budget
+    sequences = fitter.sequences(room.whole // 4, _MOST_SEQUENCES)
+    rungs = fitter.rungs(sequences, _STEP, with_desperate=not can_move)
+    if budget := fitter.first_fit(rungs, room.whole, min(sequences * costs.context, _CACHE_TOKENS)):
+        return budget
+    share, layout = room.most // 16, costs.layout
+    sequences = fitter.sequences(share, _MOST_BESIDE_HOST)
+    # A short context is held several times, if that takes little.
+    cheap = min(sequences * costs.context, share // max(layout.caches[0].block_bytes, 1) * layout.block_size)
+    cache = min(max(costs.context, cheap), _CACHE_TOKENS)
+    usual, long = (fitter.budget(_Rung(sequences, tokens, cache)).reserve for tokens in (_STEP, _LONG_STEP))
+    # Streamed experts cross the bus once a step. Longer steps may send a 32nd more experts to the host.
+    is_long = 32 * (long - usual) <= usual - room.whole and long <= room.most // 2
+    rungs = fitter.rungs(sequences, _LONG_STEP if is_long else _STEP, with_desperate=True)
+    # Other programs' memory may change before the load, which must not then be refused.
+    return fitter.first_fit(rungs, room.most - room.most // 64, cache) or fitter.budget(_DESPERATE[-1])
+
+
+def for_reading(window: int, tokens: int, others: int, costs: Costs, _room: Room) -> Budget:
+    """For a `SingleSequence`, whose pools double. `others` bytes are left for another model."""
+    window, layout = min(window, costs.context), costs.layout
+    blocks = -(-window // layout.block_size) * (2 if tokens < window else 1)
+    pools = costs.pool_bytes([blocks] * len(layout.caches) + [1] * (layout.state_bytes is not None))
+    growth = blocks * max((size for pool in costs.tensors[: len(layout.caches)] for size in pool), default=0)
+    return Budget(others + pools + growth + costs.step_bytes(min(tokens, window), 1, min(tokens, window)))
+
+
+@dataclass
+class _Fitter:
+    """The wishes for `batch_tokens` and `cache_tokens` stand in every rung. That for `max_batch` is only a most."""
+
+    costs: Costs
+    wishes: Wishes
+
+    def ample(self, room: int) -> Budget | None:
+        costs, wishes = self.costs, self.wishes
+        limits = plan_limits(costs.layout, wishes, costs.context, max(room, 0), on_gpu=True)
+        reserve = costs.engine_bytes(limits)
+        is_enough = wishes.cache_tokens or limits.length >= min(costs.context, _AMPLE_TOKENS)
+        return Budget(reserve, limits) if is_enough and reserve <= room else None
+
+    def sequences(self, share: int, most: int) -> int:
+        """As many as that share of the memory has windows, states and logits for."""
+        costs, layout = self.costs, self.costs.layout
+        windows = zip(window_spans(layout, costs.context), layout.caches[1:], strict=True)
+        each = sum(span * caches.block_bytes for span, caches in windows) + (layout.state_bytes or 0)
+        each += costs.penalty_bytes(most) // most + costs.vocabulary * costs.logit_bytes
+        return self.wishes.max_batch or max(min(share // each, most), 2)
+
+    def rungs(self, sequences: int, tokens: int, with_desperate: bool) -> Iterator[_Rung]:
+        for halvings in range(max((sequences // _TOLERABLE[0].sequences).bit_length(), 1)):
+            yield _Rung(sequences >> halvings, tokens, _CACHE_TOKENS)
+        for rung in _TOLERABLE + _DESPERATE * with_desperate:
+            yield rung._replace(sequences=min(rung.sequences, sequences))
+
+    def first_fit(self, rungs: Iterator[_Rung], room: int, cache_tokens: int) -> Budget | None:
+        """With the largest cache, of up to `cache_tokens`, that the rung allows."""
+        block = self.costs.layout.block_size
+        for rung in rungs:
+            sizes = range(min(rung.cache_tokens, cache_tokens, self.costs.context), cache_tokens + 1, block)
+            tried = [rung._replace(cache_tokens=size) for size in sizes]
+            if fitting := bisect_right(tried, room, key=lambda each: self.budget(each).reserve):
+                return self.budget(tried[fitting - 1])
+        return None
+
+    def budget(self, rung: _Rung) -> Budget:
+        limits = self._limits(rung)
+        reserve = self.costs.engine_bytes(limits) + self.costs.penalty_bytes(limits.sequences)
+        return Budget(reserve, limits, is_tight=True)
+
+    def _limits(self, rung: _Rung) -> Limits:
+        """The pools get their whole size at once. The prefix cache keeps its windows in the blocks of a long step."""
+        layout, context, wishes = self.costs.layout, self.costs.context, self.wishes
+        block = layout.block_size
+        blocks = -(-(wishes.cache_tokens or rung.cache_tokens) // block)
+        tokens = min(wishes.batch_tokens or rung.tokens, blocks * block)
+        sequences = min(rung.sequences, tokens, blocks) if layout.is_packed else 1
+        windows = (sequences * span + tokens // block + 2 for span in window_spans(layout, context))
+        sizes = [blocks + 1, *(min(size, blocks + 1) for size in windows)]
+        if layout.state_bytes is not None:
+            sizes.append(sequences + (_SPARE_STATES if layout.is_packed else 1))
+        pools, rows = tuple(Size(size, size) for size in sizes), min(max(sequences, _ROWS), tokens)
+        length = min(context, blocks * block)
+        return Limits(sequences, tokens, rows, None, _SAVED_ROWS, length, pools, wishes.prefix_cache)
