@@ -53,4 +53,8 @@ def is_forced(options: Mapping[str, str]) -> bool:
 
 
 def announce(line: str, placement: Placement, options: Mapping[str, str]) -> None:
-    _log.log(logging.WARNING if placement.uses_host and not is_forced(options) else logging.INFO, "%s", line)
+    _log.log(
+        logging.WARNING if placement.uses_host and not is_forced(options) else logging.INFO,
+        "Nibble's placement: %s",
+        line,
+    )

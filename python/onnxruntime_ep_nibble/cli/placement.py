@@ -21,7 +21,7 @@ def reporting_placement(device: str) -> Iterator[Callable[[SessionRunner], None]
     def describe(runner: SessionRunner) -> None:
         session, agreed = runner.session, runner.agreement
         if agreed and (agreed.placement.uses_host or agreed.placement.cap or agreed.tight_limits):
-            lines.append(agreed.describe())
+            lines.append(f"Placement: {agreed.describe()}")
         lines.append(f"Nodes on Nibble: {describe_nodes(session) or 'none'}")
         lines.append(f"Nodes on ONNX Runtime's CPU provider: {describe_counts(nodes_elsewhere(session))}\n")
 

@@ -18,10 +18,10 @@ _AMPLE_TOKENS = 8192
 
 
 class Room(NamedTuple):
-    """The bytes that the weights can leave."""
+    """What one placement of the weights leaves."""
 
-    whole: int  # With all of them on the GPU, or where the options have put them. It may be negative.
-    most: int  # With all that can be on the host.
+    size: int  # It is negative, by about the excess, if they do not fit.
+    costs: Costs
 
 
 class Budget(NamedTuple):
@@ -30,7 +30,8 @@ class Budget(NamedTuple):
     is_tight: bool = False  # If not, the limits are a forecast of those that the free memory gives after the load.
 
 
-Planner = Callable[[Costs, Room], Budget]
+# It gets the room with all weights on the GPU, or where the options put them. It may ask for that with the fewest there.
+Planner = Callable[[Room, Callable[[], Room]], Budget]
 
 
 class _Rung(NamedTuple):
@@ -44,35 +45,45 @@ _TOLERABLE = _Rung(4, _STEP, 16384), _Rung(2, _STEP, 8192), _Rung(2, 2048, 4096)
 _DESPERATE = _Rung(1, 256, 1024), _Rung(1, 64, 256)
 
 
-def for_requests(wishes: Wishes, costs: Costs, room: Room) -> Budget:
+def for_requests(wishes: Wishes, whole: Room, find_most: Callable[[], Room]) -> Budget:
     """The weights stay on the GPU if that leaves enough to work with. If not, the engine takes only what it needs."""
-    fitter, can_move = _Fitter(costs, wishes), room.most > room.whole
-    if budget := fitter.ample(room.whole):
+    fitter = _Fitter(whole.costs, wishes)
+    sequences = fitter.sequences(whole.size // 4, _MOST_SEQUENCES)
+    cache = min(sequences * whole.costs.context, _CACHE_TOKENS)
+    if budget := fitter.ample(whole.size) or fitter.first_fit(_ladder(sequences, _STEP, _TOLERABLE), whole.size, cache):
         return budget
-    sequences = fitter.sequences(room.whole // 4, _MOST_SEQUENCES)
-    rungs = fitter.rungs(sequences, _STEP, with_desperate=not can_move)
-    if budget := fitter.first_fit(rungs, room.whole, min(sequences * costs.context, _CACHE_TOKENS)):
-        return budget
-    share, layout = room.most // 16, costs.layout
+    return _beside_host(wishes, find_most(), whole.size)
+
+
+def _beside_host(wishes: Wishes, most: Room, whole_size: int) -> Budget:
+    """Each byte that this takes sends one of an expert to the host."""
+    fitter, share, (size, costs) = _Fitter(most.costs, wishes), most.size // 16, most
     sequences = fitter.sequences(share, _MOST_BESIDE_HOST)
     # A short context is held several times, if that takes little.
-    cheap = min(sequences * costs.context, share // max(layout.caches[0].block_bytes, 1) * layout.block_size)
-    cache = min(max(costs.context, cheap), _CACHE_TOKENS)
+    cheap = share // max(costs.layout.caches[0].block_bytes, 1) * costs.layout.block_size
+    cache = min(max(costs.context, cheap), sequences * costs.context, _CACHE_TOKENS)
     usual, long = (fitter.budget(_Rung(sequences, tokens, cache)).reserve for tokens in (_STEP, _LONG_STEP))
-    # Streamed experts cross the bus once a step. Longer steps may send a 32nd more experts to the host.
-    is_long = 32 * (long - usual) <= usual - room.whole and long <= room.most // 2
-    rungs = fitter.rungs(sequences, _LONG_STEP if is_long else _STEP, with_desperate=True)
+    # Streamed experts cross the bus once a step, which is worth a 32nd more of them.
+    is_long = 32 * (long - usual) <= usual - whole_size and long <= size // 2
+    rungs = _ladder(sequences, _LONG_STEP if is_long else _STEP, _TOLERABLE + _DESPERATE)
     # Other programs' memory may change before the load, which must not then be refused.
-    return fitter.first_fit(rungs, room.most - room.most // 64, cache) or fitter.budget(_DESPERATE[-1])
+    return fitter.first_fit(rungs, size - size // 64, cache) or fitter.budget(_DESPERATE[-1])
 
 
-def for_reading(window: int, tokens: int, others: int, costs: Costs, _room: Room) -> Budget:
+def _ladder(sequences: int, tokens: int, lower: tuple[_Rung, ...]) -> Iterator[_Rung]:
+    for halvings in range(max((sequences // lower[0].sequences).bit_length(), 1)):
+        yield _Rung(sequences >> halvings, tokens, _CACHE_TOKENS)
+    for rung in lower:
+        yield rung._replace(sequences=min(rung.sequences, sequences))
+
+
+def for_reading(window: int, tokens: int, others: int, whole: Room, _find_most: Callable[[], Room]) -> Budget:
     """For a `SingleSequence`, whose pools double. `others` bytes are left for another model."""
-    window, layout = min(window, costs.context), costs.layout
+    costs, layout, tokens = whole.costs, whole.costs.layout, min(tokens, window)
     blocks = -(-window // layout.block_size) * (2 if tokens < window else 1)
     pools = costs.pool_bytes([blocks] * len(layout.caches) + [1] * (layout.state_bytes is not None))
     growth = blocks * max((size for pool in costs.tensors[: len(layout.caches)] for size in pool), default=0)
-    return Budget(others + pools + growth + costs.step_bytes(min(tokens, window), 1, min(tokens, window)))
+    return Budget(others + pools + growth + costs.step_bytes(tokens, 1, tokens))
 
 
 @dataclass
@@ -96,12 +107,6 @@ class _Fitter:
         each = sum(span * caches.block_bytes for span, caches in windows) + (layout.state_bytes or 0)
         each += costs.penalty_bytes(most) // most + costs.vocabulary * costs.logit_bytes
         return self.wishes.max_batch or max(min(share // each, most), 2)
-
-    def rungs(self, sequences: int, tokens: int, with_desperate: bool) -> Iterator[_Rung]:
-        for halvings in range(max((sequences // _TOLERABLE[0].sequences).bit_length(), 1)):
-            yield _Rung(sequences >> halvings, tokens, _CACHE_TOKENS)
-        for rung in _TOLERABLE + _DESPERATE * with_desperate:
-            yield rung._replace(sequences=min(rung.sequences, sequences))
 
     def first_fit(self, rungs: Iterator[_Rung], room: int, cache_tokens: int) -> Budget | None:
         """With the largest cache, of up to `cache_tokens`, that the rung allows."""

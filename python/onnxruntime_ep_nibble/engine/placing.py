@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from onnx import ModelProto, TensorProto, helper
@@ -18,6 +19,8 @@ from .costs import Costs
 from .planning import Limits
 from .rotary import shorten_tables
 from .runner import BLOCK_SIZE
+
+_ENDLESS = 1 << 50  # A reserve for which all weights leave the GPU that can.
 
 
 class RefusedError(ModelError):
@@ -36,8 +39,8 @@ class Agreement(NamedTuple):
         summary, limits = self.placement.summary, self.tight_limits
         if limits is None:
             return summary
-        step = f"a step has up to {limits.tokens}, of {limits.sequences} request{'s' * (limits.sequences > 1)}"
-        return f"{summary.rstrip('.')}. The caches hold {cache_tokens(limits)} tokens, and {step}."
+        sizes = f"cache_tokens={cache_tokens(limits)}, batch_tokens={limits.tokens}, max_batch={limits.sequences}"
+        return f"{summary} ({sizes})"
 
 
 def cache_tokens(limits: Limits) -> int:
@@ -50,29 +53,34 @@ def agree(graph: Adapted, planner: Planner, is_exact: bool = False) -> Agreement
 
     Unless `is_exact`, a placement that the reserve does not change may lack that among its figures.
     """
+    given = graph.options
 
-    def placed(options: Mapping[str, str]) -> Placement:
-        return predict(graph.model, graph.device, options, graph.settings(1))
+    @cache
+    def placed(reserve: int) -> Placement:
+        return predict(graph.model, graph.device, {"gpu_reserve": f"{reserve}B"} | given, graph.settings(1))
 
-    bare = placed({"gpu_reserve": "0B"} | graph.options)
-    room = _room(bare, is_settled=is_forced(graph.options) or "gpu_reserve" in graph.options)
-    budget = planner(Costs.of(graph.model.graph, graph.folder, graph.packing, bare), room)
-    if "gpu_reserve" in graph.options and budget.reserve > room.most and not bare.refusal:
-        refusal = f"gpu_reserve leaves {room.most} bytes, and the caches and a step need {budget.reserve}"
-        return Agreement(replace(bare, refusal=refusal), budget)
-    graph.options = QUIET | {"gpu_reserve": f"{budget.reserve}B"} | graph.options
-    moves_weights = budget.reserve > room.whole
-    if moves_weights and budget.limits and graph.packing:
-        shorten_tables(graph.model.graph, budget.limits.length)
-    return Agreement(placed(graph.options) if moves_weights or is_exact else bare, budget)
+    def room(placement: Placement, size: int) -> Room:
+        return Room(size, Costs.of(graph.model.graph, graph.folder, graph.packing, placement))
 
-
-def _room(bare: Placement, is_settled: bool) -> Room:
-    if is_settled:
-        return Room(bare.spare_bytes, bare.spare_bytes)
-    weights = bare.dense_bytes + bare.host_table_bytes + bare.gpu_expert_bytes + bare.host_expert_bytes
-    whole = bare.gpu_bytes - bare.overhead_bytes - weights
-    return Room(whole, max(bare.gpu_bytes - bare.needed_bytes, whole))
+    bare = placed(0)
+    is_whole = not bare.uses_host or is_forced(given) or "gpu_reserve" in given
+    whole = room(bare, bare.spare_bytes if is_whole else -bare.host_expert_bytes - bare.host_table_bytes)
+    budget = planner(whole, lambda: room(placed(_ENDLESS), placed(_ENDLESS).spare_bytes))
+    reserve = budget.reserve
+    if reserve <= whole.size:
+        placement = placed(reserve) if is_exact else bare
+    elif "gpu_reserve" in given:
+        refusal = f"gpu_reserve leaves {whole.size} bytes, and the caches and a step need {reserve}"
+        placement = replace(bare, refusal=bare.refusal or refusal)
+    else:
+        if budget.limits and graph.packing:
+            shorten_tables(graph.model.graph, budget.limits.length)
+        placement = placed(reserve)
+        # The budget counts on the smaller working memory of split layers. If there is none, there must be some.
+        if budget.is_tight and placement.spare_bytes - reserve < placement.work_bytes - placed(_ENDLESS).work_bytes:
+            placement = placed(reserve := max(reserve, placement.spare_bytes + 1))
+    graph.options = QUIET | {"gpu_reserve": f"{reserve}B"} | given
+    return Agreement(placement, budget)
 
 
 def predict(model: ModelProto, device: str, options: Mapping[str, str], settings: SessionOptions) -> Placement:

@@ -103,7 +103,7 @@ def _placement_lines(plan: Forecast) -> Iterator[str]:
     else:
         yield "  All of the model fits on the GPU."
     if plan.cache_tokens:
-        step = f"a step has up to {plan.batch_tokens}, of {plan.max_batch} request{'s' * (plan.max_batch != 1)}"
+        step = f"a step has up to {plan.batch_tokens} tokens of {plan.max_batch} request{'s' * (plan.max_batch != 1)}"
         yield f"  The caches hold {plan.cache_tokens} tokens, and {step}."
 
 
