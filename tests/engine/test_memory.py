@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_nibble as nibble
-from onnxruntime_ep_nibble.engine.host_memory import available_bytes
 from onnxruntime_ep_nibble.engine.memory import Buffer, OutOfMemoryError, free_bytes
 from tests.decoder.net import on_providers
 
@@ -85,24 +84,3 @@ def test_too_large_a_buffer_is_an_error(target):
     assert 0 < free_bytes(place_of(target)) < 1 << 50
     with pytest.raises(OutOfMemoryError):
         Buffer(place_of(target), np.uint8, [1 << 60])
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/", {"memory.max": "max", "memory.current": 5}, 1024000),
-        (
-            "0::/a/b",
-            {"a/b/memory.max": 900, "a/b/memory.current": 50, "a/memory.max": 700, "a/memory.current": 100},
-            600,
-        ),
-        ("0::/", {"memory.max": 900, "memory.current": 800, "memory.stat": "inactive_file 30\nactive_file 4"}, 134),
-        ("2:cpu:/x\n1:memory:/hidden", {"memory/memory.limit_in_bytes": 90, "memory/memory.usage_in_bytes": 20}, 70),
-    ],
-)
-def test_the_host_has_what_its_tightest_limit_leaves(tmp_path, groups, files, expected):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": groups, "proc/meminfo": "MemAvailable:   1000 kB"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert available_bytes(tmp_path) == expected

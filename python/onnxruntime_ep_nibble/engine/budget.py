@@ -26,11 +26,12 @@ class Room(NamedTuple):
 
 class Budget(NamedTuple):
     reserve: int  # It passes the room if the model cannot run.
+    costs: Costs  # That it counts on.
     limits: Limits | None = None  # Of an engine.
     is_tight: bool = False  # If not, the limits are a forecast of those that the free memory gives after the load.
 
 
-# It gets the room with all weights on the GPU, or where the options put them. It may ask for that with the fewest there.
+# It gets the room with all weights on the GPU, or where the options put them. It may ask for the most that there is.
 Planner = Callable[[Room, Callable[[], Room]], Budget]
 
 
@@ -83,7 +84,7 @@ def for_reading(window: int, tokens: int, others: int, whole: Room, _find_most: 
     blocks = -(-window // layout.block_size) * (2 if tokens < window else 1)
     pools = costs.pool_bytes([blocks] * len(layout.caches) + [1] * (layout.state_bytes is not None))
     growth = blocks * max((size for pool in costs.tensors[: len(layout.caches)] for size in pool), default=0)
-    return Budget(others + pools + growth + costs.step_bytes(tokens, 1, tokens))
+    return Budget(others + pools + growth + costs.step_bytes(tokens, 1, tokens), costs)
 
 
 @dataclass
@@ -98,7 +99,7 @@ class _Fitter:
         limits = plan_limits(costs.layout, wishes, costs.context, max(room, 0), on_gpu=True)
         reserve = costs.engine_bytes(limits)
         is_enough = wishes.cache_tokens or limits.length >= min(costs.context, _AMPLE_TOKENS)
-        return Budget(reserve, limits) if is_enough and reserve <= room else None
+        return Budget(reserve, costs, limits) if is_enough and reserve <= room else None
 
     def sequences(self, share: int, most: int) -> int:
         """As many as that share of the memory has windows, states and logits for."""
@@ -121,7 +122,7 @@ class _Fitter:
     def budget(self, rung: _Rung) -> Budget:
         limits = self._limits(rung)
         reserve = self.costs.engine_bytes(limits) + self.costs.penalty_bytes(limits.sequences)
-        return Budget(reserve, limits, is_tight=True)
+        return Budget(reserve, self.costs, limits, is_tight=True)
 
     def _limits(self, rung: _Rung) -> Limits:
         """The pools get their whole size at once. The prefix cache keeps its windows in the blocks of a long step."""

@@ -67,18 +67,16 @@ def agree(graph: Adapted, planner: Planner, is_exact: bool = False) -> Agreement
     whole = room(bare, bare.spare_bytes if is_whole else -bare.host_expert_bytes - bare.host_table_bytes)
     budget = planner(whole, lambda: room(placed(_ENDLESS), placed(_ENDLESS).spare_bytes))
     reserve = budget.reserve
-    if reserve <= whole.size:
-        placement = placed(reserve) if is_exact else bare
-    elif "gpu_reserve" in given:
+    if "gpu_reserve" in given:
         refusal = f"gpu_reserve leaves {whole.size} bytes, and the caches and a step need {reserve}"
-        placement = replace(bare, refusal=bare.refusal or refusal)
+        placement = replace(bare, refusal=bare.refusal or refusal) if reserve > whole.size else bare
     else:
-        if budget.limits and graph.packing:
+        if reserve > whole.size and budget.limits and graph.packing:
             shorten_tables(graph.model.graph, budget.limits.length)
-        placement = placed(reserve)
-        # The budget counts on the smaller working memory of split layers. If there is none, there must be some.
-        if budget.is_tight and placement.spare_bytes - reserve < placement.work_bytes - placed(_ENDLESS).work_bytes:
-            placement = placed(reserve := max(reserve, placement.spare_bytes + 1))
+        placement = placed(reserve) if is_exact or reserve > whole.size else bare
+        # A budget may count on the smaller working memory of split layers. Then there must be some.
+        while 0 <= placement.spare_bytes - reserve < placement.work_bytes - budget.costs.work_bytes:
+            placement = placed(reserve := placement.spare_bytes + 1)
     graph.options = QUIET | {"gpu_reserve": f"{reserve}B"} | given
     return Agreement(placement, budget)
 
