@@ -21,6 +21,7 @@ from .rotary import shorten_tables
 from .runner import BLOCK_SIZE
 
 _ENDLESS = 1 << 50  # A reserve for which all weights leave the GPU that can.
+_STOPPED = "placement_only has stopped"  # In the error with which a prediction ends.
 
 
 class RefusedError(ModelError):
@@ -87,7 +88,7 @@ def predict(model: ModelProto, device: str, options: Mapping[str, str], settings
         _open(model.SerializeToString(), device, {**options, **QUIET, "placement_only": "1"}, settings)
     except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
         placement = last_placement()
-        if placement and (placement.refusal or "placement_only" in str(error)):
+        if placement and (placement.refusal or _STOPPED) in str(error):
             return placement
         raise
     raise ModelError("the provider has placed no node of this model")
