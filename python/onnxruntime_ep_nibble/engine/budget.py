@@ -49,7 +49,7 @@ _DESPERATE = _Rung(1, 256, 1024), _Rung(1, 64, 256)
 def for_requests(wishes: Wishes, whole: Room, find_most: Callable[[], Room]) -> Budget:
     """The weights stay on the GPU if that leaves enough to work with. If not, the engine takes only what it needs."""
     fitter = _Fitter(whole.costs, wishes)
-    sequences = fitter.sequences(whole.size // 4, _MOST_SEQUENCES)
+    sequences = fitter.sequences(whole.size // 2, _MOST_SEQUENCES)
     cache = min(sequences * whole.costs.context, _CACHE_TOKENS)
     if budget := fitter.ample(whole.size) or fitter.first_fit(_ladder(sequences, _STEP, _TOLERABLE), whole.size, cache):
         return budget
@@ -82,7 +82,7 @@ def for_reading(window: int, tokens: int, others: int, whole: Room, _find_most: 
     """For a `SingleSequence`, whose pools double. `others` bytes are left for another model."""
     costs, layout, tokens = whole.costs, whole.costs.layout, min(tokens, window)
     blocks = -(-window // layout.block_size) * (2 if tokens < window else 1)
-    pools = costs.pool_bytes([blocks] * len(layout.caches) + [1] * (layout.state_bytes is not None))
+    pools = costs.pool_bytes([blocks] * len(layout.caches) + [1] * (layout.state_bytes is not None), is_fixed=False)
     growth = blocks * max((size for pool in costs.tensors[: len(layout.caches)] for size in pool), default=0)
     return Budget(others + pools + growth + costs.step_bytes(tokens, 1, tokens), costs)
 
@@ -97,7 +97,7 @@ class _Fitter:
     def ample(self, room: int) -> Budget | None:
         costs, wishes = self.costs, self.wishes
         limits = plan_limits(costs.layout, wishes, costs.context, max(room, 0), on_gpu=True)
-        reserve = costs.engine_bytes(limits)
+        reserve = costs.engine_bytes(limits, is_fixed=False)
         is_enough = wishes.cache_tokens or limits.length >= min(costs.context, _AMPLE_TOKENS)
         return Budget(reserve, costs, limits) if is_enough and reserve <= room else None
 
@@ -107,7 +107,9 @@ class _Fitter:
         windows = zip(window_spans(layout, costs.context), layout.caches[1:], strict=True)
         each = sum(span * caches.block_bytes for span, caches in windows) + (layout.state_bytes or 0)
         each += costs.penalty_bytes(most) // most + costs.vocabulary * costs.logit_bytes
-        return self.wishes.max_batch or max(min(share // each, most), 2)
+        # Beyond a few, they get half of the share. The rows of penalties come in powers of two.
+        many = 1 << max(share // 2 // each, 1).bit_length() - 1
+        return self.wishes.max_batch or min(max(many, min(share // each, 4), 2), most)
 
     def first_fit(self, rungs: Iterator[_Rung], room: int, cache_tokens: int) -> Budget | None:
         """With the largest cache, of up to `cache_tokens`, that the rung allows."""
@@ -121,7 +123,7 @@ class _Fitter:
 
     def budget(self, rung: _Rung) -> Budget:
         limits = self._limits(rung)
-        reserve = self.costs.engine_bytes(limits) + self.costs.penalty_bytes(limits.sequences)
+        reserve = self.costs.engine_bytes(limits, is_fixed=True) + self.costs.penalty_bytes(limits.sequences)
         return Budget(reserve, self.costs, limits, is_tight=True)
 
     def _limits(self, rung: _Rung) -> Limits:

@@ -18,6 +18,7 @@ from .planning import Limits
 from .runner import BLOCK_SIZE
 from .sampler import ADJUSTMENT_BYTES
 from .step import Caches, Layout
+from .storage import aligned
 
 _PAGE, _POOLED = 2 << 20, 1 << 20
 # The plain runner holds a sequence's caches, a copy for the prefix cache, and the larger ones that they move to.
@@ -55,8 +56,10 @@ class Costs:
         work = placement.work_bytes, placement.work_bytes_per_token
         return cls(layout, tuple(tensors), folder.context_length, vocabulary, _itemsize(logits), *work)
 
-    def pool_bytes(self, capacities: Sequence[int]) -> int:
-        return sum(_held(size * count) for pool, count in zip(self.tensors, capacities, strict=True) for size in pool)
+    def pool_bytes(self, capacities: Sequence[int], is_fixed: bool) -> int:
+        """The tensors of a packed runner's pool share a buffer, if that is not meant to grow."""
+        pools = [[aligned(size * count) for size in pool] for pool, count in zip(self.tensors, capacities, strict=True)]
+        return sum(_held(sum(pool)) if is_fixed and self.layout.is_packed else sum(map(_held, pool)) for pool in pools)
 
     def step_bytes(self, tokens: int, sequences: int, rows: int) -> int:
         """The plugin's working memory, the step's integers, and so many rows of logits."""
@@ -70,10 +73,10 @@ class Costs:
         row, rows = ADJUSTMENT_BYTES * self.vocabulary, 1 << (sequences - 1).bit_length()
         return _held(rows * row) + _held((rows // 2 + 1) * row)
 
-    def engine_bytes(self, limits: Limits) -> int:
+    def engine_bytes(self, limits: Limits, is_fixed: bool) -> int:
         """With full pools, in the largest step, and with no penalties."""
         step = self.step_bytes(limits.tokens, limits.sequences, limits.rows + limits.saved_rows)
-        return step + self.pool_bytes([pool.limit for pool in limits.pools])
+        return step + self.pool_bytes([pool.limit for pool in limits.pools], is_fixed)
 
 
 def _entry_bytes(tensor: TypeProto.Tensor, names: StateNames, folder: Folder) -> int:

@@ -51,6 +51,8 @@ class PackedRunner(SessionRunner):
         self.tokens, self.logits = self._buffers[self.place], self._new_logits(self._most.rows + spare_rows)
 
     def grow(self, pool: int, capacity: int) -> bool:
+        if self.agreement and self.agreement.budget.is_tight:
+            return self._pools[pool].allocate_once(capacity, self.place)
         return self._pools[pool].grow(capacity)
 
     def copy_block(self, pool: int, source: int, target: int) -> None:

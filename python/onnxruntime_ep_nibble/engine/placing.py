@@ -11,14 +11,15 @@ from onnxruntime import SessionOptions
 from nibble_models.errors import ModelError, PromptError
 
 from .. import _open
+from .._log import FATAL
 from .._messages import cause_of
 from .._placement import QUIET, Placement, is_forced, last_placement
 from .adapted import Adapted
 from .budget import Budget, Planner, Room
 from .costs import Costs
 from .planning import Limits
-from .rotary import shorten_tables
 from .runner import BLOCK_SIZE
+from .tables import shorten_tables, with_blank_tables
 
 _ENDLESS = 1 << 50  # A reserve for which all weights leave the GPU that can.
 _STOPPED = "placement_only has stopped"  # In the error with which a prediction ends.
@@ -84,8 +85,11 @@ def agree(graph: Adapted, planner: Planner, is_exact: bool = False) -> Agreement
 
 def predict(model: ModelProto, device: str, options: Mapping[str, str], settings: SessionOptions) -> Placement:
     """It reads no weight. The CPU's provider answers for a GPU that has `gpu_memory` free."""
+    settings.log_severity_level = FATAL
     try:
-        _open(model.SerializeToString(), device, {**options, **QUIET, "placement_only": "1"}, settings)
+        _open(
+            with_blank_tables(model).SerializeToString(), device, {**options, **QUIET, "placement_only": "1"}, settings
+        )
     except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
         placement = last_placement()
         if placement and (placement.refusal or _STOPPED) in str(error):

@@ -2,27 +2,15 @@
 
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, helper
 
 from nibble_models.folder import Folder
 
-from .links import (
-    COSINES,
-    KEY,
-    OWN_DOMAIN,
-    PAST_KEY,
-    QUERY,
-    SINES,
-    Links,
-    attributes,
-    set_attribute,
-    takes_keys_as_they_are,
-)
+from .links import COSINES, KEY, PAST_KEY, QUERY, SINES, Links, attributes, set_attribute, takes_keys_as_they_are
 
 # Text has the same position along every axis, so the sections of a multimodal rotary do not matter.
 _KNOWN = {"interleaved", "num_heads", "rotary_embedding_dim", "is_packed_batching", "mrope_section", "mrope_layout"}
 _TABLE_STEP = 8  # ONNX Runtime's attention takes tables whose width is a multiple of this.
-_PAGED_TABLES = slice(8, 10)  # Among the inputs of paged attention.
 
 
 class _Rotary(NamedTuple):
@@ -55,22 +43,6 @@ def fold_rotary(graph: GraphProto, folder: Folder) -> None:
         set_attribute(node, "rotary_interleaved", rotary.interleaved)
     for cast in casts.values():
         graph.node.insert(0, cast)
-
-
-def shorten_tables(graph: GraphProto, positions: int) -> None:
-    """Those of a packed graph's attention. ONNX Runtime computes the shorter ones as it loads."""
-    links, bounds, nodes = Links(graph), {"nibble.first_position": 0, "nibble.positions": positions}, []
-    shortened: dict[str, str] = {}
-    for node in graph.node:
-        if node.domain == OWN_DOMAIN and node.op_type == "NibblePagedAttention":
-            for table in filter(None, node.input[_PAGED_TABLES]):
-                if table not in shortened and links.is_constant(table, depth=16):
-                    shortened[table] = name = f"nibble.{table}.short"
-                    nodes.append(helper.make_node("Slice", [table, *bounds], [name], name))
-            node.input[_PAGED_TABLES] = [shortened.get(table, table) for table in node.input[_PAGED_TABLES]]
-    graph.node.extend(nodes)
-    if nodes:
-        graph.initializer.extend(helper.make_tensor(name, TensorProto.INT64, [1], [at]) for name, at in bounds.items())
 
 
 def _before(name: str, op: str, links: Links, axis: int = 0) -> str:

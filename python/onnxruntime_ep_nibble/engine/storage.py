@@ -5,14 +5,21 @@ import ctypes
 import math
 import mmap
 from collections.abc import Sequence
+from itertools import accumulate
 
 from onnxruntime import IOBinding
 
 from nibble_models.folder import StateNames
 
 from ..nodes.graph import onnx_type
-from .memory import HOST, Buffer, OutOfMemoryError, float_type
+from .memory import HOST, Buffer, OutOfMemoryError, Place, float_type
 from .runner import SessionRunner
+
+_ALIGNMENT = 256
+
+
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 class _OnHost:
@@ -37,19 +44,22 @@ class _OnHost:
 
 class _OnDevice:
     def __init__(self, empty: Buffer) -> None:
-        self._buffer = empty
+        self.take(empty, 0, 0)
+
+    def take(self, buffer: Buffer, start: int, size: int) -> None:
+        self._buffer, self._start, self._size = buffer, start, size
 
     @property
     def address(self) -> int:
-        return self._buffer.address
+        return self._buffer.address + self._start
 
     def resize(self, size: int) -> None:
-        old, new = self._buffer, Buffer(self._buffer.place, "u1", [size])
-        new.copy_from(old, 0, 0, min(size, old.size))
-        self._buffer = new
+        new = Buffer(self._buffer.place, "u1", [size])
+        new.copy_from(self._buffer, self._start, 0, min(size, self._size))
+        self.take(new, 0, size)
 
     def copy(self, source: int, target: int, size: int) -> None:
-        self._buffer.copy_from(self._buffer, source, target, size)
+        self._buffer.copy_from(self._buffer, self._start + source, self._start + target, size)
 
 
 class _Tensor:
@@ -93,6 +103,24 @@ class Storage:
             for tensor in self._tensors:
                 tensor.bind(self._capacity)
         return self._capacity == capacity
+
+    def allocate_once(self, capacity: int, place: Place) -> bool:
+        """For an empty pool that is not meant to grow. One buffer on `place` wastes less of the driver's pages."""
+        on_device = [(each.memory, capacity * each.entry_bytes) for each in self._tensors]
+        parts = [(memory, size) for memory, size in on_device if isinstance(memory, _OnDevice)]
+        if self._capacity or not parts or len(parts) < len(self._tensors):
+            return self.grow(capacity)
+        *starts, end = accumulate((aligned(size) for _, size in parts), initial=0)
+        try:
+            buffer = Buffer(place, "u1", [end])
+        except OutOfMemoryError:
+            return False
+        for (memory, size), start in zip(parts, starts, strict=True):
+            memory.take(buffer, start, size)
+        for tensor in self._tensors:
+            tensor.bind(capacity)
+        self._capacity = capacity
+        return True
 
     def copy(self, source: int, target: int) -> None:
         assert 0 <= source < self._capacity > target >= 0
