@@ -7,6 +7,8 @@ from nibble_models.export import export
 from tests.models import families, saved, tiny
 from tests.models.conftest import checkpoint, default_export, exported
 
+from . import large
+
 __all__ = ["checkpoint", "default_export", "exported"]
 
 
@@ -39,3 +41,9 @@ def genai_exports(tmp_path_factory):
     with tarfile.open(Path(__file__).with_name("genai_exports.tar.xz")) as archive:
         archive.extractall(root, filter="data")
     return root
+
+
+@pytest.fixture(scope="session")
+def large_exports(tmp_path_factory):
+    """By family, an export whose experts pass `large.CAP`. Tests must not change them."""
+    return {family: large.write_many_experts(family, tmp_path_factory.mktemp(family)) for family in large.FAMILIES}

@@ -8,7 +8,7 @@ from nibble_models.recipes import DEFAULT_CHOICE, Choice
 from onnxruntime_ep_nibble.bench.random_export import write_random_export
 from onnxruntime_ep_nibble.bench.shapes import SHAPES, TINY
 
-CONTEXT = 256
+CONTEXT, CAP = 256, 14_000_000
 # Nearly all of their 14 MB is experts, and a token takes little work.
 _MANY_EXPERTS = TINY | {"max_position_embeddings": CONTEXT, "num_experts_per_tok": 2}
 FAMILIES = {

@@ -1,7 +1,7 @@
 """Decides, before a model loads, how much of a GPU the engine keeps for itself. The weights get the rest."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,15 +60,19 @@ def _beside_host(wishes: Wishes, most: Room, whole_size: int) -> Budget:
     """Each byte that this takes sends one of an expert to the host."""
     fitter, share, (size, costs) = _Fitter(most.costs, wishes), most.size // 16, most
     sequences = fitter.sequences(share, _MOST_BESIDE_HOST)
-    # A short context is held several times, if that takes little.
-    cheap = share // max(costs.layout.caches[0].block_bytes, 1) * costs.layout.block_size
-    cache = min(max(costs.context, cheap), sequences * costs.context, _CACHE_TOKENS)
+    cache = min(costs.context, _CACHE_TOKENS)
     usual, long = (fitter.budget(_Rung(sequences, tokens, cache)).reserve for tokens in (_STEP, _LONG_STEP))
     # Streamed experts cross the bus once a step, which is worth a 32nd more of them.
     is_long = 32 * (long - usual) <= usual - whole_size and long <= size // 2
-    rungs = _ladder(sequences, _LONG_STEP if is_long else _STEP, _TOLERABLE + _DESPERATE)
+    tokens, needed = (_LONG_STEP, long) if is_long else (_STEP, usual)
     # Other programs' memory may change before the load, which must not then be refused.
-    return fitter.first_fit(rungs, size - size // 64, cache) or fitter.budget(_DESPERATE[-1])
+    size -= size // 64
+    if needed > size:
+        rungs = _ladder(sequences, tokens, _TOLERABLE + _DESPERATE)
+        return fitter.first_fit(rungs, size, cache) or fitter.budget(_DESPERATE[-1])
+    # A short context is held several times, if that takes little.
+    rung, several = _Rung(sequences, tokens, cache), min(sequences * costs.context, _CACHE_TOKENS)
+    return fitter.first_fit([rung], min(needed + share // 2, size), several) or fitter.budget(rung)
 
 
 def _ladder(sequences: int, tokens: int, lower: tuple[_Rung, ...]) -> Iterator[_Rung]:
@@ -111,7 +115,7 @@ class _Fitter:
         many = 1 << max(share // 2 // each, 1).bit_length() - 1
         return self.wishes.max_batch or min(max(many, min(share // each, 4), 2), most)
 
-    def first_fit(self, rungs: Iterator[_Rung], room: int, cache_tokens: int) -> Budget | None:
+    def first_fit(self, rungs: Iterable[_Rung], room: int, cache_tokens: int) -> Budget | None:
         """With the largest cache, of up to `cache_tokens`, that the rung allows."""
         block = self.costs.layout.block_size
         for rung in rungs:
