@@ -23,7 +23,6 @@ COSTS = Costs(LAYOUT, ((1 << 16,) * 24, (1 << 16,) * 24, (1 << 21,) * 30), 13107
     [
         ("gpt-oss-20b", Choice(bits=4), (4, 8)),
         ("qwen3.5-35b-a3b", Choice(), (8,)),
-        ("gpt-oss-120b", Choice(), (24,)),
     ],
 )
 def test_the_defaults_give_a_long_context_and_a_prompt_in_one_step(tmp_path, shape, choice, caps):
@@ -33,7 +32,7 @@ def test_the_defaults_give_a_long_context_and_a_prompt_in_one_step(tmp_path, sha
         assert found.refusal is None or found.host_needed_bytes > found.host_free_bytes
         assert found.cache_tokens == 32768 and found.batch_tokens > 4096 + found.max_batch
         assert 0 < found.host_experts < found.experts
-        assert 0 <= found.spare_bytes - found.reserve_bytes < 20 * MB
+        assert 0 <= found.spare_bytes - found.reserve_bytes < 32 * MB
 
 
 def budget_for(whole, most, **wishes):

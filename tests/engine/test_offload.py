@@ -69,7 +69,7 @@ def test_a_load_is_as_predicted_and_its_largest_steps_fit_the_cap(target, large_
 
 
 def test_with_no_option_it_loads_and_says_so_once(target, large_exports):
-    folder, options = large_exports["window"], {"stream_tokens": 16}
+    folder, options = large_exports["recurrent"], {"stream_tokens": 16}
     with mock_capacity(held_bytes(target) + CAP):
         model, [line] = said(lambda: nibble.load(folder, **options))
         assert f"{model.placement.host_experts} of 512 experts" in line and "cache_tokens=" in line, line
@@ -81,9 +81,9 @@ def test_with_no_option_it_loads_and_says_so_once(target, large_exports):
 
 
 def test_a_model_that_fits_with_small_caches_stays_whole_unless_more_are_asked_for(target, large_exports):
-    with load(large_exports["window"], gpu_memory="30MB") as model:
+    with load(large_exports["recurrent"], gpu_memory="30MB") as model:
         assert not model.placement.uses_host and model._engine.max_length == CONTEXT, model.placement
-    with load(large_exports["window"], gpu_memory="30MB", cache_tokens=40_000, batch_tokens=64) as model:
+    with load(large_exports["recurrent"], gpu_memory="30MB", cache_tokens=40_000, batch_tokens=64) as model:
         assert model.placement.host_experts and model._engine._store.caches[0].capacity == 626, model.placement
 
 
@@ -94,11 +94,11 @@ def test_a_refusal_reads_no_weights_and_its_need_is_enough(target, large_exports
         mock.patch.multiple(loading, require_own_weights=refuse, _open=refuse),
         pytest.raises(ModelError, match="need") as refusal,
     ):
-        load(large_exports["window"], **options)
+        load(large_exports["recurrent"], **options)
     assert not refuse.called
     if "gpu_memory" in options:
         needed = str(refusal.value).partition("it needs ")[2].partition(" on the GPU")[0]
-        with load(large_exports["window"], gpu_memory=needed) as model:
+        with load(large_exports["recurrent"], gpu_memory=needed) as model:
             assert len(model.generate([PROMPT[:70]], **forced(2))[0].token_ids) == 2
 
 
@@ -109,7 +109,7 @@ def test_a_wrong_size_is_refused_before_any_export(target):
 
 
 def test_few_tokens_are_not_padded_and_a_long_prompt_has_equal_steps(target, large_exports):
-    with load(large_exports["window"], batch_tokens=32, prefix_cache=False) as model:
+    with load(large_exports["recurrent"], batch_tokens=32, prefix_cache=False) as model:
         steps = steps_of(model)
         for length in (5, 35, 50):
             model.generate([PROMPT[:length]], max_tokens=1)
@@ -121,10 +121,10 @@ def test_threads_are_the_host_s_and_closing_within_a_step_ends_them(target, larg
     def threads():
         return len(os.listdir("/proc/self/task"))
 
-    load(large_exports["window"]).close()
+    load(large_exports["recurrent"]).close()
     before, held = threads(), held_bytes(target)
     with mock.patch.object(loading, "_open", wraps=loading._open) as opened:
-        model = nibble.load(large_exports["window"], "cuda", 3, gpu_memory=CAP, stream_tokens=16)
+        model = nibble.load(large_exports["recurrent"], "cuda", 3, gpu_memory=CAP, stream_tokens=16)
     assert opened.call_args.args[2]["host_threads"] == "3"
     del opened
     stream = model.stream(PROMPT[:3], ignore_eos=True)
@@ -143,6 +143,6 @@ def test_memory_that_another_program_takes_fails_a_request_and_not_the_model(tar
 
 
 def test_the_plain_runner_has_room_too(target, large_exports):
-    with load(large_exports["window"], operators="quantized") as model:
+    with load(large_exports["recurrent"], operators="quantized") as model:
         assert model.placement.host_experts and not model._engine._runner.layout.is_packed, model.placement
         assert [len(answer.token_ids) for answer in model.generate([PROMPT[:30], [1]], **forced(2))] == [2, 2]

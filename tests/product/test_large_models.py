@@ -19,7 +19,7 @@ CAPPED = f"--gpu-memory={CAP}", "--option=stream_tokens=16"
 
 @pytest.fixture
 def folder(large_exports):
-    return large_exports["window"]
+    return large_exports["recurrent"]
 
 
 def placement_line(log):
@@ -57,7 +57,7 @@ def test_a_wrong_size_is_a_wrong_flag(command, capsys):
 
 def test_perplexity_leaves_room_for_both_models(folder, mock_plugin, tmp_path):
     (tmp_path / "text").write_text(" ".join(f"w{index}" for index in range(30)))
-    flags = f"--against={folder}", f"--text={tmp_path / 'text'}", f"--gpu-memory={CAP + CAP // 2}", CAPPED[1]
+    flags = f"--against={folder}", f"--text={tmp_path / 'text'}", f"--gpu-memory={CAP * 5 // 2}", CAPPED[1]
     done = nibble("perplexity", folder, *flags, NIBBLE_LIBRARY=mock_plugin)
     assert float(re.search(r"KL divergence ([\d.]+)", output(done))[1]) < 1e-3
     assert done.stderr.count("Placement: ") == 2

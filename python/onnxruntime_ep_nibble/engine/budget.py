@@ -82,13 +82,17 @@ def _ladder(sequences: int, tokens: int, lower: tuple[_Rung, ...]) -> Iterator[_
         yield rung._replace(sequences=min(rung.sequences, sequences))
 
 
-def for_reading(window: int, tokens: int, others: int, whole: Room, _find_most: Callable[[], Room]) -> Budget:
+def for_reading(window: int, tokens: int, others: int, whole: Room, find_most: Callable[[], Room]) -> Budget:
     """For a `SingleSequence`, whose pools double. `others` bytes are left for another model."""
-    costs, layout, tokens = whole.costs, whole.costs.layout, min(tokens, window)
-    blocks = -(-window // layout.block_size) * (2 if tokens < window else 1)
-    pools = costs.pool_bytes([blocks] * len(layout.caches) + [1] * (layout.state_bytes is not None), is_fixed=False)
-    growth = blocks * max((size for pool in costs.tensors[: len(layout.caches)] for size in pool), default=0)
-    return Budget(others + pools + growth + costs.step_bytes(tokens, 1, tokens), costs)
+
+    def budget(costs: Costs) -> Budget:
+        layout, step = costs.layout, min(tokens, window)
+        blocks = -(-window // layout.block_size) * (2 if step < window else 1)
+        pools = costs.pool_bytes([blocks] * len(layout.caches) + [1] * (layout.state_bytes is not None), is_fixed=False)
+        growth = blocks * max((size for pool in costs.tensors[: len(layout.caches)] for size in pool), default=0)
+        return Budget(others + pools + growth + costs.step_bytes(step, 1, step), costs)
+
+    return first if (first := budget(whole.costs)).reserve <= whole.size else budget(find_most().costs)
 
 
 @dataclass
