@@ -3,6 +3,8 @@
 import os
 from unittest import mock
 
+from tokenizers import Tokenizer, pre_tokenizers
+
 from nibble_models import builder, graph
 from nibble_models.recipes import DEFAULT_CHOICE, Choice
 from onnxruntime_ep_nibble.bench.random_export import write_random_export
@@ -19,6 +21,9 @@ FAMILIES = {
 
 def write_many_experts(family, folder):
     write_random_export(_MANY_EXPERTS | FAMILIES[family], folder, Choice(bits=4))
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(f"{folder}/tokenizer.json")
     return folder
 
 

@@ -1,6 +1,5 @@
 """What the engine keeps of a GPU for models of real sizes, worked out with no weights and no GPU."""
 
-
 import pytest
 
 from nibble_models.recipes import Choice

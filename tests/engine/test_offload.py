@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import asdict
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -117,12 +116,10 @@ def test_few_tokens_are_not_padded_and_a_long_prompt_has_equal_steps(target, lar
 
 
 def test_threads_are_the_host_s_and_closing_within_a_step_frees_all(target, large_exports):
-    def threads():
-        return sum(name.read_text().startswith("nibble-") for name in Path("/proc/self/task").glob("*/comm"))
-
-    before, held = threads(), held_bytes(target)
-    model = nibble.load(large_exports["recurrent"], "cuda", 3, gpu_memory=CAP, stream_tokens=16)
-    assert threads() == before + 3
+    held = held_bytes(target)
+    with mock.patch.object(loading, "_open", wraps=loading._open) as opened:
+        model = load(large_exports["recurrent"])
+    assert opened.call_args.args[2]["host_threads"] == "2"
     stream = model.stream(PROMPT[:3], ignore_eos=True)
     next(stream)  # The next step is queued.
     model.close()

@@ -66,8 +66,8 @@ def test_perplexity_leaves_room_for_both_models(folder, mock_plugin, tmp_path):
 def test_a_server_answers_under_its_cap(folder, mock_plugin):
     gpu = {"NIBBLE_LIBRARY": str(mock_plugin), "NIBBLE_MOCK_MEMORY_BYTES": str(CAP)}
     with mock.patch.dict(os.environ, gpu), Server(REAL, folder, "--device=cuda", "--threads=2", *CAPPED) as server:
-        settings = {"max_tokens": 2, "n": 6, "presence_penalty": 1, "extra_body": {"ignore_eos": True}}
-        answer = server.client.completions.create(model=NAME, prompt=[1, 2, 3] * 9, **settings)
-        assert answer.usage.completion_tokens == 12
+        settings = {"max_tokens": 2, "n": 6, "presence_penalty": 1, "ignore_eos": True}
+        answer = server.ask("/v1/completions", {"model": NAME, "prompt": [1, 2, 3] * 9} | settings)
+        assert json.loads(answer.text)["usage"]["completion_tokens"] == 12
         assert server.client.models.retrieve(NAME).max_model_len == CONTEXT
         assert "gpu_memory allows 14 MB" in placement_line(server.log())
