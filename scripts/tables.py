@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+import offload_tables
 from nibble_models.recipes import DEFAULT_RECIPE, RECIPES
 from onnxruntime_ep_nibble.bench import figures, serving_figures
 from onnxruntime_ep_nibble.bench.figures import Line, Row
@@ -215,6 +216,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "llama-costs": partial(
         llama_table, ["Nibble", "Bandwidth, GB/s", "Used at 512", "At 4,096", "Growth", "Memory"], llama_costs
     ),
+    **{name: partial(table, saved("h100-offload")) for name, table in offload_tables.TABLES.items()},
 }
 
 

@@ -91,6 +91,12 @@ class Graph:
         self._initializers[name] = tensor
         return place
 
+    def alias(self, name: str, other: str) -> str:
+        """A tensor that has the same bytes of the file as `other`."""
+        self._initializers[name] = copy(self._initializers[other])
+        self._initializers[name].name = name
+        return name
+
     def defer(self, places: Sequence[Place], shape: tuple[int, int], compute: Compute, first_row: int = 0) -> None:
         """`compute` will be given some of the rows of a matrix of this shape, and returns them for each place."""
         (rows, width), step = shape, max(VALUES_PER_JOB // shape[1], 1)

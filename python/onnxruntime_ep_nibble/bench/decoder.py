@@ -44,13 +44,13 @@ def speeds(model: Model, context: int, new_tokens: int, **sampling: Any) -> dict
 
 
 @contextmanager
-def exported(source: str | Mapping[str, Any], choice: Choice) -> Iterator[Path]:
+def exported(source: str | Mapping[str, Any], choice: Choice, repeats_experts: bool = False) -> Iterator[Path]:
     """`source` is a model, or the config of one with random weights."""
     if isinstance(source, str):
         yield find_export(source, choice)
         return
     with tempfile.TemporaryDirectory(prefix="nibble-bench-") as temporary:
-        write_random_export(source, Path(temporary), choice)
+        write_random_export(source, Path(temporary), choice, repeats_experts)
         yield Path(temporary)
 
 

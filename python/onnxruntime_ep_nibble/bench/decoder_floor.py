@@ -52,6 +52,12 @@ class Work:
             products += (tokens * seen - seen * (seen - 1) / 2) * 2 * _attribute(node, "num_heads") * self._size(node)
         return {"bytes": self.decode(0)["bytes"], "ops": round(2 * products)}
 
+    def chosen_share(self) -> float:
+        """Of all routed experts' weights, the share that one token uses."""
+        mixtures = [node for node in self._matrices if node.op_type == "QMoE"]
+        chosen = sum(self._weight_bytes(node) * _share(node, self._weights(node)[0][0]) for node in mixtures)
+        return chosen / sum(map(self._weight_bytes, mixtures))
+
     def _weights(self, node: NodeProto) -> list[tuple[list[int], int]]:
         if node.op_type == "MatMul" and (maker := self._makers.get(node.input[1])):
             while maker.input[0] in self._makers:

@@ -1,8 +1,12 @@
-"""The CUDA driver's own account of the first GPU's memory."""
+"""The CUDA driver's own account of the first GPU's memory, and how fast it uploads."""
 
 from __future__ import annotations
 
 import ctypes
+
+from .timing import RUNS, wall_microseconds
+
+_UPLOAD_BYTES = 256 << 20
 
 
 class Driver:
@@ -36,3 +40,17 @@ def device_bytes() -> int | None:
         return Driver().used_bytes()
     except OSError:
         return None
+
+
+def upload_bytes_per_second() -> float | None:
+    """From pinned memory, or None without a driver. Call it in a child, since it frees nothing."""
+    try:
+        driver = Driver()
+    except OSError:
+        return None
+    host, device, size = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_size_t(_UPLOAD_BYTES)
+    driver.call("cuMemAllocHost_v2", ctypes.byref(host), size)
+    driver.call("cuMemAlloc_v2", ctypes.byref(device), size)
+    ctypes.memset(host, 1, _UPLOAD_BYTES)
+    times = (wall_microseconds(lambda: driver.call("cuMemcpyHtoD_v2", device, host, size)) for _ in range(RUNS))
+    return _UPLOAD_BYTES / min(times) * 1e6

@@ -6,7 +6,7 @@ import itertools
 import json
 import statistics
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -32,9 +32,9 @@ GROWTH_TOKENS = (256, 2560)
 _GROWTH_ROUNDS = 2
 _WARM_UP_TOKENS = 64
 # llama-bench feeds random tokens. One that repeats would keep its experts in the cache.
-_ANY_TOKEN = {"temperature": 1000, "top_k": 0, "top_p": 1, "min_p": 0}
+ANY_TOKEN = {"temperature": 1000, "top_k": 0, "top_p": 1, "min_p": 0}
 # Far more than a processor's caches hold.
-_BANDWIDTH_BYTES = 2 << 30
+BANDWIDTH_BYTES = 2 << 30
 
 # Tokens per second, by step and context.
 Speeds = dict[tuple[str, int], float]
@@ -74,22 +74,30 @@ def _our_turn(contest: Contest) -> tuple[Speeds, int, int]:
     speeds = {
         (step, context): speed
         for context in contest.contexts
-        for step, speed in speeds_of(model, context, NEW_TOKENS, **_ANY_TOKEN).items()
+        for step, speed in speeds_of(model, context, NEW_TOKENS, **ANY_TOKEN).items()
     }
     return speeds, peak_bytes(), model._engine.cache_bytes()
 
 
+def run_llama_bench(
+    program: Path, arguments: Sequence[str | Path], environment: Mapping[str, str] | None = None
+) -> list[Row]:
+    """A row for each of its tests."""
+    command = [program, "-o", "jsonl", *arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode or not done.stdout:
+        raise RuntimeError(f"{program} failed: {' '.join(done.stderr.splitlines()[-2:])}")
+    return list(map(json.loads, done.stdout.splitlines()))
+
+
 def _their_turn(contest: Contest) -> Speeds:
     contexts = ",".join(map(str, contest.contexts))
-    shared = [contest.llama_bench, "-m", contest.gguf, "-t", str(contest.threads), "-ngl", "0", "-o", "jsonl"]
+    shared = ["-m", str(contest.gguf), "-t", str(contest.threads), "-ngl", "0"]
     prefill = ["--no-warmup", "-r", "1", "-p", f"{_WARM_UP_TOKENS},{contexts}", "-n", "0"]
     decode = ["-r", "2", "-p", "0", "-n", str(NEW_TOKENS), "-d", contexts]
     speeds = {}
     for step, flags in {"prefill": prefill, "decode": decode}.items():
-        done = subprocess.run([*map(str, shared), *flags], capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise RuntimeError(f"{contest.llama_bench} failed: {' '.join(done.stderr.splitlines()[-2:])}")
-        for row in map(json.loads, done.stdout.splitlines()):
+        for row in run_llama_bench(contest.llama_bench, [*shared, *flags]):
             speeds[step, row["n_prompt"] or row["n_depth"]] = max(row["samples_ts"])
     return speeds
 
@@ -125,7 +133,7 @@ def compare(contest: Contest) -> Iterator[Row]:
         for _ in range(contest.turns):
             ours.append(child.submit(_our_turn, contest).result())
             prompts += [child.submit(_prompt_seconds, contest, growth).result() for _ in range(_GROWTH_ROUNDS)]
-            bandwidths.append(read_bytes_per_second(_BANDWIDTH_BYTES, contest.threads, runs=5))
+            bandwidths.append(read_bytes_per_second(BANDWIDTH_BYTES, contest.threads, runs=5))
             theirs.append(_their_turn(contest))
     best = {key: max(speeds[key] for speeds, *_ in ours) for key in ours[0][0]}
 

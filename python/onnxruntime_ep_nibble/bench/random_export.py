@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,9 @@ from nibble_models.config import Config
 from nibble_models.descriptions import write_descriptions
 from nibble_models.families import family_of
 from nibble_models.formats.fp4 import MXFP4_BLOCK_SIZE, fp4_matrix
+from nibble_models.graph import Graph
 from nibble_models.matrix import Indices, Matrix, form_of
+from nibble_models.operands import Operands
 from nibble_models.quantized import Bytes, Floats, Form, Quantized
 from nibble_models.recipes import Choice
 from nibble_models.rounding import Rounder
@@ -31,14 +33,15 @@ _POOL = 1 << 20
 _STARTS = 1_000_003  # A prime, so that no two rows of a matrix are the same.
 
 
-def write_random_export(settings: Mapping[str, Any], folder: Path, choice: Choice) -> None:
-    """`settings` are those of a config.json."""
+def write_random_export(
+    settings: Mapping[str, Any], folder: Path, choice: Choice, repeats_experts: bool = False
+) -> None:
+    """`settings` are those of a config.json. With `repeats_experts`, the file holds only one layer's routed experts."""
     config = Config(folder / "config.json", dict(settings))
     model = family_of(config).decoder(config)
     has_mxfp4 = settings["model_type"] == "gpt_oss"
-    write_decoder(
-        model, _RandomWeights(), folder, _RandomRounder(choice.resolve(model.has_experts), has_mxfp4), np.float16
-    )
+    rounder = (_RepeatingRounder if repeats_experts else _RandomRounder)(choice.resolve(model.has_experts), has_mxfp4)
+    write_decoder(model, _RandomWeights(), folder, rounder, np.float16)
     Tokenizer(models.WordLevel({f"w{id}": id for id in range(model.vocab_size)}, "w0")).save(f"{folder}/tokenizer.json")
     record = describe_choice(folder, "TokenizersBackend")
     write_descriptions(folder, model, {"eos_token_id": [0]}, {"temperature": 0.0}, record)
@@ -74,6 +77,25 @@ class _RandomRounder(Rounder):
             return Quantized(form.bits, packed, _rows(scales, first, rows, blocks) * unit, zeros)
 
         return replace(found, read=read)
+
+
+@dataclass(frozen=True)
+class _RepeatingRounder(_RandomRounder):
+    """Each layer's experts are tensors of their own, but lie where those of the first layer of that shape do."""
+
+    _first: dict[object, tuple[Operands, str]] = field(default_factory=dict)
+
+    def store_experts(
+        self, graph: Graph, layers: dict[str, list[Matrix]], x: str, routing: tuple[str, str], node: Mapping[str, Any]
+    ) -> Operands:
+        shapes = tuple((len(experts), experts[0].shape) for experts in layers.values())
+        if shapes not in self._first:
+            self._first[shapes] = super().store_experts(graph, layers, x, routing, node), routing[1]
+            return self._first[shapes][0]
+        stored, router_weights = self._first[shapes]
+        own, layer = {router_weights: routing[1], "": ""}, next(iter(layers))
+        inputs = [own[name] if name in own else graph.alias(f"{layer}{name}", name) for name in stored.inputs]
+        return Operands(inputs, stored.attributes)
 
 
 class _RandomWeights:

@@ -11,6 +11,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         max_position_embeddings=131072,
     ),
     "gpt-oss-20b": dict(model_type="gpt_oss", num_hidden_layers=24, num_local_experts=32),
+    "gpt-oss-120b": dict(model_type="gpt_oss"),
     "qwen3.5-35b-a3b": dict(model_type="qwen3_5_moe_text", max_position_embeddings=262144, rope_theta=1e7),
     "gemma-4-26b-a4b": dict(
         model_type="gemma4_text", hidden_size=2816, intermediate_size=2112, num_attention_heads=16,

@@ -10,6 +10,7 @@ import click
 from .. import _checkout
 from .bench import bench
 from .bench_cpu import bench_growth, bench_llama, bench_model
+from .bench_offload import bench_offload
 from .devices import devices
 from .export import export
 from .inspect import inspect
@@ -30,7 +31,19 @@ def _show_version(context: click.Context, _parameter: click.Parameter, wanted: b
 
 
 @click.group(
-    commands=[run, serve, export, inspect, perplexity, bench, bench_model, bench_llama, bench_growth, devices],
+    commands=[
+        run,
+        serve,
+        export,
+        inspect,
+        perplexity,
+        bench,
+        bench_model,
+        bench_llama,
+        bench_growth,
+        bench_offload,
+        devices,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.option(
