@@ -16,6 +16,26 @@ struct StripPiece {
   uint32_t words[kPieceWords];
 };
 
+// Between plain codes and those whose signs and magnitudes start at these bits of each half.
+template <bool kSpreads>
+__device__ __forceinline__ uint32_t move_codes(uint32_t word, const int (&signs)[4], const int (&magnitudes)[4]) {
+  const auto field = [word](uint32_t mask, int plain, int spread) {
+    const int from = kSpreads ? plain : spread, to = kSpreads ? spread : plain;
+    return (to > from ? word << (to - from) : word >> (from - to)) & mask * 0x10001 << to;
+  };
+  uint32_t moved = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) moved |= field(1, 4 * i + 3, signs[i]) | field(7, 4 * i, magnitudes[i]);
+  return moved;
+}
+
+// From a word of plain FP4 codes to the GPU's, or back.
+template <bool kSpreads>
+__device__ __forceinline__ uint32_t move_fp4_bits(uint32_t word, bool is_bf16) {
+  return is_bf16 ? move_codes<kSpreads>(word, {15, 12, 13, 14}, {6, 3, 9, 0})
+                 : move_codes<kSpreads>(word, {15, 7, 8, 0}, {9, 1, 12, 4});
+}
+
 // Reads and writes pieces, which are numbered from the start of any strip.
 template <int kBits>
 class StripOrder {
@@ -50,7 +70,7 @@ class StripOrder {
       piece.words[word_at(i, 0)] = four.x, piece.words[word_at(i, 1)] = four.y;
       piece.words[word_at(i, 2)] = four.z, piece.words[word_at(i, 3)] = four.w;
     }
-    move_fp4_bits<false>(piece);
+    if constexpr (kBits == 4) convert_fp4<false>(piece);
     swap<16>(piece);
     if constexpr (kBits == 4) swap<8>(piece), swap<4>(piece);
     return piece;
@@ -65,7 +85,7 @@ class StripOrder {
   __device__ __forceinline__ void emit_as_gpu(StripPiece piece, Emit emit) const {
     if constexpr (kBits == 4) swap<4>(piece), swap<8>(piece);
     swap<16>(piece);
-    move_fp4_bits<true>(piece);
+    if constexpr (kBits == 4) convert_fp4<true>(piece);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto word = [&](int which) { return piece.words[word_at(i, which)]; };
@@ -109,26 +129,10 @@ class StripOrder {
   }
 
   template <bool kSpreads>
-  __device__ __forceinline__ void move_fp4_bits(StripPiece& piece) const {
-    if (kBits != 4 || !is_fp4_) return;
-    if (type_ == NIBBLE_BF16) return move_codes<kSpreads>(piece, {15, 12, 13, 14}, {6, 3, 9, 0});
-    move_codes<kSpreads>(piece, {15, 7, 8, 0}, {9, 1, 12, 4});
-  }
-
-  // Between plain codes and those whose signs and magnitudes start at these bits of each half.
-  template <bool kSpreads>
-  __device__ __forceinline__ static void move_codes(StripPiece& piece, const int (&signs)[4],
-                                                    const int (&magnitudes)[4]) {
+  __device__ __forceinline__ void convert_fp4(StripPiece& piece) const {
+    if (!is_fp4_) return;
 #pragma unroll
-    for (uint32_t& word : piece.words) {
-      const auto field = [word](uint32_t mask, int plain, int spread) {
-        const int from = kSpreads ? plain : spread, to = kSpreads ? spread : plain;
-        return (to > from ? word << (to - from) : word >> (from - to)) & mask * 0x10001 << to;
-      };
-      word = 0;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) word |= field(1, 4 * i + 3, signs[i]) | field(7, 4 * i, magnitudes[i]);
-    }
+    for (uint32_t& word : piece.words) word = move_fp4_bits<kSpreads>(word, type_ == NIBBLE_BF16);
   }
 
   int depth_;

@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers afaa8d6cadcaf2aa.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 94b8c0240316b8f4.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -20,6 +20,8 @@ pub const MAP_INPUTS: i32 = 4;
 pub const MAP_STEPS: i32 = 16;
 pub const MAP_DEPTH: i32 = 4;
 pub const HEAD_PADDING: i32 = 64;
+pub const TWIN_TILE_ROWS: i32 = 4;
+pub const TWIN_ATOM_BYTES: i32 = 144;
 pub const UPLOAD_ALIGNMENT: i32 = 16;
 pub const NORM_OUTPUTS: i32 = 3;
 pub const NORM_PROJECTIONS: i32 = 2;
@@ -789,6 +791,164 @@ const _: () = {
     ["Offset of field: HeadProduct::type_"][::core::mem::offset_of!(HeadProduct, type_) - 48usize];
 };
 impl Default for HeadProduct {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct PlacedTiles {
+    pub tiles: Pointer,
+    pub places: Pointer,
+    pub tile_slots: i32,
+    pub host_places: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of PlacedTiles"][::core::mem::size_of::<PlacedTiles>() - 24usize];
+    ["Alignment of PlacedTiles"][::core::mem::align_of::<PlacedTiles>() - 8usize];
+    ["Offset of field: PlacedTiles::tiles"][::core::mem::offset_of!(PlacedTiles, tiles) - 0usize];
+    ["Offset of field: PlacedTiles::places"][::core::mem::offset_of!(PlacedTiles, places) - 8usize];
+    ["Offset of field: PlacedTiles::tile_slots"][::core::mem::offset_of!(PlacedTiles, tile_slots) - 16usize];
+    ["Offset of field: PlacedTiles::host_places"][::core::mem::offset_of!(PlacedTiles, host_places) - 20usize];
+};
+impl Default for PlacedTiles {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Swap {
+    pub host: i32,
+    pub device: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Swap"][::core::mem::size_of::<Swap>() - 8usize];
+    ["Alignment of Swap"][::core::mem::align_of::<Swap>() - 4usize];
+    ["Offset of field: Swap::host"][::core::mem::offset_of!(Swap, host) - 0usize];
+    ["Offset of field: Swap::device"][::core::mem::offset_of!(Swap, device) - 4usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Promote {
+    pub tiles: PlacedTiles,
+    pub scores: Pointer,
+    pub swap: Pointer,
+    pub experts: i32,
+    pub decay: f32,
+    pub margin: f32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Promote"][::core::mem::size_of::<Promote>() - 56usize];
+    ["Alignment of Promote"][::core::mem::align_of::<Promote>() - 8usize];
+    ["Offset of field: Promote::tiles"][::core::mem::offset_of!(Promote, tiles) - 0usize];
+    ["Offset of field: Promote::scores"][::core::mem::offset_of!(Promote, scores) - 24usize];
+    ["Offset of field: Promote::swap"][::core::mem::offset_of!(Promote, swap) - 32usize];
+    ["Offset of field: Promote::experts"][::core::mem::offset_of!(Promote, experts) - 40usize];
+    ["Offset of field: Promote::decay"][::core::mem::offset_of!(Promote, decay) - 44usize];
+    ["Offset of field: Promote::margin"][::core::mem::offset_of!(Promote, margin) - 48usize];
+};
+impl Default for Promote {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Coding {
+    pub bits: i32,
+    pub is_fp4: i32,
+    pub type_: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Coding"][::core::mem::size_of::<Coding>() - 12usize];
+    ["Alignment of Coding"][::core::mem::align_of::<Coding>() - 4usize];
+    ["Offset of field: Coding::bits"][::core::mem::offset_of!(Coding, bits) - 0usize];
+    ["Offset of field: Coding::is_fp4"][::core::mem::offset_of!(Coding, is_fp4) - 4usize];
+    ["Offset of field: Coding::type_"][::core::mem::offset_of!(Coding, type_) - 8usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Exchange {
+    pub host: [Weights; 2usize],
+    pub device: [Weights; 2usize],
+    pub swap: Pointer,
+    pub codings: [Coding; 2usize],
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Exchange"][::core::mem::size_of::<Exchange>() - 288usize];
+    ["Alignment of Exchange"][::core::mem::align_of::<Exchange>() - 8usize];
+    ["Offset of field: Exchange::host"][::core::mem::offset_of!(Exchange, host) - 0usize];
+    ["Offset of field: Exchange::device"][::core::mem::offset_of!(Exchange, device) - 128usize];
+    ["Offset of field: Exchange::swap"][::core::mem::offset_of!(Exchange, swap) - 256usize];
+    ["Offset of field: Exchange::codings"][::core::mem::offset_of!(Exchange, codings) - 264usize];
+};
+impl Default for Exchange {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Twin {
+    pub weights: Weights,
+    pub tiles: PlacedTiles,
+    pub input: Pointer,
+    pub gather: Pointer,
+    pub scratch: Pointer,
+    pub output: Pointer,
+    pub activation: Activation,
+    pub coding: Coding,
+    pub input_type: i32,
+    pub input_rows: i32,
+    pub input_width: i32,
+    pub input_stride: i32,
+    pub is_coarse: i32,
+    pub output_width: i32,
+    pub output_stride: i32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Twin"][::core::mem::size_of::<Twin>() - 192usize];
+    ["Alignment of Twin"][::core::mem::align_of::<Twin>() - 8usize];
+    ["Offset of field: Twin::weights"][::core::mem::offset_of!(Twin, weights) - 0usize];
+    ["Offset of field: Twin::tiles"][::core::mem::offset_of!(Twin, tiles) - 64usize];
+    ["Offset of field: Twin::input"][::core::mem::offset_of!(Twin, input) - 88usize];
+    ["Offset of field: Twin::gather"][::core::mem::offset_of!(Twin, gather) - 96usize];
+    ["Offset of field: Twin::scratch"][::core::mem::offset_of!(Twin, scratch) - 104usize];
+    ["Offset of field: Twin::output"][::core::mem::offset_of!(Twin, output) - 112usize];
+    ["Offset of field: Twin::activation"][::core::mem::offset_of!(Twin, activation) - 120usize];
+    ["Offset of field: Twin::coding"][::core::mem::offset_of!(Twin, coding) - 148usize];
+    ["Offset of field: Twin::input_type"][::core::mem::offset_of!(Twin, input_type) - 160usize];
+    ["Offset of field: Twin::input_rows"][::core::mem::offset_of!(Twin, input_rows) - 164usize];
+    ["Offset of field: Twin::input_width"][::core::mem::offset_of!(Twin, input_width) - 168usize];
+    ["Offset of field: Twin::input_stride"][::core::mem::offset_of!(Twin, input_stride) - 172usize];
+    ["Offset of field: Twin::is_coarse"][::core::mem::offset_of!(Twin, is_coarse) - 176usize];
+    ["Offset of field: Twin::output_width"][::core::mem::offset_of!(Twin, output_width) - 180usize];
+    ["Offset of field: Twin::output_stride"][::core::mem::offset_of!(Twin, output_stride) - 184usize];
+};
+impl Default for Twin {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

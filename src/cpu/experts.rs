@@ -77,6 +77,10 @@ impl Experts {
         Self { problem, weights, variant: variant::choose_fused(forced) }
     }
 
+    pub fn count(&self) -> usize {
+        self.weights[0].shape.experts
+    }
+
     /// The whole pages that hold FC1 (0) or FC2 (1). Between runs, a GPU may exchange experts in them.
     pub fn memory(&self, index: usize) -> &[u8] {
         &self.weights[index].memory

@@ -105,6 +105,10 @@ impl<const N: usize> Gemms<N> {
         self.prepared.iter().map(|gemm| gemm.bytes).sum()
     }
 
+    pub fn weights(&self) -> [abi::Weights; N] {
+        std::array::from_fn(|index| self.prepared[index].weights.view)
+    }
+
     /// `None` unless the GEMM has integer weights with no padding, and the planner's free choice of kernels.
     pub fn unpadded(&self, index: usize) -> Option<Unpadded> {
         let Prepared { n, k, ref weights, activation, bits, .. } = self.prepared[index];
@@ -127,7 +131,7 @@ fn kernels<const N: usize>(device: &Device, planner: &Planner<N>, index: usize) 
     planner.candidates(index).into_iter().map(|(variant, name)| Ok((variant, device.library.kernel(name)?))).collect()
 }
 
-fn activation_codes(activation: Activation) -> abi::Activation {
+pub fn activation_codes(activation: Activation) -> abi::Activation {
     let (function, alpha) = match activation.function {
         Function::Identity => (abi::IDENTITY, 1.0),
         Function::Relu => (abi::RELU, 1.0),

@@ -11,7 +11,6 @@ use super::{Context, Device, Pointer, Stream, abi, int};
 use crate::backend::LayerInputs;
 use crate::error::Result;
 use crate::float::Float;
-use crate::gpu::plan::planner::Variant;
 use crate::gpu::plan::scratch::{MoeLayout, tile_slots};
 use crate::problem;
 
@@ -20,6 +19,8 @@ pub enum Sorting {
     /// The kernels route themselves where they can.
     IfNeeded,
     Always,
+    /// Likewise, but into the tiles of the expert cache.
+    ForTwin,
 }
 
 /// Enqueues FC1, whose number is 0, or FC2, as [`Choice::launch`] does.
@@ -59,7 +60,12 @@ impl<'a> Pass<'a> {
         let variant = gemms[0].variant();
         let is_plain = choice.shared == 0 && choice.mode != abi::ROUTE_SIGMOID;
         let may_route_itself = variant.is_self_routed(tokens, experts) && (is_plain || tokens == 1);
-        let route = (sorting == Sorting::Always || !may_route_itself).then(|| route(choice, scratch, &layout, variant));
+        let tiling = match sorting {
+            Sorting::ForTwin => (abi::TWIN_TILE_ROWS as usize, false),
+            _ => (variant.rows(), variant.has_even_tiles()),
+        };
+        let route =
+            (sorting != Sorting::IfNeeded || !may_route_itself).then(|| route(choice, scratch, &layout, tiling));
         let [x, y] = [inputs.x, output].map(|tensor| Rows::of_tensor(tensor, float, hidden, range));
         let inner = Rows::padded(kind, scratch.at(layout.inner), float, inter, routes);
         let outputs = Rows::padded(kind, scratch.at(layout.outputs), Float::F32, hidden, routes);
@@ -117,7 +123,7 @@ impl<'a> Pass<'a> {
     }
 }
 
-fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, variant: Variant) -> abi::Route {
+fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, (tile_rows, is_even): (usize, bool)) -> abi::Route {
     let routes = choice.tokens * choice.top_k;
     abi::Route {
         choice,
@@ -126,9 +132,9 @@ fn route(choice: abi::Choice, scratch: Pointer, layout: &MoeLayout, variant: Var
         rows_of_routes: scratch.at(layout.rows_of_routes),
         tokens_of_rows: scratch.at(layout.tokens_of_rows),
         tiles: scratch.at(layout.tiles),
-        tile_rows: int(variant.rows()),
-        tile_slots: int(tile_slots(routes as usize, variant.rows(), (choice.experts + choice.shared) as usize)),
-        even_tiles: variant.has_even_tiles().into(),
+        tile_rows: int(tile_rows),
+        tile_slots: int(tile_slots(routes as usize, tile_rows, (choice.experts + choice.shared) as usize)),
+        even_tiles: is_even.into(),
     }
 }
 

@@ -3,6 +3,7 @@
 #define NIBBLE_MOCK_DECODER_H_
 
 #include "attention_rules.h"
+#include "expert_cache.h"
 #include "host_rules.h"
 #include "nibble_decoder.h"
 #include "nibble_memory.h"

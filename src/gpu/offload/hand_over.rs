@@ -1,6 +1,7 @@
 //! One layer's requests to the host: the device's launches, and the host's answer.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{ptr, slice};
 
 use super::worker::Job;
@@ -48,6 +49,8 @@ struct Answerer {
     experts: Experts,
     tray: Tray,
     memory: Arc<Pinned>,
+    /// How many it has computed.
+    routes: AtomicUsize,
 }
 
 impl Answerer {
@@ -66,6 +69,7 @@ impl Job for Answerer {
         unsafe {
             let x = slice::from_raw_parts(self.array(0), tokens * row_bytes);
             let places = slice::from_raw_parts(self.array(places), tokens * ranks);
+            self.routes.fetch_add(places.iter().filter(|&&place| place < int(self.experts.count())).count(), Relaxed);
             self.experts.run(
                 threads,
                 x,
@@ -98,7 +102,8 @@ impl HandOver {
         let device = host.device;
         // SAFETY: the pages are the experts' own, and the pins are dropped first.
         let pins = unsafe { [Pin::new(device, experts.memory(0))?, Pin::new(device, experts.memory(1))?] };
-        let answerer = Arc::new(Answerer { pins, experts, tray, memory: host.tray_memory(tray.bytes)? });
+        let answerer =
+            Arc::new(Answerer { pins, experts, tray, memory: host.tray_memory(tray.bytes)?, routes: 0.into() });
         // SAFETY: those are the functions' structures.
         let (ask, collect) = unsafe { (Function::named(device, "hand_over")?, Function::named(device, "collect")?) };
         let layer = host.worker.enrol(Arc::downgrade(&answerer) as _);
@@ -108,6 +113,11 @@ impl HandOver {
     /// The most in one request.
     pub fn max_tokens(&self) -> usize {
         self.answerer.tray.tokens
+    }
+
+    /// How many the host has computed so far.
+    pub fn routes(&self) -> usize {
+        self.answerer.routes.load(Relaxed)
     }
 
     /// Where the host's weights of FC1, whose number is 0, or of FC2 begin.

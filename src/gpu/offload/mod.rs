@@ -1,5 +1,7 @@
 //! Mixtures that keep some experts in the host's memory. See `docs/offload-design.md`.
 
+mod cache;
+mod cache_twin;
 mod client;
 mod hand_over;
 mod host;
@@ -9,6 +11,7 @@ mod split;
 mod turn;
 mod worker;
 
+pub(super) use cache_twin::Twin;
 pub use client::{host_outcome, is_awaited};
 pub use host::{Host, HostSettings};
 pub(super) use ring::CopyStreams;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::cache::Caching;
 use super::hand_over::{HandOver, Tray};
 use super::{Function, Host};
 use crate::backend::{Layer, LayerInputs};
@@ -13,7 +14,7 @@ use crate::gpu::mixture::Mixture;
 use crate::gpu::pass::{Pass, Sorting};
 use crate::gpu::plan::scratch::chunks;
 use crate::gpu::rows::{GemmInput, Rows};
-use crate::gpu::{Allocation, Context, Pointer, abi, int, lock};
+use crate::gpu::{Allocation, Context, Pointer, abi, int, lock, weights};
 use crate::problem;
 use crate::quant::Projection;
 use crate::quant::gpu::Layout;
@@ -26,6 +27,7 @@ pub struct Split {
     places: Allocation,
     stream_tokens: usize,
     hand_over: HandOver,
+    caching: Caching,
     select: Function<abi::Select>,
     pub(super) host: Arc<Host>,
 }
@@ -54,12 +56,18 @@ impl Split {
         let stream_tokens = host.stream_tokens(&problem, layouts.iter().map(|layout| layout.part(0..1).bytes()).sum());
         let tray = Tray::new(&problem, stream_tokens.saturating_sub(1).min(mixture.chunk_tokens));
         let experts = Experts::new(problem, [(&host_layouts[0], fc1), (&host_layouts[1], fc2)], forced)?;
+        let hand_over = HandOver::new(host, experts, tray)?;
+        let host_weights = [0, 1].map(|index| weights::view(&host_layouts[index], hand_over.weights(index)));
+        let may_cache = host.settings.cache && host_experts < problem.experts;
+        let caching =
+            if may_cache { Caching::new(&mixture, &layouts, host_weights, places.pointer())? } else { Caching::Off };
         Ok(Self {
             mixture,
             host_layouts,
             places,
             stream_tokens,
-            hand_over: HandOver::new(host, experts, tray)?,
+            hand_over,
+            caching,
             // SAFETY: that is the function's structure.
             select: unsafe { Function::named(device, "select") }?,
             host: Arc::clone(host),
@@ -97,7 +105,12 @@ impl Split {
         // SAFETY: the caller's promise.
         unsafe {
             pass.sort()?;
-            self.hand_over.ask(context.stream, routes, pass.x)?;
+            let ask = || self.hand_over.ask(context.stream, routes, pass.x);
+            if let Caching::On(cache) = &self.caching {
+                cache.multiply(context.stream, pass, ask)?;
+                return self.hand_over.collect(context.stream, routes, pass.outputs);
+            }
+            ask()?;
             if self.host_places() < self.mixture.problem.all_experts() {
                 pass.multiply(&|| Ok(()), &|_, gemm, input, grouping, to| {
                     self.multiply_own(context, gemm, (input, grouping, to))
@@ -166,13 +179,18 @@ impl Layer for Split {
     /// Only within a [`Turn`](super::Turn), which a GPU's executable takes for it.
     unsafe fn launch(&self, context: &Context, tokens: usize, inputs: LayerInputs, output: Pointer) -> Result<()> {
         self.mixture.expect_inputs(tokens, &inputs)?;
-        let streams = tokens >= self.stream_tokens;
+        let (streams, is_cached) = (tokens >= self.stream_tokens, matches!(self.caching, Caching::On(_)));
         if let Some(log) = context.log {
             let how = if streams { "streamed" } else { "computed there" };
-            log(&format!("{} experts on the host, {how}: tokens={tokens}", self.host_places()));
+            let (places, routes) = (self.host_places(), self.hand_over.routes());
+            log(&format!(
+                "{places} experts on the host, {how}: tokens={tokens} cache={is_cached} host_routes={routes}"
+            ));
         }
+        self.caching.warn(context);
+        let sorting = if is_cached && !streams { Sorting::ForTwin } else { Sorting::Always };
         for range in chunks(tokens, if streams { self.mixture.chunk_tokens } else { self.hand_over.max_tokens() }) {
-            let pass = Pass::new(&self.mixture, context, (&inputs, output), &range, Sorting::Always)?;
+            let pass = Pass::new(&self.mixture, context, (&inputs, output), &range, sorting)?;
             // SAFETY: the caller's promise, for some of the tokens. The turn has announced the hand-overs.
             unsafe {
                 if streams { self.stream(context, &pass) } else { self.share(context, &pass) }?;

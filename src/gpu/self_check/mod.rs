@@ -1,5 +1,5 @@
-//! Compares a GPU's kernels with the CPU's before it first uses them: all of an Intel GPU's, and on CUDA those for FP4
-//! and for the rest of a decoder.
+//! Compares a GPU's kernels with the CPU's before it first uses them: all of an Intel GPU's, and on CUDA those for FP4,
+//! for the expert cache and for the rest of a decoder.
 //!
 //! Those kernels are tested on little or none of their hardware, so a fault of a chip or its compiler must show here.
 
@@ -11,6 +11,7 @@ mod norm;
 mod recurrent;
 mod sample;
 mod trial;
+mod twin;
 mod verdicts;
 mod weights;
 mod xpu;
@@ -18,9 +19,11 @@ mod xpu;
 use verdicts::Verdicts;
 
 use super::plan::variants::Element;
-use super::{Gpu, Kind, is_emulated};
+use super::{Device, Gpu, Kind, is_emulated};
 use crate::backend::LayerSpec;
 use crate::error::{Error, Result};
+use crate::problem;
+use crate::quant::gpu::Layout;
 
 /// Fails unless the kernels that a layer may run on have passed.
 pub fn require_layer(gpu: &Gpu, spec: &LayerSpec) -> Result<()> {
@@ -42,6 +45,13 @@ pub fn require_layer(gpu: &Gpu, spec: &LayerSpec) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Likewise for the expert cache of a layer with these layouts.
+pub fn require_twin(device: &'static Device, problem: &problem::Moe, layouts: &[Layout; 2]) -> Result<()> {
+    static VERDICTS: Verdicts = Verdicts::new();
+    let sample = twin::Sample::like(problem, layouts);
+    VERDICTS.of_case(device, format!("{sample:?}"), || sample.check(device))
 }
 
 /// Likewise for the kernels of the other operators.

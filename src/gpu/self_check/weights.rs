@@ -4,7 +4,7 @@ use crate::float::{Float, Floats};
 use crate::quant::native::{Code, NativeValues, NativeZeros, Packing, ScaleType};
 use crate::quant::{IntValues, Matrix, Order, Projection, Values, Zeros};
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 pub enum Storage {
     Floats,
     Int { code: Code, block: usize, has_zeros: bool },
