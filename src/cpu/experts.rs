@@ -34,13 +34,15 @@
 //! **A channel's result** is `(first sum + second sum) * multiplier + bias`, less what there is none of. For FP4,
 //! `multiplier * 0.5` stands for the multiplier.
 
+use std::any::Any;
+use std::sync::Mutex;
+
+use super::ahead::Ahead;
 use super::disjoint::Bands;
-use super::expand::expand;
 use super::isa::StandardFloats;
+use super::round::Round;
 use super::routing::Routes;
 use super::rows::{F32Run, Int8Run, Rows, Run};
-use super::schedule::Grid;
-use super::tile::{Product, Tile, max_panels, panel_grain};
 use super::variant::{self, Variant};
 use super::{Threads, check_size};
 use crate::error::{Error, Result};
@@ -52,6 +54,15 @@ use crate::quant::gpu::Layout;
 
 /// An answer is padded to a multiple of this.
 const ANSWER_MULTIPLE: usize = 8;
+/// The most tokens whose rows are kept for the next run.
+const KEPT_TOKENS: usize = 8;
+
+/// The inputs of both GEMMs, for up to so many tokens.
+struct Scratch<R, Q> {
+    tokens: usize,
+    input: Rows<R>,
+    inner: Rows<Q>,
+}
 
 #[derive(Debug)]
 pub struct Experts {
@@ -59,6 +70,8 @@ pub struct Experts {
     /// FC1 and FC2.
     weights: [Packed; 2],
     variant: &'static Variant,
+    /// The rows of an earlier run. Zeroing new ones would hold up every thread.
+    kept: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Experts {
@@ -74,7 +87,7 @@ impl Experts {
     }
 
     pub(super) fn of(problem: problem::Moe, weights: [Packed; 2], forced: &[String]) -> Self {
-        Self { problem, weights, variant: variant::choose_fused(forced) }
+        Self { problem, weights, variant: variant::choose_fused(forced), kept: Mutex::default() }
     }
 
     pub fn count(&self) -> usize {
@@ -123,19 +136,35 @@ impl Experts {
         let ([fc1, fc2], tokens) = (&self.weights, places.len() / ranks);
         let pass =
             Rows::<R>::tokens_per_pass(tokens, self.terms(fc1) * hidden + self.terms(fc2) * ranks * inter, tokens);
+        let mut scratch = self.scratch::<R, Q>(pass)?;
+        let Scratch { input, inner, .. } = &mut *scratch;
         let passes = x.chunks(pass * hidden * float.bytes()).zip(places.chunks(pass * ranks));
         for ((x, places), answers) in passes.zip(answers.chunks_mut(pass * ranks * self.stride())) {
-            let routes = Routes::group(places.iter().map(|&place| place as usize), ranks, fc1.shape.experts)?;
+            let routes = &Routes::group(places.iter().map(|&place| place as usize), ranks, fc1.shape.experts)?;
             if routes.experts.is_empty() {
                 continue;
             }
-            let mut input = Rows::<R>::with_terms(places.len() / ranks, hidden, fc1.shape.runs, self.terms(fc1))?;
-            let mut inner = Rows::<Q>::with_terms(routes.tokens.len(), inter, fc2.shape.runs, self.terms(fc2))?;
-            input.load(threads, self.variant, Floats { kind: float, bytes: x }, None)?;
-            expand(threads, self.variant, &self.problem, fc1, &routes, &input, &mut inner)?;
-            self.answer(threads, &routes, &inner, answers)?;
+            let fc1 = &Round::of_fc1(fc1, routes, input.terms, &self.problem.activation).in_short_pieces();
+            let fc2 = &Round::new(fc2, routes, inner.terms, 1).in_short_pieces();
+            input.load(&Ahead { threads, next: fc1 }, self.variant, Floats { kind: float, bytes: x }, None)?;
+            fc1.expand(&Ahead { threads, next: fc2 }, self.variant, &self.problem, input, inner)?;
+            self.answer(threads, fc2, inner, answers)?;
+        }
+        if let (..=KEPT_TOKENS, Ok(mut kept)) = (scratch.tokens, self.kept.lock()) {
+            *kept = Some(scratch);
         }
         Ok(())
+    }
+
+    fn scratch<R: Run, Q: Run>(&self, tokens: usize) -> Result<Box<Scratch<R, Q>>> {
+        let kept = self.kept.lock().ok().and_then(|mut kept| kept.take()?.downcast::<Scratch<R, Q>>().ok());
+        if let Some(kept) = kept.filter(|kept| kept.tokens >= tokens) {
+            return Ok(kept);
+        }
+        let ([fc1, fc2], problem::Moe { hidden, inter, .. }) = (&self.weights, self.problem);
+        let input = Rows::with_terms(tokens, hidden, fc1.shape.runs, self.terms(fc1))?;
+        let inner = Rows::with_terms(tokens * self.problem.ranks(), inter, fc2.shape.runs, self.terms(fc2))?;
+        Ok(Box::new(Scratch { tokens, input, inner }))
     }
 
     /// Of each row that meets the `weights`.
@@ -143,31 +172,16 @@ impl Experts {
         if weights.is_quantized() && !self.problem.int8_activations { 2 } else { 1 }
     }
 
-    /// FC2. A unit of work is one panel of one expert.
-    fn answer<R: Run>(
-        &self,
-        threads: &dyn Threads,
-        routes: &Routes,
-        inner: &Rows<R>,
-        answers: &mut [f32],
-    ) -> Result<()> {
-        let (problem::Moe { hidden, inter, .. }, fc2) = (self.problem, &self.weights[1]);
-        let (slots, units) = (Vec::from_iter(0..routes.tokens.len() as u32), fc2.shape.panels);
-        let busiest = routes.busiest() * inner.terms;
-        let (grain, widest) = (panel_grain(busiest), max_panels(busiest));
-        let grid = Grid { jobs: routes.experts.len(), units, grain, widest, cost: slots.len() * hidden * inter };
-        Bands { data: answers, stride: self.stride(), starts: &routes.starts, unit_columns: PANEL }.fill_scattered(
-            Some(&routes.routes),
+    fn answer<R: Run>(&self, threads: &dyn Threads, fc2: &Round, inner: &Rows<R>, answers: &mut [f32]) -> Result<()> {
+        let slots = Vec::from_iter(0..fc2.routes.tokens.len() as u32);
+        Bands { data: answers, stride: self.stride(), starts: &fc2.routes.starts, unit_columns: PANEL }.fill_scattered(
+            Some(&fc2.routes.routes),
             threads,
-            grid,
-            || Tile::new(busiest, widest),
+            fc2.grid,
+            || fc2.tile(),
             |tile, job, panels, mut window| {
-                let real = hidden.min(panels.end * PANEL) - panels.start * PANEL;
-                let next_expert = routes.experts.get(job + 1).filter(|_| panels.end == units);
-                let panels = routes.experts[job] * units + panels.start..routes.experts[job] * units + panels.end;
-                let (next, rows) = (next_expert.map_or(panels.end, |expert| expert * units), &slots[routes.slots(job)]);
-                let product = Product { weights: fc2, panels, next, x: inner, rows, mean_rows: routes.mean_rows };
-                tile.each_row(self.variant, &product, |row, sums| {
+                let real = self.problem.hidden.min(panels.end * PANEL) - panels.start * PANEL;
+                tile.each_row(self.variant, &fc2.product(job, &panels, inner, &slots), |row, sums| {
                     let (answer, padding) = window.row(row).split_at_mut(real);
                     answer.copy_from_slice(&sums[..real]);
                     padding.fill(0.0);

@@ -3,12 +3,12 @@
 #![cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused))]
 
 mod activation;
+mod ahead;
 mod backend;
 mod convert;
 mod crew;
 mod dense;
 mod disjoint;
-mod expand;
 mod experts;
 mod gemm;
 mod isa;
@@ -16,6 +16,7 @@ mod kernels;
 mod memory;
 mod moe;
 mod rates;
+mod round;
 mod routing;
 mod rows;
 mod schedule;

@@ -2,8 +2,8 @@
 #![allow(unsafe_code, reason = "a launch gives its tensors by their addresses")]
 
 use super::disjoint::Bands;
-use super::expand::expand;
 use super::memory::{bytes, bytes_mut};
+use super::round::Round;
 use super::routing::{Routes, RoutingInputs};
 use super::rows::{F32Run, Int8Run, Rows, Run};
 use super::schedule::Grid;
@@ -78,7 +78,8 @@ impl Moe {
         for (index, (x, y)) in x.chunks(pass * row_bytes).zip(y.chunks_mut(pass * row_bytes)).enumerate() {
             let routes = Routes::new(&self.problem, index * pass..index * pass + x.len() / row_bytes, inputs)?;
             input.load(context.threads, self.variant, Floats { kind: float, bytes: x }, None)?;
-            expand(context.threads, self.variant, &self.problem, &self.fc1, &routes, &input, &mut inner)?;
+            let fc1 = Round::of_fc1(&self.fc1, &routes, input.terms, &self.problem.activation);
+            fc1.expand(context.threads, self.variant, &self.problem, &input, &mut inner)?;
             self.combine(context.threads, &routes, &inner, y)?;
         }
         Ok(())

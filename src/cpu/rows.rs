@@ -18,9 +18,11 @@ const SCRATCH_BYTES: usize = 32 << 20;
 const MAX_TOKENS: usize = 1024;
 /// The most runs that are widened at a time.
 const BATCH: usize = 8;
+/// Making two int8 terms of a value takes about as long as this many multiply-adds.
+const TERMS_COST: usize = 128;
 
 /// [`RUN`] neighbouring activations of one row.
-pub trait Run: Zeroable + Send + Sync + Sized {
+pub trait Run: Zeroable + Send + Sync + Sized + 'static {
     const NAME: &str;
     /// Fills as much of `out` as there are `values`.
     fn encode(variant: &Variant, values: &[F32Run], out: &mut [Self]);
@@ -175,22 +177,21 @@ impl<R: Run> Rows<R> {
         let Floats { kind: float, bytes: x } = x;
         let (row_bytes, terms) = (self.width * float.bytes(), self.terms);
         let starts = even_bands(x.len() / row_bytes, 4);
-        let grid = Grid {
-            jobs: starts.len() - 1,
-            units: 1,
-            grain: 1,
-            widest: 1,
-            cost: x.len() / float.bytes() * ELEMENT_COST,
-        };
-        self.bands(&starts, usize::MAX).fill(
+        // With several terms even one row is worth sharing.
+        let (unit_runs, element_cost) =
+            if terms > 1 && order.is_none() { (BATCH, TERMS_COST) } else { (self.length, ELEMENT_COST) };
+        let (units, unit_bytes) = (self.width.div_ceil(unit_runs * RUN), unit_runs * RUN * float.bytes());
+        let grid = Grid { jobs: starts.len() - 1, ..Grid::of_units(units, x.len() / float.bytes() * element_cost) };
+        self.bands(&starts, unit_runs).fill(
             threads,
             grid,
             || zeroed::<u8>(order.map_or(0, |_| row_bytes)),
-            |sorted, job, _, mut window| {
+            |sorted, job, units, mut window| {
                 let rows = x[starts[job] * row_bytes..starts[job + 1] * row_bytes].chunks_exact(row_bytes);
                 for (index, row) in rows.enumerate() {
                     let row = order.map_or(row, |order| gather(float, row, order, sorted));
-                    encode_row(variant, Floats { kind: float, bytes: row }, terms, &mut window, index);
+                    let bytes = &row[units.start * unit_bytes..row_bytes.min(units.end * unit_bytes)];
+                    encode_row(variant, Floats { kind: float, bytes }, terms, &mut window, index);
                 }
             },
         )

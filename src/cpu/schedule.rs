@@ -51,18 +51,37 @@ impl Grid {
         Self { jobs: 1, units, grain: 1, widest: units.max(1), cost }
     }
 
-    /// Cuts the grid into lanes of about the same size, which begin at whole grains of their jobs.
-    fn lanes(&self, count: usize) -> Result<Vec<Lane>> {
-        let job_grains = self.units.div_ceil(self.grain);
-        let start = |lane: usize| {
-            let grain = self.jobs * job_grains * lane / count;
-            grain / job_grains * self.units + grain % job_grains * self.grain
+    /// How many threads it is worth, and in how many lanes they start.
+    fn tasks_and_lanes(&self, awake: Option<usize>) -> (usize, usize) {
+        let tasks = match awake {
+            Some(count) => count.min(self.cost / COST_PER_SHARING),
+            None => pool_tasks().min(self.cost / COST_PER_WAKING),
         };
+        let tasks = tasks.min(self.jobs * self.units).max(1);
+        (tasks, tasks.min(awake.unwrap_or(*CORES)))
+    }
+
+    /// Where one of `count` lanes begins. They are of about the same size, and begin at whole grains of their jobs.
+    fn start(&self, lane: usize, count: usize) -> usize {
+        let job_grains = self.units.div_ceil(self.grain);
+        let grain = self.jobs * job_grains * lane / count;
+        grain / job_grains * self.units + grain % job_grains * self.grain
+    }
+
+    fn lanes(&self, count: usize) -> Result<Vec<Lane>> {
         let mut lanes = zeroed(count)?;
         for (index, lane) in lanes.iter_mut().enumerate() {
-            *lane = Lane { next: start(index).into(), end: start(index + 1) };
+            *lane = Lane { next: self.start(index, count).into(), end: self.start(index + 1, count) };
         }
         Ok(lanes)
+    }
+
+    /// The job with which one of a team's `awake` members begins, and its lane's units in that job.
+    pub fn opening(&self, member: usize, awake: usize) -> Option<(usize, Range<usize>)> {
+        let lanes = self.tasks_and_lanes(Some(awake)).1;
+        let [start, end] = [member, member + 1].map(|lane| self.start(lane, lanes));
+        let first = start % self.units;
+        (member < lanes).then(|| (start / self.units, first..self.units.min(first + end - start)))
     }
 
     /// The lane's next piece, within one job. Pieces shrink towards the end, so that threads finish together.
@@ -86,12 +105,8 @@ pub fn run<S>(
     work: impl Fn(&mut S, usize, Range<usize>) + Sync,
 ) -> Result<()> {
     let awake = threads.awake();
-    let tasks = match awake {
-        Some(count) => count.min(grid.cost / COST_PER_SHARING),
-        None => pool_tasks().min(grid.cost / COST_PER_WAKING),
-    };
-    let tasks = tasks.min(grid.jobs * grid.units).max(1);
-    let lanes = grid.lanes(tasks.min(awake.unwrap_or(*CORES)))?;
+    let (tasks, lanes) = grid.tasks_and_lanes(awake);
+    let lanes = grid.lanes(lanes)?;
     let (arrivals, failure) = (AtomicUsize::new(0), OnceLock::new());
     let task = |index| {
         // A pool gives out its indices in no order, and a thread may get several.

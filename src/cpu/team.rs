@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{hint, thread};
 
+use super::ahead;
 use super::schedule::{CORES, pool_tasks};
 use crate::backend::Threads;
 use crate::error::{Error, Result};
@@ -90,6 +91,7 @@ impl Team {
                 // SAFETY: the leader leaves the task alone, and alive, until this thread is no longer busy.
                 let (task, threads) = unsafe { *offer.task.get() };
                 if member < threads {
+                    ahead::forget();
                     task(member);
                 }
             }
@@ -109,6 +111,7 @@ impl Threads for Team {
             let followers = &self.is_busy[1..self.arrivals.0.load(SeqCst)];
             wait_for(|| (!followers.iter().fold(false, |any, is_busy| any | is_busy.0.load(SeqCst))).then_some(()));
         });
+        ahead::forget();
         task(0);
         drop(close);
         if self.has_failed.load(Relaxed) {
@@ -128,6 +131,9 @@ fn wait_for<T>(find: impl Fn() -> Option<T>) -> T {
     loop {
         if let Some(found) = find() {
             return found;
+        }
+        if ahead::prefetch_some() {
+            continue;
         }
         spins += 1;
         if spins < SPINS_BEFORE_YIELDING { hint::spin_loop() } else { thread::yield_now() }

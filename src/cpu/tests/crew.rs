@@ -35,7 +35,7 @@ fn a_panic_is_an_error_and_the_crew_goes_on() {
             assert!(index != culprit, "on purpose");
         };
         assert!(crew.run(3, &task).unwrap_err().to_string().contains("on purpose"));
-        assert_eq!(crew.run(3, &|_| drop(barrier.wait())), Ok(()));
+        assert_eq!(crew.run(3, &|_| _ = barrier.wait()), Ok(()));
     }
 }
 

@@ -254,6 +254,26 @@ fn a_route_has_the_bits_that_it_has_alone() {
 }
 
 #[test]
+fn a_team_s_run_leaves_nothing_behind_for_the_next() {
+    let mut case = Case::new(problem(600, 330), [INT4; 2], 9, true, 2);
+    let (experts, clean, places) = (case.experts(""), case.x.clone(), case.places.clone());
+    let (expected, crew) = (case.run(&case.experts(""), &OneThread), Crew::new(3).unwrap());
+    for tokens in [1, 3, 2, 9, 8, 1] {
+        case.places = places[..2 * tokens].to_vec();
+        for is_clean in [false, true] {
+            case.x.bytes =
+                if is_clean { clean.bytes[..2 * 600 * tokens].to_vec() } else { vec![0xff; 2 * 600 * tokens] };
+            let run = |team: &dyn Threads| bits(&case.run(&experts, team)) == bits(&expected[..2 * tokens * 600]);
+            lead(&crew, |team| {
+                assert_eq!(run(team), is_clean);
+                Ok(())
+            })
+            .unwrap();
+        }
+    }
+}
+
+#[test]
 fn a_value_that_is_not_finite_spoils_its_own_token_only() {
     let plain = Activation { function: Function::Silu { alpha: 1.0 }, gate: Some(problem::Gate::PLAIN) };
     for (kind, bad) in

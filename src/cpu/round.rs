@@ -1,0 +1,101 @@
+//! One GEMM over all the routes of a mixture, cut up by expert and by channel.
+
+use std::ops::Range;
+
+use super::Threads;
+use super::routing::Routes;
+use super::rows::{Rows, Run, store};
+use super::schedule::Grid;
+use super::tile::{MAX_PANELS, Product, Tile, max_panels, panel_grain};
+use super::variant::Variant;
+use crate::error::Result;
+use crate::problem::{self, Activation};
+use crate::quant::cpu::{PANEL, Packed, RUN};
+
+/// The values in a short piece. A core that has neighbours to share with then holds the others up for less.
+const SHORT_PIECE_BYTES: usize = 192 << 10;
+
+pub struct Round<'a> {
+    pub weights: &'a Packed,
+    pub routes: &'a Routes,
+    /// A job is one of the routes', and a unit is `unit_panels` of its expert.
+    pub grid: Grid,
+    unit_panels: usize,
+    /// The most stored rows in a job.
+    busiest: usize,
+}
+
+impl<'a> Round<'a> {
+    /// For input rows of so many `terms`.
+    pub fn new(weights: &'a Packed, routes: &'a Routes, terms: usize, unit_panels: usize) -> Self {
+        let (shape, busiest) = (weights.shape, routes.busiest() * terms);
+        let grid = Grid {
+            jobs: routes.experts.len(),
+            units: shape.panels.div_ceil(unit_panels),
+            grain: panel_grain(busiest).div_ceil(unit_panels),
+            widest: max_panels(busiest) / unit_panels,
+            cost: routes.tokens.len() * shape.panels * PANEL * shape.runs * RUN,
+        };
+        Self { weights, routes, grid, unit_panels, busiest }
+    }
+
+    /// A unit makes one run of activated results, so it can be quantized at once.
+    pub fn of_fc1(fc1: &'a Packed, routes: &'a Routes, terms: usize, activation: &Activation) -> Self {
+        Self::new(fc1, routes, terms, RUN * activation.inputs_per_value() / PANEL)
+    }
+
+    /// With short pieces, where the rows are so few that those cost nothing.
+    pub fn in_short_pieces(mut self) -> Self {
+        if panel_grain(self.busiest) == 1 {
+            let unit_bytes = self.unit_panels * self.weights.panel(0).values.len();
+            self.grid.widest = (SHORT_PIECE_BYTES / unit_bytes).clamp(1, self.grid.widest);
+        }
+        self
+    }
+
+    pub fn tile(&self) -> Result<Tile> {
+        Tile::new(self.busiest, max_panels(self.busiest))
+    }
+
+    pub fn panels(&self, job: usize, units: &Range<usize>) -> Range<usize> {
+        let panels = self.weights.shape.panels;
+        let panel = |unit: usize| self.routes.experts[job] * panels + panels.min(unit * self.unit_panels);
+        panel(units.start)..panel(units.end)
+    }
+
+    /// `rows` has each slot's index in `x`.
+    pub fn product<R>(&self, job: usize, units: &Range<usize>, x: &'a Rows<R>, rows: &'a [u32]) -> Product<'a, R> {
+        let (Self { weights, routes, .. }, panels) = (self, self.panels(job, units));
+        let next_expert = routes.experts.get(job + 1).filter(|_| units.end == self.grid.units);
+        let next = next_expert.map_or(panels.end, |expert| expert * weights.shape.panels);
+        Product { weights, panels, next, x, rows: &rows[routes.slots(job)], mean_rows: routes.mean_rows }
+    }
+
+    /// Runs a round [of FC1](Self::of_fc1) and the activation, which fill a row of `inner` for each slot.
+    pub fn expand<R: Run, Q: Run>(
+        &self,
+        threads: &dyn Threads,
+        variant: &Variant,
+        problem: &problem::Moe,
+        x: &Rows<R>,
+        inner: &mut Rows<Q>,
+    ) -> Result<()> {
+        let (problem::Moe { inter, activation, .. }, terms) = (*problem, inner.terms);
+        inner.bands(&self.routes.starts, 1).fill(
+            threads,
+            self.grid,
+            || self.tile(),
+            |tile, job, runs, mut window| {
+                let mut values = [[0.0; RUN]; MAX_PANELS * PANEL / RUN];
+                let (values, count) = (&mut values[..runs.len()], inter.min(runs.end * RUN) - runs.start * RUN);
+                tile.each_row(variant, &self.product(job, &runs, x, &self.routes.tokens), |row, sums| {
+                    let (real, padding) = values.as_flattened_mut().split_at_mut(count);
+                    variant.activate(&activation, sums, real);
+                    // Storing a row that is not finite spoils its padding.
+                    padding.fill(0.0);
+                    store(variant, terms, values, &mut window, (row, 0));
+                });
+            },
+        )
+    }
+}
