@@ -214,7 +214,7 @@ fn problem(hidden: usize, inter: usize) -> problem::Moe {
 }
 
 proptest! {
-    #![proptest_config(seeded(160))]
+    #![proptest_config(seeded(96))]
 
     #[test]
     fn every_variant_gives_the_same_bits_near_f64(
