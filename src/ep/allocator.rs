@@ -56,7 +56,8 @@ impl Exported for Allocator {
 unsafe extern "C" fn allocate(this: *mut sys::OrtAllocator, bytes: usize) -> *mut c_void {
     // SAFETY: the table's contract.
     let device = unsafe { ort::state::<Allocator>(this) }.device;
-    contain(|| device.allocate(bytes)).flatten().map_or(ptr::null_mut(), |block| block.0 as *mut c_void)
+    let block = contain(|| device.allocate(bytes)).flatten().map_err(ort::note_failed_allocation);
+    block.map_or(ptr::null_mut(), |block| block.0 as *mut c_void)
 }
 
 unsafe extern "C" fn free(this: *mut sys::OrtAllocator, block: *mut c_void) {
@@ -80,7 +81,8 @@ unsafe extern "C" fn stats(this: *const sys::OrtAllocator, out: *mut *mut sys::O
         method(this, |allocator: &Allocator| {
             let stats = allocator.device.stats();
             let [in_use, reserved, peak] = [stats.in_use, stats.reserved, stats.peak_reserved].map(|n| n.to_string());
-            let entries = [("Limit", "-1"), ("InUse", &in_use), ("TotalAllocated", &reserved), ("MaxInUse", &peak)];
+            let limit = allocator.device.cap().map_or("-1".into(), |cap| cap.to_string());
+            let entries = [("Limit", &*limit), ("InUse", &in_use), ("TotalAllocated", &reserved), ("MaxInUse", &peak)];
             *out = Pairs::new(allocator.api, &entries).map.into_raw();
             Ok(())
         })

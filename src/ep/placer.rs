@@ -11,7 +11,7 @@ use crate::gpu::placement::{self, Demand, Placement, Supply};
 use crate::gpu::{Gpu, Kind};
 use crate::ops::{Placing, Setup};
 use crate::ort::Logger;
-use crate::program::{Graph, survey};
+use crate::program::{Graph, Holding, survey};
 
 pub(super) struct Placer {
     provider: String,
@@ -92,7 +92,13 @@ impl Placer {
         if std::mem::replace(is_whole, is_outermost) {
             *demand = Demand::default();
         }
-        survey(graph, regions, lone, setup, &mut |holding| demand.add(self.kind, holding));
+        let gpu = self.gpu.as_ref().filter(|_| self.allows_device() && !self.options.is_dry_run);
+        survey(graph, regions, lone, setup, &mut |holding| {
+            if let (Some(gpu), Holding::Layer { spec, .. }) = (gpu, holding) {
+                gpu.check_early(spec);
+            }
+            demand.add(self.kind, holding);
+        });
     }
 
     /// Comes before any weight loads. Only the first call does the work.

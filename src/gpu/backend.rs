@@ -40,6 +40,11 @@ impl Gpu {
         }
     }
 
+    /// Runs a layer's self-check while memory is still free. A failure shows as the layer is packed.
+    pub fn check_early(&self, spec: &LayerSpec) {
+        let _ = self_check::require_layer(self, spec);
+    }
+
     fn stock(&self) -> Option<&Arc<Stock>> {
         self.placed.get()?.stock.as_ref()
     }

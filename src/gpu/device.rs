@@ -10,6 +10,7 @@ use super::library::{Library, beside_plugin};
 use super::offload::{self, CopyStreams};
 use super::pool::{Driver, MemoryStats, Pool};
 use super::readback::Readback;
+use super::recording::Graphs;
 use super::scratch::SharedBlocks;
 use super::slabs::Slabs;
 use super::uploads::Uploads;
@@ -105,6 +106,7 @@ pub struct Device {
     pub(super) weight_slabs: Slabs,
     /// The stream on which launches are recorded.
     pub(super) recorder: Mutex<Option<Stream>>,
+    pub(super) graphs: Graphs,
     pub(super) readback: Readback,
     pub(super) copy_streams: CopyStreams,
     pub(super) uploads: Uploads,
@@ -146,6 +148,7 @@ impl Device {
             scratch_blocks: SharedBlocks::default(),
             weight_slabs: Slabs::default(),
             recorder: None.into(),
+            graphs: Graphs::default(),
             readback: Readback::default(),
             copy_streams: CopyStreams::default(),
             uploads: Uploads::default(),
@@ -235,6 +238,11 @@ impl Device {
     /// Gives cached blocks back to the driver.
     pub fn trim(&self) {
         lock(&self.pool).trim();
+    }
+
+    /// The smallest `gpu_memory` of the live sessions.
+    pub fn cap(&self) -> Option<usize> {
+        lock(&self.pool).ledger.cap()
     }
 
     pub fn stats(&self) -> MemoryStats {

@@ -85,9 +85,10 @@ impl GpuExecutable {
                         self.enqueue(&Context { stream, ..*context })
                     }) {
                         Ok(recording) => {
-                            recording.replay()?;
-                            self.replay = Replay::Recorded(recording);
-                            return Ok("recorded");
+                            if recording.replay()? {
+                                self.replay = Replay::Recorded(recording);
+                                return Ok("recorded");
+                            }
                         }
                         Err(error) => {
                             (context.warn)(&format!(
@@ -97,7 +98,8 @@ impl GpuExecutable {
                         }
                     }
                 }
-                Replay::Recorded(recording) => return recording.replay().map(|()| "replayed"),
+                Replay::Recorded(recording) if recording.replay()? => return Ok("replayed"),
+                Replay::Recorded(_) => self.replay = Replay::NotYetRun,
             }
             self.enqueue(context).map(|()| "direct")
         }

@@ -22,15 +22,16 @@ pub struct Costs {
 impl Costs {
     pub const NONE: Self = Self { context: 0, growth: 0, page: None, launch: 0 };
 
-    /// Most of a context is a stack of 1 KiB for each thread that can be resident.
+    /// A context has a stack of 1 KiB for each thread that can be resident. An H100 with driver 580 took 527 MiB for
+    /// it, 12 more later, and 4 KiB for a launch of a decoder's graph.
     pub const fn of_cuda(multiprocessors: usize, capability: i32) -> Self {
         let threads = multiprocessors * if matches!(capability, 86..=89 | 120..) { 1536 } else { 2048 };
-        Self { context: (270 << 20) + threads * 1024, growth: 96 << 20, page: Some(2 << 20), launch: 4 << 10 }
+        Self { context: (270 << 20) + threads * 1024, growth: 32 << 20, page: Some(2 << 20), launch: 8 << 10 }
     }
 
     /// What is set aside for CUDA graphs, where the process may have `bytes`.
     pub fn graphs(&self, bytes: usize) -> usize {
-        if self.launch == 0 { 0 } else { (bytes / 50).clamp(32 << 20, 512 << 20) }
+        if self.launch == 0 { 0 } else { (bytes / 200).clamp(32 << 20, 512 << 20) }
     }
 
     /// The device's page tables for so many pinned bytes of the host's.
@@ -127,7 +128,7 @@ impl Ledger {
     pub fn add_graph(&mut self, launches: usize) -> Result<()> {
         let graphs = self.graphs + launches * self.costs.launch;
         if self.cap().is_some() && graphs > self.graph_allowance(self.cap()) {
-            return Err(Error::OutOfMemory("gpu_memory leaves no room for more of them".into()));
+            return Err(Error::OutOfMemory("gpu_memory leaves no room for it".into()));
         }
         self.graphs = graphs;
         Ok(())
@@ -154,6 +155,9 @@ impl Agreement {
 
 impl Drop for Agreement {
     fn drop(&mut self) {
+        if self.1.is_tight {
+            self.0.scratch_blocks.release();
+        }
         let all = &mut lock(&self.0.pool).ledger.terms;
         all.swap_remove(all.iter().position(|terms| *terms == self.1).expect("it was added"));
     }

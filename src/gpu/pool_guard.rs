@@ -22,7 +22,6 @@ impl PoolGuard {
 
 impl Drop for PoolGuard {
     fn drop(&mut self) {
-        self.0.scratch_blocks.release();
         self.0.trim();
     }
 }

@@ -12,6 +12,9 @@ use super::{Pointer, Stream, lock};
 use crate::error::{Error, Result};
 use crate::gpu::plan::scratch::{SMALLEST_BLOCK, block_bytes};
 
+/// The most by which one of the device's own blocks is larger than was asked for.
+pub const MAX_SLACK: usize = 8 << 20;
+
 struct Block {
     memory: Allocation,
     stream: Stream,
@@ -44,7 +47,7 @@ impl SharedBlocks {
             return Ok(Arc::clone(block));
         }
         blocks.retain(|block| block.taken.load(Ordering::Acquire));
-        let memory = match Allocation::new(device, (bytes + bytes / 8).max(SMALLEST_BLOCK)) {
+        let memory = match Allocation::new(device, (bytes + MAX_SLACK.min(bytes / 8)).max(SMALLEST_BLOCK)) {
             Err(Error::OutOfMemory(_)) => Allocation::new(device, bytes.max(1)),
             other => other,
         }?;

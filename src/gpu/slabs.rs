@@ -34,12 +34,15 @@ pub struct Slabs(Mutex<Vec<Open>>);
 pub struct Share {
     memory: Arc<Allocation>,
     offset: usize,
+    /// For a stock.
+    _life: Option<Arc<()>>,
 }
 
 /// One allocation for all of a session's weights, whose sum is known. It wastes nothing.
 pub struct Stock {
     memory: Arc<Allocation>,
-    used: Mutex<usize>,
+    /// Where each part ends, and whether it still lives: a self-check's weights come and go during a load.
+    parts: Mutex<Vec<(usize, Weak<()>)>>,
 }
 
 thread_local!(static SERVING: RefCell<Option<Arc<Stock>>> = RefCell::default());
@@ -49,7 +52,7 @@ pub struct Serving(());
 
 impl Stock {
     pub fn new(device: &'static Device, bytes: usize) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { memory: Arc::new(Allocation::new(device, bytes)?), used: Mutex::default() }))
+        Ok(Arc::new(Self { memory: Arc::new(Allocation::new(device, bytes)?), parts: Mutex::default() }))
     }
 
     pub fn serve(self: &Arc<Self>) -> Serving {
@@ -58,10 +61,11 @@ impl Stock {
     }
 
     pub fn take(&self, bytes: usize) -> Option<Share> {
-        let mut used = lock(&self.used);
-        let offset = used.next_multiple_of(ALIGNMENT);
-        *used = Some(offset + bytes).filter(|&end| end <= self.memory.bytes())?;
-        Some(Share { memory: Arc::clone(&self.memory), offset })
+        let (mut parts, life) = (lock(&self.parts), Arc::default());
+        while parts.pop_if(|(_, life)| life.strong_count() == 0).is_some() {}
+        let offset = parts.last().map_or(0, |(end, _)| end.next_multiple_of(ALIGNMENT));
+        parts.push((Some(offset + bytes).filter(|&end| end <= self.memory.bytes())?, Arc::downgrade(&life)));
+        Some(Share { memory: Arc::clone(&self.memory), offset, _life: Some(life) })
     }
 }
 
@@ -83,7 +87,7 @@ impl Slabs {
             if let Some(memory) = slab.memory.upgrade() {
                 let offset = memory.bytes() - slab.left * bytes;
                 slab.left -= 1;
-                return Ok(Share { memory, offset });
+                return Ok(Share { memory, offset, _life: None });
             }
         }
         let memory = Arc::new(match Allocation::new(device, bytes * copies(bytes)) {
@@ -91,7 +95,7 @@ impl Slabs {
             other => other,
         }?);
         open.push(Open { memory: Arc::downgrade(&memory), bytes, left: memory.bytes() / bytes - 1 });
-        Ok(Share { memory, offset: 0 })
+        Ok(Share { memory, offset: 0, _life: None })
     }
 }
 

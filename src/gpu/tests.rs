@@ -9,8 +9,9 @@ use std::{env, fs, thread};
 use half::f16;
 
 use super::device::enumerate;
+use super::ledger::{Agreement, Costs, Terms};
 use super::library::Library;
-use super::{Context, Dense, Device, Kind, Moe, Pointer, Stream};
+use super::{Context, Dense, Device, Kind, Moe, Pointer, Recording, Stream, lock};
 use crate::backend::{Layer, LayerInputs};
 use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
@@ -288,6 +289,21 @@ fn running_out_of_memory_leaves_everything_usable() {
     hoard.into_iter().for_each(|pointer| gpu.device.free(pointer));
     run.enqueue(&moe, gpu.stream).unwrap();
     run.check(&gpu, gpu.stream);
+}
+
+#[test]
+fn under_a_cap_the_longest_unused_graph_makes_room() {
+    let (device, costs, cap) = (Gpu::new("graphs").device, Costs::of_cuda(132, 90), 2 << 30);
+    lock(&device.pool).ledger.costs = costs;
+    let _agreement = Agreement::new(device, Terms { cap: Some(cap), is_tight: true, page_tables: 0 });
+    let record = |launches| Recording::of(device, launches, |_| Ok(()));
+    // SAFETY: they launch nothing.
+    let is_kept = |recording: &Recording| unsafe { recording.replay() }.unwrap();
+    let [first, second] = [(); 2].map(|()| record(1500).unwrap());
+    assert!(is_kept(&first));
+    let third = record(1500).unwrap();
+    assert_eq!([&first, &second, &third].map(is_kept), [true, false, true]);
+    assert!(matches!(record(1 << 20), Err(Error::OutOfMemory(_))));
 }
 
 #[test]

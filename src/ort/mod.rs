@@ -31,4 +31,4 @@ pub use logger::Logger;
 pub use mapped::MappedFiles;
 pub use object::{Exported, export, method, release, state, state_mut};
 pub use pairs::Pairs;
-pub use value::{FLOAT8E8M0, onnx_type, tensor};
+pub use value::{FLOAT8E8M0, note_failed_allocation, onnx_type, tensor};

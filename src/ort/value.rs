@@ -1,5 +1,6 @@
 //! Tensors and their declared types, in the terms of `ops`.
 
+use std::cell::RefCell;
 use std::ptr;
 
 use super::{Api, array, call, fetch, function, sys};
@@ -29,6 +30,13 @@ pub(super) fn element(number: sys::ONNXTensorElementDataType) -> Element {
     }
 }
 
+thread_local!(static FAILED_ALLOCATION: RefCell<Option<Error>> = RefCell::default());
+
+/// Keeps the cause for whoever first touches the tensor.
+pub fn note_failed_allocation(error: Error) {
+    FAILED_ALLOCATION.set(Some(error));
+}
+
 /// Where a tensor is and what it holds. Its address is not null unless it is empty.
 ///
 /// # Safety
@@ -43,7 +51,8 @@ pub unsafe fn tensor(api: Api, value: *const sys::OrtValue) -> Result<Tensor> {
         let address = Pointer(fetch!(api, GetTensorData(value))?.expose_provenance());
         if address.0 == 0 && bytes > 0 {
             // An allocator can only return null, and the runtime wraps that in a tensor all the same.
-            return Err(Error::OutOfMemory(format!("out of memory on the GPU: a tensor needs {bytes} bytes")));
+            let plain = || Error::OutOfMemory(format!("out of memory on the GPU: a tensor needs {bytes} bytes"));
+            return Err(FAILED_ALLOCATION.with_borrow(Clone::clone).unwrap_or_else(plain));
         }
         let (memory, mut device_type) = (fetch!(api, GetTensorMemoryInfo(value))?, 0);
         function!(api, MemoryInfoGetDeviceType)(memory, &mut device_type);

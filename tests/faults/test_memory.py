@@ -30,12 +30,12 @@ def test_copies_of_the_weights_on_the_gpu(target, tmp_path):
 @pytest.mark.alone
 @pytest.mark.targets("mock-ep")
 def test_copies_of_the_weights_while_loading(target, tmp_path):
-    model, size = large_model(tmp_path)
+    (model, size), all_on_gpu = large_model(tmp_path), {"host_experts": "0"}
     with mock_capacity(MOST_MEMORY_PER_WEIGHT_BYTE * size):
         for _ in range(2):  # the second fits only if the first gave everything back
-            target.session(model)
+            target.session(model, all_on_gpu)
     with mock_capacity(0.9 * size), pytest.raises(ORT_ERRORS, match=OUT_OF_MEMORY):
-        target.session(model)
+        target.session(model, all_on_gpu)
 
 
 def zero_feeds(session, rows):

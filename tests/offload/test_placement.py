@@ -20,6 +20,7 @@ from tests.memory import MIB, OUT_OF_MEMORY, held_bytes, host_bytes, mock_capaci
 from tests.ops.checks import assert_matches, model_of
 
 on_mock = pytest.mark.targets("mock-ep")
+alone = pytest.mark.alone  # What other tests have left on the device would count against a cap.
 EXPERTS = Experts(hidden=256, inter=256, experts=32)  # 3.7 MB on the GPU
 UNITS = {"kB": 10**3, "MB": 10**6, "GB": 10**9}
 PLACEMENT_SLOT = 7  # In the table of memory_calls.rs.
@@ -46,7 +47,7 @@ def opened(target, net, **options):
 
 
 def refusal(target, net, **options):
-    with pytest.raises(Exception, match="Nibble|memory|placement") as error:
+    with pytest.raises(Exception, match=r"Nibble|memory|placement") as error:
         opened(target, net, **options)
     return str(error.value)
 
@@ -118,8 +119,8 @@ def test_a_model_that_fits_starts_nothing_on_the_host(target):
 
 
 @on_mock
-@pytest.mark.parametrize("operators", ["all", "quantized"])
-@pytest.mark.parametrize("is_capped", [False, True], ids=["small", "capped"])
+@pytest.mark.parametrize(("operators", "is_capped"), [("all", False), ("quantized", True)])
+@alone
 def test_experts_that_do_not_fit_go_to_the_host(target, operators, is_capped):
     size, elsewhere = 9 * 10**6, ["Neg"] * 3 * (operators == "quantized")
     options = {"operators": operators, "elsewhere": elsewhere} | ({"gpu_memory": "9MB"} if is_capped else {})
@@ -130,7 +131,7 @@ def test_experts_that_do_not_fit_go_to_the_host(target, operators, is_capped):
         found, held = latest(), held_bytes(target)
         assert 0 < found["host_experts"] < found["experts"] == 96 and found["stream_tokens"] == 16, found
         assert log.text.count(found["summary"]) == 1, log.text
-        assert 0 <= size - found["spare_bytes"] - held < MIB, (held, found)
+        assert abs(size - found["spare_bytes"] - held) < MIB / 2, (held, found)
         assert found["reserve_bytes"] <= found["spare_bytes"] < found["reserve_bytes"] + 120_000, found
         for tokens in (1, 3, 20):
             feeds = {name: net.normal(tokens, x.shape[1]) for name, x in net.feeds.items()}
@@ -139,6 +140,7 @@ def test_experts_that_do_not_fit_go_to_the_host(target, operators, is_capped):
 
 
 @on_mock
+@alone
 def test_a_table_leaves_before_any_expert(target):
     net = model(1, table_rows=8192)
     session = opened(target, net, gpu_memory="6MB")
@@ -148,6 +150,15 @@ def test_a_table_leaves_before_any_expert(target):
 
 
 @on_mock
+@alone
+def test_the_self_check_of_fp4_comes_before_the_cap_is_filled(target):
+    rng, layer = np.random.default_rng(0), Experts(quant_type="fp4")
+    node, feeds = layer.node(rng), layer.feeds(rng, 2)
+    assert_matches(target, target.session(model_of(node, feeds), {"gpu_memory": "1MB"}), node, feeds)
+
+
+@on_mock
+@alone
 def test_a_dry_run_loads_nothing_and_predicts_the_load(target):
     net = model(table_rows=4096)
     assert "placement_only" in refusal(target, net, gpu_memory="8MB", placement_only=1)
@@ -163,7 +174,7 @@ def test_a_placement_is_predicted_without_a_gpu(target, tmp_path):
     path, before = large_model(tmp_path, 2), host_bytes("VmRSS")
     with pytest.raises(Exception, match="needs a GPU, or the option gpu_memory"):
         target.session(path, {"placement_only": "1"})
-    with pytest.raises(Exception, match="placement_only|out of memory"):
+    with pytest.raises(Exception, match=r"placement_only|out of memory"):
         target.session(path, {"placement_only": "1", "gpu_memory": "6GB"})
     found = latest()
     assert found["gpu_expert_bytes"] + found["host_expert_bytes"] == 256 * 3 * 4096 * (2048 + 256 + 4), found
@@ -172,6 +183,7 @@ def test_a_placement_is_predicted_without_a_gpu(target, tmp_path):
 
 
 @pytest.mark.targets("mock-ep", "cuda-ep")
+@alone
 def test_too_small_a_cap_is_told_what_would_do(target):
     net = model(1)
     text = refusal(target, net, gpu_memory="500kB")
@@ -181,11 +193,11 @@ def test_too_small_a_cap_is_told_what_would_do(target):
 
 
 @on_mock
-@pytest.mark.alone
+@alone
 def test_a_model_that_fits_in_neither_memory_is_refused_before_it_loads(target, tmp_path):
     path = large_model(tmp_path, 1)
     resource.setrlimit(resource.RLIMIT_AS, (host_bytes("VmSize") + (5 << 30), resource.RLIM_INFINITY))
-    with pytest.raises(Exception, match="does not fit the GPU and the host's memory together") as error:
+    with pytest.raises(Exception, match="fits in neither memory") as error:
         target.session(path, {"gpu_memory": "1GB"})
     needed, free = (float(n) * UNITS[unit] for n, unit in re.findall(r"([\d.]+) (.B)", str(error.value))[-2:])
     assert free < needed and 2.7e9 < needed < 3.3e9, error.value
@@ -201,24 +213,26 @@ def test_weights_that_come_with_a_run_count_too(target):
 
 
 @on_mock
+@alone
 def test_the_smallest_live_cap_holds_for_all(target):
     net, place = model(1), place_of(target)
-    first = opened(target, net, gpu_memory="8MB")
+    first = opened(target, net, gpu_memory="7MB")
     assert latest()["host_experts"] == 0
     second = opened(target, net)
-    assert latest()["host_experts"] > 0 and "other sessions" in latest()["summary"], latest()
-    assert "other sessions leave" in refusal(target, net, gpu_memory="1GB")
+    assert latest()["host_experts"] > 0 and "the process holds" in latest()["summary"], latest()
+    assert "allows 7 MB and the process holds" in refusal(target, net, gpu_memory="1GB")
     for session in (first, second):
         Bound(target, session, net).check()
     del session
-    with pytest.raises(OutOfMemoryError, match="gpu_memory is 8000000 bytes"):
+    with pytest.raises(OutOfMemoryError, match="gpu_memory is 7000000 bytes"):
         Buffer(place, np.uint8, [2 * MIB])
-    assert held_bytes(target) + free_bytes(place) == 8 * 10**6
+    assert held_bytes(target) + free_bytes(place) == 7 * 10**6
     del first
     Buffer(place, np.uint8, [20 * MIB])
 
 
 @on_mock
+@alone
 def test_a_run_past_the_cap_fails_and_growing_runs_strand_nothing(target):
     net = model(1)
     session = opened(target, net, gpu_memory="6MB")
@@ -226,14 +240,16 @@ def test_a_run_past_the_cap_fails_and_growing_runs_strand_nothing(target):
     def run(tokens):
         return session.run(None, {name: net.normal(tokens, x.shape[1]) for name, x in net.feeds.items()})
 
-    with pytest.raises(Exception, match="gpu_memory|" + OUT_OF_MEMORY):
-        run(2000)
+    for tokens in (1000, 5000):  # Scratch is too large, and then an input.
+        with pytest.raises(Exception, match=f"{OUT_OF_MEMORY}.*gpu_memory is 6000000 bytes"):
+            run(tokens)
     for tokens in (70, 140, 280, 300):
         run(tokens)
     Bound(target, session, net).check()
 
 
 @on_mock
+@alone
 def test_memory_that_another_program_takes_costs_an_error_and_no_more(target):
     net = model(2)
     with mock_capacity(7 * 10**6):

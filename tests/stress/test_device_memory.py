@@ -18,7 +18,7 @@ def test_out_of_memory_is_an_error_and_sessions_go_on(target, tmp_path):
     opened = [small_session(target, layer) for layer in layers]
     with nearly_full(target):
         with pytest.raises(ORT_ERRORS, match=OUT_OF_MEMORY):
-            target.session(model)
+            target.session(model, {"host_experts": "0"})
         for layer, (session, node, feeds) in zip(layers, opened, strict=True):
             large = layer.feeds(np.random.default_rng(1), 8192)
             with pytest.raises(ORT_ERRORS) as error:

@@ -1,13 +1,14 @@
 //! The placement, as a pure function of what a session needs, what the machine has, and the options.
 
-use super::demand::{Demand, Mixture};
+use super::demand::{Demand, LAYER_SLACK, Mixture};
 use crate::gpu::Kind;
 use crate::gpu::ledger::{Costs, Ledger};
 use crate::gpu::offload::Host;
 use crate::gpu::plan::scratch::SMALLEST_BLOCK;
+use crate::gpu::scratch::MAX_SLACK;
 use crate::ops::Placing;
 
-const SLOT_BYTES: [usize; 2] = [32 << 20, 256 << 20];
+const SLOT_BYTES: [usize; 2] = [32 << 20, 128 << 20];
 const MAX_DEFAULT_RESERVE: usize = 2 << 30;
 /// A model is refused unless a step of so many tokens has room.
 const LEAST_TOKENS: usize = 16;
@@ -84,8 +85,15 @@ impl Placement {
         if second.excess() == 0 || options.host_share.is_some() {
             return second;
         }
-        let bytes = second.excess() + second.staging_bytes() + supply.costs.page_tables(second.demand.expert_bytes());
-        let third = Self { host_experts: spread(&second.demand.mixtures, bytes), ..second.clone() };
+        let splitting = |bytes| Self { host_experts: spread(&second.demand.mixtures, bytes), ..second.clone() };
+        let mut third = splitting(usize::MAX / LEAST_SHARE);
+        // The fewer experts leave, the less is needed for them.
+        for _ in 0..3 {
+            let fewer = splitting(second.excess() + third.staging_bytes() + third.page_tables() - second.page_tables());
+            if fewer.excess() == 0 {
+                third = fewer;
+            }
+        }
         if third.gpu_bytes() < second.gpu_bytes() { third } else { second }
     }
 
@@ -126,11 +134,17 @@ impl Placement {
         self.supply.costs.page_tables(self.host_expert_bytes() + self.host_table_bytes())
     }
 
-    /// Larger slots than a small model's layers can fill would only take the room of its experts.
+    /// The ring has no use for more than half of a layer's part on the host in a slot. Nor may it take most of what a
+    /// small model saves.
     pub(super) fn slot_bytes(&self) -> usize {
-        let one_expert = self.demand.mixtures.iter().flat_map(|mixture| mixture.parts).max().unwrap_or(0);
-        let wanted = (self.supply.room() / 50).clamp(SLOT_BYTES[0], SLOT_BYTES[1]);
-        wanted.min(self.demand.expert_bytes() / 32).max(one_expert)
+        let is_split = self.split_layers() > 0;
+        let layers = || self.demand.mixtures.iter().zip(&self.host_experts);
+        let half = |(mixture, &count): (&Mixture, &usize)| {
+            if is_split { count } else { mixture.problem.experts }.div_ceil(2) * mixture.larger_part()
+        };
+        let useful = layers().map(half).max().unwrap_or(0).min(self.demand.expert_bytes() / 32);
+        let one_expert = layers().map(|(mixture, _)| mixture.larger_part()).max().unwrap_or(0);
+        (self.supply.room() / 400).clamp(SLOT_BYTES[0], SLOT_BYTES[1]).min(useful).max(one_expert) + LAYER_SLACK
     }
 
     /// What the GPU holds for the host's experts, if there are any.
@@ -149,10 +163,10 @@ impl Placement {
     ///
     /// The first is for the scratch of recorded steps, whose outgrown blocks stay, and for small plans and attention.
     pub(super) fn work_bytes(&self) -> [usize; 2] {
-        let (scratch, tensors) = (self.demand.scratch_per_token, self.demand.tensors_per_token());
+        let (scratch, tensors) = (self.demand.scratch_per_token(), self.demand.tensors_per_token());
         let recorded = RECORDED_TOKENS[usize::from(self.split_layers() > 0)];
-        let pages = 8 * self.supply.costs.page.unwrap_or(0);
-        [3 * recorded * scratch + 512 * tensors + 2 * SMALLEST_BLOCK + pages, scratch + scratch / 8 + tensors]
+        let slack = MAX_SLACK.min(512 * scratch) + 2 * SMALLEST_BLOCK + 8 * self.supply.costs.page.unwrap_or(0);
+        [3 * recorded * scratch + 512 * tensors + slack, scratch + tensors]
     }
 
     pub(super) fn reserve_bytes(&self) -> usize {
@@ -160,10 +174,10 @@ impl Placement {
         self.options.gpu_reserve.unwrap_or(usual.max(self.least_reserve()))
     }
 
-    /// Without a cap the driver has the last word, and weights that fit are given their chance.
+    /// Without a cap of the session's own, weights that fit are given their chance.
     pub(super) fn least_reserve(&self) -> usize {
         let step = LEAST_TOKENS * self.work_bytes()[1] + 2 * SMALLEST_BLOCK + 4 * self.supply.costs.page.unwrap_or(0);
-        self.options.gpu_reserve.unwrap_or(if self.supply.cap.is_some() { step } else { 0 })
+        self.options.gpu_reserve.unwrap_or(if self.options.gpu_memory.is_some() { step } else { 0 })
     }
 
     pub(super) fn fits_gpu(&self) -> bool {

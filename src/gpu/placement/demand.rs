@@ -10,7 +10,7 @@ use crate::quant::gpu::{Arrangement, Layout};
 use crate::quant::{Format, Projection};
 
 /// Covers the alignment of a layer's arrays, wherever its experts are cut.
-const LAYER_SLACK: usize = 2560;
+pub(super) const LAYER_SLACK: usize = 2560;
 const ALIGNMENT: usize = 256;
 /// Scratch is measured at so many tokens, where its padding no longer counts.
 const SAMPLE_TOKENS: usize = 1024;
@@ -24,9 +24,9 @@ pub struct Demand {
     pub(super) tables: usize,
     /// Those that may be split.
     pub(super) mixtures: Vec<Mixture>,
-    pub(super) scratch_per_token: usize,
-    /// For each dense layer, the bytes of a token's input and of its output.
-    rows: Vec<[usize; 2]>,
+    /// Of all layers, in their order.
+    pub(super) dense_problems: Vec<(Kind, problem::Dense)>,
+    pub(super) moe_problems: Vec<(Kind, problem::Moe)>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -40,6 +40,10 @@ pub(super) struct Mixture {
 impl Mixture {
     pub fn expert_bytes(&self) -> usize {
         self.parts[0] + self.parts[1]
+    }
+
+    pub fn larger_part(&self) -> usize {
+        self.parts[0].max(self.parts[1])
     }
 
     pub fn bytes(&self) -> usize {
@@ -62,24 +66,36 @@ impl Demand {
 
     /// Gives the bytes that are not in [`Self::mixtures`].
     fn add_layer(&mut self, kind: Kind, spec: &LayerSpec, is_constant: bool) -> usize {
-        let (scratch, bytes) = match spec {
+        match spec {
             LayerSpec::Dense(problem, weights) => {
-                self.rows.push([problem.k, problem.n].map(|width| width * problem.float.bytes()));
+                self.dense_problems.push((kind, *problem));
                 // A bias may be fused into it.
-                let bytes = layout(kind, problem.float, weights).bytes() + 4 * problem.n;
-                (DenseLayout::new(kind, problem, SAMPLE_TOKENS).bytes, bytes)
+                layout(kind, problem.float, weights).bytes() + 4 * problem.n
             }
             LayerSpec::Moe(problem, fc1, fc2) => {
+                self.moe_problems.push((kind, *problem));
                 let parts = [fc1, fc2].map(|part| layout(kind, problem.float, part).bytes().div_ceil(problem.experts));
                 let mixture = Mixture { problem: *problem, format: fc1.format(), parts };
                 self.mixtures.extend(is_constant.then_some(mixture));
-                // A shared expert may be fused into it.
-                let problem = problem::Moe { top_k: problem.top_k + 1, ..*problem };
-                (MoeLayout::new(kind, &problem, SAMPLE_TOKENS).bytes, if is_constant { 0 } else { mixture.bytes() })
+                if is_constant { 0 } else { mixture.bytes() }
             }
-        };
-        self.scratch_per_token = self.scratch_per_token.max(scratch.div_ceil(SAMPLE_TOKENS));
-        bytes
+        }
+    }
+
+    pub(super) fn scratch_per_token(&self) -> usize {
+        let dense = self.dense_problems.iter().map(|(kind, dense)| DenseLayout::new(*kind, dense, SAMPLE_TOKENS).bytes);
+        let mixtures = self.moe_problems.iter().map(|&(kind, moe)| {
+            let with_shared = problem::Moe { top_k: moe.top_k + self.shared_experts(&moe), ..moe };
+            MoeLayout::new(kind, &with_shared, SAMPLE_TOKENS).bytes
+        });
+        dense.chain(mixtures).max().unwrap_or(0).div_ceil(SAMPLE_TOKENS)
+    }
+
+    /// How many may be fused into a mixture, by the narrowest dense layer that could be their second.
+    fn shared_experts(&self, moe: &problem::Moe) -> usize {
+        let seconds = self.dense_problems.iter().filter(|(_, dense)| dense.n == moe.hidden);
+        let counts = seconds.filter(|(_, dense)| dense.k % moe.inter == 0).map(|(_, dense)| dense.k / moe.inter);
+        counts.min().unwrap_or(0).min(moe.top_k)
     }
 
     pub(super) fn expert_bytes(&self) -> usize {
@@ -89,9 +105,11 @@ impl Demand {
     /// An estimate of a token's tensors that are live together in a decoder, with the slack of their block. The last
     /// dense layer is taken to be the head, whose rows the caller counts.
     pub(super) fn tensors_per_token(&self) -> usize {
-        let hidden = self.mixtures.iter().map(|Mixture { problem, .. }| problem.hidden * problem.float.bytes());
-        let hidden = hidden.chain(self.rows.last().map(|[input, _]| *input)).max().unwrap_or(0);
-        let widest = self.rows.iter().rev().skip(1).flatten().copied().max().unwrap_or(0);
+        let mut dense =
+            self.dense_problems.iter().map(|(_, dense)| [dense.k, dense.n].map(|it| it * dense.float.bytes()));
+        let hidden = self.moe_problems.iter().map(|(_, moe)| moe.hidden * moe.float.bytes());
+        let hidden = hidden.chain(dense.next_back().map(|[input, _]| input)).max().unwrap_or(0);
+        let widest = dense.flatten().max().unwrap_or(0);
         4 * hidden + 3 * widest
     }
 }

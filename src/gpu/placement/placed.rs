@@ -52,7 +52,7 @@ impl Gpu {
 
     fn supply(&self, own_cap: Option<usize>) -> Result<Supply> {
         let device = self.device;
-        let cap = own_cap.into_iter().chain(lock(&device.pool).ledger.cap()).min();
+        let cap = own_cap.into_iter().chain(device.cap()).min();
         if cap.is_some() {
             device.trim();
         }

@@ -63,7 +63,7 @@ impl Placement {
             None if self.supply.kind == Kind::Xpu => "no cap is set".into(),
             None => format!("{gpu} is free"),
             Some(_) if self.supply.held == 0 => format!("gpu_memory allows {gpu}"),
-            Some(cap) => format!("gpu_memory allows {}, of which other sessions leave {gpu}", size(cap)),
+            Some(cap) => format!("gpu_memory allows {} and the process holds {}", size(cap), size(self.supply.held)),
         }
     }
 
@@ -92,34 +92,40 @@ impl Placement {
 
     /// Why the model cannot load, with the sizes needed and free on both sides.
     pub fn refusal(&self) -> Option<Error> {
-        let fits_host = self.host_bytes() <= self.supply.host;
-        let (cause, placed) = match (self.fits_gpu(), fits_host) {
-            (true, true) => return None,
-            (true, false) => ("the model does not fit the GPU and the host's memory together", self.clone()),
-            (false, _) => ("the model does not fit the GPU", self.least()),
+        let host = |placed: &Self| {
+            let (needed, free) = (rounded(placed.host_bytes(), f64::ceil), rounded(self.supply.host, f64::floor));
+            format!("{needed} of the host's memory, where {free} is free")
         };
-        let (weights, reserve) = (placed.dense_bytes() + placed.gpu_expert_bytes(), placed.least_reserve());
-        let needed = placed.supply.overhead + placed.gpu_bytes() + reserve;
-        let gpu = format!(
-            "it needs {} on the GPU ({} of weights, {} for caches and working memory, {} for the driver and for \
-             copies), where {}",
-            rounded(needed, f64::ceil),
-            size(weights),
-            size(reserve),
-            size(needed - weights - reserve),
-            self.bound()
-        );
-        let host = format!(
-            "it needs {} of the host's memory, where {} is free",
-            rounded(placed.host_bytes(), f64::ceil),
-            rounded(self.supply.host, f64::floor)
-        );
+        let weights = |placed: &Self| placed.dense_bytes() + placed.gpu_expert_bytes();
+        let cause = if !self.fits_gpu() {
+            let least = self.least();
+            let (needed, reserve) = (least.supply.gpu, least.least_reserve());
+            format!(
+                "the model does not fit: it needs {} on the GPU ({} of weights, {} for caches and working memory, {} for \
+                 the driver and for copies), where {}, and {}",
+                rounded(needed, f64::ceil),
+                size(weights(&least)),
+                size(reserve),
+                size(needed - weights(&least) - reserve),
+                self.bound(),
+                host(&least)
+            )
+        } else if self.host_bytes() > self.supply.host {
+            format!(
+                "the model fits in neither memory: the GPU takes {} of its weights, where {}, and the rest needs {}",
+                size(weights(self)),
+                self.bound(),
+                host(self)
+            )
+        } else {
+            return None;
+        };
         let note = match self.options.host_share {
             _ if self.supply.kind != Kind::Cuda => "; only a CUDA device can leave experts to the host",
             Some(_) => "; the option host_experts fixes where the experts are",
             None => "",
         };
-        Some(Error::OutOfMemory(format!("out of memory: {cause}: {gpu}, and {host}{note}")))
+        Some(Error::OutOfMemory(format!("out of memory: {cause}{note}")))
     }
 
     fn json(&self, stream_tokens: Option<usize>) -> String {

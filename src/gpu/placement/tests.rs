@@ -31,7 +31,8 @@ fn mixture(experts: usize, expert_bytes: usize) -> Mixture {
 }
 
 fn demand(dense: usize, tables: usize, mixtures: Vec<Mixture>) -> Demand {
-    Demand { dense, tables, mixtures, scratch_per_token: 80_000, ..Demand::default() }
+    let moe_problems = mixtures.iter().map(|mixture| (Kind::Cuda, mixture.problem)).collect();
+    Demand { dense, tables, mixtures, moe_problems, ..Demand::default() }
 }
 
 /// 10.75 GB of experts.
