@@ -6,9 +6,9 @@ from unittest import mock
 from tokenizers import Tokenizer, pre_tokenizers
 
 from nibble_models import builder, graph
-from nibble_models.recipes import DEFAULT_CHOICE, Choice
+from nibble_models.recipes import Choice
 from onnxruntime_ep_nibble.bench.random_export import write_random_export
-from onnxruntime_ep_nibble.bench.shapes import SHAPES, TINY
+from onnxruntime_ep_nibble.bench.shapes import TINY
 
 CONTEXT, CAP = 256, 14_000_000
 # Nearly all of their 14 MB is experts, and a token takes little work.
@@ -27,7 +27,7 @@ def write_many_experts(family, folder):
     return folder
 
 
-def write_hollow(shape, folder, choice=DEFAULT_CHOICE):
+def write_hollow(settings, folder, choice):
     """A model of a real size, whose weights are a hole in their file. It has no checksum."""
 
     def extend(self):
@@ -38,5 +38,5 @@ def write_hollow(shape, folder, choice=DEFAULT_CHOICE):
         mock.patch.object(graph, "seal"),
         mock.patch.object(builder, "checksum"),
     ):
-        write_random_export(SHAPES[shape], folder, choice)
+        write_random_export(settings, folder, choice)
     return folder

@@ -41,9 +41,9 @@ class Simulation:
         self.capacities, self.cells, self.states = Counter(), {}, {NONE: 0}
         self.seats, self.steps = 0, []
 
-    def engine(self, wishes):
+    def engine(self, wishes, agreed=None):
         with mock.patch.multiple(core, Sampling=lambda *_: self, free_bytes=lambda _: 1 << 30):
-            return core.Engine(self, wishes)
+            return core.Engine(self, wishes, agreed=agreed)
 
     def allocate(self, tokens, sequences, rows, spare_rows):
         self.most = tokens, sequences, rows

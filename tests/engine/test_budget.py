@@ -3,6 +3,7 @@
 import pytest
 
 from nibble_models.recipes import Choice
+from onnxruntime_ep_nibble.bench.shapes import SHAPES
 from onnxruntime_ep_nibble.engine.budget import Room, for_requests
 from onnxruntime_ep_nibble.engine.costs import Costs
 from onnxruntime_ep_nibble.engine.planning import Wishes
@@ -20,8 +21,9 @@ COSTS = Costs(LAYOUT, ((1 << 16,) * 24, (1 << 16,) * 24, (1 << 21,) * 30), 13107
 @pytest.mark.parametrize(
     ("shape", "choice", "caps"),
     [
-        ("gpt-oss-20b", Choice(bits=4), (4, 8)),
-        ("qwen3.5-35b-a3b", Choice(), (8,)),
+        (SHAPES["gpt-oss-20b"], Choice(bits=4), (4, 8)),
+        (SHAPES["qwen3.5-35b-a3b"], Choice(), (8,)),
+        ({"model_type": "gpt_oss"}, Choice(), (24,)),
     ],
 )
 def test_the_defaults_give_a_long_context_and_a_prompt_in_one_step(tmp_path, shape, choice, caps):
@@ -31,7 +33,7 @@ def test_the_defaults_give_a_long_context_and_a_prompt_in_one_step(tmp_path, sha
         assert found.refusal is None or found.host_needed_bytes > found.host_free_bytes
         assert found.cache_tokens == 32768 and found.batch_tokens > 4096 + found.max_batch
         assert 0 < found.host_experts < found.experts
-        assert 0 <= found.spare_bytes - found.reserve_bytes < 32 * MB
+        assert 0 <= found.spare_bytes - found.reserve_bytes < cap * 5 * MB
 
 
 def budget_for(whole, most, **wishes):

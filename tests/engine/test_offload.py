@@ -10,9 +10,11 @@ import onnxruntime_ep_nibble as nibble
 from nibble_models.errors import ModelError, PromptError
 from nibble_models.folder import GRAPH_FILE
 from onnxruntime_ep_nibble.engine import loading
+from onnxruntime_ep_nibble.engine.events import Failure
 from onnxruntime_ep_nibble.engine.planning import Wishes
 from onnxruntime_ep_nibble.inspection.forecast import forecast
 from onnxruntime_ep_nibble.inspection.model import Model
+from onnxruntime_ep_nibble.server import worker
 from tests.memory import held_bytes, mock_capacity
 
 from .asking import assert_near, forced
@@ -132,6 +134,13 @@ def test_memory_that_another_program_takes_fails_a_request_and_not_the_model(tar
         expected = model.generate([PROMPT[:3]], **forced(3))
         with mock_capacity(held_bytes(target)), pytest.raises(ModelError, match="out of memory on the GPU"):
             model.generate([PROMPT[:200]], max_tokens=1)
+        assert model.generate([PROMPT[:3]], **forced(3)) == expected
+        engine, channel = model._engine, mock.Mock()  # As in a server's process.
+        channel.wait.return_value = [[(7, model._request(PROMPT[:200], {"max_tokens": 1}))]]
+        with mock_capacity(held_bytes(target)):
+            worker._turn(engine, channel)
+        failures = [event for _, event in channel.send.call_args.args[0][0] if isinstance(event, Failure)]
+        assert len(failures) == 1 and "out of memory" in str(failures[0].error) and not engine.is_busy, failures
         assert model.generate([PROMPT[:3]], **forced(3)) == expected
 
 

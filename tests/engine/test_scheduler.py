@@ -1,11 +1,14 @@
 """The scheduler, the pools and the prefix cache, with a model made of hashes."""
 
 from collections import defaultdict
+from dataclasses import replace
 from random import Random
 
 import pytest
 
 from nibble_models.sampling import Sampler
+from onnxruntime_ep_nibble.engine.budget import Room, for_requests
+from onnxruntime_ep_nibble.engine.costs import Costs
 from onnxruntime_ep_nibble.engine.events import Failure, Progress, Token
 from onnxruntime_ep_nibble.engine.planning import Wishes, plan_limits
 from onnxruntime_ep_nibble.engine.request import Request
@@ -52,6 +55,12 @@ def drawn(events):
     return [event.draw.token for event in events if isinstance(event, Token)]
 
 
+def tight_limits(layout, wishes):
+    """As beside experts on the host."""
+    costs = Costs(layout, ((1,),) * (len(layout.caches) + (layout.state_bytes is not None)), CONTEXT, 1, 1, 0, 0)
+    return replace(for_requests(wishes, Room(-1, costs), lambda: Room(1 << 30, costs)).limits, streamed=2)
+
+
 def random_request(random, earlier, max_length):
     base = random.choice(earlier)
     prompt = base[: random.choice([len(base), random.randint(0, len(base))])]
@@ -84,11 +93,12 @@ def assert_right(asked, events, max_length, is_cancelled):
 
 @each_layout
 @ahead_or_not
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(10))
 def test_no_order_of_requests_loses_a_block_starves_a_request_or_changes_an_answer(layout, runs_ahead, seed):
     random, device = Random(seed), Simulation(layout, runs_ahead)
     sizes = random.choice([1, 3, 8]), random.choice([3, 16, 64]), random.choice([60, 130, 400, None])
-    engine = device.engine(Wishes(*sizes, prefix_cache=seed > 0))
+    wishes = Wishes(*sizes, prefix_cache=seed > 0)
+    engine = device.engine(wishes, tight_limits(layout, wishes) if seed >= 6 else None)
     requests, events, cancelled, earlier, idle = [], defaultdict(list), set(), [[]], 0
     while len(requests) < 60 or engine.is_busy:
         while len(requests) < 60 and random.random() < (0.15 if engine.is_busy else 0.8):

@@ -39,7 +39,7 @@ class Engine:
         self, runner: Runner, wishes: Wishes, variant: str | None = None, agreed: Limits | None = None
     ) -> None:
         """`agreed` are limits for which the weights have left just enough. Otherwise they follow the free memory."""
-        self._runner, self._variant = runner, variant
+        self._runner = runner
         layout, on_gpu = runner.layout, runner.place != HOST
         self._limits = limits = agreed or plan_limits(
             layout, wishes, runner.folder.context_length, free_bytes(runner.place), on_gpu
@@ -52,21 +52,30 @@ class Engine:
         self._store = Store(layout, pools, states, rows, runner.copy_block)
         self._grammars, self._compiler, self._counts = Grammars(runner.folder), ThreadPoolExecutor(1), Counts()
         self._no_memory = "out of memory on the GPU" if on_gpu else "out of memory"
-        self.reset()
+        threads = runner.session.get_session_options().intra_op_num_threads
+        asks = limits.rows + limits.sequences  # A draw from saved logits takes no row of the step.
+        self._sampling = Sampling(runner.logits, runner.tokens, asks, variant, threads)
+        self._start_empty()
         if agreed:  # Or another model, or another program, could take their memory first.
             self._take_pools()
 
     def reset(self) -> None:
         """Drops every request and the prefix cache. A step that has failed or was interrupted calls for it."""
+        self._sampling.reset()
+        self._start_empty()
+
+    def abandon(self, error: ModelError) -> list[tuple[int, Event]]:
+        """After a step that has failed. Returns the last events of all requests, and resets."""
+        events = [*self._scheduler.events, *((key, Failure(error)) for key in self._sequences)]
+        self.reset()
+        return events
+
+    def _start_empty(self) -> None:
         store = self._store
         for pool in (*store.pools, store.rows):
             pool.clear()
         self._store = Store(store.layout, store.caches, store.states, store.rows, store.copy_block)
         self._scheduler = Scheduler(self._store, self._limits, self._counts, self._no_memory)
-        runner = self._runner
-        threads = runner.session.get_session_options().intra_op_num_threads
-        asks = self._limits.rows + self._limits.sequences  # A draw from saved logits takes no row of the step.
-        self._sampling = Sampling(runner.logits, runner.tokens, asks, self._variant, threads)
         self._sequences: dict[int, Sequence] = {}
         self._drawers: dict[Sequence, _Drawer] = {}
         self._matchers: dict[Sequence, Future[Matcher]] = {}
@@ -81,7 +90,7 @@ class Engine:
         sequence, events = Sequence(key, request, self.max_length), self._scheduler.events
         if sequence.prompt_length > self.max_length:
             message = f"{sequence.prompt_length} tokens do not fit the cache, which has room for {self.max_length}"
-            events.append((key, Failure(PromptError(message))))
+            events.append((key, Failure(PromptError(f"{message}: give a larger cache_tokens, or --cache-tokens"))))
         elif request.max_tokens == 0 and sequence.unscored == sequence.prompt_length:
             events.append((key, Progress(0)))
         else:

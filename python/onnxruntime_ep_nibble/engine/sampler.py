@@ -70,9 +70,15 @@ class Sampling:
             "logits", *logits.tensor(shape=[logits.size // logits.dtype.itemsize // vocabulary, vocabulary])
         )
         self._bind_in_place("tokens", tokens.tensor(np.uint8, [tokens.size // 4, 4]))
-        self._set_masks(0)
-        self._set_adjustments(Buffer(self._place, _ADJUSTMENT, [0, vocabulary]))
-        self._free_rows: list[int] = []
+        self._masks = self._new_masks(0)
+        self._adjustments = Buffer(self._place, _ADJUSTMENT, [0, vocabulary])
+        self.reset()
+
+    def reset(self) -> None:
+        """Ends all seats, also after an interruption. It needs no more of the device's memory."""
+        self._set_masks(self._masks)
+        self._set_adjustments(self._adjustments)
+        self._free_rows = list(reversed(range(self._adjustments.shape[0])))
         self._bound = 0  # The number of asks that the binding has.
         self._submitted: Sequence[Ask] = ()
 
@@ -145,17 +151,19 @@ class Sampling:
 
     def _send_masks(self, masks: Sequence[NDArray[np.int32]]) -> None:
         if len(masks) > self._masks.shape[0]:
-            self._set_masks(1 << (len(masks) - 1).bit_length())
+            self._set_masks(self._new_masks(1 << (len(masks) - 1).bit_length()))
         rows = self._staged_masks[: len(masks)]
         for row, mask in zip(rows, masks, strict=True):
             words = mask.reshape(-1)[: len(row)]
             row[: len(words)], row[len(words) :] = words, 0
         self._masks.send(rows)
 
-    def _set_masks(self, rows: int) -> None:
-        self._masks = Buffer(self._place, np.int32, [rows, -(-self._vocabulary // 32)])
-        self._staged_masks = np.empty(self._masks.shape, np.int32)
-        self._binding.bind_input("masks", *_as_bytes(self._masks, rows))
+    def _new_masks(self, rows: int) -> Buffer:
+        return Buffer(self._place, np.int32, [rows, -(-self._vocabulary // 32)])
+
+    def _set_masks(self, buffer: Buffer) -> None:
+        self._masks, self._staged_masks = buffer, np.empty(buffer.shape, np.int32)
+        self._binding.bind_input("masks", *_as_bytes(buffer, buffer.shape[0]))
 
     def _bind_in_place(self, name: str, tensor: tuple[Any, ...]) -> None:
         self._binding.bind_input(name, *tensor)

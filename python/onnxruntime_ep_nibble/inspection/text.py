@@ -85,8 +85,8 @@ def _device_lines(device: DeviceReport, verified: bool) -> Iterator[str]:
 
 def _placement_lines(plan: Forecast) -> Iterator[str]:
     yield f"\nPlacement on {plan.device or 'an NVIDIA GPU'}, with {_gigabytes(plan.gpu_bytes)} to use:"
-    if plan.refusal:
-        yield f"  The model is refused: {plan.refusal}"
+    if plan.needed_bytes > plan.gpu_bytes:
+        yield f"  The model is refused: it needs {_gigabytes(plan.needed_bytes)} there."
         return
     rows = [
         ("GPU", "the driver and CUDA graphs", plan.overhead_bytes),
@@ -105,11 +105,13 @@ def _placement_lines(plan: Forecast) -> Iterator[str]:
     if plan.cache_tokens:
         step = f"a step has up to {plan.batch_tokens} tokens of {plan.max_batch} request{'s' * (plan.max_batch != 1)}"
         yield f"  The caches hold {plan.cache_tokens} tokens, and {step}."
+    if plan.refusal:
+        yield "  The model is refused."
 
 
 def _gigabytes(count: int) -> str:
     """In powers of ten, as a cap is usually given."""
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+    return f"{count / 1e9:.2f} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"
 
 
 def render(report: Report) -> str:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from nibble_models.errors import ModelError
 
 from .._messages import cause_of
-from ..engine.events import Failure, Token
+from ..engine.events import Event, Failure, Token
 from .channel import Channel
 from .errors import log_fault
 
@@ -66,10 +66,20 @@ def _turn(engine: "Engine", channel: Channel) -> None:
                 engine.submit(key, request)
             except ModelError as error:
                 events.append((key, Failure(error)))
-    for key, event in engine.step() if engine.is_busy else ():
+    for key, event in _step(engine) if engine.is_busy else ():
         # Plain tuples are pickled ten times as fast.
         events.append((key, *event.draw, event.finish_reason) if isinstance(event, Token) else (key, event))
     channel.send((events + taken, engine.counts()))
+
+
+def _step(engine: "Engine") -> list[tuple[int, Event]]:
+    """A lack of memory may pass, as when another program has taken the GPU's. It fails only the open requests."""
+    try:
+        return engine.step()
+    except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
+        if "out of memory" not in str(error):
+            raise
+        return engine.abandon(ModelError(cause_of(error)))
 
 
 if __name__ == "__main__":
