@@ -1,7 +1,7 @@
 """What a load would place on an NVIDIA GPU and on the host. The plugin works that out from the shapes."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from nibble_models.errors import ModelError
@@ -37,7 +37,8 @@ def forecast(model: Model, gpu: str | None, options: Mapping[str, str], wishes: 
         if "gpu_memory" in options or not (isinstance(error, ModelError) or "onnxruntime" in type(error).__module__):
             raise
         return None  # The report on its nodes will say why it does not load.
-    limits, figures = agreed.budget.limits, asdict(agreed.placement) | {"summary": agreed.describe()}
+    limits, figures = agreed.budget.limits, asdict(replace(agreed.placement, summary=agreed.describe()))
     assert limits is not None
-    sizes = {"cache_tokens": cache_tokens(limits), "batch_tokens": limits.tokens, "max_batch": limits.sequences}
-    return Forecast(**figures, device=gpu, **sizes)
+    return Forecast(
+        **figures, device=gpu, cache_tokens=cache_tokens(limits), batch_tokens=limits.tokens, max_batch=limits.sequences
+    )
