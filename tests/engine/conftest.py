@@ -45,5 +45,5 @@ def genai_exports(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def large_exports(tmp_path_factory):
-    """By family, an export whose experts pass `large.CAP`. Tests must not change them."""
+    """By family, an export that is nearly all experts. Tests must not change them."""
     return {family: large.write_many_experts(family, tmp_path_factory.mktemp(family)) for family in large.FAMILIES}

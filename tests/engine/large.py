@@ -10,7 +10,8 @@ from nibble_models.recipes import Choice
 from onnxruntime_ep_nibble.bench.random_export import write_random_export
 from onnxruntime_ep_nibble.bench.shapes import TINY
 
-CONTEXT, CAP = 256, 14_000_000
+CONTEXT = 256
+MARGIN = 5_000_000  # So much above the least cap, a GPU has a full step and some of the experts.
 # Nearly all of their 14 MB is experts, and a token takes little work.
 _MANY_EXPERTS = TINY | {"max_position_embeddings": CONTEXT, "num_experts_per_tok": 2}
 FAMILIES = {

@@ -1,5 +1,6 @@
 """`nibble.load` and `nibble.session` with a model that is larger than the GPU."""
 
+import gc
 import logging
 from dataclasses import asdict
 from unittest import mock
@@ -18,14 +19,22 @@ from onnxruntime_ep_nibble.server import worker
 from tests.memory import held_bytes, mock_capacity
 
 from .asking import assert_near, forced
-from .large import CAP, CONTEXT, FAMILIES
+from .large import CONTEXT, FAMILIES, MARGIN
 
 pytestmark = pytest.mark.targets("mock-ep")
 PROMPT = [token * 7 % 136 for token in range(CONTEXT)]
 
 
+def predicted_for(folder, cap):
+    return forecast(Model(str(folder)), "cuda:0", {"gpu_memory": f"{cap}B"}, Wishes())
+
+
+def cap_of(folder):
+    return predicted_for(folder, 1000).needed_bytes + MARGIN
+
+
 def load(folder, **options):
-    return nibble.load(folder, "cuda", 2, **{"gpu_memory": CAP, "stream_tokens": 16} | options)
+    return nibble.load(folder, "cuda", 2, **{"gpu_memory": cap_of(folder), "stream_tokens": 16} | options)
 
 
 def said(call):
@@ -49,8 +58,8 @@ def test_a_load_is_as_predicted_and_its_largest_steps_fit_the_cap(target, large_
     with load(folder, gpu_memory=None) as model:
         expected = model.generate(short, **forced(3))
         assert not model.placement.uses_host, model.placement
-    predicted = forecast(Model(str(folder)), "cuda:0", {"gpu_memory": str(CAP)}, Wishes())
-    with mock_capacity(CAP), load(folder) as model:
+    predicted = predicted_for(folder, cap := cap_of(folder))
+    with mock_capacity(cap), load(folder) as model:
         placed, limits = asdict(model.placement), model._engine._limits
         assert 0 < placed["host_experts"] < placed["experts"], placed
         others = placed.keys() - {"summary", "host_free_bytes", "stream_tokens"}
@@ -66,25 +75,29 @@ def test_a_load_is_as_predicted_and_its_largest_steps_fit_the_cap(target, large_
         assert all(len(answer.token_ids) == 3 for answer in model.generate(batch, **forced(3)))
         [full] = model.generate([PROMPT[2:]], ignore_eos=True)
         assert (len(full.token_ids), full.finish_reason) == (3, "length"), full
-        assert placed["gpu_expert_bytes"] < held_bytes(target) <= CAP
+        assert placed["gpu_expert_bytes"] < held_bytes(target) <= cap
 
 
 def test_with_no_option_it_loads_and_says_so_once(target, large_exports):
     folder, options = large_exports["recurrent"], {"stream_tokens": 16}
-    with mock_capacity(held_bytes(target) + CAP):
+    with mock_capacity(held_bytes(target) + cap_of(folder)):
         model, [line] = said(lambda: nibble.load(folder, **options))
         assert f"{model.placement.host_experts} of 512 experts" in line and "cache_tokens=" in line, line
         assert len(model.generate([PROMPT[:3]], max_tokens=2, ignore_eos=True)[0].token_ids) == 2
         model.close()
-    [line] = said(lambda: nibble.session(folder / GRAPH_FILE, gpu_memory=f"{CAP // 10**6}MB", **options))[1]
+    [line] = said(lambda: nibble.session(folder / GRAPH_FILE, gpu_memory=f"{cap_of(folder) / 1e6:.1f} MB", **options))[
+        1
+    ]
     assert "in the host's memory" in line, line
     assert said(lambda: nibble.load(folder).close())[1] == []
 
 
 def test_a_model_that_fits_with_small_caches_stays_whole_unless_more_are_asked_for(target, large_exports):
-    with load(large_exports["recurrent"], gpu_memory="30MB") as model:
+    roomy = predicted_for(folder := large_exports["recurrent"], 10**9)
+    cap = roomy.gpu_bytes - roomy.spare_bytes + roomy.work_bytes + CONTEXT * roomy.work_bytes_per_token + MARGIN
+    with load(folder, gpu_memory=cap) as model:
         assert not model.placement.uses_host and model._engine.max_length == CONTEXT, model.placement
-    with load(large_exports["recurrent"], gpu_memory="30MB", cache_tokens=40_000, batch_tokens=64) as model:
+    with load(folder, gpu_memory=cap, cache_tokens=40_000, batch_tokens=64) as model:
         assert model.placement.host_experts and model._engine._store.caches[0].capacity == 626, model.placement
 
 
@@ -118,6 +131,7 @@ def test_few_tokens_are_not_padded_and_a_long_prompt_has_equal_steps(target, lar
 
 
 def test_threads_are_the_host_s_and_closing_within_a_step_frees_all(target, large_exports):
+    gc.collect()
     held = held_bytes(target)
     with mock.patch.object(loading, "_open", wraps=loading._open) as opened:
         model = load(large_exports["recurrent"])

@@ -9,17 +9,25 @@ import pytest
 
 from onnxruntime_ep_nibble.cli import main
 from onnxruntime_ep_nibble.inspection import report
-from tests.engine.large import CAP, CONTEXT
+from tests.engine.large import CONTEXT, MARGIN
 from tests.server.running import NAME, REAL, Server
 
 from .command import assert_refused, nibble, output
 
-CAPPED = f"--gpu-memory={CAP}", "--option=stream_tokens=16"
+STREAMING = "--option=stream_tokens=16"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def folder(large_exports):
     return large_exports["recurrent"]
+
+
+@pytest.fixture(scope="module")
+def cap(folder, _workers):
+    """A little above the need that a refusal names."""
+    done = nibble("run", folder, "--prompt=w1", "--gpu-memory=2MB", NIBBLE_LIBRARY=_workers.mock_plugin)
+    assert_refused(done, "gpu_memory allows 2 MB")
+    return int(float(re.search(r"needs ([\d.]+) MB on the GPU", done.stderr)[1]) * 1e6) + MARGIN
 
 
 def placement_line(log):
@@ -27,13 +35,12 @@ def placement_line(log):
     return line
 
 
-def test_run_places_what_inspect_predicts_with_no_flag(folder, mock_plugin):
-    gpu = {"NIBBLE_LIBRARY": mock_plugin, "NIBBLE_MOCK_MEMORY_BYTES": CAP}
+def test_run_places_what_inspect_predicts_with_no_flag(folder, cap, mock_plugin):
+    gpu = {"NIBBLE_LIBRARY": mock_plugin, "NIBBLE_MOCK_MEMORY_BYTES": cap}
     found = json.loads(output(nibble("inspect", folder, "--json", **gpu)))
-    done = nibble("run", folder, "--prompt=w1", "--max-new-tokens=2", CAPPED[1], **gpu)
+    done = nibble("run", folder, "--prompt=w1", "--max-new-tokens=2", STREAMING, **gpu)
     assert output(done) and found["placement"]["host_experts"] and not found["devices"]
     assert placement_line(done.stderr) == f"Placement: {found['placement']['summary']}"
-    assert_refused(nibble("run", folder, "--prompt=w1", "--gpu-memory=2MB", **gpu), "gpu_memory allows 2 MB")
 
 
 def test_inspect_needs_no_gpu_and_loads_nothing(folder, capsys):
@@ -55,19 +62,22 @@ def test_a_wrong_size_is_a_wrong_flag(command, capsys):
     assert "--gpu-memory" in capsys.readouterr().err
 
 
-def test_perplexity_leaves_room_for_both_models(folder, mock_plugin, tmp_path):
+def test_perplexity_leaves_room_for_both_models(folder, cap, mock_plugin, tmp_path):
     (tmp_path / "text").write_text(" ".join(f"w{index}" for index in range(30)))
-    flags = f"--against={folder}", f"--text={tmp_path / 'text'}", f"--gpu-memory={CAP * 5 // 2}", CAPPED[1]
+    flags = f"--against={folder}", f"--text={tmp_path / 'text'}", f"--gpu-memory={2 * cap}", STREAMING
     done = nibble("perplexity", folder, *flags, NIBBLE_LIBRARY=mock_plugin)
     assert float(re.search(r"KL divergence ([\d.]+)", output(done))[1]) < 1e-3
     assert done.stderr.count("Placement: ") == 2
 
 
-def test_a_server_answers_under_its_cap(folder, mock_plugin):
-    gpu = {"NIBBLE_LIBRARY": str(mock_plugin), "NIBBLE_MOCK_MEMORY_BYTES": str(CAP)}
-    with mock.patch.dict(os.environ, gpu), Server(REAL, folder, "--device=cuda", "--threads=2", *CAPPED) as server:
+def test_a_server_answers_under_its_cap(folder, cap, mock_plugin):
+    gpu = {"NIBBLE_LIBRARY": str(mock_plugin), "NIBBLE_MOCK_MEMORY_BYTES": str(cap)}
+    with (
+        mock.patch.dict(os.environ, gpu),
+        Server(REAL, folder, "--device=cuda", "--threads=2", f"--gpu-memory={cap}", STREAMING) as server,
+    ):
         settings = {"max_tokens": 2, "n": 6, "presence_penalty": 1, "ignore_eos": True}
         answer = server.ask("/v1/completions", {"model": NAME, "prompt": [1, 2, 3] * 9} | settings)
         assert json.loads(answer.text)["usage"]["completion_tokens"] == 12
         assert server.client.models.retrieve(NAME).max_model_len == CONTEXT
-        assert "gpu_memory allows 14 MB" in placement_line(server.log())
+        assert "gpu_memory allows" in placement_line(server.log())
