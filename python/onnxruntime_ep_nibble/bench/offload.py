@@ -36,16 +36,16 @@ class Trial:
     soak_steps: int
 
 
-def bandwidths() -> Row:
+def bandwidths(tiny: bool) -> Row:
     """In bytes per second. The child's CUDA context ends with it."""
     with children(1) as child:
-        ram = child.submit(_ram_bytes_per_second).result()
+        ram = child.submit(_ram_bytes_per_second, 1 << 20 if tiny else BANDWIDTH_BYTES).result()
         pcie = child.submit(upload_bytes_per_second).result()
     return {"step": "bandwidths", "ram": round(ram), "pcie": pcie and round(pcie)}
 
 
-def _ram_bytes_per_second() -> float:
-    return read_bytes_per_second(BANDWIDTH_BYTES, usable_threads(), runs=10)
+def _ram_bytes_per_second(size: int) -> float:
+    return read_bytes_per_second(size, usable_threads(), runs=10)
 
 
 def measure(trial: Trial, settings: Mapping[str, Any], rates: Row) -> Iterator[Row]:
@@ -81,6 +81,8 @@ def _load(folder: Path, settings: Mapping[str, Any]) -> Row:
 
 
 def _speeds(context: int, new_tokens: int) -> dict[str, float]:
+    if context + new_tokens >= (room := _model._engine._limits.length):
+        raise ValueError(f"a prompt of {context:,} and {new_tokens} new tokens do not fit the context of {room:,}")
     return speeds(_model, context, new_tokens, **ANY_TOKEN)
 
 

@@ -62,7 +62,7 @@ def bench_offload(**given: Any) -> None:
 
     with exported(source, Choice(flags.recipe, flags.bits, flags.block_size), repeats_experts=True) as folder:
         trial = offload.Trial(folder, flags.contexts or contexts, new_tokens, flags.repeats, flags.soak or 0)
-        show(rates := offload.bandwidths())
+        show(rates := offload.bandwidths(flags.tiny))
         for _ in range(flags.turns):
             for cache in flags.caches or (0, 1):
                 for row in offload.measure(trial, settings | {"expert_cache": cache}, rates):
