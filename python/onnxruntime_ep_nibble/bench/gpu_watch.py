@@ -10,7 +10,7 @@ from typing import Self
 import pynvml
 
 # Seconds between samples. The slow pace leaves the cores to whatever is being timed.
-_FAST, _SLOW = 0.005, 0.25
+_FAST, _SLOW = 0.005, 1.0
 
 
 def _processes() -> dict[tuple[int, int], int]:
