@@ -23,10 +23,10 @@ impl Costs {
     pub const NONE: Self = Self { context: 0, growth: 0, page: None, launch: 0 };
 
     /// A context has a stack of 1 KiB for each thread that can be resident. An H100 with driver 580 took 527 MiB for
-    /// it, 12 more later, and 4 KiB for a launch of a decoder's graph.
+    /// it, 12 more later, and for a launch of a decoder's graph 4 KiB, or 8.5 with split layers.
     pub const fn of_cuda(multiprocessors: usize, capability: i32) -> Self {
         let threads = multiprocessors * if matches!(capability, 86..=89 | 120..) { 1536 } else { 2048 };
-        Self { context: (270 << 20) + threads * 1024, growth: 32 << 20, page: Some(2 << 20), launch: 8 << 10 }
+        Self { context: (270 << 20) + threads * 1024, growth: 32 << 20, page: Some(2 << 20), launch: 10 << 10 }
     }
 
     /// What is set aside for CUDA graphs, where the process may have `bytes`.
