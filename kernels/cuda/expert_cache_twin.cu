@@ -31,9 +31,8 @@ __device__ __forceinline__ uint32_t doubled(uint32_t codes) {
 template <Code kCode, int kParts>
 class Walker {
  public:
-  __device__ Walker(const NibbleTwin& twin, int64_t strip, int first_row, int rows)
+  __device__ Walker(const NibbleTwin& twin, const NibbleWeights& weights, int64_t strip, int first_row, int rows)
       : twin_(twin), atoms_(twin.weights.depth / kAtom), lane_(threadIdx.x % 32) {
-    const NibbleWeights& weights = twin.weights;
     values_ = static_cast<const uint4*>(weights.values) + strip * atoms_ * kAtomVectors;
     scales_ = static_cast<const uint32_t*>(weights.scales) + strip * weights.groups * (kStrip / 2);
     zeros_ = weights.zeros ? reinterpret_cast<const uint16_t*>(weights.zeros) + strip * weights.groups * (kStrip / 2)
@@ -162,14 +161,14 @@ class Walker {
 };
 
 // `pair` counts through all experts' channels, in twos, and `first` is the first of the two within its expert.
-__device__ __forceinline__ void finish(const NibbleTwin& twin, const float (&totals)[4], int64_t pair, int first,
-                                       int row) {
+__device__ __forceinline__ void finish(const NibbleTwin& twin, const NibbleWeights& weights, const float (&totals)[4],
+                                       int64_t pair, int first, int row) {
   exact::Real sums[2] = {0, 0};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     sums[i] = twin.is_coarse ? totals[2 * i] : exact::Real(totals[2 * i]) + totals[2 * i + 1];
-    sums[i] = sums[i] * __fmul_rn(load(twin.weights.multipliers + 2 * pair + i), twin.coding.is_fp4 ? 0.5f : 1);
-    if (twin.weights.biases) sums[i] = sums[i] + load(twin.weights.biases + 2 * pair + i);
+    sums[i] = sums[i] * __fmul_rn(load(weights.multipliers + 2 * pair + i), twin.coding.is_fp4 ? 0.5f : 1);
+    if (weights.biases) sums[i] = sums[i] + load(weights.biases + 2 * pair + i);
   }
   const auto write = [&](int column, exact::Real value) {
     float* const to = twin.output + int64_t{row} * twin.output_stride + column;
@@ -186,20 +185,22 @@ __global__ void __launch_bounds__(kWarps * 32) product_kernel(const __grid_const
   const int strips = twin.weights.channels / kStrip, blocks_per_tile = ceil_div(strips, kWarps);
   const int own = blockIdx.x % blocks_per_tile * kWarps + threadIdx.x / 32, g = threadIdx.x % 32 / 4,
             t = threadIdx.x % 4;
-  const NibbleTile* tile = twin.tiles.tiles + blockIdx.x / blocks_per_tile;
+  const int slot = blockIdx.x / blocks_per_tile;
+  const NibbleTile* tile = twin.tiles.tiles + slot;
   const int expert = load_early(&tile->expert), first_row = load_early(&tile->first_row),
             rows = load_early(&tile->rows);
   const int place = load_early(twin.tiles.places + expert) - twin.tiles.host_places;
-  if (rows == 0 || place < 0 || own >= strips) return follow_previous();
-  const int64_t strip = int64_t{place} * strips + own;
-  const Walker<kCode, kParts> walker(twin, strip, first_row, rows);
+  if (rows == 0 || (place < 0 && !twin.fetched.values) || own >= strips) return follow_previous();
+  const NibbleWeights& weights = place < 0 ? twin.fetched : twin.weights;
+  const int64_t strip = int64_t{place < 0 ? slot : place} * strips + own;
+  const Walker<kCode, kParts> walker(twin, weights, strip, first_row, rows);
   walker.prefetch_span(0);
-  prefetch(twin.weights.multipliers + strip * kStrip);
-  if (twin.weights.biases) prefetch(twin.weights.biases + strip * kStrip);
+  prefetch(weights.multipliers + strip * kStrip);
+  if (weights.biases) prefetch(weights.biases + strip * kStrip);
   follow_previous();
   float totals[4] = {};
   walker.run(totals);
-  if (t < rows) finish(twin, totals, strip * (kStrip / 2) + g, own * kStrip + 2 * g, first_row + t);
+  if (t < rows) finish(twin, weights, totals, strip * (kStrip / 2) + g, own * kStrip + 2 * g, first_row + t);
 }
 
 template <Code kCode>

@@ -50,11 +50,21 @@ typedef struct NibbleExchange {
   NibbleCoding codings[2];
 } NibbleExchange;
 
+// Copies one projection of each tile's expert that is on the host. It becomes the expert of `device` that has the
+// number of the tile's slot.
+typedef struct NibbleFetch {
+  NibbleWeights host;    // pinned
+  NibbleWeights device;  // with an expert for each slot
+  NibblePlacedTiles tiles;
+  NibbleCoding coding;
+} NibbleFetch;
+
 // A projection of the rows whose experts are on the device, with exactly the bits that the CPU's `Experts` give:
 // output[row] = activation(input[gather[row]] * weights^T * multipliers + biases). Integers are not prescaled.
 #define NIBBLE_TWIN_ATOM_BYTES 144
 typedef struct NibbleTwin {
   NibbleWeights weights;  // of the device's places, with multipliers
+  NibbleWeights fetched;  // as nibble_fetch has left them, for the other rows too; or with null values
   NibblePlacedTiles tiles;
   const void* input;      // aligned to its element
   const int32_t* gather;  // or null for the row itself
@@ -73,6 +83,7 @@ typedef struct NibbleTwin {
 
 NIBBLE_EXPORT NibbleStatus nibble_promote(NibbleQueue queue, const NibblePromote* promote);
 NIBBLE_EXPORT NibbleStatus nibble_exchange(NibbleQueue queue, const NibbleExchange* exchange);
+NIBBLE_EXPORT NibbleStatus nibble_fetch(NibbleQueue queue, const NibbleFetch* fetch);
 NIBBLE_EXPORT NibbleStatus nibble_twin(NibbleQueue queue, const NibbleTwin* twin);
 
 #ifdef __cplusplus

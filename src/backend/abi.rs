@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 94b8c0240316b8f4.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 102e5e850d93a9ee.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -911,8 +911,35 @@ impl Default for Exchange {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct Fetch {
+    pub host: Weights,
+    pub device: Weights,
+    pub tiles: PlacedTiles,
+    pub coding: Coding,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Fetch"][::core::mem::size_of::<Fetch>() - 168usize];
+    ["Alignment of Fetch"][::core::mem::align_of::<Fetch>() - 8usize];
+    ["Offset of field: Fetch::host"][::core::mem::offset_of!(Fetch, host) - 0usize];
+    ["Offset of field: Fetch::device"][::core::mem::offset_of!(Fetch, device) - 64usize];
+    ["Offset of field: Fetch::tiles"][::core::mem::offset_of!(Fetch, tiles) - 128usize];
+    ["Offset of field: Fetch::coding"][::core::mem::offset_of!(Fetch, coding) - 152usize];
+};
+impl Default for Fetch {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct Twin {
     pub weights: Weights,
+    pub fetched: Weights,
     pub tiles: PlacedTiles,
     pub input: Pointer,
     pub gather: Pointer,
@@ -930,23 +957,24 @@ pub struct Twin {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Twin"][::core::mem::size_of::<Twin>() - 192usize];
+    ["Size of Twin"][::core::mem::size_of::<Twin>() - 256usize];
     ["Alignment of Twin"][::core::mem::align_of::<Twin>() - 8usize];
     ["Offset of field: Twin::weights"][::core::mem::offset_of!(Twin, weights) - 0usize];
-    ["Offset of field: Twin::tiles"][::core::mem::offset_of!(Twin, tiles) - 64usize];
-    ["Offset of field: Twin::input"][::core::mem::offset_of!(Twin, input) - 88usize];
-    ["Offset of field: Twin::gather"][::core::mem::offset_of!(Twin, gather) - 96usize];
-    ["Offset of field: Twin::scratch"][::core::mem::offset_of!(Twin, scratch) - 104usize];
-    ["Offset of field: Twin::output"][::core::mem::offset_of!(Twin, output) - 112usize];
-    ["Offset of field: Twin::activation"][::core::mem::offset_of!(Twin, activation) - 120usize];
-    ["Offset of field: Twin::coding"][::core::mem::offset_of!(Twin, coding) - 148usize];
-    ["Offset of field: Twin::input_type"][::core::mem::offset_of!(Twin, input_type) - 160usize];
-    ["Offset of field: Twin::input_rows"][::core::mem::offset_of!(Twin, input_rows) - 164usize];
-    ["Offset of field: Twin::input_width"][::core::mem::offset_of!(Twin, input_width) - 168usize];
-    ["Offset of field: Twin::input_stride"][::core::mem::offset_of!(Twin, input_stride) - 172usize];
-    ["Offset of field: Twin::is_coarse"][::core::mem::offset_of!(Twin, is_coarse) - 176usize];
-    ["Offset of field: Twin::output_width"][::core::mem::offset_of!(Twin, output_width) - 180usize];
-    ["Offset of field: Twin::output_stride"][::core::mem::offset_of!(Twin, output_stride) - 184usize];
+    ["Offset of field: Twin::fetched"][::core::mem::offset_of!(Twin, fetched) - 64usize];
+    ["Offset of field: Twin::tiles"][::core::mem::offset_of!(Twin, tiles) - 128usize];
+    ["Offset of field: Twin::input"][::core::mem::offset_of!(Twin, input) - 152usize];
+    ["Offset of field: Twin::gather"][::core::mem::offset_of!(Twin, gather) - 160usize];
+    ["Offset of field: Twin::scratch"][::core::mem::offset_of!(Twin, scratch) - 168usize];
+    ["Offset of field: Twin::output"][::core::mem::offset_of!(Twin, output) - 176usize];
+    ["Offset of field: Twin::activation"][::core::mem::offset_of!(Twin, activation) - 184usize];
+    ["Offset of field: Twin::coding"][::core::mem::offset_of!(Twin, coding) - 212usize];
+    ["Offset of field: Twin::input_type"][::core::mem::offset_of!(Twin, input_type) - 224usize];
+    ["Offset of field: Twin::input_rows"][::core::mem::offset_of!(Twin, input_rows) - 228usize];
+    ["Offset of field: Twin::input_width"][::core::mem::offset_of!(Twin, input_width) - 232usize];
+    ["Offset of field: Twin::input_stride"][::core::mem::offset_of!(Twin, input_stride) - 236usize];
+    ["Offset of field: Twin::is_coarse"][::core::mem::offset_of!(Twin, is_coarse) - 240usize];
+    ["Offset of field: Twin::output_width"][::core::mem::offset_of!(Twin, output_width) - 244usize];
+    ["Offset of field: Twin::output_stride"][::core::mem::offset_of!(Twin, output_stride) - 248usize];
 };
 impl Default for Twin {
     fn default() -> Self {

@@ -49,13 +49,28 @@ use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
 use crate::problem;
 use crate::quant::Projection;
-use crate::quant::cpu::{PANEL, Packed};
+use crate::quant::cpu::{PANEL, Packed, RUN};
 use crate::quant::gpu::Layout;
 
 /// An answer is padded to a multiple of this.
 const ANSWER_MULTIPLE: usize = 8;
 /// The most tokens whose rows are kept for the next run.
 const KEPT_TOKENS: usize = 8;
+
+/// How far a route is taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    /// Through FC1 and the activation.
+    Activation,
+    /// Through FC2 too. It is not weighted.
+    Output,
+}
+
+impl Answer {
+    pub fn stride(self, problem: &problem::Moe) -> usize {
+        (if self == Self::Activation { problem.inter } else { problem.hidden }).next_multiple_of(ANSWER_MULTIPLE)
+    }
+}
 
 /// The inputs of both GEMMs, for up to so many tokens.
 struct Scratch<R, Q> {
@@ -99,30 +114,33 @@ impl Experts {
         &self.weights[index].memory
     }
 
-    /// Writes the unweighted FC2 row of each route whose place is among these experts, and leaves the others alone.
+    /// Writes the row of each route whose place is among these experts, and leaves the others alone.
     ///
-    /// `x` is `[token][hidden]`, `places` is `[token][rank]`, and `answers` is `[route][hidden, padded with zeros]`.
-    pub fn run(&self, threads: &dyn Threads, x: &[u8], places: &[i32], answers: &mut [f32]) -> Result<()> {
+    /// `x` is `[token][hidden]`, `places` is `[token][rank]`, and `answers` is `[route][width, padded with zeros]`.
+    pub fn run(
+        &self,
+        threads: &dyn Threads,
+        x: &[u8],
+        places: &[i32],
+        (answer, answers): (Answer, &mut [f32]),
+    ) -> Result<()> {
         let (problem::Moe { float, hidden, .. }, ranks) = (self.problem, self.problem.ranks());
-        let tokens = places.len() / ranks;
+        let (tokens, stride) = (places.len() / ranks, answer.stride(&self.problem));
         check_size("the input", x, tokens, hidden, float)?;
         check_size("the table of places", bytemuck::cast_slice(places), tokens, ranks, Float::F32)?;
-        check_size("the table of answers", bytemuck::cast_slice(answers), places.len(), self.stride(), Float::F32)?;
+        check_size("the table of answers", bytemuck::cast_slice(answers), places.len(), stride, Float::F32)?;
         if let Some(place) = places.iter().find(|&&place| place < 0) {
             return Err(Error::Invalid(format!("a route has the place {place}")));
         }
+        let run = match self.weights.each_ref().map(Packed::is_quantized) {
+            _ if tokens == 0 => return Ok(()),
+            [true, true] => Self::run_as::<Int8Run, Int8Run>,
+            [true, false] => Self::run_as::<Int8Run, F32Run>,
+            [false, true] => Self::run_as::<F32Run, Int8Run>,
+            [false, false] => Self::run_as::<F32Run, F32Run>,
+        };
         let _mode = StandardFloats::enter();
-        match self.weights.each_ref().map(Packed::is_quantized) {
-            _ if tokens == 0 => Ok(()),
-            [true, true] => self.run_as::<Int8Run, Int8Run>(threads, x, places, answers),
-            [true, false] => self.run_as::<Int8Run, F32Run>(threads, x, places, answers),
-            [false, true] => self.run_as::<F32Run, Int8Run>(threads, x, places, answers),
-            [false, false] => self.run_as::<F32Run, F32Run>(threads, x, places, answers),
-        }
-    }
-
-    fn stride(&self) -> usize {
-        self.problem.hidden.next_multiple_of(ANSWER_MULTIPLE)
+        run(self, threads, x, places, (answer, answers))
     }
 
     fn run_as<R: Run, Q: Run>(
@@ -130,25 +148,30 @@ impl Experts {
         threads: &dyn Threads,
         x: &[u8],
         places: &[i32],
-        answers: &mut [f32],
+        (answer, answers): (Answer, &mut [f32]),
     ) -> Result<()> {
         let (problem::Moe { float, hidden, inter, .. }, ranks) = (self.problem, self.problem.ranks());
-        let ([fc1, fc2], tokens) = (&self.weights, places.len() / ranks);
+        let ([fc1, fc2], tokens, stride) = (&self.weights, places.len() / ranks, answer.stride(&self.problem));
         let pass =
             Rows::<R>::tokens_per_pass(tokens, self.terms(fc1) * hidden + self.terms(fc2) * ranks * inter, tokens);
         let mut scratch = self.scratch::<R, Q>(pass)?;
         let Scratch { input, inner, .. } = &mut *scratch;
         let passes = x.chunks(pass * hidden * float.bytes()).zip(places.chunks(pass * ranks));
-        for ((x, places), answers) in passes.zip(answers.chunks_mut(pass * ranks * self.stride())) {
+        for ((x, places), answers) in passes.zip(answers.chunks_mut(pass * ranks * stride)) {
             let routes = &Routes::group(places.iter().map(|&place| place as usize), ranks, fc1.shape.experts)?;
             if routes.experts.is_empty() {
                 continue;
             }
             let fc1 = &Round::of_fc1(fc1, routes, input.terms, &self.problem.activation).in_short_pieces();
-            let fc2 = &Round::new(fc2, routes, inner.terms, 1).in_short_pieces();
             input.load(&Ahead { threads, next: fc1 }, self.variant, Floats { kind: float, bytes: x }, None)?;
+            let answers = Bands { data: answers, stride, starts: &routes.starts, unit_columns: PANEL };
+            if answer == Answer::Activation {
+                self.answer_fc1(threads, fc1, input, Bands { unit_columns: RUN, ..answers })?;
+                continue;
+            }
+            let fc2 = &Round::new(fc2, routes, inner.terms, 1).in_short_pieces();
             fc1.expand(&Ahead { threads, next: fc2 }, self.variant, &self.problem, input, inner)?;
-            self.answer(threads, fc2, inner, answers)?;
+            self.answer_fc2(threads, fc2, inner, answers)?;
         }
         if let (..=KEPT_TOKENS, Ok(mut kept)) = (scratch.tokens, self.kept.lock()) {
             *kept = Some(scratch);
@@ -172,9 +195,28 @@ impl Experts {
         if weights.is_quantized() && !self.problem.int8_activations { 2 } else { 1 }
     }
 
-    fn answer<R: Run>(&self, threads: &dyn Threads, fc2: &Round, inner: &Rows<R>, answers: &mut [f32]) -> Result<()> {
+    fn answer_fc1<R: Run>(&self, threads: &dyn Threads, fc1: &Round, x: &Rows<R>, answers: Bands<f32>) -> Result<()> {
+        fc1.activate(
+            threads,
+            (self.variant, &self.problem),
+            x,
+            (answers, Some(&fc1.routes.routes)),
+            |values, to, row| {
+                let answer = to.row(row);
+                answer.copy_from_slice(&values.as_flattened()[..answer.len()]);
+            },
+        )
+    }
+
+    fn answer_fc2<R: Run>(
+        &self,
+        threads: &dyn Threads,
+        fc2: &Round,
+        inner: &Rows<R>,
+        answers: Bands<f32>,
+    ) -> Result<()> {
         let slots = Vec::from_iter(0..fc2.routes.tokens.len() as u32);
-        Bands { data: answers, stride: self.stride(), starts: &fc2.routes.starts, unit_columns: PANEL }.fill_scattered(
+        answers.fill_scattered(
             Some(&fc2.routes.routes),
             threads,
             fc2.grid,

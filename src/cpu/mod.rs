@@ -29,7 +29,7 @@ mod variant;
 pub use backend::Cpu;
 pub use crew::{Crew, default_threads};
 pub use dense::Dense;
-pub use experts::Experts;
+pub use experts::{Answer, Experts};
 pub use moe::Moe;
 pub use rates::Rates;
 pub use team::lead;

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::Threads;
+use super::disjoint::{Bands, Window};
 use super::routing::Routes;
-use super::rows::{Rows, Run, store};
+use super::rows::{F32Run, Rows, Run, store};
 use super::schedule::Grid;
 use super::tile::{MAX_PANELS, Product, Tile, max_panels, panel_grain};
 use super::variant::Variant;
@@ -80,8 +81,24 @@ impl<'a> Round<'a> {
         x: &Rows<R>,
         inner: &mut Rows<Q>,
     ) -> Result<()> {
-        let (problem::Moe { inter, activation, .. }, terms) = (*problem, inner.terms);
-        inner.bands(&self.routes.starts, 1).fill(
+        let terms = inner.terms;
+        self.activate(threads, (variant, problem), x, (inner.bands(&self.routes.starts, 1), None), |values, to, row| {
+            store(variant, terms, values, to, (row, 0));
+        })
+    }
+
+    /// The same for any matrix, whose rows may be [scattered](Bands::fill_scattered). `write` gets a row's runs.
+    pub fn activate<R: Run, T: Send>(
+        &self,
+        threads: &dyn Threads,
+        (variant, problem): (&Variant, &problem::Moe),
+        x: &Rows<R>,
+        (matrix, places): (Bands<T>, Option<&[u32]>),
+        write: impl Fn(&mut [F32Run], &mut Window<T>, usize) + Sync,
+    ) -> Result<()> {
+        let problem::Moe { inter, activation, .. } = *problem;
+        matrix.fill_scattered(
+            places,
             threads,
             self.grid,
             || self.tile(),
@@ -93,7 +110,7 @@ impl<'a> Round<'a> {
                     variant.activate(&activation, sums, real);
                     // Storing a row that is not finite spoils its padding.
                     padding.fill(0.0);
-                    store(variant, terms, values, &mut window, (row, 0));
+                    write(values, &mut window, row);
                 });
             },
         )

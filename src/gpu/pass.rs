@@ -19,7 +19,7 @@ pub enum Sorting {
     /// The kernels route themselves where they can.
     IfNeeded,
     Always,
-    /// Likewise, but into the tiles of the expert cache.
+    /// Likewise, but into the tiles of a split layer's twin.
     ForTwin,
 }
 

@@ -20,6 +20,7 @@ pub struct Placing {
     pub host_threads: Option<usize>,
     pub stream_tokens: Option<usize>,
     pub expert_cache: bool,
+    pub fetch_fc2: Option<bool>,
     /// Whether the load stops once the placement is known.
     pub is_dry_run: bool,
     /// Whether weights that had to go to the host are worth a warning. A caller may tell the user itself.
@@ -34,11 +35,12 @@ impl Placing {
         host_threads: None,
         stream_tokens: None,
         expert_cache: true,
+        fetch_fc2: None,
         is_dry_run: false,
         warns: true,
     };
     pub(super) const KEYS: &str = "gpu_memory, gpu_reserve, host_experts, host_threads, stream_tokens, expert_cache, \
-                                   placement_only, placement_log";
+                                   fetch_fc2, placement_only, placement_log";
 
     /// Says whether `key` is one of [`Self::KEYS`].
     pub(super) fn set(&mut self, key: &str, value: &str) -> Result<bool> {
@@ -50,6 +52,7 @@ impl Placing {
             "host_threads" => count(given, 1..=MAX_THREADS).map(|count| self.host_threads = count),
             "stream_tokens" => count(given, 1..=i32::MAX as usize).map(|count| self.stream_tokens = count),
             "expert_cache" => flag(value).map(|flag| self.expert_cache = flag),
+            "fetch_fc2" => given.map(flag).transpose().map(|flag| self.fetch_fc2 = flag),
             "placement_only" => flag(value).map(|flag| self.is_dry_run = flag),
             "placement_log" => flag(value).map(|flag| self.warns = flag),
             _ => return Ok(false),

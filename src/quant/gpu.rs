@@ -17,7 +17,7 @@ pub const STRIP: usize = 16;
 pub const ATOM: usize = 64;
 /// Puts every depth in group 0.
 const PER_CHANNEL_SHIFT: u32 = 30;
-const SECTION_ALIGNMENT: usize = 256;
+pub const SECTION_ALIGNMENT: usize = 256;
 /// What one thread packs before it hands the bytes over, which bounds the host memory that a load needs.
 const PIECE_BYTES: usize = 4 << 20;
 /// More threads than this only queue for the bus.
@@ -144,6 +144,12 @@ impl Layout {
     pub fn part(&self, experts: Range<usize>) -> Self {
         assert!(experts.end <= self.experts);
         Self { first_expert: self.first_expert + experts.start, experts: experts.len(), ..*self }
+    }
+
+    /// The layout of room for any number of such experts.
+    #[must_use]
+    pub fn resized(&self, experts: usize) -> Self {
+        Self { experts, ..*self }
     }
 
     /// CUDA's layout, with each strip's values in the CPU's order.

@@ -74,7 +74,7 @@ class Split:
 def test_the_bits_are_those_of_the_host_whatever_ran_before(target, name, level):
     layer = LAYERS[name]
     with captured_log() as log:
-        on_host, split = (Split(target, layer, share, accuracy_level=level) for share in ("1", "0.5"))
+        on_host, split = (Split(target, layer, share, accuracy_level=level, fetch_fc2="0") for share in ("1", "0.5"))
         runs = [on_host.feeds(tokens) for tokens in (1, 9, STREAM_TOKENS)] + [on_host.feeds(6, (0, 1))]
         expected = [on_host.run(feeds) for feeds in runs]
         assert [split.run(feeds) for feeds in runs] == expected, "the bits depend on the share"
@@ -84,6 +84,21 @@ def test_the_bits_are_those_of_the_host_whatever_ran_before(target, name, level)
     assert WARNING not in log.text, log.text
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_fetched_fc2_gives_the_bits_of_the_host(target, name):
+    with captured_log() as log:
+        on_host = Split(target, LAYERS[name], "1", fetch_fc2="0")
+        runs = [on_host.feeds(tokens, favoured) for tokens, favoured in [(1, ()), (1, (0, 7)), (2, ()), (4, (1,))]]
+        runs += [on_host.feeds(STREAM_TOKENS), runs[0]]
+        expected = [on_host.run(feeds) for feeds in runs]
+        for share in ("1", "0.5"):
+            split = Split(target, LAYERS[name], share, fetch_fc2="1")
+            split.favour((1,))
+            assert [split.run(feeds) for feeds in runs] == expected, f"other bits with a share of {share}"
+    assert "tokens=1 cache=true fetch_fc2=true" in log.text, log.text
+    assert name != "many-experts" or "tokens=4 cache=true fetch_fc2=true" in log.text, log.text
+
+
 @pytest.mark.targets("cuda-ep")
 @pytest.mark.parametrize("name", [name for name in MIXTURES if CASES[name].layer.bits])
 def test_every_quantized_case_has_the_bits_of_the_host(target, name):
@@ -91,12 +106,12 @@ def test_every_quantized_case_has_the_bits_of_the_host(target, name):
     case = CASES[name]
     node, runs = case.build()
     found = []
-    for share in ("1", "0.3"):
-        options = case.options | {"host_experts": share, "stream_tokens": str(10**6)}
+    for share, fetches in [("1", "0"), ("0.3", "0"), ("0.6", "1")]:
+        options = case.options | {"host_experts": share, "stream_tokens": str(10**6), "fetch_fc2": fetches}
         session = target.session(model_of(node, runs[0]), options, config=case.config)
         outputs = [run(target, session, node, feeds, case.skew).astype(F32) for feeds in runs * 2]
         found.append([np.where(np.isnan(output), np.nan, output).tobytes() for output in outputs])
-    assert found[0] == found[1], "the bits depend on the places"
+    assert found[0] == found[1] == found[2], "the bits depend on the places"
 
 
 def test_the_cache_follows_the_routing(target):

@@ -7,7 +7,7 @@ use super::weights::{Array, any_float};
 use super::{Pool, assert_close, rng, seeded};
 use crate::backend::{OneThread, Threads};
 use crate::cpu::isa::StandardFloats;
-use crate::cpu::{Crew, Experts, lead, variant_names};
+use crate::cpu::{Answer, Crew, Experts, lead, variant_names};
 use crate::error::Error;
 use crate::float::Float;
 use crate::problem::{self, Activation, Function};
@@ -152,7 +152,7 @@ impl Case {
 
     fn run(&self, experts: &Experts, threads: &dyn Threads) -> Vec<f32> {
         let mut answers = vec![UNTOUCHED; self.places.len() * self.stride()];
-        experts.run(threads, &self.x.bytes, &self.places, &mut answers).unwrap();
+        experts.run(threads, &self.x.bytes, &self.places, (Answer::Output, &mut answers)).unwrap();
         answers
     }
 
@@ -247,7 +247,7 @@ fn a_route_has_the_bits_that_it_has_alone() {
         let together = case.run(&experts, &Pool(3));
         for (route, x) in (0..10).step_by(2).zip(case.x.bytes.chunks(2 * 300)) {
             let mut alone = vec![UNTOUCHED; 2 * stride];
-            experts.run(&OneThread, x, &[case.places[route], HOST_PLACES], &mut alone).unwrap();
+            experts.run(&OneThread, x, &[case.places[route], HOST_PLACES], (Answer::Output, &mut alone)).unwrap();
             assert!(bits(&alone[..stride]) == bits(&together[route * stride..][..stride]), "{variant}: {kind:?}");
         }
     }
@@ -326,6 +326,9 @@ fn wrong_sizes_and_places_are_errors() {
     let case = Case::new(problem(16, 9), [INT4; 2], 1, false, 0);
     let (experts, x) = (case.experts(""), &case.x.bytes[..]);
     for (x, places, answers) in [(&x[2..], &[0, 1][..], 32), (x, &[0, 1, 2], 48), (x, &[0, 1], 31), (x, &[0, -1], 32)] {
-        assert!(matches!(experts.run(&OneThread, x, places, &mut vec![0.0; answers]), Err(Error::Invalid(_))));
+        assert!(matches!(
+            experts.run(&OneThread, x, places, (Answer::Output, &mut vec![0.0; answers])),
+            Err(Error::Invalid(_))
+        ));
     }
 }

@@ -7,16 +7,17 @@ use std::{ptr, slice};
 use super::worker::Job;
 use super::{Function, Host};
 use crate::backend::{Buffer, Threads, abi};
-use crate::cpu::Experts;
+use crate::cpu::{Answer, Experts};
 use crate::error::{Error, Result};
 use crate::gpu::pinned::{Pin, Pinned};
 use crate::gpu::rows::Rows;
-use crate::gpu::{Kind, Pointer, Stream, int};
+use crate::gpu::{Pointer, Stream, int};
 use crate::problem;
 
 /// More answers than this go in several requests, unless they are one token's.
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 const ALIGNMENT: usize = 256;
+const ANSWERS: [Answer; 2] = [Answer::Activation, Answer::Output];
 
 /// Where a request and its answer lie in pinned memory. The input comes first.
 #[derive(Clone, Copy)]
@@ -26,20 +27,21 @@ pub struct Tray {
     pub bytes: usize,
     ranks: usize,
     row_bytes: usize,
-    /// Of the answers.
-    stride: usize,
+    /// Of an activation, and of an output.
+    strides: [usize; 2],
     places: usize,
     answers: usize,
 }
 
 impl Tray {
     pub fn new(problem: &problem::Moe, wanted_tokens: usize) -> Self {
-        let (ranks, stride) = (problem.ranks(), Kind::Cuda.stride(problem.hidden));
+        let (ranks, strides) = (problem.ranks(), ANSWERS.map(|answer| answer.stride(problem)));
+        let stride = strides[0].max(strides[1]);
         let (row_bytes, answer_bytes) = (problem.hidden * problem.float.bytes(), ranks * stride * size_of::<f32>());
         let tokens = wanted_tokens.min(MAX_ANSWER_BYTES / answer_bytes).max(1);
         let places = (tokens * row_bytes).next_multiple_of(ALIGNMENT);
         let answers = (places + tokens * ranks * size_of::<i32>()).next_multiple_of(ALIGNMENT);
-        Self { tokens, bytes: answers + tokens * answer_bytes, ranks, row_bytes, stride, places, answers }
+        Self { tokens, bytes: answers + tokens * answer_bytes, ranks, row_bytes, strides, places, answers }
     }
 }
 
@@ -53,43 +55,46 @@ struct Answerer {
     routes: AtomicUsize,
 }
 
-impl Answerer {
+/// A request for one kind of answer.
+struct Task(Arc<Answerer>, Answer);
+
+impl Task {
     fn array<T>(&self, offset: usize) -> *mut T {
-        ptr::with_exposed_provenance_mut(self.memory.pointer().at(offset).0)
+        ptr::with_exposed_provenance_mut(self.0.memory.pointer().at(offset).0)
+    }
+
+    fn answers(&self, tokens: usize) -> *mut [f32] {
+        let Tray { tokens: most, ranks, strides, answers, .. } = self.0.tray;
+        ptr::slice_from_raw_parts_mut(self.array(answers), tokens.min(most) * ranks * strides[self.1 as usize])
     }
 }
 
-impl Job for Answerer {
+impl Job for Task {
     fn answer(&self, threads: &dyn Threads, tokens: usize) -> Result<()> {
-        let Tray { tokens: most, ranks, row_bytes, stride, places, answers, .. } = self.tray;
-        if !(1..=most).contains(&tokens) {
+        let Answerer { experts, routes, tray: Tray { tokens: most, ranks, row_bytes, places, .. }, .. } = &*self.0;
+        if !(1..=*most).contains(&tokens) {
             return Err(Error::Runtime(format!("the GPU has sent {tokens} tokens, where 1 to {most} fit")));
         }
         // SAFETY: the arrays lie apart in the tray, which the device leaves alone until it has the answer.
-        unsafe {
+        let (x, places, answers) = unsafe {
             let x = slice::from_raw_parts(self.array(0), tokens * row_bytes);
-            let places = slice::from_raw_parts(self.array(places), tokens * ranks);
-            self.routes.fetch_add(places.iter().filter(|&&place| place < int(self.experts.count())).count(), Relaxed);
-            self.experts.run(
-                threads,
-                x,
-                places,
-                slice::from_raw_parts_mut(self.array(answers), tokens * ranks * stride),
-            )
-        }
+            (x, slice::from_raw_parts(self.array(*places), tokens * ranks), &mut *self.answers(tokens))
+        };
+        routes.fetch_add(places.iter().filter(|&&place| place < int(experts.count())).count(), Relaxed);
+        experts.run(threads, x, places, (self.1, answers))
     }
 
     fn spoil(&self, tokens: usize) {
-        let Tray { tokens: most, ranks, stride, answers, .. } = self.tray;
         // SAFETY: as above.
-        unsafe { slice::from_raw_parts_mut(self.array(answers), tokens.min(most) * ranks * stride) }.fill(f32::NAN);
+        unsafe { &mut *self.answers(tokens) }.fill(f32::NAN);
     }
 }
 
 /// The device's side.
 pub struct HandOver {
     answerer: Arc<Answerer>,
-    layer: i32,
+    /// For each kind of answer, with the number by which the device asks for it.
+    tasks: [(Arc<Task>, i32); 2],
     mailbox: Pointer,
     counter: Pointer,
     ask: Function<abi::HandOver>,
@@ -106,8 +111,12 @@ impl HandOver {
             Arc::new(Answerer { pins, experts, tray, memory: host.tray_memory(tray.bytes)?, routes: 0.into() });
         // SAFETY: those are the functions' structures.
         let (ask, collect) = unsafe { (Function::named(device, "hand_over")?, Function::named(device, "collect")?) };
-        let layer = host.worker.enrol(Arc::downgrade(&answerer) as _);
-        Ok(Self { answerer, layer, mailbox: host.worker.mailbox(), counter: host.counter(), ask, collect })
+        let tasks = ANSWERS.map(|answer| {
+            let task = Arc::new(Task(Arc::clone(&answerer), answer));
+            let number = host.worker.enrol(Arc::downgrade(&task) as _);
+            (task, number)
+        });
+        Ok(Self { answerer, tasks, mailbox: host.worker.mailbox(), counter: host.counter(), ask, collect })
     }
 
     /// The most in one request.
@@ -127,7 +136,7 @@ impl HandOver {
 
     /// # Safety
     /// The routes and `x` are valid on `stream`, with at most [`Self::max_tokens`]. The worker expects this hand-over.
-    pub unsafe fn ask(&self, stream: Stream, routes: abi::Routes, x: Rows) -> Result<()> {
+    pub unsafe fn ask(&self, stream: Stream, routes: abi::Routes, x: Rows, answer: Answer) -> Result<()> {
         let (tray, memory) = (self.answerer.tray, self.answerer.memory.pointer());
         let launch = abi::HandOver {
             routes,
@@ -136,7 +145,7 @@ impl HandOver {
             places_of_routes: memory.at(tray.places),
             mailbox: self.mailbox,
             hand_overs: self.counter,
-            layer: self.layer,
+            layer: self.tasks[answer as usize].1,
             row_bytes: int(tray.row_bytes),
         };
         // SAFETY: the caller's promise.
@@ -144,7 +153,7 @@ impl HandOver {
     }
 
     /// # Safety
-    /// It follows [`Self::ask`] with the same routes, and `outputs` has a row for each.
+    /// It follows [`Self::ask`] with the same routes, and `outputs` has a row of that answer for each.
     pub unsafe fn collect(&self, stream: Stream, routes: abi::Routes, outputs: Rows) -> Result<()> {
         let answers = self.answerer.memory.pointer().at(self.answerer.tray.answers);
         let (output, stride) = (outputs.pointer, int(outputs.stride));

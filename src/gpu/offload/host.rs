@@ -13,6 +13,7 @@ use crate::gpu::pinned::Pinned;
 use crate::gpu::plan::scratch::MAX_ROUTES;
 use crate::gpu::{Allocation, Device, Pointer, lock};
 use crate::problem;
+use crate::quant::gpu::Layout;
 
 /// The device's count of hand-overs comes first in its notes, and then the selected tiles.
 const TILES_OFFSET: usize = 256;
@@ -25,14 +26,10 @@ pub struct HostSettings {
     pub stream_tokens: Option<usize>,
     /// Whether much used experts may change places with others.
     pub cache: bool,
-    /// The most that a slot of the ring holds, unless one expert's FC1 is larger.
+    /// Whether the GPU fetches and computes FC2 of the host's routes. By default, measured rates decide.
+    pub fetch_fc2: Option<bool>,
+    /// What a slot of the ring holds, unless one expert's FC1 is larger.
     pub slot_bytes: usize,
-}
-
-/// How a layer learns from how many tokens on it streams.
-enum Threshold {
-    Given(usize),
-    By(Rates),
 }
 
 pub struct Host {
@@ -42,7 +39,7 @@ pub struct Host {
     /// Held while a run is enqueued. It says whether hand-overs have been since the last run that streamed.
     pub(super) turn: Mutex<bool>,
     pub(super) ring: Mutex<Ring>,
-    threshold: Threshold,
+    rates: Rates,
     /// The latest, which is the largest.
     tray: Mutex<Weak<Pinned>>,
     notes: Allocation,
@@ -51,10 +48,7 @@ pub struct Host {
 impl Host {
     pub fn new(device: &'static Device, settings: HostSettings) -> Result<Arc<Self>> {
         let crew = Crew::new(settings.threads.unwrap_or_else(cpu::default_threads))?;
-        let threshold = match settings.stream_tokens {
-            Some(tokens) => Threshold::Given(tokens),
-            None => Threshold::By(Rates::of_this_machine(device, &crew)?),
-        };
+        let rates = Rates::of_this_machine(device, &crew)?;
         let notes = Allocation::new(device, NOTES_BYTES)?;
         notes.upload(0, &[0; TILES_OFFSET])?;
         Ok(Arc::new(Self {
@@ -63,8 +57,8 @@ impl Host {
             // SAFETY: the pages are new, and only hand-overs and collects are given them.
             worker: unsafe { Worker::start(Box::new(Pinned::new(device, MAILBOX_BYTES)?), crew) }?,
             turn: Mutex::default(),
-            ring: Mutex::new(Ring::new(device)?),
-            threshold,
+            ring: Mutex::new(Ring::new(device, settings.slot_bytes)?),
+            rates,
             tray: Mutex::default(),
             notes,
         }))
@@ -80,11 +74,13 @@ impl Host {
         Tray::new(problem, usize::MAX).bytes
     }
 
-    pub(super) fn stream_tokens(&self, problem: &problem::Moe, expert_bytes: usize) -> usize {
-        match self.threshold {
-            Threshold::Given(tokens) => tokens,
-            Threshold::By(rates) => rates.stream_tokens(problem, expert_bytes),
-        }
+    pub(super) fn stream_tokens(&self, problem: &problem::Moe, layouts: &[Layout; 2]) -> usize {
+        self.settings.stream_tokens.unwrap_or_else(|| self.rates.stream_tokens(problem, expert_bytes(layouts)))
+    }
+
+    pub(super) fn fetches(&self, problem: &problem::Moe, layouts: &[Layout; 2], host_experts: usize) -> bool {
+        let routes = (problem.top_k * host_experts) as f64 / problem.experts as f64;
+        self.settings.fetch_fc2.unwrap_or_else(|| self.rates.fetches(routes, expert_bytes(layouts)))
     }
 
     /// Layers share it if they can, since one request is open at a time.
@@ -117,4 +113,8 @@ impl Host {
         device.stream().into_iter().chain(device.copy_streams.copier(device)).for_each(wait);
         self.worker.settle();
     }
+}
+
+fn expert_bytes(layouts: &[Layout; 2]) -> [f64; 2] {
+    layouts.map(|layout| layout.resized(1).bytes() as f64)
 }

@@ -1,22 +1,24 @@
 //! Mixtures that keep some experts in the host's memory. See `docs/offload-design.md`.
 
 mod cache;
-mod cache_twin;
 mod client;
+mod fetch;
 mod hand_over;
 mod host;
 mod rates;
 mod ring;
+mod sharing;
 mod split;
 mod turn;
+mod twin;
 mod worker;
 
-pub(super) use cache_twin::Twin;
 pub use client::{host_outcome, is_awaited};
 pub use host::{Host, HostSettings};
 pub(super) use ring::CopyStreams;
 pub use split::Split;
 pub(super) use turn::Turn;
+pub(super) use twin::Twin;
 
 use std::ptr;
 

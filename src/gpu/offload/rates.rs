@@ -1,6 +1,6 @@
-//! From how many tokens on it is faster to copy the host's experts to the GPU than to compute them where they are.
+//! How fast the bus and the host's cores are, and so which work each should get.
 //!
-//! The two ways round differently. So a machine's rates are measured once and kept, and every load decides alike.
+//! Streaming rounds differently from computing on the host. So a machine's rates are measured once and kept, and every load decides alike.
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -18,12 +18,20 @@ const MAX_STREAM_TOKENS: usize = 1024;
 const PROBE_BYTES: usize = 16 << 20;
 /// The first ones wake a link that was saving power.
 const PROBES: usize = 12;
+/// The bus is kept busy for this long, which covers the measure of the RAM.
+const BUSY_SECONDS: f64 = 0.15;
+/// A kernel reads across the bus at this share of the copy engine's rate.
+const KERNEL_SHARE: f64 = 0.9;
+/// With a fetch, a layer's FC2 runs after the wait for the host.
+const FETCH_SECONDS: f64 = 10e-6;
 
 /// All are per second.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Rates {
     bus_bytes: f64,
     ram_bytes: f64,
+    /// What the cores get of the RAM while the bus reads it too.
+    shared_ram_bytes: f64,
     products: f64,
 }
 
@@ -51,22 +59,29 @@ impl Rates {
         let cpu::Rates { bytes_per_second: ram_bytes, products_per_second: products } = cpu::Rates::measure(crew)?;
         let (from, to) = (Pinned::new(device, PROBE_BYTES)?, Allocation::new(device, PROBE_BYTES)?);
         let copy = Transfer { to: to.pointer(), from: from.pointer(), bytes: PROBE_BYTES };
-        let mut bus_bytes = 0.0_f64;
+        let (stream, mut bus_bytes) = (device.copy_streams.copier(device)?, 0.0_f64);
         for _ in 0..PROBES {
             let start = Instant::now();
             // SAFETY: the stream is the device's, and both sides are ours.
-            unsafe { device.copy_and_wait(device.copy_streams.copier(device)?, &[copy]) }?;
+            unsafe { device.copy_and_wait(stream, &[copy]) }?;
             bus_bytes = bus_bytes.max(PROBE_BYTES as f64 / start.elapsed().as_secs_f64());
         }
-        Ok(Self { bus_bytes, ram_bytes, products })
+        let copies = (BUSY_SECONDS * bus_bytes) as usize / PROBE_BYTES;
+        // SAFETY: as above, and both sides live until the wait.
+        let shared = unsafe {
+            let enqueued = (0..copies).try_for_each(|_| device.copy(stream, copy.to, copy.from, PROBE_BYTES));
+            let shared = enqueued.and_then(|()| cpu::Rates::measure(crew));
+            device.synchronize(stream).and(shared)
+        }?;
+        Ok(Self { bus_bytes, ram_bytes, shared_ram_bytes: shared.bytes_per_second, products })
     }
 
     fn read(file: &Path) -> Option<Self> {
         let text = fs::read_to_string(file).ok()?;
         let rates =
             text.split_whitespace().map(|word| word.parse().ok().filter(|rate: &f64| rate.is_normal() && *rate > 0.0));
-        let [bus_bytes, ram_bytes, products] = rates.collect::<Option<Vec<_>>>()?.try_into().ok()?;
-        Some(Self { bus_bytes, ram_bytes, products })
+        let [bus_bytes, ram_bytes, shared_ram_bytes, products] = rates.collect::<Option<Vec<_>>>()?.try_into().ok()?;
+        Some(Self { bus_bytes, ram_bytes, shared_ram_bytes, products })
     }
 
     /// Returns what the file then holds, which is another process's measure if that came first.
@@ -74,15 +89,22 @@ impl Rates {
         Self::read(file).or_else(|| {
             let draft = file.with_extension(process::id().to_string());
             fs::create_dir_all(file.parent()?).ok()?;
-            fs::write(&draft, format!("{} {} {}\n", self.bus_bytes, self.ram_bytes, self.products)).ok()?;
+            let Self { bus_bytes, ram_bytes, shared_ram_bytes, products } = self;
+            fs::write(&draft, format!("{bus_bytes} {ram_bytes} {shared_ram_bytes} {products}\n")).ok()?;
             fs::rename(&draft, file).ok().map(|()| self)
         })
     }
 
+    /// Whether so many `routes` are faster if the bus takes FC2. The sizes are one expert's, here and below.
+    pub fn fetches(self, routes: f64, [fc1, fc2]: [f64; 2]) -> bool {
+        let shared = (fc1 / self.shared_ram_bytes).max(fc2 / (KERNEL_SHARE * self.bus_bytes));
+        routes * shared + FETCH_SECONDS < routes * (fc1 + fc2) / self.ram_bytes
+    }
+
     /// The host's share of the experts multiplies both times alike, so it does not matter. A lone token never streams.
-    pub fn stream_tokens(self, problem: &problem::Moe, expert_bytes: usize) -> usize {
+    pub fn stream_tokens(self, problem: &problem::Moe, [fc1, fc2]: [f64; 2]) -> usize {
         let [experts, top_k] = [problem.experts, problem.top_k].map(|count| count as f64);
-        let all_bytes = experts * expert_bytes as f64;
+        let all_bytes = experts * (fc1 + fc2);
         let route_products = (problem.hidden * problem.inter * (problem.activation.inputs_per_value() + 1)) as f64;
         // Reading and multiplying overlap, but not wholly. This fits the times from 2 to 128 tokens.
         let on_host = |tokens: usize| {
@@ -106,7 +128,8 @@ mod tests {
     use crate::float::Float;
     use crate::problem::{Activation, Function, Gate, Routing, Shared};
 
-    const DESKTOP: Rates = Rates { bus_bytes: 25e9, ram_bytes: 60e9, products: 300e9 };
+    const EXPERT: [f64; 2] = [28e6 / 3.0, 14e6 / 3.0];
+    const DESKTOP: Rates = Rates { bus_bytes: 25e9, ram_bytes: 60e9, shared_ram_bytes: 38e9, products: 300e9 };
 
     #[test]
     fn the_slower_the_host_is_beside_the_bus_the_sooner_a_layer_streams() {
@@ -121,7 +144,7 @@ mod tests {
             int8_activations: false,
             shared: Shared::NONE,
         };
-        let tokens = |rates: Rates| rates.stream_tokens(&problem, 14_000_000);
+        let tokens = |rates: Rates| rates.stream_tokens(&problem, EXPERT);
         // The copy takes 17.9 ms, reading all experts 7.5, and a token's products 0.332.
         assert_eq!(tokens(DESKTOP), 50);
         // Four tokens read 41% of the experts, and this RAM has 40% of the bus's rate.
@@ -131,11 +154,20 @@ mod tests {
     }
 
     #[test]
+    fn a_fetch_needs_a_fast_bus_and_ram_that_the_cores_alone_do_not_fill() {
+        let roomy = Rates { shared_ram_bytes: 58e9, ..DESKTOP };
+        assert!(roomy.fetches(2.0, EXPERT));
+        assert!(!DESKTOP.fetches(2.0, EXPERT));
+        assert!(!Rates { bus_bytes: 13e9, ..roomy }.fetches(2.0, EXPERT));
+        assert!(!roomy.fetches(2.0, EXPERT.map(|bytes| bytes / 10.0)));
+    }
+
+    #[test]
     fn the_first_measure_stays_unless_its_file_is_damaged() {
         let folder = env::temp_dir().join(format!("nibble-rates-{}", process::id()));
         let (file, later) = (folder.join("gpu"), Rates { bus_bytes: 1e9 / 3.0, ..DESKTOP });
         assert_eq!([DESKTOP.keep(&file), later.keep(&file)], [Some(DESKTOP); 2]);
-        for damaged in ["", "1 2", "1 2 NaN", "1 -2 3", "1 2 3 4"] {
+        for damaged in ["", "1 2 3", "1 2 3 NaN", "1 -2 3 4", "1 2 3 4 5"] {
             fs::write(&file, damaged).unwrap();
             assert_eq!([Rates::read(&file), later.keep(&file), Rates::read(&file)], [None, Some(later), Some(later)]);
         }

@@ -4,7 +4,7 @@
 //! next layer's experts while this layer's GEMMs, and then attention, run.
 
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::Function;
 use crate::backend::{abi, type_code};
@@ -12,9 +12,9 @@ use crate::error::Result;
 use crate::gpu::plan::scratch::chunks;
 use crate::gpu::{Allocation, Device, Pointer, Stream, int, lock, weights};
 use crate::quant::Format;
-use crate::quant::gpu::{Layout, STRIP, Section};
+use crate::quant::gpu::{Layout, SECTION_ALIGNMENT, STRIP, Section};
 
-/// Those that copies land in. One more holds a group's values in the GEMMs' order.
+/// Those that copies land in. One more, which comes first, holds a group's values in the GEMMs' order.
 const SLOTS: usize = 3;
 const SECTIONS: [Section; 5] =
     [Section::Values, Section::Scales, Section::Zeros, Section::Multipliers, Section::Biases];
@@ -41,58 +41,62 @@ impl CopyStreams {
 
 pub struct Ring {
     device: &'static Device,
-    memory: Option<Allocation>,
+    memory: Option<Arc<Allocation>>,
     slot_bytes: usize,
     next_slot: usize,
     arrange: Function<abi::Arrange>,
 }
 
 impl Ring {
-    pub fn new(device: &'static Device) -> Result<Self> {
+    /// Its memory is taken when the first layer is admitted.
+    pub fn new(device: &'static Device, slot_bytes: usize) -> Result<Self> {
         // SAFETY: that is the function's structure.
         let arrange = unsafe { Function::named(device, "arrange") }?;
-        Ok(Self { device, memory: None, slot_bytes: 0, next_slot: 0, arrange })
+        Ok(Self { device, memory: None, slot_bytes: padded(slot_bytes), next_slot: 0, arrange })
     }
 
     pub fn bytes(slot_bytes: usize) -> usize {
-        (SLOTS + 1) * slot_bytes
+        (SLOTS + 1) * padded(slot_bytes)
     }
 
-    /// Makes room for a matrix whose host's part is `layout`. With half of FC1 in a slot, the ring holds a whole layer.
-    pub fn admit(&mut self, layout: &Layout, most_slot_bytes: usize) -> Result<()> {
-        let experts = fitting(layout, most_slot_bytes).min(layout.experts.div_ceil(2));
-        let wanted = layout.part(0..experts).bytes();
-        if wanted > self.slot_bytes {
-            self.slot_bytes = wanted;
+    /// Makes sure that a slot holds so many experts of `layout`.
+    pub fn admit(&mut self, layout: &Layout, experts: usize) -> Result<()> {
+        if layout.resized(experts).bytes() > self.slot_bytes {
+            self.slot_bytes = layout.resized(experts).bytes();
             self.memory = None;
         }
-        self.start().map(drop)
+        self.memory().map(drop)
     }
 
-    fn start(&mut self) -> Result<Pointer> {
+    /// The first slot and its size. No copy lands there, so launches on the device's stream may use it between streams.
+    pub fn spare_slot(&mut self) -> Result<(Arc<Allocation>, usize)> {
+        Ok((self.memory()?, self.slot_bytes))
+    }
+
+    fn memory(&mut self) -> Result<Arc<Allocation>> {
         let memory = match self.memory.take() {
             Some(memory) => memory,
-            None => Allocation::new(self.device, Self::bytes(self.slot_bytes))?,
+            None => Allocation::new(self.device, (SLOTS + 1) * self.slot_bytes)?.into(),
         };
-        Ok(self.memory.insert(memory).pointer())
+        Ok(Arc::clone(self.memory.insert(memory)))
     }
 
     /// For each group of the matrix at `from`, calls `multiply` with its places and its weights on the device.
     ///
     /// # Safety
-    /// `stream` is the device's. `from` is pinned, and has an admitted `layout`. `multiply` enqueues on `stream`.
+    /// `stream` is the device's. `from` is pinned, and has a `layout` of which one expert was admitted. `multiply` enqueues on `stream`.
     pub unsafe fn stream(
         &mut self,
         stream: Stream,
         (layout, from): (&Layout, Pointer),
         multiply: impl Fn(Range<usize>, abi::Weights) -> Result<()>,
     ) -> Result<()> {
-        let (device, start) = (self.device, self.start()?);
+        let (device, start) = (self.device, self.memory()?.pointer());
         let copier = device.copy_streams.copier(device)?;
         for places in chunks(layout.experts, fitting(layout, self.slot_bytes)) {
             let (slot, part) = (self.next_slot, layout.part(places.clone()));
             self.next_slot = (slot + 1) % SLOTS;
-            let [landing, arranged] = [slot, SLOTS].map(|slot| start.at(slot * self.slot_bytes));
+            let [landing, arranged] = [1 + slot, 0].map(|slot| start.at(slot * self.slot_bytes));
             let marker = device.copy_streams.marker(device, slot)?;
             // SAFETY: the caller's promise, and the part fits a slot.
             unsafe {
@@ -110,6 +114,11 @@ impl Ring {
         }
         Ok(())
     }
+}
+
+/// With room to align each section.
+fn padded(bytes: usize) -> usize {
+    bytes.next_multiple_of(SECTION_ALIGNMENT) + SECTIONS.len() * SECTION_ALIGNMENT
 }
 
 /// How many experts go into `bytes`, and at least one.

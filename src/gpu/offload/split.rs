@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::cache::Caching;
 use super::hand_over::{HandOver, Tray};
+use super::sharing::Sharing;
 use super::{Function, Host};
 use crate::backend::{Layer, LayerInputs};
-use crate::cpu::Experts;
+use crate::cpu::{Answer, Experts};
 use crate::error::Result;
 use crate::gpu::gemm::{Choice, Grouping};
 use crate::gpu::mixture::Mixture;
@@ -27,7 +27,7 @@ pub struct Split {
     places: Allocation,
     stream_tokens: usize,
     hand_over: HandOver,
-    caching: Caching,
+    sharing: Sharing,
     select: Function<abi::Select>,
     pub(super) host: Arc<Host>,
 }
@@ -46,28 +46,26 @@ impl Split {
         let (device, sources) = (host.device, Mixture::sources(&problem, [fc1, fc2], factor, host_experts));
         let layouts = sources.each_ref().map(|source| source.layout(device.kind(), problem.float));
         let host_layouts = layouts.map(|layout| layout.part(0..host_experts).on_host());
-        host_layouts.iter().try_for_each(|layout| lock(&host.ring).admit(layout, host.settings.slot_bytes))?;
+        host_layouts.iter().try_for_each(|layout| lock(&host.ring).admit(layout, 1))?;
         let mixture = Mixture::new(device, problem, sources, forced)?;
 
         let identity = Vec::from_iter(0..int(problem.all_experts()));
         let places = Allocation::new(device, size_of_val(&identity[..]))?;
         places.upload(0, bytemuck::cast_slice(&identity))?;
 
-        let stream_tokens = host.stream_tokens(&problem, layouts.iter().map(|layout| layout.part(0..1).bytes()).sum());
+        let stream_tokens = host.stream_tokens(&problem, &layouts);
         let tray = Tray::new(&problem, stream_tokens.saturating_sub(1).min(mixture.chunk_tokens));
         let experts = Experts::new(problem, [(&host_layouts[0], fc1), (&host_layouts[1], fc2)], forced)?;
         let hand_over = HandOver::new(host, experts, tray)?;
         let host_weights = [0, 1].map(|index| weights::view(&host_layouts[index], hand_over.weights(index)));
-        let may_cache = host.settings.cache && host_experts < problem.experts;
-        let caching =
-            if may_cache { Caching::new(&mixture, &layouts, host_weights, places.pointer())? } else { Caching::Off };
+        let sharing = Sharing::new(host, &mixture, &layouts, host_weights)?;
         Ok(Self {
             mixture,
             host_layouts,
             places,
             stream_tokens,
             hand_over,
-            caching,
+            sharing,
             // SAFETY: that is the function's structure.
             select: unsafe { Function::named(device, "select") }?,
             host: Arc::clone(host),
@@ -105,12 +103,10 @@ impl Split {
         // SAFETY: the caller's promise.
         unsafe {
             pass.sort()?;
-            let ask = || self.hand_over.ask(context.stream, routes, pass.x);
-            if let Caching::On(cache) = &self.caching {
-                cache.multiply(context.stream, pass, ask)?;
-                return self.hand_over.collect(context.stream, routes, pass.outputs);
+            if let Sharing::Free(free) = &self.sharing {
+                return free.run(context.stream, pass, &self.hand_over, routes);
             }
-            ask()?;
+            self.hand_over.ask(context.stream, routes, pass.x, Answer::Output)?;
             if self.host_places() < self.mixture.problem.all_experts() {
                 pass.multiply(&|| Ok(()), &|_, gemm, input, grouping, to| {
                     self.multiply_own(context, gemm, (input, grouping, to))
@@ -179,16 +175,16 @@ impl Layer for Split {
     /// Only within a [`Turn`](super::Turn), which a GPU's executable takes for it.
     unsafe fn launch(&self, context: &Context, tokens: usize, inputs: LayerInputs, output: Pointer) -> Result<()> {
         self.mixture.expect_inputs(tokens, &inputs)?;
-        let (streams, is_cached) = (tokens >= self.stream_tokens, matches!(self.caching, Caching::On(_)));
+        let streams = tokens >= self.stream_tokens;
         if let Some(log) = context.log {
             let how = if streams { "streamed" } else { "computed there" };
-            let (places, routes) = (self.host_places(), self.hand_over.routes());
-            log(&format!(
-                "{places} experts on the host, {how}: tokens={tokens} cache={is_cached} host_routes={routes}"
-            ));
+            let (places, sharing, routes) =
+                (self.host_places(), self.sharing.describe(tokens), self.hand_over.routes());
+            log(&format!("{places} experts on the host, {how}: tokens={tokens} {sharing} host_routes={routes}"));
         }
-        self.caching.warn(context);
-        let sorting = if is_cached && !streams { Sorting::ForTwin } else { Sorting::Always };
+        self.sharing.warn(context);
+        let has_twin = matches!(self.sharing, Sharing::Free(_));
+        let sorting = if has_twin && !streams { Sorting::ForTwin } else { Sorting::Always };
         for range in chunks(tokens, if streams { self.mixture.chunk_tokens } else { self.hand_over.max_tokens() }) {
             let pass = Pass::new(&self.mixture, context, (&inputs, output), &range, sorting)?;
             // SAFETY: the caller's promise, for some of the tokens. The turn has announced the hand-overs.

@@ -84,6 +84,7 @@ impl Placed {
                 threads: options.host_threads,
                 stream_tokens: options.stream_tokens,
                 cache: options.expert_cache,
+                fetch_fc2: options.fetch_fc2,
                 slot_bytes: placement.slot_bytes(),
             },
             host: Mutex::default(),

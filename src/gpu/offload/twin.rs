@@ -35,7 +35,8 @@ impl Twin {
         Ok(Some(Self { problem, weights, codings: [fc1, fc2], function, scratch: Scratch::default() }))
     }
 
-    /// Fills the rows of `outputs` whose experts are on the device. The others stay as they are.
+    /// Fills the rows of `outputs` whose experts are on the device. The others stay as they are, unless `between` fills
+    /// their activations, which it is given after FC1, and returns the FC2 that it has fetched for them.
     ///
     /// # Safety
     /// The weights, the tiles with their `tokens_of_rows`, `x` and `outputs` are valid on `stream`.
@@ -43,8 +44,8 @@ impl Twin {
         &self,
         stream: Stream,
         (tiles, tokens_of_rows): (abi::PlacedTiles, Pointer),
-        x: Rows,
-        outputs: Rows,
+        [x, outputs]: [Rows; 2],
+        between: impl FnOnce(Rows) -> Result<Option<abi::Weights>>,
     ) -> Result<()> {
         let coded = |rows: usize, width: usize| rows * width.div_ceil(ATOM) * abi::TWIN_ATOM_BYTES as usize;
         let problem::Moe { inter, activation, .. } = self.problem;
@@ -52,29 +53,34 @@ impl Twin {
         let bytes = inner_bytes + coded(x.count, x.width).max(coded(outputs.count, inter));
         let lease = self.scratch.lease(self.function.device, stream, bytes)?;
         let inner = Rows::padded(Kind::Cuda, lease.pointer(), Float::F32, inter, outputs.count);
-        let steps = [(x, tokens_of_rows, activation, inner), (inner, Pointer::NULL, Finish::NONE.activation, outputs)];
-        for (index, (input, gather, activation, output)) in steps.into_iter().enumerate() {
-            let launch = abi::Twin {
-                weights: self.weights[index],
-                tiles,
-                input: input.pointer,
-                gather,
-                scratch: lease.pointer().at(inner_bytes),
-                output: output.pointer,
-                activation: activation_codes(activation),
-                coding: self.codings[index],
-                input_type: type_code(input.float),
-                input_rows: int(input.count),
-                input_width: int(input.width),
-                input_stride: int(input.stride),
-                is_coarse: self.problem.int8_activations.into(),
-                output_width: int(output.width),
-                output_stride: int(output.stride),
+        let multiply =
+            |index: usize, (input, gather): (Rows, Pointer), activation, output: Rows, fetched: Option<_>| {
+                if self.weights[index].experts == 0 && fetched.is_none() {
+                    return Ok(());
+                }
+                let launch = abi::Twin {
+                    weights: self.weights[index],
+                    fetched: fetched.unwrap_or_default(),
+                    tiles,
+                    input: input.pointer,
+                    gather,
+                    scratch: lease.pointer().at(inner_bytes),
+                    output: output.pointer,
+                    activation: activation_codes(activation),
+                    coding: self.codings[index],
+                    input_type: type_code(input.float),
+                    input_rows: int(input.count),
+                    input_width: int(input.width),
+                    input_stride: int(input.stride),
+                    is_coarse: self.problem.int8_activations.into(),
+                    output_width: int(output.width),
+                    output_stride: int(output.stride),
+                };
+                // SAFETY: the caller's promise, and the lease covers the rest.
+                unsafe { self.function.launch(stream, &launch) }
             };
-            // SAFETY: the caller's promise, and the lease covers the rest.
-            unsafe { self.function.launch(stream, &launch) }?;
-        }
-        Ok(())
+        multiply(0, (x, tokens_of_rows), activation, inner, None)?;
+        multiply(1, (inner, Pointer::NULL), Finish::NONE.activation, outputs, between(inner)?)
     }
 }
 
