@@ -13,18 +13,25 @@ namespace twinning {
 constexpr int kWarps = 2, kStrip = 16;
 // In atoms: how many are on their way to registers, and how many are asked into the L2 cache at a time.
 constexpr int kAhead = 3, kSpan = 4 * kAhead;
-constexpr uint32_t kEachByte = 0x01010101;
 static_assert(NIBBLE_TWIN_TILE_ROWS == 4);
 
 enum class Code { kInt4, kInt8, kFp4InF16, kFp4InBf16 };
 
-// Eight FP4 codes become twice their values, plus this.
-constexpr uint32_t kFp4Zero = 16;
+// Two channels' weights of a step, a byte each and in the order of `RowAtom`, as a difference of unsigned numbers.
+struct Step {
+  uint32_t plus[2], minus[2];
+};
 
-// Four plain E2M1 codes. The table's bytes have no sign, so each lookup gives zero for the codes of the other sign.
-__device__ __forceinline__ uint32_t doubled(uint32_t codes) {
-  constexpr uint32_t kLow = 0x03020100, kHigh = 0x0c080604;
-  return kFp4Zero * kEachByte + pick_bytes(kLow, kHigh, codes) - pick_bytes(kLow, kHigh, codes ^ 0x8888);
+// FP4 values are doubled, which makes them integers.
+template <bool kBfloat>
+__device__ __forceinline__ Step unpack_fp4(uint32_t word) {
+  // The second, fourth, first and third code of each half, so that each channel has a byte. In f16 few bits then move.
+  const uint32_t plain = kBfloat ? move_codes<false>(word, {12, 14, 15, 13}, {3, 0, 6, 9})
+                                 : move_codes<false>(word, {7, 0, 15, 8}, {1, 4, 9, 12});
+  // No byte of this table has a sign, so a negative code picks zero.
+  const auto positive = [](uint32_t codes) { return pick_bytes(0x03020100, 0x0c080604, codes); };
+  const uint32_t even = pick_bytes(plain, 0, 0x31), odd = pick_bytes(plain, 0, 0x20);
+  return {{positive(even), positive(odd)}, {positive(even ^ 0x8888), positive(odd ^ 0x8888)}};
 }
 
 // `kParts` is how many of an atom's pieces have a scale of their own: its two runs, or its four steps.
@@ -33,45 +40,56 @@ class Walker {
  public:
   __device__ Walker(const NibbleTwin& twin, const NibbleWeights& weights, int64_t strip, int first_row, int rows)
       : twin_(twin), atoms_(twin.weights.depth / kAtom), lane_(threadIdx.x % 32) {
-    values_ = static_cast<const uint4*>(weights.values) + strip * atoms_ * kAtomVectors;
-    scales_ = static_cast<const uint32_t*>(weights.scales) + strip * weights.groups * (kStrip / 2);
-    zeros_ = weights.zeros ? reinterpret_cast<const uint16_t*>(weights.zeros) + strip * weights.groups * (kStrip / 2)
-                           : nullptr;
+    const int64_t pair = strip * weights.groups * (kStrip / 2) + lane_ / 4;
+    values_ = settled(static_cast<const uint4*>(weights.values) + strip * atoms_ * kAtomVectors + lane_);
+    scales_ = settled(static_cast<const uint32_t*>(weights.scales) + pair);
+    zeros_ = weights.zeros ? settled(reinterpret_cast<const uint16_t*>(weights.zeros) + pair) : nullptr;
     const auto row = [&](int index) {
-      const int own = first_row + min(index, rows - 1);
-      return static_cast<const RowAtom*>(twin.scratch) +
-             int64_t{twin.gather ? load_early(twin.gather + own) : own} * atoms_;
+      const int own = first_row + min(index, rows - 1), source = twin.gather ? load_early(twin.gather + own) : own;
+      return static_cast<const RowAtom*>(twin.scratch) + int64_t{source} * atoms_;
     };
-    column_ = row(lane_ / 8), row_ = row(lane_ % 4);
+    codes_ = settled(reinterpret_cast<const uint4*>(row(lane_ / 8)->codes) + lane_ % 8);
+    row_scales_ = settled(reinterpret_cast<const float4*>(row(lane_ % 4)->scales));
   }
 
   __device__ __forceinline__ void prefetch_span(int first) const {
     if (first >= atoms_) return;
-    const int end = min(first + kSpan, atoms_), last_group = (end * kAtom - 1) >> twin_.weights.group_shift;
-    for (int at = first * kAtomVectors + lane_ * 8; at < end * kAtomVectors; at += 32 * 8) prefetch(values_ + at);
-    const int group = min(group_of(first, 0) + 2 * lane_, last_group);
+    const int end = min(first + kSpan, atoms_);
+    // A line has eight vectors.
+#pragma unroll
+    for (int line = 0; line < kSpan * kAtomVectors / 8; line += 32) {
+      prefetch(values_ - lane_ + min(first * kAtomVectors + (line + lane_) * 8, end * kAtomVectors - 8));
+    }
+    const uint32_t group = min(group_of(first, 0) + 2 * lane_, group_of(end - 1, kParts - 1));
     prefetch(scales_ + group * (kStrip / 2));
-    if (zeros_) prefetch(zeros_ + group * (kStrip / 2));
+    if (!kIsFp4 && zeros_) prefetch(zeros_ + group * (kStrip / 2));
   }
 
   // `totals` are [channel][coarse or fine].
   __device__ __forceinline__ void run(float (&totals)[4]) const {
     Operands ring[kAhead];
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) ring[i] = fetch(i);
-    for (int first = 0; first < atoms_; first += kAhead) {
+    for (int i = 0; i < kAhead; ++i) ring[i] = fetch(min(i, atoms_ - 1), 0);
+    int first = 0;
+    // These rounds have no branch between their atoms, whose work can so overlap.
+    for (; first + 2 * kAhead <= atoms_; first += kAhead) {
       if (first % kSpan == 0) prefetch_span(first + kSpan);
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        if (first + i < atoms_) add(ring[i], totals);
-        ring[i] = fetch(first + i + kAhead);
-      }
+      for (int i = 0; i < kAhead; ++i) add(ring[i], totals), ring[i] = fetch(first, kAhead + i);
+    }
+#pragma unroll 1
+    for (; first < atoms_; ++first) {
+      add(ring[0], totals);
+#pragma unroll
+      for (int i = 1; i < kAhead; ++i) ring[i - 1] = ring[i];
+      if (first + kAhead < atoms_) ring[kAhead - 1] = fetch(first, kAhead);
     }
   }
 
  private:
   static constexpr int kHalves = kCode == Code::kInt8 ? 2 : 1, kAtomVectors = 32 * kHalves, kSteps = 4 / kParts;
-  static constexpr uint32_t kUsualZero = kCode == Code::kInt4 ? 8 : kCode == Code::kInt8 ? 128 : kFp4Zero;
+  static constexpr bool kIsFp4 = kCode == Code::kFp4InF16 || kCode == Code::kFp4InBf16;
+  static constexpr uint32_t kUsualZeros = kCode == Code::kInt4 ? 0x0808 : 0x8080;
 
   // A lane's share of one atom.
   struct Operands {
@@ -80,45 +98,48 @@ class Walker {
     uint32_t scales[kParts], zeros[kParts];
   };
 
-  __device__ __forceinline__ int group_of(int atom, int part) const {
+  __device__ __forceinline__ uint32_t group_of(uint32_t atom, int part) const {
     return (atom * kAtom + part * kSteps * kStep) >> twin_.weights.group_shift;
   }
 
-  // Past the end it reads the last atom again.
-  __device__ __forceinline__ Operands fetch(int index) const {
-    const int atom = min(index, atoms_ - 1);
+  // Of atom `first + ahead`. The two are apart so that the second goes into the instructions.
+  __device__ __forceinline__ Operands fetch(uint32_t first, int ahead) const {
     Operands operands;
 #pragma unroll
-    for (int i = 0; i < kHalves; ++i) operands.values[i] = load(values_ + atom * kAtomVectors + 32 * i + lane_);
-    operands.codes = load(reinterpret_cast<const uint4*>(column_[atom].codes) + lane_ % 8);
-    operands.row_scales = load(reinterpret_cast<const float4*>(row_[atom].scales));
+    for (int i = 0; i < kHalves; ++i)
+      operands.values[i] = load(values_ + first * kAtomVectors + (ahead * kAtomVectors + 32 * i));
+    operands.codes = load(at_atom(at_atom(codes_, first), ahead));
+    operands.row_scales = load(at_atom(at_atom(row_scales_, first), ahead));
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const int at = group_of(atom, part) * (kStrip / 2) + lane_ / 4;
-      operands.scales[part] = load(scales_ + at);
-      operands.zeros[part] = zeros_ ? load(zeros_ + at) : kUsualZero * 0x0101;
+      const uint32_t group = group_of(first + ahead, part);
+      operands.scales[part] = load(scales_ + uint64_t{group} * (kStrip / 2));
+      operands.zeros[part] = !kIsFp4 && zeros_ ? load(zeros_ + uint64_t{group} * (kStrip / 2)) : kUsualZeros;
     }
     return operands;
+  }
+
+  // The same vector of a row, so many atoms on.
+  template <class Vector>
+  static __device__ __forceinline__ const Vector* at_atom(const Vector* vector, uint64_t atoms) {
+    return vector + atoms * (sizeof(RowAtom) / sizeof(Vector));
   }
 
   static __device__ __forceinline__ uint32_t word_of(const uint4& words, int index) {
     return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
   }
 
-  // Each channel's codes of a step, a byte each, in the order of `RowAtom`.
-  static __device__ __forceinline__ void unpack(const Operands& operands, int step, uint32_t (&channels)[2]) {
+  static __device__ __forceinline__ Step unpack(const Operands& operands, int step) {
+    if constexpr (kIsFp4) return unpack_fp4<kCode == Code::kFp4InBf16>(word_of(operands.values[0], step));
+    const uint32_t both = operands.zeros[step / kSteps], even = pick_bytes(both, 0, 0),
+                   odd = pick_bytes(both, 0, 0x1111);
     if constexpr (kCode == Code::kInt4) {
       const uint32_t word = word_of(operands.values[0], step);
-      channels[0] = word & 0x0f0f0f0f, channels[1] = word >> 4 & 0x0f0f0f0f;
-    } else if constexpr (kCode == Code::kInt8) {
-      const uint4& words = operands.values[step / 2];
-      const uint32_t low = word_of(words, step % 2 * 2), high = word_of(words, step % 2 * 2 + 1);
-      channels[0] = pick_bytes(low, high, 0x5140), channels[1] = pick_bytes(low, high, 0x7362);
-    } else {
-      const uint32_t word = move_fp4_bits<false>(word_of(operands.values[0], step), kCode == Code::kFp4InBf16);
-      const uint32_t low = doubled(word), high = doubled(word >> 16);
-      channels[0] = pick_bytes(low, high, 0x6420), channels[1] = pick_bytes(low, high, 0x7531);
+      return {{word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f}, {even, odd}};
     }
+    const uint4& words = operands.values[step / 2 % kHalves];
+    const uint32_t low = word_of(words, step % 2 * 2), high = word_of(words, step % 2 * 2 + 1);
+    return {{pick_bytes(low, high, 0x5140), pick_bytes(low, high, 0x7362)}, {even, odd}};
   }
 
   // FP4's are prescaled, which this undoes.
@@ -133,31 +154,29 @@ class Walker {
     const float row_scales[2][2] = {{four.x, four.y}, {four.z, four.w}};
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const uint32_t zeros[] = {pick_bytes(operands.zeros[part], 0, 0x0000),
-                                pick_bytes(operands.zeros[part], 0, 0x1111)};
-      int32_t sums[4] = {}, offsets[4] = {};
+      int32_t plus[4] = {}, minus[4] = {};
 #pragma unroll
       for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
-        uint32_t channels[2];
-        unpack(operands, step, channels);
-        multiply_add_bytes(sums, channels, word_of(operands.codes, step));
-        multiply_add_bytes(offsets, zeros, word_of(operands.codes, step));
+        const Step weights = unpack(operands, step);
+        multiply_add_bytes(plus, weights.plus, word_of(operands.codes, step));
+        multiply_add_bytes(minus, weights.minus, word_of(operands.codes, step));
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float scale = widen_scale(operands.scales[part] >> i / 2 * 16 & 0xffff);
-        totals[i] = __fmaf_rn(__fmul_rn(sums[i] - offsets[i], row_scales[part * 2 / kParts][i % 2]), scale, totals[i]);
+        totals[i] = __fmaf_rn(__fmul_rn(plus[i] - minus[i], row_scales[part * 2 / kParts][i % 2]), scale, totals[i]);
       }
     }
   }
 
   const NibbleTwin& twin_;
   const int atoms_, lane_;
+  // Each is this lane's, in the first atom.
   const uint4* values_;
   const uint32_t* scales_;
   const uint16_t* zeros_;
-  const RowAtom* column_;  // whose codes this lane feeds
-  const RowAtom* row_;     // whose sums it gets
+  const uint4* codes_;        // of the row that it feeds
+  const float4* row_scales_;  // of the row whose sums it gets
 };
 
 // `pair` counts through all experts' channels, in twos, and `first` is the first of the two within its expert.
