@@ -1,5 +1,6 @@
-// The part of the C ABI that moves much used experts from the host's places to the device's. Only the CUDA library has
-// it; the rules of nibble_kernels.h and nibble_host.h hold. The previous launch may write any of the inputs.
+// The part of the C ABI that moves experts from the host's places to the device's, and computes them there with the
+// host's bits. Only the CUDA library has it; the rules of nibble_kernels.h and nibble_host.h hold. The previous launch
+// may write any of the inputs.
 #ifndef NIBBLE_EXPERT_CACHE_H_
 #define NIBBLE_EXPERT_CACHE_H_
 
