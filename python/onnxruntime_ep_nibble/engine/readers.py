@@ -1,8 +1,11 @@
 """Lets several threads and streams share an engine. Whichever needs an event takes the next step, for all."""
 
+import atexit
 import itertools
+import os
 import threading
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Sequence
 
@@ -26,6 +29,8 @@ class SharedEngine:
         self._submitted: set[int] = set()
         self._changed = threading.Condition()
         self._is_stepping = self._is_closed = self._is_spoiled = False
+        self._last_thread: threading.Thread | None = None  # The only one that may step, once the program ends.
+        _LIVING.add(self)
 
     def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> list[int]:
         """Returns their keys, each of which the caller must `leave`."""
@@ -47,6 +52,8 @@ class SharedEngine:
                     self._changed.wait_for(lambda: mailbox or not self._is_stepping)
                     if self._is_closed:
                         raise ModelError("the model is closed")
+                    if self._last_thread not in (None, threading.current_thread()):
+                        raise SystemExit  # It ends a thread without a word.
                     if not mailbox:
                         self._is_stepping = is_mine = True
                 if is_mine:
@@ -97,3 +104,19 @@ class SharedEngine:
             self._is_closed = True
             self._changed.wait_for(lambda: not self._is_stepping)
             self.engine.close()
+
+    def end_other_threads(self) -> None:
+        with self._changed:
+            self._last_thread = threading.current_thread()
+            self._changed.wait_for(lambda: not self._is_stepping)
+
+
+_LIVING: weakref.WeakSet[SharedEngine] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_LIVING.clear)
+
+
+@atexit.register
+def _end_daemon_threads() -> None:
+    """One that returns from ONNX Runtime while Python shuts down would abort the process."""
+    for shared in list(_LIVING):
+        shared.end_other_threads()
