@@ -40,7 +40,8 @@ impl Rates {
     pub fn of_this_machine(device: &'static Device, crew: &Crew) -> Result<Self> {
         static KNOWN: Mutex<Vec<(String, Rates)>> = Mutex::new(Vec::new());
         let gpu = device.name().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        let name = format!("{gpu}-{}-{}-{}", device.index(), cpu::variant_names()[0], crew.threads());
+        let fastest = cpu::variant_names().pop().unwrap_or_default();
+        let name = format!("{gpu}-{}-{fastest}-{}", device.index(), crew.threads());
         let mut known = lock(&KNOWN);
         if let Some((_, rates)) = known.iter().find(|(other, _)| *other == name) {
             return Ok(*rates);
