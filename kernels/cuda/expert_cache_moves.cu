@@ -11,7 +11,7 @@ namespace moving {
 
 constexpr int kThreads = 128;
 // Enough to fill the bus both ways, and so few that an exchange with nothing to do costs little.
-constexpr int kExchangeBlocks = 128;
+constexpr int kBlocks = 128;
 // A block takes a chunk of so many vectors at a time, a piece for each thread.
 constexpr int kPieceVectors = kPieceBytes / sizeof(uint4), kChunkVectors = kThreads * kPieceVectors;
 // Those of NibbleWeights, in their order.
@@ -79,7 +79,8 @@ __device__ __forceinline__ void turn_values(const Chunk& chunk, const StripOrder
       promoted.words[i] = word;
       if (kExchanges) word = demoted.words[i];
     }
-    order.store_as_gpu(chunk.device, threadIdx.x, promoted);
+    order.emit_as_gpu(promoted,
+                      [&](int i, uint4 four) { store_early(chunk.device + order.vector_at(threadIdx.x, i), four); });
   }
   __syncthreads();
 }
@@ -96,7 +97,7 @@ __device__ __forceinline__ void move(const Chunk& chunk, const NibbleCoding& cod
   for (int i = 0, at = threadIdx.x; i < kPieceVectors; ++i, at += kThreads) {
     const bool is_plain = !chunk.is_values && at < chunk.count;
     staged(at) = kExchanges && is_plain ? load(chunk.device + at) : vectors[i];
-    if (is_plain) store(chunk.device + at, vectors[i]);
+    if (is_plain) store_early(chunk.device + at, vectors[i]);
   }
   // The order of codes does not depend on the depth.
   if (chunk.is_values && coding.bits == 4) turn_values<kExchanges>(chunk, StripOrder<4>(0, coding.is_fp4, coding.type));
@@ -119,29 +120,32 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A block has one chunk of one slot.
-__global__ void __launch_bounds__(kThreads) fetch_kernel(const __grid_constant__ NibbleFetch fetch, int chunks) {
-  const int slot = blockIdx.x / chunks;
+// The blocks take the chunks of one expert after another in turn. They start while FC1 of the device's experts runs.
+__global__ void __launch_bounds__(kThreads) fetch_kernel(const __grid_constant__ NibbleFetch fetch, int blocks) {
+  const int chunks = chunks_of(fetch.host, fetch.coding);
+  for (int slot = 0, chunk = blockIdx.x; slot < fetch.tiles.tile_slots; ++slot) {
+    const NibbleTile* const tile = fetch.tiles.tiles + slot;
+    const int rows = load_early(&tile->rows), place = load_early(fetch.tiles.places + load_early(&tile->expert));
+    if (rows == 0 || place >= fetch.tiles.host_places) continue;
+    for (; chunk < chunks; chunk += blocks)
+      move<false>(find_chunk(fetch.host, fetch.device, fetch.coding, {place, slot}, chunk), fetch.coding);
+    chunk -= chunks;
+  }
   follow_previous();
-  const NibbleTile* const tile = fetch.tiles.tiles + slot;
-  const int rows = load(&tile->rows), place = load(fetch.tiles.places + load(&tile->expert));
-  if (rows == 0 || place >= fetch.tiles.host_places) return;
-  move<false>(find_chunk(fetch.host, fetch.device, fetch.coding, {place, slot}, blockIdx.x % chunks), fetch.coding);
 }
 
 }  // namespace moving
 
 cudaError_t launch_exchange(const NibbleExchange& exchange, const Target& target) {
   using namespace moving;
-  const int blocks = std::min(chunks_of(exchange.host[0], exchange.codings[0]), kExchangeBlocks);
+  const int blocks = std::min(chunks_of(exchange.host[0], exchange.codings[0]), kBlocks);
   return launch<exchange_kernel>(target, blocks, kThreads, kThreads * kPieceBytes, exchange, blocks);
 }
 
 cudaError_t launch_fetch(const NibbleFetch& fetch, const Target& target) {
   using namespace moving;
-  const int chunks = chunks_of(fetch.host, fetch.coding);
-  return launch<fetch_kernel>(target, int64_t{fetch.tiles.tile_slots} * chunks, kThreads, kThreads * kPieceBytes, fetch,
-                              chunks);
+  const int blocks = std::min(chunks_of(fetch.host, fetch.coding), kBlocks);
+  return launch<fetch_kernel>(target, blocks, kThreads, kThreads * kPieceBytes, fetch, blocks);
 }
 
 }  // namespace nibble

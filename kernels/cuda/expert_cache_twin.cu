@@ -1,8 +1,9 @@
 // Multiplies few rows by quantized weights with the CPU's own arithmetic: exact integer sums over each run, which are
 // scaled and added in f32 from the first run to the last. src/cpu/experts.rs defines every step.
 //
-// A warp has one strip of one tile. The eight columns of its products are the coarse and the fine codes of the tile's
-// four rows, so lane 4g + t ends with both sums of channels 2g and 2g + 1 for row t.
+// A block has one strip of one tile. Its warps multiply a batch of atoms each, all at once, and then take turns to add.
+// The eight columns of a product are the coarse and the fine codes of the tile's four rows, so lane 4g + t has both
+// sums of channels 2g and 2g + 1 for row t.
 #include "decoder.cuh"
 #include "expert_cache_rows.cuh"
 #include "strip_order.cuh"
@@ -10,9 +11,9 @@
 namespace nibble {
 namespace twinning {
 
-constexpr int kWarps = 2, kStrip = 16;
-// In atoms: how many are on their way to registers, and how many are asked into the L2 cache at a time.
-constexpr int kAhead = 3, kSpan = 4 * kAhead;
+constexpr int kWarps = 4, kStrip = 16;
+// In atoms.
+constexpr int kBatch = 3, kRound = kWarps * kBatch;
 static_assert(NIBBLE_TWIN_TILE_ROWS == 4);
 
 enum class Code { kInt4, kInt8, kFp4InF16, kFp4InBf16 };
@@ -39,7 +40,7 @@ template <Code kCode, int kParts>
 class Walker {
  public:
   __device__ Walker(const NibbleTwin& twin, const NibbleWeights& weights, int64_t strip, int first_row, int rows)
-      : twin_(twin), atoms_(twin.weights.depth / kAtom), lane_(threadIdx.x % 32) {
+      : twin_(twin), atoms_(twin.weights.depth / kAtom), warp_(threadIdx.x / 32), lane_(threadIdx.x % 32) {
     const int64_t pair = strip * weights.groups * (kStrip / 2) + lane_ / 4;
     values_ = settled(static_cast<const uint4*>(weights.values) + strip * atoms_ * kAtomVectors + lane_);
     scales_ = settled(static_cast<const uint32_t*>(weights.scales) + pair);
@@ -52,38 +53,38 @@ class Walker {
     row_scales_ = settled(reinterpret_cast<const float4*>(row(lane_ % 4)->scales));
   }
 
-  __device__ __forceinline__ void prefetch_span(int first) const {
-    if (first >= atoms_) return;
-    const int end = min(first + kSpan, atoms_);
+  // Asks for this warp's weights of the round that begins at `round`.
+  __device__ __forceinline__ void prefetch_batch(int round) const {
+    const int first = round + warp_ * kBatch, end = min(first + kBatch, atoms_);
+    if (first >= end) return;
     // A line has eight vectors.
-#pragma unroll
-    for (int line = 0; line < kSpan * kAtomVectors / 8; line += 32) {
-      prefetch(values_ - lane_ + min(first * kAtomVectors + (line + lane_) * 8, end * kAtomVectors - 8));
-    }
-    const uint32_t group = min(group_of(first, 0) + 2 * lane_, group_of(end - 1, kParts - 1));
+    prefetch(values_ - lane_ + min(first * kAtomVectors + lane_ * 8, end * kAtomVectors - 8));
+    const uint32_t group = min(group_of(first, 0) + lane_ % 4 * 4, group_of(end - 1, kParts - 1));
     prefetch(scales_ + group * (kStrip / 2));
     if (!kIsFp4 && zeros_) prefetch(zeros_ + group * (kStrip / 2));
   }
 
-  // `totals` are [channel][coarse or fine].
-  __device__ __forceinline__ void run(float (&totals)[4]) const {
-    Operands ring[kAhead];
+  // Gives every warp the totals, as [channel][coarse or fine].
+  __device__ __forceinline__ float4 run() const {
+    float4& totals = shared<float4>(lane_ * sizeof(float4));
+    if (warp_ == 0) totals = {};
+    for (int round = 0; round < atoms_; round += kRound) {
+      const int first = round + warp_ * kBatch;
+      Terms terms[kBatch];
+      if (first < atoms_) {
+        Operands operands[kBatch];
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) ring[i] = fetch(min(i, atoms_ - 1), 0);
-    int first = 0;
-    // These rounds have no branch between their atoms, whose work can so overlap.
-    for (; first + 2 * kAhead <= atoms_; first += kAhead) {
-      if (first % kSpan == 0) prefetch_span(first + kSpan);
+        for (int i = 0; i < kBatch; ++i) operands[i] = fetch(min(first + i, atoms_ - 1));
+        prefetch_batch(round + kRound);
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) add(ring[i], totals), ring[i] = fetch(first, kAhead + i);
+        for (int i = 0; i < kBatch; ++i) terms[i] = multiply(operands[i]);
+      }
+      for (int turn = 0; turn < kWarps; ++turn) {
+        if (turn == warp_ && first < atoms_) totals = add(terms, atoms_ - first, totals);
+        __syncthreads();
+      }
     }
-#pragma unroll 1
-    for (; first < atoms_; ++first) {
-      add(ring[0], totals);
-#pragma unroll
-      for (int i = 1; i < kAhead; ++i) ring[i - 1] = ring[i];
-      if (first + kAhead < atoms_) ring[kAhead - 1] = fetch(first, kAhead);
-    }
+    return totals;
   }
 
  private:
@@ -98,31 +99,29 @@ class Walker {
     uint32_t scales[kParts], zeros[kParts];
   };
 
+  // What one atom adds to a lane's totals. A scale is a channel's.
+  struct Terms {
+    float products[kParts][4], scales[kParts][2];
+  };
+
   __device__ __forceinline__ uint32_t group_of(uint32_t atom, int part) const {
     return (atom * kAtom + part * kSteps * kStep) >> twin_.weights.group_shift;
   }
 
-  // Of atom `first + ahead`. The two are apart so that the second goes into the instructions.
-  __device__ __forceinline__ Operands fetch(uint32_t first, int ahead) const {
+  __device__ __forceinline__ Operands fetch(uint32_t atom) const {
+    constexpr int kRowVectors = sizeof(RowAtom) / sizeof(uint4);
     Operands operands;
 #pragma unroll
-    for (int i = 0; i < kHalves; ++i)
-      operands.values[i] = load(values_ + first * kAtomVectors + (ahead * kAtomVectors + 32 * i));
-    operands.codes = load(at_atom(at_atom(codes_, first), ahead));
-    operands.row_scales = load(at_atom(at_atom(row_scales_, first), ahead));
+    for (int i = 0; i < kHalves; ++i) operands.values[i] = load(values_ + atom * kAtomVectors + 32 * i);
+    operands.codes = load(codes_ + atom * kRowVectors);
+    operands.row_scales = load(row_scales_ + atom * kRowVectors);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const uint32_t group = group_of(first + ahead, part);
-      operands.scales[part] = load(scales_ + uint64_t{group} * (kStrip / 2));
-      operands.zeros[part] = !kIsFp4 && zeros_ ? load(zeros_ + uint64_t{group} * (kStrip / 2)) : kUsualZeros;
+      const uint32_t at = group_of(atom, part) * (kStrip / 2);
+      operands.scales[part] = load(scales_ + at);
+      operands.zeros[part] = !kIsFp4 && zeros_ ? load(zeros_ + at) : kUsualZeros;
     }
     return operands;
-  }
-
-  // The same vector of a row, so many atoms on.
-  template <class Vector>
-  static __device__ __forceinline__ const Vector* at_atom(const Vector* vector, uint64_t atoms) {
-    return vector + atoms * (sizeof(RowAtom) / sizeof(Vector));
   }
 
   static __device__ __forceinline__ uint32_t word_of(const uint4& words, int index) {
@@ -149,7 +148,8 @@ class Walker {
     return twin_.coding.type == NIBBLE_F16 ? to_float(bits, NIBBLE_F16) : to_float(bits, NIBBLE_BF16);
   }
 
-  __device__ __forceinline__ void add(const Operands& operands, float (&totals)[4]) const {
+  __device__ __forceinline__ Terms multiply(const Operands& operands) const {
+    Terms terms;
     const float4& four = operands.row_scales;
     const float row_scales[2][2] = {{four.x, four.y}, {four.z, four.w}};
 #pragma unroll
@@ -162,15 +162,29 @@ class Walker {
         multiply_add_bytes(minus, weights.minus, word_of(operands.codes, step));
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float scale = widen_scale(operands.scales[part] >> i / 2 * 16 & 0xffff);
-        totals[i] = __fmaf_rn(__fmul_rn(plus[i] - minus[i], row_scales[part * 2 / kParts][i % 2]), scale, totals[i]);
-      }
+      for (int i = 0; i < 4; ++i)
+        terms.products[part][i] = __fmul_rn(plus[i] - minus[i], row_scales[part * 2 / kParts][i % 2]);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) terms.scales[part][i] = widen_scale(operands.scales[part] >> i * 16 & 0xffff);
     }
+    return terms;
+  }
+
+  // Takes the first `count` of the terms, or all.
+  static __device__ __forceinline__ float4 add(const Terms (&terms)[kBatch], int count, float4 totals) {
+    float sums[4] = {totals.x, totals.y, totals.z, totals.w};
+#pragma unroll
+    for (int atom = 0; atom < kBatch; ++atom) {
+      if (atom == count) break;
+#pragma unroll
+      for (int i = 0; i < 4 * kParts; ++i)
+        sums[i % 4] = __fmaf_rn(terms[atom].products[i / 4][i % 4], terms[atom].scales[i / 4][i % 4 / 2], sums[i % 4]);
+    }
+    return {sums[0], sums[1], sums[2], sums[3]};
   }
 
   const NibbleTwin& twin_;
-  const int atoms_, lane_;
+  const int atoms_, warp_, lane_;
   // Each is this lane's, in the first atom.
   const uint4* values_;
   const uint32_t* scales_;
@@ -200,33 +214,34 @@ __device__ __forceinline__ void finish(const NibbleTwin& twin, const NibbleWeigh
 
 // All but the quantized rows is older than the previous launch.
 template <Code kCode, int kParts>
-__global__ void __launch_bounds__(kWarps * 32) product_kernel(const __grid_constant__ NibbleTwin twin) {
-  const int strips = twin.weights.channels / kStrip, blocks_per_tile = ceil_div(strips, kWarps);
-  const int own = blockIdx.x % blocks_per_tile * kWarps + threadIdx.x / 32, g = threadIdx.x % 32 / 4,
-            t = threadIdx.x % 4;
-  const int slot = blockIdx.x / blocks_per_tile;
+__global__ void __launch_bounds__(kWarps * 32, kParts == 2 ? 6 : 4)
+    product_kernel(const __grid_constant__ NibbleTwin twin) {
+  const int strips = twin.weights.channels / kStrip, slot = blockIdx.x / strips, own = blockIdx.x % strips;
+  const int g = threadIdx.x / 4, t = threadIdx.x % 4;
   const NibbleTile* tile = twin.tiles.tiles + slot;
   const int expert = load_early(&tile->expert), first_row = load_early(&tile->first_row),
             rows = load_early(&tile->rows);
   const int place = load_early(twin.tiles.places + expert) - twin.tiles.host_places;
-  if (rows == 0 || (place < 0 && !twin.fetched.values) || own >= strips) return follow_previous();
+  if (rows == 0 || (place < 0 && !twin.fetched.values)) return follow_previous();
   const NibbleWeights& weights = place < 0 ? twin.fetched : twin.weights;
   const int64_t strip = int64_t{place < 0 ? slot : place} * strips + own;
   const Walker<kCode, kParts> walker(twin, weights, strip, first_row, rows);
-  walker.prefetch_span(0);
+  walker.prefetch_batch(0);
   prefetch(weights.multipliers + strip * kStrip);
   if (weights.biases) prefetch(weights.biases + strip * kStrip);
   follow_previous();
-  float totals[4] = {};
-  walker.run(totals);
-  if (t < rows) finish(twin, weights, totals, strip * (kStrip / 2) + g, own * kStrip + 2 * g, first_row + t);
+  const float4 totals = walker.run();
+  if (threadIdx.x >= 32 || t >= rows) return;
+  finish(twin, weights, {totals.x, totals.y, totals.z, totals.w}, strip * (kStrip / 2) + g, own * kStrip + 2 * g,
+         first_row + t);
 }
 
 template <Code kCode>
 cudaError_t launch_product(const NibbleTwin& twin, const Target& target) {
-  const int64_t blocks = int64_t{twin.tiles.tile_slots} * ceil_div(twin.weights.channels / kStrip, kWarps);
-  if (twin.weights.group_shift == 4) return launch<product_kernel<kCode, 4>>(target, blocks, kWarps * 32, 0, twin);
-  return launch<product_kernel<kCode, 2>>(target, blocks, kWarps * 32, 0, twin);
+  const int64_t blocks = int64_t{twin.tiles.tile_slots} * (twin.weights.channels / kStrip);
+  constexpr int kThreads = kWarps * 32, kBytes = 32 * sizeof(float4);
+  if (twin.weights.group_shift == 4) return launch<product_kernel<kCode, 4>>(target, blocks, kThreads, kBytes, twin);
+  return launch<product_kernel<kCode, 2>>(target, blocks, kThreads, kBytes, twin);
 }
 
 }  // namespace twinning

@@ -1,8 +1,8 @@
 // Launches kernels so that, from Hopper on, each starts while the one before it ends.
 //
-// Every kernel calls follow_previous() before it writes anything, or reads what the previous launch may write. It
-// lets the next kernel start only then, so whatever is older than the previous launch may be read at once. Such early
-// reads go past the L1 cache (__ldcg), which overlapping kernels share.
+// Every kernel calls follow_previous() before it writes what the previous launch may touch, or reads what that may
+// write. It lets the next kernel start only then, so whatever is older than the previous launch may be read at once.
+// Such early reads go past the L1 cache (__ldcg), which overlapping kernels share.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -34,6 +34,12 @@ __device__ __forceinline__ T load_early(const T* from) {
   return __ldcg(from);
 }
 
+// For what the previous launch neither reads nor writes. It too may come before follow_previous().
+template <class T>
+__device__ __forceinline__ void store_early(T* to, const T& value) {
+  *to = value;
+}
+
 // Brings a line into the L2 cache. All writes go through that cache, so this too may come first.
 __device__ __forceinline__ void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 

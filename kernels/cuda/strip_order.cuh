@@ -76,10 +76,6 @@ class StripOrder {
     return piece;
   }
 
-  __device__ __forceinline__ void store_as_gpu(void* values, int64_t index, const StripPiece& piece) const {
-    emit_as_gpu(piece, [&](int i, uint4 four) { store(static_cast<uint4*>(values) + vector_at(index, i), four); });
-  }
-
   // Calls `emit` with the number of each of the piece's vectors, and with that vector.
   template <class Emit>
   __device__ __forceinline__ void emit_as_gpu(StripPiece piece, Emit emit) const {

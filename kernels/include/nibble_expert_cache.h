@@ -52,7 +52,7 @@ typedef struct NibbleExchange {
 } NibbleExchange;
 
 // Copies one projection of each tile's expert that is on the host. It becomes the expert of `device` that has the
-// number of the tile's slot.
+// number of the tile's slot. It may run beside the previous launch, which must leave its arrays alone.
 typedef struct NibbleFetch {
   NibbleWeights host;    // pinned
   NibbleWeights device;  // with an expert for each slot

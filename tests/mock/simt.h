@@ -126,6 +126,11 @@ void store(T* to, const T& value) {
   std::memcpy(mock::Grid::get().global(to, sizeof(T)), &value, sizeof(T));
 }
 
+template <class T>
+void store_early(T* to, const T& value) {
+  std::memcpy(mock::Grid::get().early(to, sizeof(T)), &value, sizeof(T));
+}
+
 inline uint32_t count_up(uint32_t* counter, uint32_t period) {
   const uint32_t before = load(counter);
   store(counter, before + 1 < period ? before + 1 : 0);

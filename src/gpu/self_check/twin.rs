@@ -15,8 +15,8 @@ use crate::quant::gpu::Layout;
 use crate::quant::native::ScaleType;
 
 const TOKENS: usize = 3;
-/// Both are padded, and the first is deep enough for the kernel's main loop.
-const HIDDEN: usize = 416;
+/// Both are padded, and the first takes the kernel more than one round.
+const HIDDEN: usize = 800;
 const INTER: usize = 96;
 
 /// A small layer with one expert, which takes the same ways through the kernels as another layer.
