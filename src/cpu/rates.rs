@@ -28,7 +28,7 @@ const PROBLEM: problem::Moe = problem::Moe {
 const FILLER: u8 = 0x38;
 /// Rows of one expert, enough that the memory is not the limit.
 const MANY_ROWS: usize = 16;
-/// A rate is that of the fastest of so many runs, or of as many as begin within the time.
+/// A rate is that of the median of so many runs, or of as many as begin within the time.
 const RUNS: usize = 12;
 const TIME: Duration = Duration::from_millis(50);
 
@@ -77,14 +77,15 @@ fn filled(channels: usize, depth: usize) -> Result<Packed> {
 /// What a run takes when no cache holds the weights.
 fn seconds(team: &dyn Threads, layer: &Experts, places: &[i32]) -> Result<f64> {
     let x = vec![FILLER; places.len() / PROBLEM.top_k * PROBLEM.hidden * PROBLEM.float.bytes()];
-    let (mut answers, mut best) = (zeroed(places.len() * PROBLEM.hidden)?, Duration::MAX);
+    let (mut answers, mut times) = (zeroed(places.len() * PROBLEM.hidden)?, Vec::new());
     let (start, chunks) = (Instant::now(), Vec::from_iter((0..2).flat_map(|fc| layer.memory(fc).chunks(1 << 20))));
     for _ in (0..RUNS).take_while(|&run| run == 0 || start.elapsed() < TIME) {
         let grid = Grid::of_units(chunks.len(), usize::MAX);
         schedule::run(team, grid, || Ok(()), |(), _, units| chunks[units].iter().for_each(|chunk| evict(chunk)))?;
         let begun = Instant::now();
         layer.run(team, &x, places, (Answer::Output, &mut answers))?;
-        best = best.min(begun.elapsed());
+        times.push(begun.elapsed());
     }
-    Ok(best.as_secs_f64())
+    times.sort();
+    Ok(times[(times.len() - 1) / 2].as_secs_f64())
 }

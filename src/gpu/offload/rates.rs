@@ -22,8 +22,10 @@ const PROBES: usize = 12;
 const BUSY_SECONDS: f64 = 0.15;
 /// A kernel reads across the bus at this share of the copy engine's rate.
 const KERNEL_SHARE: f64 = 0.9;
+/// What the cores take for a request, beside reading the weights.
+const REQUEST_SECONDS: f64 = 35e-6;
 /// With a fetch, a layer's FC2 runs after the wait for the host.
-const FETCH_SECONDS: f64 = 10e-6;
+const FC2_SECONDS: f64 = 20e-6;
 
 /// All are per second.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -98,8 +100,9 @@ impl Rates {
 
     /// Whether so many `routes` are faster if the bus takes FC2. The sizes are one expert's, here and below.
     pub fn fetches(self, routes: f64, [fc1, fc2]: [f64; 2]) -> bool {
-        let shared = (fc1 / self.shared_ram_bytes).max(fc2 / (KERNEL_SHARE * self.bus_bytes));
-        routes * shared + FETCH_SECONDS < routes * (fc1 + fc2) / self.ram_bytes
+        let cores = |bytes: f64, rate: f64| REQUEST_SECONDS + routes * bytes / rate;
+        let bus = routes * fc2 / (KERNEL_SHARE * self.bus_bytes);
+        cores(fc1, self.shared_ram_bytes).max(bus) + FC2_SECONDS < cores(fc1 + fc2, self.ram_bytes)
     }
 
     /// The host's share of the experts multiplies both times alike, so it does not matter. A lone token never streams.
