@@ -91,7 +91,7 @@ __device__ __forceinline__ void move(const Chunk& chunk, const NibbleCoding& cod
   uint4 vectors[kPieceVectors] = {};
 #pragma unroll
   for (int i = 0, at = threadIdx.x; i < kPieceVectors; ++i, at += kThreads) {
-    if (at < chunk.count) vectors[i] = load_fresh(chunk.host + at);
+    if (at < chunk.count) vectors[i] = __ldcv(chunk.host + at);  // Both fresh and early.
   }
 #pragma unroll
   for (int i = 0, at = threadIdx.x; i < kPieceVectors; ++i, at += kThreads) {
