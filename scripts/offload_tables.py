@@ -61,9 +61,9 @@ def speeds(rows: Rows) -> str:
     for title, case in _cases(rows).items():
         for step in _steps(case, peer="nibble"):
             plain, cached = (_best(_where(step, expert_cache=cache)) for cache in (0, 1))
-            floor = _scaled(plain and plain["floor"], 1, 0)
-            body.append([title, _step(step[0]), _speed(plain), floor, _speed(cached)])
-    return markdown(["Tokens per second", "Step", "Nibble", "At the floor", "With the expert cache"], body)
+            floor = _scaled(_where(step, peer="nibble")[0]["floor"], 1, 0)
+            body.append([title, _step(step[0]), _speed(cached), floor, _speed(plain)])
+    return markdown(["Tokens per second", "Step", "Nibble", "At the floor", "Without the expert cache"], body)
 
 
 def memory(rows: Rows) -> str:
