@@ -28,7 +28,7 @@ class Peer:
         runs = [("decode", shortest, f"-p 0 -n {trial.new_tokens} -d {shortest}", flags) for flags in self.decode]
         runs += [("prefill", longest, f"-p {longest} -n 0", flags) for flags in self.prefill]
         for step, context, work, flags in runs:
-            arguments = ["-m", self.gguf, *shlex.split(f"-r {trial.repeats} {work} {flags}")]
+            arguments: list[str | Path] = ["-m", self.gguf, *shlex.split(f"-r {trial.repeats} {work} {flags}")]
             with GpuWatch() as watch, watch.slowed():
                 tests = run_llama_bench(self.llama_bench, arguments, environment)
             samples = max((test["samples_ts"] for test in tests), key=max)
