@@ -192,7 +192,7 @@ mod tests {
     fn graphs_keep_to_their_allowance_and_take_no_room_from_runs() {
         let mut ledger = capped(4 << 30);
         let (room, recorded) = (ledger.room(), (0..100_000).take_while(|_| ledger.add_graph(300).is_ok()).count());
-        assert!((20..100_000).contains(&recorded));
+        assert_eq!(recorded, ledger.costs.graphs(4 << 30) / (300 * ledger.costs.launch));
         assert_eq!(ledger.room(), room);
         ledger.remove_graph(300);
         assert!(ledger.add_graph(300).is_ok());

@@ -51,7 +51,9 @@ fn reserving(bytes: usize) -> Placing {
 #[test]
 fn tables_leave_first_then_a_few_spaced_layers_then_all() {
     let at = |cap| under(cap, &model(), reserving(GB));
-    let placements = [15 * GB, 13_700 * MB, 13_300 * MB, 4 * GB].map(at);
+    let roomy = at(15 * GB);
+    let whole = roomy.supply.overhead + roomy.gpu_bytes() + GB;
+    let placements = [whole + 100 * MB, whole - 100 * MB, whole - 700 * MB, 4 * GB].map(at);
     assert_eq!(placements.each_ref().map(|placement| placement.tables_on_host), [false, true, true, true]);
     let [all, tables, few, most] = placements;
     assert_eq!([all.split_layers(), tables.split_layers(), most.split_layers()], [0, 0, 24]);
