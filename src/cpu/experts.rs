@@ -49,7 +49,7 @@ use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
 use crate::problem;
 use crate::quant::Projection;
-use crate::quant::cpu::{PANEL, Packed, RUN};
+use crate::quant::cpu::{PANEL, Packed, RUN, collected};
 use crate::quant::gpu::Layout;
 
 /// An answer is padded to a multiple of this.
@@ -215,7 +215,7 @@ impl Experts {
         inner: &Rows<R>,
         answers: Bands<f32>,
     ) -> Result<()> {
-        let slots = Vec::from_iter(0..fc2.routes.tokens.len() as u32);
+        let slots = collected(0..fc2.routes.tokens.len() as u32)?;
         answers.fill_scattered(
             Some(&fc2.routes.routes),
             threads,

@@ -81,8 +81,8 @@ impl<'a> Round<'a> {
         x: &Rows<R>,
         inner: &mut Rows<Q>,
     ) -> Result<()> {
-        let terms = inner.terms;
-        self.activate(threads, (variant, problem), x, (inner.bands(&self.routes.starts, 1), None), |values, to, row| {
+        let (terms, bands) = (inner.terms, inner.bands(&self.routes.starts, 1)?);
+        self.activate(threads, (variant, problem), x, (bands, None), |values, to, row| {
             store(variant, terms, values, to, (row, 0));
         })
     }

@@ -10,7 +10,7 @@ use super::variant::{Variant, with_lanes};
 use crate::error::Result;
 use crate::float::{Float, Floats};
 use crate::quant::Code;
-use crate::quant::cpu::{RUN, zeroed};
+use crate::quant::cpu::{RUN, collected, zeroed};
 
 /// The most bytes of activations that one pass over the weights keeps; more tokens take more passes.
 const SCRATCH_BYTES: usize = 32 << 20;
@@ -166,10 +166,9 @@ impl<R: Run> Rows<R> {
         &self.runs[index * self.stride..][..self.length]
     }
 
-    pub fn bands(&mut self, starts: &[usize], unit_runs: usize) -> Bands<'_, R> {
-        self.starts.clear();
-        self.starts.extend(starts.iter().map(|start| start * self.terms));
-        Bands { data: &mut self.runs, stride: self.stride, starts: &self.starts, unit_columns: unit_runs }
+    pub fn bands(&mut self, starts: &[usize], unit_runs: usize) -> Result<Bands<'_, R>> {
+        self.starts = collected(starts.iter().map(|start| start * self.terms))?;
+        Ok(Bands { data: &mut self.runs, stride: self.stride, starts: &self.starts, unit_columns: unit_runs })
     }
 
     /// Replaces the first rows with those of `x`. With an `order`, a row's value `k` is `x`'s `order[k]`.
@@ -182,7 +181,7 @@ impl<R: Run> Rows<R> {
             if terms > 1 && order.is_none() { (BATCH, TERMS_COST) } else { (self.length, ELEMENT_COST) };
         let (units, unit_bytes) = (self.width.div_ceil(unit_runs * RUN), unit_runs * RUN * float.bytes());
         let grid = Grid { jobs: starts.len() - 1, ..Grid::of_units(units, x.len() / float.bytes() * element_cost) };
-        self.bands(&starts, unit_runs).fill(
+        self.bands(&starts, unit_runs)?.fill(
             threads,
             grid,
             || zeroed::<u8>(order.map_or(0, |_| row_bytes)),

@@ -248,7 +248,17 @@ pub fn map(bytes: usize) -> Result<MmapMut> {
 
 /// A zeroed buffer, or an error where memory has run out.
 pub fn zeroed<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(count).map_err(|()| {
-        Error::OutOfMemory(format!("cannot allocate {} bytes of scratch", count.saturating_mul(size_of::<T>())))
-    })
+    bytemuck::try_zeroed_vec(count).map_err(|()| no_scratch::<T>(count))
+}
+
+/// A buffer of the `items`, or an error where memory has run out.
+pub fn collected<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
+    let mut buffer = Vec::new();
+    buffer.try_reserve_exact(items.len()).map_err(|_| no_scratch::<T>(items.len()))?;
+    buffer.extend(items);
+    Ok(buffer)
+}
+
+fn no_scratch<T>(count: usize) -> Error {
+    Error::OutOfMemory(format!("cannot allocate {} bytes of scratch", count.saturating_mul(size_of::<T>())))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use super::cpu::{Coding, PANEL, Packed, RUN, Shape, Storage, ZeroStorage, map};
+use super::cpu::{Coding, PANEL, Packed, RUN, Shape, Storage, ZeroStorage, collected, map};
 use super::gpu::{Arrangement, Layout, Section};
 use super::native::{Code, ScaleType};
 use super::{Format, Projection, gpu_fp4};
@@ -33,7 +33,7 @@ impl Packed {
     /// Packs the experts of `source` that the `layout` holds.
     pub fn shared(layout: &Layout, source: &Projection) -> Result<Self> {
         let mut packed = Self::blank(layout)?;
-        let chunks = Vec::from_iter(packed.memory.chunks_mut(CHUNK).map(Mutex::new));
+        let chunks = collected(packed.memory.chunks_mut(CHUNK).map(Mutex::new))?;
         layout.pack(source, &|mut offset, mut bytes| {
             while let Some(part) = bytes.split_off(..bytes.len().min(CHUNK - offset % CHUNK)).filter(|p| !p.is_empty())
             {

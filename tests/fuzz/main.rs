@@ -4,6 +4,7 @@
 mod damage;
 mod heap;
 mod host;
+mod host_experts;
 mod nodes;
 mod seeds;
 

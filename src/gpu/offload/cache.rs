@@ -3,6 +3,7 @@
 use super::{Function, Twin};
 use crate::error::Result;
 use crate::gpu::{Allocation, Device, Stream, abi};
+use crate::quant::cpu::zeroed;
 
 /// What is left of an expert's score after each token. This and the next were chosen with `bench/routing.py`.
 const DECAY: f32 = 0.98;
@@ -22,7 +23,8 @@ pub struct Cache {
 impl Cache {
     /// `experts` are those that have logits, and some are on each side. All weights must outlive the cache.
     pub fn new(device: &'static Device, twin: &Twin, host: [abi::Weights; 2], experts: usize) -> Result<Self> {
-        let first = Vec::from_iter(NO_SWAP.into_iter().chain(std::iter::repeat_n(0, experts)));
+        let mut first = zeroed(NO_SWAP.len() + experts)?;
+        first[..NO_SWAP.len()].copy_from_slice(&NO_SWAP);
         let state = Allocation::new(device, size_of_val(&first[..]))?;
         state.upload(0, bytemuck::cast_slice(&first))?;
         // SAFETY: those are the functions' structures.

@@ -17,6 +17,7 @@ use crate::gpu::rows::{GemmInput, Rows};
 use crate::gpu::{Allocation, Context, Pointer, abi, int, lock, weights};
 use crate::problem;
 use crate::quant::Projection;
+use crate::quant::cpu::collected;
 use crate::quant::gpu::Layout;
 
 pub struct Split {
@@ -49,7 +50,7 @@ impl Split {
         host_layouts.iter().try_for_each(|layout| lock(&host.ring).admit(layout, 1))?;
         let mixture = Mixture::new(device, problem, sources, forced)?;
 
-        let identity = Vec::from_iter(0..int(problem.all_experts()));
+        let identity = collected(0..int(problem.all_experts()))?;
         let places = Allocation::new(device, size_of_val(&identity[..]))?;
         places.upload(0, bytemuck::cast_slice(&identity))?;
 
