@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers 102e5e850d93a9ee.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers f8403efad585a9a8.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
