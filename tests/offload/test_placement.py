@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import re
 import resource
 
@@ -137,6 +138,17 @@ def test_experts_that_do_not_fit_go_to_the_host(target, operators, is_capped):
             feeds = {name: net.normal(tokens, x.shape[1]) for name, x in net.feeds.items()}
             Bound(target, session, net, feeds).check()
             assert held_bytes(target) <= size
+
+
+@pytest.mark.targets("mock-ep", "cuda-ep")
+@alone
+def test_a_machine_s_first_load_measures_its_rates_under_the_least_cap(target, tmp_path):
+    os.environ["XDG_CACHE_HOME"], net = str(tmp_path), model(1)
+    refusal(target, net, gpu_memory="500kB")
+    session = opened(target, net, gpu_memory=latest()["needed_bytes"])
+    assert latest()["host_experts"] > 0, latest()
+    assert len(list(tmp_path.glob("nibble/rates/*"))) == 1, list(tmp_path.rglob("*"))
+    Bound(target, session, net).check()
 
 
 @on_mock

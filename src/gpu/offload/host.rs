@@ -48,7 +48,8 @@ pub struct Host {
 impl Host {
     pub fn new(device: &'static Device, settings: HostSettings) -> Result<Arc<Self>> {
         let crew = Crew::new(settings.threads.unwrap_or_else(cpu::default_threads))?;
-        let rates = Rates::of_this_machine(device, &crew)?;
+        let mut ring = Ring::new(device, settings.slot_bytes)?;
+        let rates = Rates::of_this_machine(device, &crew, &mut ring)?;
         let notes = Allocation::new(device, NOTES_BYTES)?;
         notes.upload(0, &[0; TILES_OFFSET])?;
         Ok(Arc::new(Self {
@@ -57,7 +58,7 @@ impl Host {
             // SAFETY: the pages are new, and only hand-overs and collects are given them.
             worker: unsafe { Worker::start(Box::new(Pinned::new(device, MAILBOX_BYTES)?), crew) }?,
             turn: Mutex::default(),
-            ring: Mutex::new(Ring::new(device, settings.slot_bytes)?),
+            ring: Mutex::new(ring),
             rates,
             tray: Mutex::default(),
             notes,

@@ -7,15 +7,16 @@ use std::sync::Mutex;
 use std::time::Instant;
 use std::{env, fs, process};
 
+use super::ring::Ring;
 use crate::backend::{Buffer, Transfer};
 use crate::cpu::{self, Crew};
 use crate::error::Result;
 use crate::gpu::pinned::Pinned;
-use crate::gpu::{Allocation, Device, lock};
+use crate::gpu::{Device, Pointer, lock};
 use crate::problem;
 
 const MAX_STREAM_TOKENS: usize = 1024;
-const PROBE_BYTES: usize = 16 << 20;
+const MAX_PROBE_BYTES: usize = 16 << 20;
 /// The first ones wake a link that was saving power.
 const PROBES: usize = 12;
 /// The bus is kept busy for this long, which covers the measure of the RAM.
@@ -39,11 +40,16 @@ pub struct Rates {
 
 impl Rates {
     /// Where nothing can be written, they are kept for as long as the process lives.
-    pub fn of_this_machine(device: &'static Device, crew: &Crew) -> Result<Self> {
+    ///
+    /// The probe lands in a new `ring`, since a placement leaves no other room. Small copies are slower, so a small
+    /// ring has rates of its own.
+    pub fn of_this_machine(device: &'static Device, crew: &Crew, ring: &mut Ring) -> Result<Self> {
         static KNOWN: Mutex<Vec<(String, Rates)>> = Mutex::new(Vec::new());
+        let (slot, slot_bytes) = ring.spare_slot()?;
+        let probe_bytes = MAX_PROBE_BYTES.min(1 << slot_bytes.ilog2());
         let gpu = device.name().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
         let fastest = cpu::variant_names().pop().unwrap_or_default();
-        let name = format!("{gpu}-{}-{fastest}-{}", device.index(), crew.threads());
+        let name = format!("{gpu}-{}-{fastest}-{}-{probe_bytes}", device.index(), crew.threads());
         let mut known = lock(&KNOWN);
         if let Some((_, rates)) = known.iter().find(|(other, _)| *other == name) {
             return Ok(*rates);
@@ -51,28 +57,31 @@ impl Rates {
         let file = folder().map(|folder| folder.join(&name));
         let rates = match file.as_deref().and_then(Self::read) {
             Some(rates) => rates,
-            None => Self::measure(device, crew)?,
+            // SAFETY: the probe fits the slot, which no launch uses yet.
+            None => unsafe { Self::measure(device, crew, slot.pointer(), probe_bytes) }?,
         };
         let rates = file.and_then(|file| rates.keep(&file)).unwrap_or(rates);
         known.push((name, rates));
         Ok(rates)
     }
 
-    fn measure(device: &'static Device, crew: &Crew) -> Result<Self> {
+    /// # Safety
+    /// `to` has so many `bytes` of the device's memory, which nothing else uses.
+    unsafe fn measure(device: &'static Device, crew: &Crew, to: Pointer, bytes: usize) -> Result<Self> {
         let cpu::Rates { bytes_per_second: ram_bytes, products_per_second: products } = cpu::Rates::measure(crew)?;
-        let (from, to) = (Pinned::new(device, PROBE_BYTES)?, Allocation::new(device, PROBE_BYTES)?);
-        let copy = Transfer { to: to.pointer(), from: from.pointer(), bytes: PROBE_BYTES };
+        let from = Pinned::new(device, bytes)?;
+        let copy = Transfer { to, from: from.pointer(), bytes };
         let (stream, mut bus_bytes) = (device.copy_streams.copier(device)?, 0.0_f64);
         for _ in 0..PROBES {
             let start = Instant::now();
             // SAFETY: the stream is the device's, and both sides are ours.
             unsafe { device.copy_and_wait(stream, &[copy]) }?;
-            bus_bytes = bus_bytes.max(PROBE_BYTES as f64 / start.elapsed().as_secs_f64());
+            bus_bytes = bus_bytes.max(bytes as f64 / start.elapsed().as_secs_f64());
         }
-        let copies = (BUSY_SECONDS * bus_bytes) as usize / PROBE_BYTES;
+        let copies = (BUSY_SECONDS * bus_bytes) as usize / bytes;
         // SAFETY: as above, and both sides live until the wait.
         let shared = unsafe {
-            let enqueued = (0..copies).try_for_each(|_| device.copy(stream, copy.to, copy.from, PROBE_BYTES));
+            let enqueued = (0..copies).try_for_each(|_| device.copy(stream, to, copy.from, bytes));
             let shared = enqueued.and_then(|()| cpu::Rates::measure(crew));
             device.synchronize(stream).and(shared)
         }?;

@@ -48,7 +48,7 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// Its memory is taken when the first layer is admitted.
+    /// Its memory is taken when it is first needed.
     pub fn new(device: &'static Device, slot_bytes: usize) -> Result<Self> {
         // SAFETY: that is the function's structure.
         let arrange = unsafe { Function::named(device, "arrange") }?;
