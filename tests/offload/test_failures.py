@@ -15,7 +15,16 @@ import pytest
 from nibble_models.errors import ModelError
 from onnxruntime_ep_nibble.nodes.layers import Experts
 from tests.engine.asking import EXACT, TOKENS, load
-from tests.memory import MIB, NO_HEAP_SLACK, held_bytes, host_leaving, mock_capacity, resident_bytes
+from tests.memory import (
+    MIB,
+    NO_HEAP_SLACK,
+    OUT_OF_MEMORY,
+    held_bytes,
+    host_leaving,
+    mock_capacity,
+    nearly_full,
+    resident_bytes,
+)
 from tests.ops.checks import ORT_ERRORS, assert_matches, model_of, run
 
 pytestmark = pytest.mark.targets("cuda-ep", "mock-ep")
@@ -68,6 +77,20 @@ def test_a_gpu_that_fills_up_is_an_error_and_the_model_goes_on(target, exported)
     with mock_capacity(held_bytes(target)), pytest.raises(ModelError, match="out of memory"):
         model.generate([TOKENS[:100]], **EXACT)
     assert model.generate([TOKENS[:2]], **EXACT) == expected
+
+
+@pytest.mark.alone
+def test_a_streamed_run_fails_while_the_gpu_is_full_and_works_afterwards(target):
+    """The large run needs 256 MiB of scratch."""
+    rng, layer = np.random.default_rng(0), Experts(hidden=32, inter=4096, experts=4, top_k=4)
+    node, small, large = layer.node(rng), layer.feeds(rng, 2), layer.feeds(rng, 8192)
+    session = target.session(model_of(node, small), OFFLOADED, log_level=4)
+    assert_matches(target, session, node, small)
+    with nearly_full(target):
+        with pytest.raises(ORT_ERRORS, match=OUT_OF_MEMORY):
+            run(target, session, node, large)
+        assert_matches(target, session, node, small)
+    assert_matches(target, session, node, layer.feeds(rng, 20))
 
 
 @pytest.mark.alone
