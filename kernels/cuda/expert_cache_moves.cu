@@ -37,7 +37,7 @@ __host__ __device__ inline int chunks_of(const NibbleWeights& weights, const Nib
   return chunks;
 }
 
-// The same vectors of two experts.
+// The same vectors of two experts. The device's may have fewer channels.
 struct Chunk {
   uint4* host;
   uint4* device;
@@ -50,9 +50,10 @@ __device__ __forceinline__ Chunk find_chunk(const NibbleWeights& host, const Nib
   Chunk chunk{};
 #pragma unroll
   for (int array = 0; array < kArrays; ++array) {
-    const int64_t vectors = vectors_of(host, coding, array), first = int64_t{index} * kChunkVectors;
+    const int64_t vectors = vectors_of(device, coding, array), first = int64_t{index} * kChunkVectors;
     const auto start = [&](const NibbleWeights& weights, int expert) {
-      return static_cast<uint4*>(const_cast<void*>(array_of(weights, array))) + expert * vectors + first;
+      const int64_t offset = expert * vectors_of(weights, coding, array) + first;
+      return static_cast<uint4*>(const_cast<void*>(array_of(weights, array))) + offset;
     };
     if (index >= 0 && first < vectors) {
       const int count = min(vectors - first, int64_t{kChunkVectors});
@@ -122,7 +123,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // The blocks take the chunks of one expert after another in turn. They start while FC1 of the device's experts runs.
 __global__ void __launch_bounds__(kThreads) fetch_kernel(const __grid_constant__ NibbleFetch fetch, int blocks) {
-  const int chunks = chunks_of(fetch.host, fetch.coding);
+  const int chunks = chunks_of(fetch.device, fetch.coding);
   for (int slot = 0, chunk = blockIdx.x; slot < fetch.tiles.tile_slots; ++slot) {
     const NibbleTile* const tile = fetch.tiles.tiles + slot;
     const int rows = load_early(&tile->rows), place = load_early(fetch.tiles.places + load_early(&tile->expert));
@@ -144,7 +145,7 @@ cudaError_t launch_exchange(const NibbleExchange& exchange, const Target& target
 
 cudaError_t launch_fetch(const NibbleFetch& fetch, const Target& target) {
   using namespace moving;
-  const int blocks = std::min(chunks_of(fetch.host, fetch.coding), kBlocks);
+  const int blocks = std::min(chunks_of(fetch.device, fetch.coding), kBlocks);
   return launch<fetch_kernel>(target, blocks, kThreads, kThreads * kPieceBytes, fetch, blocks);
 }
 

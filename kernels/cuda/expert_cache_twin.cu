@@ -222,9 +222,9 @@ __global__ void __launch_bounds__(kWarps * 32, kParts == 2 ? 6 : 4)
   const int expert = load_early(&tile->expert), first_row = load_early(&tile->first_row),
             rows = load_early(&tile->rows);
   const int place = load_early(twin.tiles.places + expert) - twin.tiles.host_places;
-  if (rows == 0 || (place < 0 && !twin.fetched.values)) return follow_previous();
   const NibbleWeights& weights = place < 0 ? twin.fetched : twin.weights;
-  const int64_t strip = int64_t{place < 0 ? slot : place} * strips + own;
+  if (rows == 0 || own * kStrip >= weights.channels) return follow_previous();
+  const int64_t strip = int64_t{place < 0 ? slot : place} * (weights.channels / kStrip) + own;
   const Walker<kCode, kParts> walker(twin, weights, strip, first_row, rows);
   walker.prefetch_batch(0);
   prefetch(weights.multipliers + strip * kStrip);

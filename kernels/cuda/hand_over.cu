@@ -59,14 +59,20 @@ __global__ void __launch_bounds__(kSendThreads) hand_over_kernel(const __grid_co
   store(hand_over.hand_overs, before + 1);
 }
 
+__host__ __device__ inline int blocks_per_route(const NibbleCollect& collect) {
+  return ceil_div(collect.parts[0].width + collect.parts[1].width, kCollectColumns);
+}
+
 __global__ void __launch_bounds__(kCollectThreads) collect_kernel(const __grid_constant__ NibbleCollect collect) {
-  const int blocks_per_route = ceil_div(collect.stride, kCollectColumns), route = blockIdx.x / blocks_per_route;
-  const int column = blockIdx.x % blocks_per_route * kCollectColumns + threadIdx.x * 4;
+  const int route = blockIdx.x / blocks_per_route(collect), first_width = collect.parts[0].width;
+  const int at = blockIdx.x % blocks_per_route(collect) * kCollectColumns + threadIdx.x * 4;
+  const NibbleAnswers& part = collect.parts[at >= first_width];
+  const int column = at >= first_width ? at - first_width : at;
   follow_previous();
   const int64_t row = load(collect.routes.rows_of_routes + route);
-  if (column >= collect.stride || place_of(collect.routes, route) >= collect.routes.host_places) return;
-  const float* const answer = collect.answers + int64_t{route} * collect.stride;
-  store(reinterpret_cast<float4*>(collect.output + row * collect.stride + column),
+  if (column >= part.width || place_of(collect.routes, route) >= collect.routes.host_places) return;
+  const float* const answer = part.answers + int64_t{route} * part.width;
+  store(reinterpret_cast<float4*>(part.output + row * part.stride + column),
         load_fresh(reinterpret_cast<const float4*>(answer + column)));
 }
 
@@ -81,8 +87,7 @@ cudaError_t launch_collect(const NibbleCollect& collect, const Target& target) {
   using namespace handing_over;
   NIBBLE_TRY(wait_until_cleared(target, &collect.mailbox->is_asking));
   const int64_t routes = int64_t{collect.routes.tokens} * collect.routes.top_k;
-  return launch<collect_kernel>(target, routes * ceil_div(collect.stride, kCollectColumns), kCollectThreads, 0,
-                                collect);
+  return launch<collect_kernel>(target, routes * blocks_per_route(collect), kCollectThreads, 0, collect);
 }
 
 }  // namespace nibble

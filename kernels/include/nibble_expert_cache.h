@@ -55,7 +55,7 @@ typedef struct NibbleExchange {
 // number of the tile's slot. It may run beside the previous launch, which must leave its arrays alone.
 typedef struct NibbleFetch {
   NibbleWeights host;    // pinned
-  NibbleWeights device;  // with an expert for each slot
+  NibbleWeights device;  // with an expert for each slot; if it has fewer channels, it gets the first
   NibblePlacedTiles tiles;
   NibbleCoding coding;
 } NibbleFetch;
@@ -65,7 +65,7 @@ typedef struct NibbleFetch {
 #define NIBBLE_TWIN_ATOM_BYTES 144
 typedef struct NibbleTwin {
   NibbleWeights weights;  // of the device's places, with multipliers
-  NibbleWeights fetched;  // as nibble_fetch has left them, for the other rows too; or with null values
+  NibbleWeights fetched;  // as nibble_fetch has left them, for their channels of the other rows; or all zero
   NibblePlacedTiles tiles;
   const void* input;      // aligned to its element
   const int32_t* gather;  // or null for the row itself

@@ -51,14 +51,19 @@ typedef struct NibbleHandOver {
   int32_t row_bytes;
 } NibbleHandOver;
 
-// Waits until the mailbox is not asking, with no kernel running meanwhile. Then, for each of the host's routes,
-// output[rows_of_routes[route]] = answers[route].
+// For each of the host's routes, output[rows_of_routes[route]] begins with answers[route].
+typedef struct NibbleAnswers {
+  const float* answers;  // pinned: [route][width]
+  float* output;         // [row][stride]
+  int32_t width;         // a multiple of 8, or 0 for none
+  int32_t stride;        // a multiple of 8
+} NibbleAnswers;
+
+// Waits until the mailbox is not asking, with no kernel running meanwhile, and then takes the answers.
 typedef struct NibbleCollect {
   NibbleRoutes routes;
   const NibbleMailbox* mailbox;
-  const float* answers;  // pinned: [route][stride]
-  float* output;         // [row][stride]
-  int32_t stride;        // a multiple of 8
+  NibbleAnswers parts[2];
 } NibbleCollect;
 
 NIBBLE_EXPORT NibbleStatus nibble_hand_over(NibbleQueue queue, const NibbleHandOver* hand_over);

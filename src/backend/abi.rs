@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers f8403efad585a9a8.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers f88fb1e4e4377e8f.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -1068,22 +1068,44 @@ impl Default for HandOver {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct Collect {
-    pub routes: Routes,
-    pub mailbox: Pointer,
+pub struct Answers {
     pub answers: Pointer,
     pub output: Pointer,
+    pub width: i32,
     pub stride: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Collect"][::core::mem::size_of::<Collect>() - 72usize];
+    ["Size of Answers"][::core::mem::size_of::<Answers>() - 24usize];
+    ["Alignment of Answers"][::core::mem::align_of::<Answers>() - 8usize];
+    ["Offset of field: Answers::answers"][::core::mem::offset_of!(Answers, answers) - 0usize];
+    ["Offset of field: Answers::output"][::core::mem::offset_of!(Answers, output) - 8usize];
+    ["Offset of field: Answers::width"][::core::mem::offset_of!(Answers, width) - 16usize];
+    ["Offset of field: Answers::stride"][::core::mem::offset_of!(Answers, stride) - 20usize];
+};
+impl Default for Answers {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Collect {
+    pub routes: Routes,
+    pub mailbox: Pointer,
+    pub parts: [Answers; 2usize],
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Collect"][::core::mem::size_of::<Collect>() - 96usize];
     ["Alignment of Collect"][::core::mem::align_of::<Collect>() - 8usize];
     ["Offset of field: Collect::routes"][::core::mem::offset_of!(Collect, routes) - 0usize];
     ["Offset of field: Collect::mailbox"][::core::mem::offset_of!(Collect, mailbox) - 40usize];
-    ["Offset of field: Collect::answers"][::core::mem::offset_of!(Collect, answers) - 48usize];
-    ["Offset of field: Collect::output"][::core::mem::offset_of!(Collect, output) - 56usize];
-    ["Offset of field: Collect::stride"][::core::mem::offset_of!(Collect, stride) - 64usize];
+    ["Offset of field: Collect::parts"][::core::mem::offset_of!(Collect, parts) - 48usize];
 };
 impl Default for Collect {
     fn default() -> Self {

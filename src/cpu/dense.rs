@@ -83,7 +83,7 @@ impl Dense {
     fn multiply<R: Run>(&self, threads: &dyn Threads, x: &Rows<R>, y: &mut [u8]) -> Result<()> {
         let problem::Dense { float, n, k, .. } = self.problem;
         let count = y.len() / (n * float.bytes());
-        let (indices, starts) = (Vec::from_iter(0..count as u32), even_bands(count, self.band_rows(count)));
+        let (indices, starts) = (Vec::from_iter(0..count as u32), even_bands(count, self.band_rows(count))?);
         let grid = Grid {
             jobs: starts.len() - 1,
             units: self.weights.shape.panels,

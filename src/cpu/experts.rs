@@ -57,18 +57,30 @@ const ANSWER_MULTIPLE: usize = 8;
 /// The most tokens whose rows are kept for the next run.
 const KEPT_TOKENS: usize = 8;
 
-/// How far a route is taken.
+/// What is wanted of a route. Its output is not weighted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Answer {
-    /// Through FC1 and the activation.
-    Activation,
-    /// Through FC2 too. It is not weighted.
-    Output,
+pub struct Answer {
+    /// How many of FC2's channels, in whole panels, the asker computes itself. For those it gets the activation.
+    pub skipped: usize,
 }
 
 impl Answer {
-    pub fn stride(self, problem: &problem::Moe) -> usize {
-        (if self == Self::Activation { problem.inter } else { problem.hidden }).next_multiple_of(ANSWER_MULTIPLE)
+    pub const OUTPUT: Self = Self { skipped: 0 };
+
+    /// The nearest to skipping this `share` of FC2.
+    pub fn skipping(problem: &problem::Moe, share: f64) -> Self {
+        Self { skipped: (share * problem.hidden.div_ceil(PANEL) as f64).round() as usize * PANEL }
+    }
+
+    /// No answer's widths add up to more.
+    pub fn widest(problem: &problem::Moe) -> usize {
+        problem.inter.next_multiple_of(ANSWER_MULTIPLE) + problem.hidden.next_multiple_of(ANSWER_MULTIPLE)
+    }
+
+    /// Of the activation and of the remaining channels, padded. Either may be 0.
+    pub fn widths(self, problem: &problem::Moe) -> [usize; 2] {
+        let activation = if self.skipped > 0 { problem.inter } else { 0 };
+        [activation, problem.hidden.saturating_sub(self.skipped)].map(|width| width.next_multiple_of(ANSWER_MULTIPLE))
     }
 }
 
@@ -105,6 +117,10 @@ impl Experts {
         Self { problem, weights, variant: variant::choose_fused(forced), kept: Mutex::default() }
     }
 
+    pub fn problem(&self) -> &problem::Moe {
+        &self.problem
+    }
+
     pub fn count(&self) -> usize {
         self.weights[0].shape.experts
     }
@@ -116,7 +132,8 @@ impl Experts {
 
     /// Writes the row of each route whose place is among these experts, and leaves the others alone.
     ///
-    /// `x` is `[token][hidden]`, `places` is `[token][rank]`, and `answers` is `[route][width, padded with zeros]`.
+    /// `x` is `[token][hidden]`, `places` is `[token][rank]`, and `answers` is `[route][width, padded with zeros]` for
+    /// one of the [widths](Answer::widths) and then for the other.
     pub fn run(
         &self,
         threads: &dyn Threads,
@@ -125,7 +142,7 @@ impl Experts {
         (answer, answers): (Answer, &mut [f32]),
     ) -> Result<()> {
         let (problem::Moe { float, hidden, .. }, ranks) = (self.problem, self.problem.ranks());
-        let (tokens, stride) = (places.len() / ranks, answer.stride(&self.problem));
+        let (tokens, stride) = (places.len() / ranks, answer.widths(&self.problem).iter().sum());
         check_size("the input", x, tokens, hidden, float)?;
         check_size("the table of places", bytemuck::cast_slice(places), tokens, ranks, Float::F32)?;
         check_size("the table of answers", bytemuck::cast_slice(answers), places.len(), stride, Float::F32)?;
@@ -151,27 +168,42 @@ impl Experts {
         (answer, answers): (Answer, &mut [f32]),
     ) -> Result<()> {
         let (problem::Moe { float, hidden, inter, .. }, ranks) = (self.problem, self.problem.ranks());
-        let ([fc1, fc2], tokens, stride) = (&self.weights, places.len() / ranks, answer.stride(&self.problem));
+        let ([fc1, fc2], tokens, widths) = (&self.weights, places.len() / ranks, answer.widths(&self.problem));
         let pass =
             Rows::<R>::tokens_per_pass(tokens, self.terms(fc1) * hidden + self.terms(fc2) * ranks * inter, tokens);
         let mut scratch = self.scratch::<R, Q>(pass)?;
         let Scratch { input, inner, .. } = &mut *scratch;
+        let (activations, outputs) = answers.split_at_mut(places.len() * widths[0]);
         let passes = x.chunks(pass * hidden * float.bytes()).zip(places.chunks(pass * ranks));
-        for ((x, places), answers) in passes.zip(answers.chunks_mut(pass * ranks * stride)) {
+        for (first, (x, places)) in (0..).step_by(pass * ranks).zip(passes) {
             let routes = &Routes::group(places.iter().map(|&place| place as usize), ranks, fc1.shape.experts)?;
             if routes.experts.is_empty() {
                 continue;
             }
             let fc1 = &Round::of_fc1(fc1, routes, input.terms, &self.problem.activation).in_short_pieces();
             input.load(&Ahead { threads, next: fc1 }, self.variant, Floats { kind: float, bytes: x }, None)?;
-            let answers = Bands { data: answers, stride, starts: &routes.starts, unit_columns: PANEL };
-            if answer == Answer::Activation {
-                self.answer_fc1(threads, fc1, input, Bands { unit_columns: RUN, ..answers })?;
+            let [activations, outputs] = [(&mut *activations, widths[0]), (&mut *outputs, widths[1])]
+                .map(|(all, width)| &mut all[first * width..][..places.len() * width]);
+            if outputs.is_empty() {
+                self.answer_fc1(threads, fc1, input, (activations, widths[0]))?;
                 continue;
             }
-            let fc2 = &Round::new(fc2, routes, inner.terms, 1).in_short_pieces();
-            fc1.expand(&Ahead { threads, next: fc2 }, self.variant, &self.problem, input, inner)?;
-            self.answer_fc2(threads, fc2, inner, answers)?;
+            let fc2 = &Round::new(fc2, routes, inner.terms, 1).skipping(answer.skipped / PANEL).in_short_pieces();
+            let ahead = &Ahead { threads, next: fc2 };
+            let rows = if activations.is_empty() {
+                fc1.expand(ahead, self.variant, &self.problem, input, inner)?;
+                &collected(0..routes.tokens.len() as u32)?
+            } else {
+                self.answer_fc1(ahead, fc1, input, (activations, widths[0]))?;
+                inner.load(
+                    ahead,
+                    self.variant,
+                    Floats { kind: Float::F32, bytes: bytemuck::cast_slice(activations) },
+                    None,
+                )?;
+                &routes.routes
+            };
+            self.answer_fc2(threads, fc2, (inner, rows), answer, outputs)?;
         }
         if let (..=KEPT_TOKENS, Ok(mut kept)) = (scratch.tokens, self.kept.lock()) {
             *kept = Some(scratch);
@@ -186,6 +218,7 @@ impl Experts {
         }
         let ([fc1, fc2], problem::Moe { hidden, inter, .. }) = (&self.weights, self.problem);
         let input = Rows::with_terms(tokens, hidden, fc1.shape.runs, self.terms(fc1))?;
+        let inter = inter.next_multiple_of(ANSWER_MULTIPLE);
         let inner = Rows::with_terms(tokens * self.problem.ranks(), inter, fc2.shape.runs, self.terms(fc2))?;
         Ok(Box::new(Scratch { tokens, input, inner }))
     }
@@ -195,7 +228,14 @@ impl Experts {
         if weights.is_quantized() && !self.problem.int8_activations { 2 } else { 1 }
     }
 
-    fn answer_fc1<R: Run>(&self, threads: &dyn Threads, fc1: &Round, x: &Rows<R>, answers: Bands<f32>) -> Result<()> {
+    fn answer_fc1<R: Run>(
+        &self,
+        threads: &dyn Threads,
+        fc1: &Round,
+        x: &Rows<R>,
+        (data, stride): (&mut [f32], usize),
+    ) -> Result<()> {
+        let answers = Bands { data, stride, starts: &fc1.routes.starts, unit_columns: RUN };
         fc1.activate(
             threads,
             (self.variant, &self.problem),
@@ -208,22 +248,24 @@ impl Experts {
         )
     }
 
+    /// `rows` has each slot's index in `inner`.
     fn answer_fc2<R: Run>(
         &self,
         threads: &dyn Threads,
         fc2: &Round,
-        inner: &Rows<R>,
-        answers: Bands<f32>,
+        (inner, rows): (&Rows<R>, &[u32]),
+        answer: Answer,
+        data: &mut [f32],
     ) -> Result<()> {
-        let slots = collected(0..fc2.routes.tokens.len() as u32)?;
-        answers.fill_scattered(
+        let (stride, channels) = (answer.widths(&self.problem)[1], self.problem.hidden - answer.skipped);
+        Bands { data, stride, starts: &fc2.routes.starts, unit_columns: PANEL }.fill_scattered(
             Some(&fc2.routes.routes),
             threads,
             fc2.grid,
             || fc2.tile(),
             |tile, job, panels, mut window| {
-                let real = self.problem.hidden.min(panels.end * PANEL) - panels.start * PANEL;
-                tile.each_row(self.variant, &fc2.product(job, &panels, inner, &slots), |row, sums| {
+                let real = channels.min(panels.end * PANEL) - panels.start * PANEL;
+                tile.each_row(self.variant, &fc2.product(job, &panels, inner, rows), |row, sums| {
                     let (answer, padding) = window.row(row).split_at_mut(real);
                     answer.copy_from_slice(&sums[..real]);
                     padding.fill(0.0);

@@ -83,7 +83,7 @@ fn seconds(team: &dyn Threads, layer: &Experts, places: &[i32]) -> Result<f64> {
         let grid = Grid::of_units(chunks.len(), usize::MAX);
         schedule::run(team, grid, || Ok(()), |(), _, units| chunks[units].iter().for_each(|chunk| evict(chunk)))?;
         let begun = Instant::now();
-        layer.run(team, &x, places, (Answer::Output, &mut answers))?;
+        layer.run(team, &x, places, (Answer::OUTPUT, &mut answers))?;
         times.push(begun.elapsed());
     }
     times.sort();

@@ -22,6 +22,8 @@ pub struct Round<'a> {
     /// A job is one of the routes', and a unit is `unit_panels` of its expert.
     pub grid: Grid,
     unit_panels: usize,
+    /// Of each expert. Those before it are left out.
+    first_panel: usize,
     /// The most stored rows in a job.
     busiest: usize,
 }
@@ -37,12 +39,19 @@ impl<'a> Round<'a> {
             widest: max_panels(busiest) / unit_panels,
             cost: routes.tokens.len() * shape.panels * PANEL * shape.runs * RUN,
         };
-        Self { weights, routes, grid, unit_panels, busiest }
+        Self { weights, routes, grid, unit_panels, first_panel: 0, busiest }
     }
 
     /// A unit makes one run of activated results, so it can be quantized at once.
     pub fn of_fc1(fc1: &'a Packed, routes: &'a Routes, terms: usize, activation: &Activation) -> Self {
         Self::new(fc1, routes, terms, RUN * activation.inputs_per_value() / PANEL)
+    }
+
+    /// Without the first `panels` of each expert, which are whole units.
+    pub fn skipping(mut self, panels: usize) -> Self {
+        let units = self.grid.units - panels / self.unit_panels;
+        self.grid = Grid { units, cost: self.grid.cost / self.grid.units * units, ..self.grid };
+        Self { first_panel: panels, ..self }
     }
 
     /// With short pieces, where the rows are so few that those cost nothing.
@@ -59,8 +68,8 @@ impl<'a> Round<'a> {
     }
 
     pub fn panels(&self, job: usize, units: &Range<usize>) -> Range<usize> {
-        let panels = self.weights.shape.panels;
-        let panel = |unit: usize| self.routes.experts[job] * panels + panels.min(unit * self.unit_panels);
+        let (panels, first) = (self.weights.shape.panels, self.first_panel);
+        let panel = |unit: usize| self.routes.experts[job] * panels + panels.min(first + unit * self.unit_panels);
         panel(units.start)..panel(units.end)
     }
 
@@ -68,7 +77,7 @@ impl<'a> Round<'a> {
     pub fn product<R>(&self, job: usize, units: &Range<usize>, x: &'a Rows<R>, rows: &'a [u32]) -> Product<'a, R> {
         let (Self { weights, routes, .. }, panels) = (self, self.panels(job, units));
         let next_expert = routes.experts.get(job + 1).filter(|_| units.end == self.grid.units);
-        let next = next_expert.map_or(panels.end, |expert| expert * weights.shape.panels);
+        let next = next_expert.map_or(panels.end, |expert| expert * weights.shape.panels + self.first_panel);
         Product { weights, panels, next, x, rows: &rows[routes.slots(job)], mean_rows: routes.mean_rows }
     }
 

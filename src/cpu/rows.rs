@@ -175,7 +175,7 @@ impl<R: Run> Rows<R> {
     pub fn load(&mut self, threads: &dyn Threads, variant: &Variant, x: Floats, order: Option<&[u32]>) -> Result<()> {
         let Floats { kind: float, bytes: x } = x;
         let (row_bytes, terms) = (self.width * float.bytes(), self.terms);
-        let starts = even_bands(x.len() / row_bytes, 4);
+        let starts = even_bands(x.len() / row_bytes, 4)?;
         // With several terms even one row is worth sharing.
         let (unit_runs, element_cost) =
             if terms > 1 && order.is_none() { (BATCH, TERMS_COST) } else { (self.length, ELEMENT_COST) };

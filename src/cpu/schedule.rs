@@ -9,7 +9,7 @@ use bytemuck::Zeroable;
 
 use super::Threads;
 use crate::error::Result;
-use crate::quant::cpu::zeroed;
+use crate::quant::cpu::{collected, zeroed};
 
 /// Converting or copying a value takes about as long as this many multiply-adds.
 pub const ELEMENT_COST: usize = 4;
@@ -138,7 +138,7 @@ pub fn enough_jobs(pieces: usize) -> usize {
 }
 
 /// The bounds of the fewest even bands of at most `most` rows.
-pub fn even_bands(rows: usize, most: usize) -> Vec<usize> {
+pub fn even_bands(rows: usize, most: usize) -> Result<Vec<usize>> {
     let bands = rows.div_ceil(most);
-    (0..=bands).map(|band| band * rows / bands).collect()
+    collected((0..bands + 1).map(|band| band * rows / bands))
 }

@@ -20,7 +20,7 @@ pub struct Placing {
     pub host_threads: Option<usize>,
     pub stream_tokens: Option<usize>,
     pub expert_cache: bool,
-    pub fetch_fc2: Option<bool>,
+    pub fetch_fc2: Option<f64>,
     /// Whether the load stops once the placement is known.
     pub is_dry_run: bool,
     /// Whether weights that had to go to the host are worth a warning. A caller may tell the user itself.
@@ -52,7 +52,7 @@ impl Placing {
             "host_threads" => count(given, 1..=MAX_THREADS).map(|count| self.host_threads = count),
             "stream_tokens" => count(given, 1..=i32::MAX as usize).map(|count| self.stream_tokens = count),
             "expert_cache" => flag(value).map(|flag| self.expert_cache = flag),
-            "fetch_fc2" => given.map(flag).transpose().map(|flag| self.fetch_fc2 = flag),
+            "fetch_fc2" => given.map(share).transpose().map(|share| self.fetch_fc2 = share),
             "placement_only" => flag(value).map(|flag| self.is_dry_run = flag),
             "placement_log" => flag(value).map(|flag| self.warns = flag),
             _ => return Ok(false),

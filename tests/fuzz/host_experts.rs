@@ -10,7 +10,7 @@ use onnxruntime_ep_nibble::quant::{Matrix, Projection, Values};
 
 use crate::heap;
 
-const WIDTH: usize = 8;
+const WIDTH: usize = 24;
 /// So many that whatever grows with the experts, or with the routes of one pass, is a large block.
 const EXPERTS: usize = heap::LARGE_BYTES / 4;
 const TOKENS: usize = 128;
@@ -34,12 +34,13 @@ fn each_large_allocation_may_fail() {
     let layout = Layout::of_shapes(&fc, Float::F16, Arrangement::Fragments).on_host();
     let x = &values[..TOKENS * WIDTH * Float::F32.bytes()];
     let places = Vec::from_iter((0..TOKENS * PROBLEM.top_k).map(|route| (route % EXPERTS) as i32));
-    for answer in [Answer::Activation, Answer::Output] {
+    for answer in [0.0, 0.5, 1.0].map(|share| Answer::skipping(&PROBLEM, share)) {
         let run = |answers: &mut [f32]| -> Result<()> {
             answers.fill(f32::NAN);
             Experts::new(PROBLEM, [(&layout, &fc); 2], &[])?.run(&OneThread, x, &places, (answer, answers))
         };
-        let [mut expected, mut answers] = [(); 2].map(|()| vec![0.0; places.len() * answer.stride(&PROBLEM)]);
+        let [mut expected, mut answers] =
+            [(); 2].map(|()| vec![0.0; places.len() * answer.widths(&PROBLEM).iter().sum::<usize>()]);
         run(&mut expected).unwrap();
         let mut failures = 0;
         while let Some(result) = heap::failing(failures, || run(&mut answers)) {

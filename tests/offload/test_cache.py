@@ -91,12 +91,13 @@ def test_a_fetched_fc2_gives_the_bits_of_the_host(target, name):
         runs = [on_host.feeds(tokens, favoured) for tokens, favoured in [(1, ()), (1, (0, 7)), (2, ()), (4, (1,))]]
         runs += [on_host.feeds(STREAM_TOKENS), runs[0]]
         expected = [on_host.run(feeds) for feeds in runs]
-        for share in ("1", "0.5"):
-            split = Split(target, LAYERS[name], share, fetch_fc2="1")
+        for share, fetched in [("1", "1"), ("0.5", "1"), ("1", "0.3"), ("0.5", "0.7")]:
+            split = Split(target, LAYERS[name], share, fetch_fc2=fetched)
             split.favour((1,))
-            assert [split.run(feeds) for feeds in runs] == expected, f"other bits with a share of {share}"
-    assert "tokens=1 cache=true fetch_fc2=true" in log.text, log.text
-    assert name != "many-experts" or "tokens=4 cache=true fetch_fc2=true" in log.text, log.text
+            assert [split.run(feeds) for feeds in runs] == expected, f"other bits with {share=} and {fetched=}"
+    channels = set(re.findall(r"tokens=1 cache=true fetched_channels=([1-9]\d*)", log.text))
+    assert len(channels) == 2, log.text
+    assert name != "many-experts" or "tokens=4 cache=true fetched_channels=16" in log.text, log.text
 
 
 @pytest.mark.targets("cuda-ep")
@@ -106,12 +107,12 @@ def test_every_quantized_case_has_the_bits_of_the_host(target, name):
     case = CASES[name]
     node, runs = case.build()
     found = []
-    for share, fetches in [("1", "0"), ("0.3", "0"), ("0.6", "1")]:
+    for share, fetches in [("1", "0"), ("0.3", "0"), ("0.6", "1"), ("0.6", "0.6")]:
         options = case.options | {"host_experts": share, "stream_tokens": str(10**6), "fetch_fc2": fetches}
         session = target.session(model_of(node, runs[0]), options, config=case.config)
         outputs = [run(target, session, node, feeds, case.skew).astype(F32) for feeds in runs * 2]
         found.append([np.where(np.isnan(output), np.nan, output).tobytes() for output in outputs])
-    assert found[0] == found[1] == found[2], "the bits depend on the places"
+    assert all(other == found[0] for other in found), "the bits depend on the places"
 
 
 def test_the_cache_follows_the_routing(target):

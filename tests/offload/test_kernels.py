@@ -85,12 +85,17 @@ class Exchange:
         self.output, self.count = gpu.upload(np.zeros_like(self.answers)), gpu.upload(np.uint32(0))
         tables = [gpu.upload(array.astype(np.int32)) for array in (experts, self.rows, table)]
         self.routes = structure(*tables, tokens, self.TOP_K, host_places)
+        self.cut = stride // 24 * 8  # The answers come in two parts, of which the first may be empty.
 
     def enqueue(self):
         sent, places, mailbox, answers = map(address_of, (self.sent, self.sent_places, self.mailbox, self.answers))
         row_bytes = self.sent[0].nbytes
         self.gpu.launch("hand_over", self.routes, self.input, sent, places, mailbox, self.count, self.LAYER, row_bytes)
-        self.gpu.launch("collect", self.routes, mailbox, answers, self.output, self.answers.shape[1])
+        stride, parts = self.answers.shape[1], []
+        for first, end in [(0, self.cut), (self.cut, stride)]:
+            starts = Address(answers.value + 4 * first * len(self.rows)), Address(self.output.value + 4 * first)
+            parts.append(structure(*starts, end - first, stride))
+        self.gpu.launch("collect", self.routes, mailbox, *parts)
 
     def products(self, x, places):
         padding = self.answers.shape[1] - x.shape[1]
@@ -101,7 +106,8 @@ class Exchange:
             time.sleep(0.001)
         try:
             time.sleep(0.01)  # A GPU that did not wait would be done by now.
-            self.answers[:] = self.products(self.sent, self.sent_places)
+            parts = np.hsplit(self.products(self.sent, self.sent_places), [self.cut])
+            self.answers.flat = np.concatenate(parts, axis=None)
         finally:
             self.mailbox[0] = 0
 

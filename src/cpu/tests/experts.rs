@@ -152,7 +152,7 @@ impl Case {
 
     fn run(&self, experts: &Experts, threads: &dyn Threads) -> Vec<f32> {
         let mut answers = vec![UNTOUCHED; self.places.len() * self.stride()];
-        experts.run(threads, &self.x.bytes, &self.places, (Answer::Output, &mut answers)).unwrap();
+        experts.run(threads, &self.x.bytes, &self.places, (Answer::OUTPUT, &mut answers)).unwrap();
         answers
     }
 
@@ -202,6 +202,22 @@ impl Case {
         for variant in variant_names() {
             assert!(bits(&self.run(&self.experts(&variant), &Pool(3))) == bits(&answers), "{variant} differs");
         }
+        self.check_skipping(&answers);
+    }
+
+    /// The channels that are left have the bits of the whole `outputs`, and the activation those that it has alone.
+    fn check_skipping(&self, outputs: &[f32]) {
+        let (experts, routes) = (self.experts(""), self.places.len());
+        let [part, alone] = [0.6, 1.0].map(|share| {
+            let answer = Answer::skipping(&self.problem, share);
+            let [first, second] = answer.widths(&self.problem);
+            let mut answers = vec![UNTOUCHED; routes * (first + second)];
+            experts.run(&Pool(3), &self.x.bytes, &self.places, (answer, &mut answers)).unwrap();
+            let rest = outputs.chunks(self.stride()).flat_map(|output| &output[output.len() - second..]);
+            assert!(bits(&answers.split_off(routes * first)) == bits(&Vec::from_iter(rest.copied())), "{answer:?}");
+            answers
+        });
+        assert!(bits(&part) == bits(&alone));
     }
 }
 
@@ -247,7 +263,7 @@ fn a_route_has_the_bits_that_it_has_alone() {
         let together = case.run(&experts, &Pool(3));
         for (route, x) in (0..10).step_by(2).zip(case.x.bytes.chunks(2 * 300)) {
             let mut alone = vec![UNTOUCHED; 2 * stride];
-            experts.run(&OneThread, x, &[case.places[route], HOST_PLACES], (Answer::Output, &mut alone)).unwrap();
+            experts.run(&OneThread, x, &[case.places[route], HOST_PLACES], (Answer::OUTPUT, &mut alone)).unwrap();
             assert!(bits(&alone[..stride]) == bits(&together[route * stride..][..stride]), "{variant}: {kind:?}");
         }
     }
@@ -327,7 +343,7 @@ fn wrong_sizes_and_places_are_errors() {
     let (experts, x) = (case.experts(""), &case.x.bytes[..]);
     for (x, places, answers) in [(&x[2..], &[0, 1][..], 32), (x, &[0, 1, 2], 48), (x, &[0, 1], 31), (x, &[0, -1], 32)] {
         assert!(matches!(
-            experts.run(&OneThread, x, places, (Answer::Output, &mut vec![0.0; answers])),
+            experts.run(&OneThread, x, places, (Answer::OUTPUT, &mut vec![0.0; answers])),
             Err(Error::Invalid(_))
         ));
     }

@@ -17,7 +17,6 @@ use crate::problem;
 /// More answers than this go in several requests, unless they are one token's.
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 const ALIGNMENT: usize = 256;
-const ANSWERS: [Answer; 2] = [Answer::Activation, Answer::Output];
 
 /// Where a request and its answer lie in pinned memory. The input comes first.
 #[derive(Clone, Copy)]
@@ -27,21 +26,18 @@ pub struct Tray {
     pub bytes: usize,
     ranks: usize,
     row_bytes: usize,
-    /// Of an activation, and of an output.
-    strides: [usize; 2],
     places: usize,
     answers: usize,
 }
 
 impl Tray {
     pub fn new(problem: &problem::Moe, wanted_tokens: usize) -> Self {
-        let (ranks, strides) = (problem.ranks(), ANSWERS.map(|answer| answer.stride(problem)));
-        let stride = strides[0].max(strides[1]);
+        let (ranks, stride) = (problem.ranks(), Answer::widest(problem));
         let (row_bytes, answer_bytes) = (problem.hidden * problem.float.bytes(), ranks * stride * size_of::<f32>());
         let tokens = wanted_tokens.min(MAX_ANSWER_BYTES / answer_bytes).max(1);
         let places = (tokens * row_bytes).next_multiple_of(ALIGNMENT);
         let answers = (places + tokens * ranks * size_of::<i32>()).next_multiple_of(ALIGNMENT);
-        Self { tokens, bytes: answers + tokens * answer_bytes, ranks, row_bytes, strides, places, answers }
+        Self { tokens, bytes: answers + tokens * answer_bytes, ranks, row_bytes, places, answers }
     }
 }
 
@@ -56,22 +52,27 @@ struct Answerer {
 }
 
 /// A request for one kind of answer.
-struct Task(Arc<Answerer>, Answer);
+struct Task {
+    answerer: Arc<Answerer>,
+    answer: Answer,
+    widths: [usize; 2],
+}
 
 impl Task {
     fn array<T>(&self, offset: usize) -> *mut T {
-        ptr::with_exposed_provenance_mut(self.0.memory.pointer().at(offset).0)
+        ptr::with_exposed_provenance_mut(self.answerer.memory.pointer().at(offset).0)
     }
 
     fn answers(&self, tokens: usize) -> *mut [f32] {
-        let Tray { tokens: most, ranks, strides, answers, .. } = self.0.tray;
-        ptr::slice_from_raw_parts_mut(self.array(answers), tokens.min(most) * ranks * strides[self.1 as usize])
+        let Tray { tokens: most, ranks, answers, .. } = self.answerer.tray;
+        ptr::slice_from_raw_parts_mut(self.array(answers), tokens.min(most) * ranks * (self.widths[0] + self.widths[1]))
     }
 }
 
 impl Job for Task {
     fn answer(&self, threads: &dyn Threads, tokens: usize) -> Result<()> {
-        let Answerer { experts, routes, tray: Tray { tokens: most, ranks, row_bytes, places, .. }, .. } = &*self.0;
+        let Answerer { experts, routes, tray: Tray { tokens: most, ranks, row_bytes, places, .. }, .. } =
+            &*self.answerer;
         if !(1..=*most).contains(&tokens) {
             return Err(Error::Runtime(format!("the GPU has sent {tokens} tokens, where 1 to {most} fit")));
         }
@@ -81,7 +82,7 @@ impl Job for Task {
             (x, slice::from_raw_parts(self.array(*places), tokens * ranks), &mut *self.answers(tokens))
         };
         routes.fetch_add(places.iter().filter(|&&place| place < int(experts.count())).count(), Relaxed);
-        experts.run(threads, x, places, (self.1, answers))
+        experts.run(threads, x, places, (self.answer, answers))
     }
 
     fn spoil(&self, tokens: usize) {
@@ -93,7 +94,7 @@ impl Job for Task {
 /// The device's side.
 pub struct HandOver {
     answerer: Arc<Answerer>,
-    /// For each kind of answer, with the number by which the device asks for it.
+    /// Without a fetch and with one. Each has the number by which the device asks for it.
     tasks: [(Arc<Task>, i32); 2],
     mailbox: Pointer,
     counter: Pointer,
@@ -102,8 +103,8 @@ pub struct HandOver {
 }
 
 impl HandOver {
-    /// Pins `experts`, and has the host's threads answer with them.
-    pub fn new(host: &Host, experts: Experts, tray: Tray) -> Result<Self> {
+    /// Pins `experts`, and has the host's threads answer with them. `beside_fetch` is their answer during a fetch.
+    pub fn new(host: &Host, experts: Experts, tray: Tray, beside_fetch: Answer) -> Result<Self> {
         let device = host.device;
         // SAFETY: the pages are the experts' own, and the pins are dropped first.
         let pins = unsafe { [Pin::new(device, experts.memory(0))?, Pin::new(device, experts.memory(1))?] };
@@ -111,8 +112,9 @@ impl HandOver {
             Arc::new(Answerer { pins, experts, tray, memory: host.tray_memory(tray.bytes)?, routes: 0.into() });
         // SAFETY: those are the functions' structures.
         let (ask, collect) = unsafe { (Function::named(device, "hand_over")?, Function::named(device, "collect")?) };
-        let tasks = ANSWERS.map(|answer| {
-            let task = Arc::new(Task(Arc::clone(&answerer), answer));
+        let tasks = [Answer::OUTPUT, beside_fetch].map(|answer| {
+            let widths = answer.widths(answerer.experts.problem());
+            let task = Arc::new(Task { answerer: Arc::clone(&answerer), answer, widths });
             let number = host.worker.enrol(Arc::downgrade(&task) as _);
             (task, number)
         });
@@ -136,7 +138,7 @@ impl HandOver {
 
     /// # Safety
     /// The routes and `x` are valid on `stream`, with at most [`Self::max_tokens`]. The worker expects this hand-over.
-    pub unsafe fn ask(&self, stream: Stream, routes: abi::Routes, x: Rows, answer: Answer) -> Result<()> {
+    pub unsafe fn ask(&self, stream: Stream, routes: abi::Routes, x: Rows, fetches: bool) -> Result<()> {
         let (tray, memory) = (self.answerer.tray, self.answerer.memory.pointer());
         let launch = abi::HandOver {
             routes,
@@ -145,19 +147,36 @@ impl HandOver {
             places_of_routes: memory.at(tray.places),
             mailbox: self.mailbox,
             hand_overs: self.counter,
-            layer: self.tasks[answer as usize].1,
+            layer: self.tasks[usize::from(fetches)].1,
             row_bytes: int(tray.row_bytes),
         };
         // SAFETY: the caller's promise.
         unsafe { self.ask.launch(stream, &launch) }
     }
 
+    /// Fills the host's part of its routes' `outputs` and, after a fetch, their activations in `inner`.
+    ///
     /// # Safety
-    /// It follows [`Self::ask`] with the same routes, and `outputs` has a row of that answer for each.
-    pub unsafe fn collect(&self, stream: Stream, routes: abi::Routes, outputs: Rows) -> Result<()> {
+    /// It follows [`Self::ask`] with the same routes, each of which has its rows. There is an `inner` if that fetches.
+    pub unsafe fn collect(
+        &self,
+        stream: Stream,
+        routes: abi::Routes,
+        inner: Option<Rows>,
+        outputs: Rows,
+    ) -> Result<()> {
+        let Task { answer, widths, .. } = *self.tasks[usize::from(inner.is_some())].0;
         let answers = self.answerer.memory.pointer().at(self.answerer.tray.answers);
-        let (output, stride) = (outputs.pointer, int(outputs.stride));
+        let part = |index: usize, rows: Rows, [from, to]: [usize; 2]| abi::Answers {
+            answers: answers.at(from * size_of::<f32>()),
+            output: rows.pointer.at(to * size_of::<f32>()),
+            width: int(widths[index]),
+            stride: int(rows.stride),
+        };
+        let activations = inner.map(|inner| part(0, inner, [0, 0])).unwrap_or_default();
+        let parts =
+            [activations, part(1, outputs, [(routes.tokens * routes.top_k) as usize * widths[0], answer.skipped])];
         // SAFETY: the caller's promise.
-        unsafe { self.collect.launch(stream, &abi::Collect { routes, mailbox: self.mailbox, answers, output, stride }) }
+        unsafe { self.collect.launch(stream, &abi::Collect { routes, mailbox: self.mailbox, parts }) }
     }
 }

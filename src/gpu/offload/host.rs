@@ -26,8 +26,8 @@ pub struct HostSettings {
     pub stream_tokens: Option<usize>,
     /// Whether much used experts may change places with others.
     pub cache: bool,
-    /// Whether the GPU fetches and computes FC2 of the host's routes. By default, measured rates decide.
-    pub fetch_fc2: Option<bool>,
+    /// The share of FC2 that the GPU fetches and computes of the host's routes. By default, measured rates decide.
+    pub fetch_fc2: Option<f64>,
     /// What a slot of the ring holds, unless one expert's FC1 is larger.
     pub slot_bytes: usize,
 }
@@ -79,9 +79,9 @@ impl Host {
         self.settings.stream_tokens.unwrap_or_else(|| self.rates.stream_tokens(problem, expert_bytes(layouts)))
     }
 
-    pub(super) fn fetches(&self, problem: &problem::Moe, layouts: &[Layout; 2], host_experts: usize) -> bool {
+    pub(super) fn fetched_share(&self, problem: &problem::Moe, layouts: &[Layout; 2], host_experts: usize) -> f64 {
         let routes = (problem.top_k * host_experts) as f64 / problem.experts as f64;
-        self.settings.fetch_fc2.unwrap_or_else(|| self.rates.fetches(routes, expert_bytes(layouts)))
+        self.settings.fetch_fc2.unwrap_or_else(|| self.rates.fetched_share(routes, expert_bytes(layouts)))
     }
 
     /// Layers share it if they can, since one request is open at a time.

@@ -22,9 +22,13 @@ const PROBES: usize = 12;
 /// The bus is kept busy for this long, which covers the measure of the RAM.
 const BUSY_SECONDS: f64 = 0.15;
 /// A kernel reads across the bus at this share of the copy engine's rate.
-const KERNEL_SHARE: f64 = 0.9;
+const KERNEL_SHARE: f64 = 0.85;
+/// Once under way, the cores read so much faster than in the measure, which has a request's start and end in it.
+const STEADY_GAIN: f64 = 1.15;
 /// What the cores take for a request, beside reading the weights.
 const REQUEST_SECONDS: f64 = 35e-6;
+/// A fetch begins so long after the request.
+const FETCH_SECONDS: f64 = 10e-6;
 /// With a fetch, a layer's FC2 runs after the wait for the host.
 const FC2_SECONDS: f64 = 20e-6;
 
@@ -107,11 +111,15 @@ impl Rates {
         })
     }
 
-    /// Whether so many `routes` are faster if the bus takes FC2. The sizes are one expert's, here and below.
-    pub fn fetches(self, routes: f64, [fc1, fc2]: [f64; 2]) -> bool {
+    /// The share of FC2 that the bus should take of so many `routes`: that with which it ends when the cores do, or
+    /// none if they are faster alone. The sizes are one expert's, here and below.
+    pub fn fetched_share(self, routes: f64, [fc1, fc2]: [f64; 2]) -> f64 {
+        let [alone, shared] = [self.ram_bytes, self.shared_ram_bytes].map(|rate| STEADY_GAIN * rate);
         let cores = |bytes: f64, rate: f64| REQUEST_SECONDS + routes * bytes / rate;
-        let bus = routes * fc2 / (KERNEL_SHARE * self.bus_bytes);
-        cores(fc1, self.shared_ram_bytes).max(bus) + FC2_SECONDS < cores(fc1 + fc2, self.ram_bytes)
+        let seconds_per_share = routes * fc2 * (1.0 / (KERNEL_SHARE * self.bus_bytes) + 1.0 / shared);
+        let share = ((cores(fc1 + fc2, shared) - FETCH_SECONDS) / seconds_per_share).min(1.0);
+        let together = cores(fc1 + (1.0 - share) * fc2, shared) + FC2_SECONDS;
+        if together < cores(fc1 + fc2, alone) { share } else { 0.0 }
     }
 
     /// The host's share of the experts multiplies both times alike, so it does not matter. A lone token never streams.
@@ -167,12 +175,23 @@ mod tests {
     }
 
     #[test]
-    fn a_fetch_needs_a_fast_bus_and_ram_that_the_cores_alone_do_not_fill() {
+    fn the_bus_takes_what_it_can_fetch_while_the_cores_read_the_rest() {
         let roomy = Rates { shared_ram_bytes: 58e9, ..DESKTOP };
-        assert!(roomy.fetches(2.0, EXPERT));
-        assert!(!DESKTOP.fetches(2.0, EXPERT));
-        assert!(!Rates { bus_bytes: 13e9, ..roomy }.fetches(2.0, EXPERT));
-        assert!(!roomy.fetches(2.0, EXPERT.map(|bytes| bytes / 10.0)));
+        let slow_bus = Rates { bus_bytes: 13e9, ..roomy };
+        let fetched = slow_bus.fetched_share(2.0, EXPERT) * 2.0 * EXPERT[1];
+        let [bus, cores] = [
+            FETCH_SECONDS + fetched / (KERNEL_SHARE * 13e9),
+            REQUEST_SECONDS + (28e6 - fetched) / (STEADY_GAIN * 58e9),
+        ];
+        assert!((bus - cores).abs() < 1e-9, "{bus} and {cores}");
+        assert_eq!(Rates { bus_bytes: 50e9, ..roomy }.fetched_share(2.0, EXPERT), 1.0);
+    }
+
+    #[test]
+    fn nothing_is_fetched_of_small_experts_or_where_the_cores_alone_fill_the_ram() {
+        assert_eq!(DESKTOP.fetched_share(2.0, EXPERT), 0.0);
+        let roomy = Rates { shared_ram_bytes: 58e9, ..DESKTOP };
+        assert_eq!(roomy.fetched_share(2.0, EXPERT.map(|bytes| bytes / 10.0)), 0.0);
     }
 
     #[test]

@@ -7,7 +7,6 @@ use super::cache::Cache;
 use super::fetch::Fetch;
 use super::hand_over::HandOver;
 use super::{Host, Twin};
-use crate::cpu::Answer;
 use crate::error::{Error, Result};
 use crate::gpu::mixture::Mixture;
 use crate::gpu::pass::Pass;
@@ -28,8 +27,14 @@ pub struct Free {
 }
 
 impl Sharing {
-    /// `layouts` are of all experts, and `host_weights` the host's part.
-    pub fn new(host: &Host, mixture: &Mixture, layouts: &[Layout; 2], host_weights: [abi::Weights; 2]) -> Result<Self> {
+    /// `layouts` are of all experts, and `host_weights` the host's part. `fetched` counts channels of FC2.
+    pub fn new(
+        host: &Host,
+        mixture: &Mixture,
+        layouts: &[Layout; 2],
+        host_weights: [abi::Weights; 2],
+        fetched: usize,
+    ) -> Result<Self> {
         let (Mixture { device, problem, .. }, host_places) = (mixture, host_weights[0].experts as usize);
         let Some(twin) = Twin::new(device, *problem, layouts, mixture.gemms.weights())? else {
             return Ok(Self::Fixed(None));
@@ -44,11 +49,11 @@ impl Sharing {
         }
         let caches = host.settings.cache && host_places < problem.experts;
         let cache = caches.then(|| Cache::new(device, &twin, host_weights, problem.experts)).transpose()?;
-        let fetch = if host.fetches(problem, layouts, host_places) {
+        let fetch = if fetched > 0 {
             let mut ring = lock(&host.ring);
             ring.admit(&layouts[1], if host.settings.fetch_fc2.is_some() { problem.ranks() } else { 1 })?;
             let room = ring.spare_slot()?;
-            Fetch::new(device, &twin, (&layouts[1], host_weights[1]), room, problem.ranks())?
+            Fetch::new(device, &twin, (&layouts[1], host_weights[1], fetched), room, problem.ranks())?
         } else {
             None
         };
@@ -67,7 +72,7 @@ impl Sharing {
     pub fn describe(&self, tokens: usize) -> String {
         let free = if let Self::Free(free) = self { Some(free) } else { None };
         let (caches, fetches) = (free.and_then(|free| free.cache.as_ref()), free.and_then(|free| free.fetch(tokens)));
-        format!("cache={} fetch_fc2={}", caches.is_some(), fetches.is_some())
+        format!("cache={} fetched_channels={}", caches.is_some(), fetches.map_or(0, Fetch::channels))
     }
 }
 
@@ -84,17 +89,16 @@ impl Free {
         let (route, fetch) = (pass.route.expect("a split layer always sorts"), self.fetch(pass.x.count));
         let abi::Routes { places, host_places, .. } = routes;
         let tiles = abi::PlacedTiles { tiles: route.tiles, places, tile_slots: route.tile_slots, host_places };
-        let answer = if fetch.is_some() { Answer::Activation } else { Answer::Output };
         // SAFETY: the caller's promise.
         unsafe {
-            let ask = || hand_over.ask(stream, routes, pass.x, answer);
+            let ask = || hand_over.ask(stream, routes, pass.x, fetch.is_some());
             self.cache.as_ref().map_or_else(ask, |cache| cache.update(stream, (route.choice, tiles), ask))?;
             self.twin.launch(stream, (tiles, route.tokens_of_rows), [pass.x, pass.outputs], |inner| {
                 let Some(fetch) = fetch else { return Ok(None) };
                 let fetched = fetch.launch(stream, tiles)?;
-                hand_over.collect(stream, routes, inner).map(|()| Some(fetched))
+                hand_over.collect(stream, routes, Some(inner), pass.outputs).map(|()| Some(fetched))
             })?;
-            if fetch.is_some() { Ok(()) } else { hand_over.collect(stream, routes, pass.outputs) }
+            if fetch.is_some() { Ok(()) } else { hand_over.collect(stream, routes, None, pass.outputs) }
         }
     }
 }

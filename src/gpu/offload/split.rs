@@ -57,9 +57,10 @@ impl Split {
         let stream_tokens = host.stream_tokens(&problem, &layouts);
         let tray = Tray::new(&problem, stream_tokens.saturating_sub(1).min(mixture.chunk_tokens));
         let experts = Experts::new(problem, [(&host_layouts[0], fc1), (&host_layouts[1], fc2)], forced)?;
-        let hand_over = HandOver::new(host, experts, tray)?;
+        let beside_fetch = Answer::skipping(&problem, host.fetched_share(&problem, &layouts, host_experts));
+        let hand_over = HandOver::new(host, experts, tray, beside_fetch)?;
         let host_weights = [0, 1].map(|index| weights::view(&host_layouts[index], hand_over.weights(index)));
-        let sharing = Sharing::new(host, &mixture, &layouts, host_weights)?;
+        let sharing = Sharing::new(host, &mixture, &layouts, host_weights, beside_fetch.skipped)?;
         Ok(Self {
             mixture,
             host_layouts,
@@ -107,13 +108,13 @@ impl Split {
             if let Sharing::Free(free) = &self.sharing {
                 return free.run(context.stream, pass, &self.hand_over, routes);
             }
-            self.hand_over.ask(context.stream, routes, pass.x, Answer::Output)?;
+            self.hand_over.ask(context.stream, routes, pass.x, false)?;
             if self.host_places() < self.mixture.problem.all_experts() {
                 pass.multiply(&|| Ok(()), &|_, gemm, input, grouping, to| {
                     self.multiply_own(context, gemm, (input, grouping, to))
                 })?;
             }
-            self.hand_over.collect(context.stream, routes, pass.outputs)
+            self.hand_over.collect(context.stream, routes, None, pass.outputs)
         }
     }
 

@@ -36,7 +36,7 @@ impl Twin {
     }
 
     /// Fills the rows of `outputs` whose experts are on the device. The others stay as they are, unless `between` fills
-    /// their activations, which it is given after FC1, and returns the FC2 that it has fetched for them.
+    /// their activations, which it is given after FC1, and returns the channels of FC2 that it has fetched for them.
     ///
     /// # Safety
     /// The weights, the tiles with their `tokens_of_rows`, `x` and `outputs` are valid on `stream`.

@@ -55,7 +55,7 @@ impl Sample {
 
         let mut expected = vec![0.0; TOKENS * HIDDEN];
         let experts = Experts::new(problem, [(&layouts[0].on_host(), fc1), (&layouts[1].on_host(), fc2)], &[])?;
-        experts.run(&OneThread, &x, &[0; TOKENS], (Answer::Output, &mut expected))?;
+        experts.run(&OneThread, &x, &[0; TOKENS], (Answer::OUTPUT, &mut expected))?;
 
         let upload = |layout, projection| weights::Weights::upload(device, layout, projection, true);
         let uploaded = [upload(&layouts[0], fc1)?, upload(&layouts[1], fc2)?];
