@@ -143,7 +143,8 @@ def test_experts_that_do_not_fit_go_to_the_host(target, operators, is_capped):
 @pytest.mark.targets("mock-ep", "cuda-ep")
 @alone
 def test_a_machine_s_first_load_measures_its_rates_under_the_least_cap(target, tmp_path):
-    os.environ["XDG_CACHE_HOME"], net = str(tmp_path), model(1)
+    """A real GPU hands out pages of 2 MiB, so it takes a larger model before a split saves any."""
+    os.environ["XDG_CACHE_HOME"], net = str(tmp_path), model(16 if target.backend == "cuda" else 1)
     refusal(target, net, gpu_memory="500kB")
     session = opened(target, net, gpu_memory=latest()["needed_bytes"])
     assert latest()["host_experts"] > 0, latest()
