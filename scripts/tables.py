@@ -217,6 +217,7 @@ TABLES: dict[str, Callable[[], str]] = {
         llama_table, ["Nibble", "Bandwidth, GB/s", "Used at 512", "At 4,096", "Growth", "Memory"], llama_costs
     ),
     **{name: partial(table, saved("h100-offload")) for name, table in offload_tables.TABLES.items()},
+    "offload-llama-busy": partial(offload_tables.beside_llama, saved("h100-offload-busy")),
 }
 
 
