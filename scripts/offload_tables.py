@@ -94,7 +94,7 @@ def bandwidths(rows: Rows) -> str:
         for key, title in {"ram": "Reading RAM", "pcie": "From pinned RAM to the GPU"}.items()
         if (sizes := [row[key] for row in _where(rows, step="bandwidths") if row[key]])
     ]
-    return markdown(["GB/s, over all runs", "Least", "Most"], body)
+    return markdown(["GB/s, behind the floors above", "Least", "Most"], body)
 
 
 TABLES: dict[str, Callable[[Rows], str]] = {

@@ -218,7 +218,7 @@ impl Experts {
         }
         let ([fc1, fc2], problem::Moe { hidden, inter, .. }) = (&self.weights, self.problem);
         let input = Rows::with_terms(tokens, hidden, fc1.shape.runs, self.terms(fc1))?;
-        let inter = inter.next_multiple_of(ANSWER_MULTIPLE);
+        let inter = inter.next_multiple_of(ANSWER_MULTIPLE); // It may be loaded from an answer.
         let inner = Rows::with_terms(tokens * self.problem.ranks(), inter, fc2.shape.runs, self.terms(fc2))?;
         Ok(Box::new(Scratch { tokens, input, inner }))
     }
