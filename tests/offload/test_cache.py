@@ -97,7 +97,8 @@ def test_a_fetched_fc2_gives_the_bits_of_the_host(target, name):
             assert [split.run(feeds) for feeds in runs] == expected, f"other bits with {share=} and {fetched=}"
     channels = set(re.findall(r"tokens=1 cache=true fetched_channels=([1-9]\d*)", log.text))
     assert len(channels) == 2, log.text
-    assert name != "many-experts" or "tokens=4 cache=true fetched_channels=16" in log.text, log.text
+    for count in channels:
+        assert name != "many-experts" or f"tokens=4 cache=true fetched_channels={count} " in log.text, log.text
 
 
 @pytest.mark.targets("cuda-ep")
