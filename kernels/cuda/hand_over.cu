@@ -39,6 +39,7 @@ __device__ __forceinline__ void ask(const NibbleHandOver& hand_over, uint32_t ha
   static_assert(offsetof(NibbleMailbox, is_asking) == 0 && offsetof(NibbleMailbox, hand_overs) == 4);
   store(&hand_over.mailbox->layer, hand_over.layer);
   store(&hand_over.mailbox->tokens, hand_over.routes.tokens);
+  store(&hand_over.mailbox->is_activating, uint32_t{1});
   fence_for_host();
   // Both in one write, which saves a second fence.
   signal_host(reinterpret_cast<uint64_t*>(hand_over.mailbox), uint64_t{hand_overs} << 32 | 1);
@@ -60,19 +61,17 @@ __global__ void __launch_bounds__(kSendThreads) hand_over_kernel(const __grid_co
 }
 
 __host__ __device__ inline int blocks_per_route(const NibbleCollect& collect) {
-  return ceil_div(collect.parts[0].width + collect.parts[1].width, kCollectColumns);
+  return ceil_div(collect.width, kCollectColumns);
 }
 
 __global__ void __launch_bounds__(kCollectThreads) collect_kernel(const __grid_constant__ NibbleCollect collect) {
-  const int route = blockIdx.x / blocks_per_route(collect), first_width = collect.parts[0].width;
-  const int at = blockIdx.x % blocks_per_route(collect) * kCollectColumns + threadIdx.x * 4;
-  const NibbleAnswers& part = collect.parts[at >= first_width];
-  const int column = at >= first_width ? at - first_width : at;
+  const int route = blockIdx.x / blocks_per_route(collect);
+  const int column = blockIdx.x % blocks_per_route(collect) * kCollectColumns + threadIdx.x * 4;
   follow_previous();
   const int64_t row = load(collect.routes.rows_of_routes + route);
-  if (column >= part.width || place_of(collect.routes, route) >= collect.routes.host_places) return;
-  const float* const answer = part.answers + int64_t{route} * part.width;
-  store(reinterpret_cast<float4*>(part.output + row * part.stride + column),
+  if (column >= collect.width || place_of(collect.routes, route) >= collect.routes.host_places) return;
+  const float* const answer = collect.answers + int64_t{route} * collect.width;
+  store(reinterpret_cast<float4*>(collect.output + row * collect.stride + column),
         load_fresh(reinterpret_cast<const float4*>(answer + column)));
 }
 
@@ -85,7 +84,7 @@ cudaError_t launch_hand_over(const NibbleHandOver& hand_over, const Target& targ
 
 cudaError_t launch_collect(const NibbleCollect& collect, const Target& target) {
   using namespace handing_over;
-  NIBBLE_TRY(wait_until_cleared(target, &collect.mailbox->is_asking));
+  NIBBLE_TRY(wait_until_cleared(target, collect.flag));
   const int64_t routes = int64_t{collect.routes.tokens} * collect.routes.top_k;
   return launch<collect_kernel>(target, routes * blocks_per_route(collect), kCollectThreads, 0, collect);
 }

@@ -26,6 +26,7 @@ typedef struct NibbleMailbox {
   uint32_t hand_overs;  // how many have run, asking or not; it never changes before `is_asking`, and wraps around
   int32_t layer;        // this and the next are those of the latest request
   int32_t tokens;
+  uint32_t is_activating;  // as `is_asking`, for the answer's activations alone; it is set and cleared before that
 } NibbleMailbox;
 
 // The routes of some tokens, as nibble_route has made them.
@@ -51,19 +52,15 @@ typedef struct NibbleHandOver {
   int32_t row_bytes;
 } NibbleHandOver;
 
-// For each of the host's routes, output[rows_of_routes[route]] begins with answers[route].
-typedef struct NibbleAnswers {
-  const float* answers;  // pinned: [route][width]
-  float* output;         // [row][stride]
-  int32_t width;         // a multiple of 8, or 0 for none
-  int32_t stride;        // a multiple of 8
-} NibbleAnswers;
-
-// Waits until the mailbox is not asking, with no kernel running meanwhile, and then takes the answers.
+// Waits until a flag is cleared, with no kernel running meanwhile. Then, for each of the host's routes,
+// output[rows_of_routes[route]] begins with answers[route]. A hand-over's last collect waits for `is_asking`.
 typedef struct NibbleCollect {
   NibbleRoutes routes;
-  const NibbleMailbox* mailbox;
-  NibbleAnswers parts[2];
+  const uint32_t* flag;  // one of the mailbox's
+  const float* answers;  // pinned: [route][width]
+  float* output;         // [row][stride]
+  int32_t width;         // a multiple of 8
+  int32_t stride;        // a multiple of 8
 } NibbleCollect;
 
 NIBBLE_EXPORT NibbleStatus nibble_hand_over(NibbleQueue queue, const NibbleHandOver* hand_over);

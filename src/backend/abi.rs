@@ -1,4 +1,4 @@
-//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers f88fb1e4e4377e8f.
+//! The types of `kernels/include`, which documents them. Made by `generate.sh` from headers b7a781e496433f52.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 use super::{Pointer, Stream};
 use core::ffi;
@@ -992,15 +992,17 @@ pub struct Mailbox {
     pub hand_overs: u32,
     pub layer: i32,
     pub tokens: i32,
+    pub is_activating: u32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Mailbox"][::core::mem::size_of::<Mailbox>() - 16usize];
+    ["Size of Mailbox"][::core::mem::size_of::<Mailbox>() - 20usize];
     ["Alignment of Mailbox"][::core::mem::align_of::<Mailbox>() - 4usize];
     ["Offset of field: Mailbox::is_asking"][::core::mem::offset_of!(Mailbox, is_asking) - 0usize];
     ["Offset of field: Mailbox::hand_overs"][::core::mem::offset_of!(Mailbox, hand_overs) - 4usize];
     ["Offset of field: Mailbox::layer"][::core::mem::offset_of!(Mailbox, layer) - 8usize];
     ["Offset of field: Mailbox::tokens"][::core::mem::offset_of!(Mailbox, tokens) - 12usize];
+    ["Offset of field: Mailbox::is_activating"][::core::mem::offset_of!(Mailbox, is_activating) - 16usize];
 };
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -1068,7 +1070,9 @@ impl Default for HandOver {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct Answers {
+pub struct Collect {
+    pub routes: Routes,
+    pub flag: Pointer,
     pub answers: Pointer,
     pub output: Pointer,
     pub width: i32,
@@ -1076,36 +1080,14 @@ pub struct Answers {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of Answers"][::core::mem::size_of::<Answers>() - 24usize];
-    ["Alignment of Answers"][::core::mem::align_of::<Answers>() - 8usize];
-    ["Offset of field: Answers::answers"][::core::mem::offset_of!(Answers, answers) - 0usize];
-    ["Offset of field: Answers::output"][::core::mem::offset_of!(Answers, output) - 8usize];
-    ["Offset of field: Answers::width"][::core::mem::offset_of!(Answers, width) - 16usize];
-    ["Offset of field: Answers::stride"][::core::mem::offset_of!(Answers, stride) - 20usize];
-};
-impl Default for Answers {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Debug, Copy, Clone)]
-pub struct Collect {
-    pub routes: Routes,
-    pub mailbox: Pointer,
-    pub parts: [Answers; 2usize],
-}
-#[allow(clippy::unnecessary_operation, clippy::identity_op)]
-const _: () = {
-    ["Size of Collect"][::core::mem::size_of::<Collect>() - 96usize];
+    ["Size of Collect"][::core::mem::size_of::<Collect>() - 72usize];
     ["Alignment of Collect"][::core::mem::align_of::<Collect>() - 8usize];
     ["Offset of field: Collect::routes"][::core::mem::offset_of!(Collect, routes) - 0usize];
-    ["Offset of field: Collect::mailbox"][::core::mem::offset_of!(Collect, mailbox) - 40usize];
-    ["Offset of field: Collect::parts"][::core::mem::offset_of!(Collect, parts) - 48usize];
+    ["Offset of field: Collect::flag"][::core::mem::offset_of!(Collect, flag) - 40usize];
+    ["Offset of field: Collect::answers"][::core::mem::offset_of!(Collect, answers) - 48usize];
+    ["Offset of field: Collect::output"][::core::mem::offset_of!(Collect, output) - 56usize];
+    ["Offset of field: Collect::width"][::core::mem::offset_of!(Collect, width) - 64usize];
+    ["Offset of field: Collect::stride"][::core::mem::offset_of!(Collect, stride) - 68usize];
 };
 impl Default for Collect {
     fn default() -> Self {

@@ -30,6 +30,8 @@ pub struct Window<'a, T> {
 struct Shared<'a, T> {
     data: *mut T,
     stride: usize,
+    starts: &'a [usize],
+    unit_columns: usize,
     places: Option<&'a [u32]>,
     borrow: PhantomData<&'a mut [T]>,
 }
@@ -50,7 +52,16 @@ impl<T> Window<'_, T> {
     }
 }
 
-impl<T: Send> Bands<'_, T> {
+impl<T> Shared<'_, T> {
+    /// The schedule hands out each unit of each job once, which is what keeps the windows apart.
+    fn window(&self, job: usize, units: &Range<usize>) -> Window<'_, T> {
+        let column = |unit: usize| unit.saturating_mul(self.unit_columns).min(self.stride);
+        let (rows, columns) = (self.starts[job]..self.starts[job + 1], column(units.start)..column(units.end));
+        Window { rows, columns, matrix: self }
+    }
+}
+
+impl<'a, T: Send> Bands<'a, T> {
     /// Runs `work(state, job, units, window)` over `grid`, as [`schedule::run`] does.
     pub fn fill<S>(
         self,
@@ -59,30 +70,49 @@ impl<T: Send> Bands<'_, T> {
         state: impl Fn() -> Result<S> + Sync,
         work: impl Fn(&mut S, usize, Range<usize>, Window<T>) + Sync,
     ) -> Result<()> {
-        self.fill_scattered(None, threads, grid, state, work)
+        let matrix = self.shared(grid, None)?;
+        schedule::run(threads, grid, state, |state, job, units| {
+            work(state, job, units.clone(), matrix.window(job, &units));
+        })
     }
 
     /// The same, where the row that `starts` counts as `r` lies at row `places[r]` of the data.
     pub fn fill_scattered<S>(
         self,
-        places: Option<&[u32]>,
+        places: &'a [u32],
         threads: &dyn Threads,
         grid: Grid,
         state: impl Fn() -> Result<S> + Sync,
         work: impl Fn(&mut S, usize, Range<usize>, Window<T>) + Sync,
     ) -> Result<()> {
+        let matrix = self.shared(grid, Some(places))?;
+        schedule::run(threads, grid, state, |state, job, units| {
+            work(state, job, units.clone(), matrix.window(job, &units));
+        })
+    }
+
+    /// As [`Self::fill`], and fills a [scattered](Self::fill_scattered) matrix too, if there is one.
+    pub fn fill_beside<S, U: Send>(
+        self,
+        other: Option<(Bands<U>, &[u32])>,
+        threads: &dyn Threads,
+        grid: Grid,
+        state: impl Fn() -> Result<S> + Sync,
+        work: impl Fn(&mut S, usize, Range<usize>, Window<T>, Option<Window<U>>) + Sync,
+    ) -> Result<()> {
+        let other = other.map(|(bands, places)| bands.shared(grid, Some(places))).transpose()?;
+        self.fill(threads, grid, state, |state, job, units, window| {
+            work(state, job, units.clone(), window, other.as_ref().map(|other| other.window(job, &units)));
+        })
+    }
+
+    fn shared(self, grid: Grid, places: Option<&'a [u32]>) -> Result<Shared<'a, T>> {
         let Self { data, stride, starts, unit_columns } = self;
         if let Some(places) = places {
             let mut is_taken = zeroed::<bool>(data.len() / stride)?;
             assert!(places.iter().all(|&place| !std::mem::replace(&mut is_taken[place as usize], true)));
         }
         assert!(starts.is_sorted() && starts[grid.jobs] <= data.len() / stride);
-        let matrix = Shared { data: data.as_mut_ptr(), stride, places, borrow: PhantomData };
-        let column = |unit: usize| unit.saturating_mul(unit_columns).min(stride);
-        // The schedule hands out each unit of each job once, which is what keeps the windows apart.
-        schedule::run(threads, grid, state, |state, job, units| {
-            let (rows, columns) = (starts[job]..starts[job + 1], column(units.start)..column(units.end));
-            work(state, job, units, Window { rows, columns, matrix: &matrix });
-        })
+        Ok(Shared { data: data.as_mut_ptr(), stride, starts, unit_columns, places, borrow: PhantomData })
     }
 }

@@ -49,7 +49,7 @@ use crate::error::{Error, Result};
 use crate::float::{Float, Floats};
 use crate::problem;
 use crate::quant::Projection;
-use crate::quant::cpu::{PANEL, Packed, RUN, collected};
+use crate::quant::cpu::{PANEL, Packed, collected};
 use crate::quant::gpu::Layout;
 
 /// An answer is padded to a multiple of this.
@@ -132,14 +132,20 @@ impl Experts {
 
     /// Writes the row of each route whose place is among these experts, and leaves the others alone.
     ///
-    /// `x` is `[token][hidden]`, `places` is `[token][rank]`, and `answers` is `[route][width, padded with zeros]` for
-    /// one of the [widths](Answer::widths) and then for the other.
-    pub fn run(
+    /// `x` is `[token][hidden]`, `places` is `[token][rank]`, and `outputs` is `[route][hidden, padded with zeros]`.
+    pub fn run(&self, threads: &dyn Threads, x: &[u8], places: &[i32], outputs: &mut [f32]) -> Result<()> {
+        self.answer(threads, x, places, (Answer::OUTPUT, outputs), &|_| {})
+    }
+
+    /// The same, where `answers` has such rows of one of the [widths](Answer::widths) and then of the other.
+    /// `has_activations` is called at most once, with the former, when they are final.
+    pub fn answer(
         &self,
         threads: &dyn Threads,
         x: &[u8],
         places: &[i32],
         (answer, answers): (Answer, &mut [f32]),
+        has_activations: &dyn Fn(&[f32]),
     ) -> Result<()> {
         let (problem::Moe { float, hidden, .. }, ranks) = (self.problem, self.problem.ranks());
         let (tokens, stride) = (places.len() / ranks, answer.widths(&self.problem).iter().sum());
@@ -157,7 +163,7 @@ impl Experts {
             [false, false] => Self::run_as::<F32Run, F32Run>,
         };
         let _mode = StandardFloats::enter();
-        run(self, threads, x, places, (answer, answers))
+        run(self, threads, x, places, (answer, answers), has_activations)
     }
 
     fn run_as<R: Run, Q: Run>(
@@ -166,6 +172,7 @@ impl Experts {
         x: &[u8],
         places: &[i32],
         (answer, answers): (Answer, &mut [f32]),
+        has_activations: &dyn Fn(&[f32]),
     ) -> Result<()> {
         let (problem::Moe { float, hidden, inter, .. }, ranks) = (self.problem, self.problem.ranks());
         let ([fc1, fc2], tokens, widths) = (&self.weights, places.len() / ranks, answer.widths(&self.problem));
@@ -173,7 +180,8 @@ impl Experts {
             Rows::<R>::tokens_per_pass(tokens, self.terms(fc1) * hidden + self.terms(fc2) * ranks * inter, tokens);
         let mut scratch = self.scratch::<R, Q>(pass)?;
         let Scratch { input, inner, .. } = &mut *scratch;
-        let (activations, outputs) = answers.split_at_mut(places.len() * widths[0]);
+        let all_routes = places.len();
+        let (all_activations, outputs) = answers.split_at_mut(all_routes * widths[0]);
         let passes = x.chunks(pass * hidden * float.bytes()).zip(places.chunks(pass * ranks));
         for (first, (x, places)) in (0..).step_by(pass * ranks).zip(passes) {
             let routes = &Routes::group(places.iter().map(|&place| place as usize), ranks, fc1.shape.experts)?;
@@ -182,28 +190,17 @@ impl Experts {
             }
             let fc1 = &Round::of_fc1(fc1, routes, input.terms, &self.problem.activation).in_short_pieces();
             input.load(&Ahead { threads, next: fc1 }, self.variant, Floats { kind: float, bytes: x }, None)?;
-            let [activations, outputs] = [(&mut *activations, widths[0]), (&mut *outputs, widths[1])]
-                .map(|(all, width)| &mut all[first * width..][..places.len() * width]);
-            if outputs.is_empty() {
-                self.answer_fc1(threads, fc1, input, (activations, widths[0]))?;
-                continue;
-            }
+            let [activations, rest] = widths.map(|width| first * width..(first + places.len()) * width);
             let fc2 = &Round::new(fc2, routes, inner.terms, 1).skipping(answer.skipped / PANEL).in_short_pieces();
             let ahead = &Ahead { threads, next: fc2 };
-            let rows = if activations.is_empty() {
-                fc1.expand(ahead, self.variant, &self.problem, input, inner)?;
-                &collected(0..routes.tokens.len() as u32)?
-            } else {
-                self.answer_fc1(ahead, fc1, input, (activations, widths[0]))?;
-                inner.load(
-                    ahead,
-                    self.variant,
-                    Floats { kind: Float::F32, bytes: bytemuck::cast_slice(activations) },
-                    None,
-                )?;
-                &routes.routes
-            };
-            self.answer_fc2(threads, fc2, (inner, rows), answer, outputs)?;
+            let (team, unrounded) = (if rest.is_empty() { threads } else { ahead }, &mut all_activations[activations]);
+            fc1.expand(team, (self.variant, &self.problem), input, inner, (unrounded, widths[0]))?;
+            if first + places.len() == all_routes {
+                has_activations(all_activations);
+            }
+            if !rest.is_empty() {
+                self.answer_fc2(threads, fc2, inner, answer, &mut outputs[rest])?;
+            }
         }
         if let (..=KEPT_TOKENS, Ok(mut kept)) = (scratch.tokens, self.kept.lock()) {
             *kept = Some(scratch);
@@ -218,7 +215,6 @@ impl Experts {
         }
         let ([fc1, fc2], problem::Moe { hidden, inter, .. }) = (&self.weights, self.problem);
         let input = Rows::with_terms(tokens, hidden, fc1.shape.runs, self.terms(fc1))?;
-        let inter = inter.next_multiple_of(ANSWER_MULTIPLE); // It may be loaded from an answer.
         let inner = Rows::with_terms(tokens * self.problem.ranks(), inter, fc2.shape.runs, self.terms(fc2))?;
         Ok(Box::new(Scratch { tokens, input, inner }))
     }
@@ -228,38 +224,18 @@ impl Experts {
         if weights.is_quantized() && !self.problem.int8_activations { 2 } else { 1 }
     }
 
-    fn answer_fc1<R: Run>(
-        &self,
-        threads: &dyn Threads,
-        fc1: &Round,
-        x: &Rows<R>,
-        (data, stride): (&mut [f32], usize),
-    ) -> Result<()> {
-        let answers = Bands { data, stride, starts: &fc1.routes.starts, unit_columns: RUN };
-        fc1.activate(
-            threads,
-            (self.variant, &self.problem),
-            x,
-            (answers, Some(&fc1.routes.routes)),
-            |values, to, row| {
-                let answer = to.row(row);
-                answer.copy_from_slice(&values.as_flattened()[..answer.len()]);
-            },
-        )
-    }
-
-    /// `rows` has each slot's index in `inner`.
     fn answer_fc2<R: Run>(
         &self,
         threads: &dyn Threads,
         fc2: &Round,
-        (inner, rows): (&Rows<R>, &[u32]),
+        inner: &Rows<R>,
         answer: Answer,
         data: &mut [f32],
     ) -> Result<()> {
         let (stride, channels) = (answer.widths(&self.problem)[1], self.problem.hidden - answer.skipped);
+        let rows = &collected(0..fc2.routes.tokens.len() as u32)?;
         Bands { data, stride, starts: &fc2.routes.starts, unit_columns: PANEL }.fill_scattered(
-            Some(&fc2.routes.routes),
+            &fc2.routes.routes,
             threads,
             fc2.grid,
             || fc2.tile(),

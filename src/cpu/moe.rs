@@ -79,7 +79,7 @@ impl Moe {
             let routes = Routes::new(&self.problem, index * pass..index * pass + x.len() / row_bytes, inputs)?;
             input.load(context.threads, self.variant, Floats { kind: float, bytes: x }, None)?;
             let fc1 = Round::of_fc1(&self.fc1, &routes, input.terms, &self.problem.activation);
-            fc1.expand(context.threads, self.variant, &self.problem, &input, &mut inner)?;
+            fc1.expand(context.threads, (self.variant, &self.problem), &input, &mut inner, (&mut [], 0))?;
             self.combine(context.threads, &routes, &inner, y)?;
         }
         Ok(())

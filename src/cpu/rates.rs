@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::isa::evict;
 use super::schedule::{self, Grid};
-use super::{Answer, Crew, Experts, Threads, lead};
+use super::{Crew, Experts, Threads, lead};
 use crate::error::Result;
 use crate::float::{Float, Floats};
 use crate::problem::{self, Activation, Function, Gate, Routing, Shared};
@@ -83,7 +83,7 @@ fn seconds(team: &dyn Threads, layer: &Experts, places: &[i32]) -> Result<f64> {
         let grid = Grid::of_units(chunks.len(), usize::MAX);
         schedule::run(team, grid, || Ok(()), |(), _, units| chunks[units].iter().for_each(|chunk| evict(chunk)))?;
         let begun = Instant::now();
-        layer.run(team, &x, places, (Answer::OUTPUT, &mut answers))?;
+        layer.run(team, &x, places, &mut answers)?;
         times.push(begun.elapsed());
     }
     times.sort();

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::Threads;
-use super::disjoint::{Bands, Window};
+use super::disjoint::Bands;
 use super::routing::Routes;
-use super::rows::{F32Run, Rows, Run, store};
+use super::rows::{Rows, Run, store};
 use super::schedule::Grid;
 use super::tile::{MAX_PANELS, Product, Tile, max_panels, panel_grain};
 use super::variant::Variant;
@@ -81,45 +81,36 @@ impl<'a> Round<'a> {
         Product { weights, panels, next, x, rows: &rows[routes.slots(job)], mean_rows: routes.mean_rows }
     }
 
-    /// Runs a round [of FC1](Self::of_fc1) and the activation, which fill a row of `inner` for each slot.
+    /// Runs a round [of FC1](Self::of_fc1) and the activation, which fill a row of `inner` for each slot. `unrounded`
+    /// gets them too, as `[route][stride]`, unless it is empty.
     pub fn expand<R: Run, Q: Run>(
-        &self,
-        threads: &dyn Threads,
-        variant: &Variant,
-        problem: &problem::Moe,
-        x: &Rows<R>,
-        inner: &mut Rows<Q>,
-    ) -> Result<()> {
-        let (terms, bands) = (inner.terms, inner.bands(&self.routes.starts, 1)?);
-        self.activate(threads, (variant, problem), x, (bands, None), |values, to, row| {
-            store(variant, terms, values, to, (row, 0));
-        })
-    }
-
-    /// The same for any matrix, whose rows may be [scattered](Bands::fill_scattered). `write` gets a row's runs.
-    pub fn activate<R: Run, T: Send>(
         &self,
         threads: &dyn Threads,
         (variant, problem): (&Variant, &problem::Moe),
         x: &Rows<R>,
-        (matrix, places): (Bands<T>, Option<&[u32]>),
-        write: impl Fn(&mut [F32Run], &mut Window<T>, usize) + Sync,
+        inner: &mut Rows<Q>,
+        (unrounded, stride): (&mut [f32], usize),
     ) -> Result<()> {
-        let problem::Moe { inter, activation, .. } = *problem;
-        matrix.fill_scattered(
-            places,
+        let (problem::Moe { inter, activation, .. }, terms) = (*problem, inner.terms);
+        let Routes { starts, routes, tokens, .. } = self.routes;
+        let copy = (!unrounded.is_empty()).then_some(Bands { data: unrounded, stride, starts, unit_columns: RUN });
+        inner.bands(starts, 1)?.fill_beside(
+            copy.map(|copy| (copy, &routes[..])),
             threads,
             self.grid,
             || self.tile(),
-            |tile, job, runs, mut window| {
+            |tile, job, runs, mut window, mut copy| {
                 let mut values = [[0.0; RUN]; MAX_PANELS * PANEL / RUN];
                 let (values, count) = (&mut values[..runs.len()], inter.min(runs.end * RUN) - runs.start * RUN);
-                tile.each_row(variant, &self.product(job, &runs, x, &self.routes.tokens), |row, sums| {
+                tile.each_row(variant, &self.product(job, &runs, x, tokens), |row, sums| {
                     let (real, padding) = values.as_flattened_mut().split_at_mut(count);
                     variant.activate(&activation, sums, real);
                     // Storing a row that is not finite spoils its padding.
                     padding.fill(0.0);
-                    write(values, &mut window, row);
+                    if let Some(copy) = copy.as_mut().map(|copy| copy.row(row)) {
+                        copy.copy_from_slice(&values.as_flattened()[..copy.len()]);
+                    }
+                    store(variant, terms, values, &mut window, (row, 0));
                 });
             },
         )

@@ -37,7 +37,7 @@ fn each_large_allocation_may_fail() {
     for answer in [0.0, 0.5, 1.0].map(|share| Answer::skipping(&PROBLEM, share)) {
         let run = |answers: &mut [f32]| -> Result<()> {
             answers.fill(f32::NAN);
-            Experts::new(PROBLEM, [(&layout, &fc); 2], &[])?.run(&OneThread, x, &places, (answer, answers))
+            Experts::new(PROBLEM, [(&layout, &fc); 2], &[])?.answer(&OneThread, x, &places, (answer, answers), &|_| {})
         };
         let [mut expected, mut answers] =
             [(); 2].map(|()| vec![0.0; places.len() * answer.widths(&PROBLEM).iter().sum::<usize>()]);

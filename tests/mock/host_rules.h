@@ -19,10 +19,7 @@ inline void check(const NibbleHandOver& hand_over) {
 
 inline void check(const NibbleCollect& collect) {
   check(collect.routes);
-  REQUIRE(collect.parts[0].width + collect.parts[1].width > 0);
-  for (const NibbleAnswers& part : collect.parts) {
-    REQUIRE(part.width >= 0 && part.width <= part.stride && part.width % 8 == 0 && part.stride % 8 == 0);
-  }
+  REQUIRE(collect.width > 0 && collect.width <= collect.stride && collect.width % 8 == 0 && collect.stride % 8 == 0);
 }
 
 inline void check(const NibbleSelect& select) {

@@ -68,6 +68,7 @@ class Exchange:
     """One layer's hand-over and collection. The host answers a route with its token's input times its place."""
 
     TOP_K, EXPERTS, LAYER = 3, 8, 5
+    IS_ASKING, IS_ACTIVATING = 0, 4  # Words of the mailbox.
 
     def __init__(self, gpu, tokens, width, host_places):
         random, routes, stride = np.random.default_rng(tokens), tokens * self.TOP_K, -(-width // 8) * 8
@@ -78,7 +79,7 @@ class Exchange:
             random.permutation(routes),
             host_places,
         )
-        self.mailbox, self.sent_places = gpu.pinned(4, np.int32), gpu.pinned(routes, np.int32)
+        self.mailbox, self.sent_places = gpu.pinned(5, np.int32), gpu.pinned(routes, np.int32)
         self.sent, self.answers = gpu.pinned((tokens, width), np.int16), gpu.pinned((routes, stride), np.float32)
         # An odd width also gets a misaligned input.
         self.input = Address(gpu.upload(np.zeros(tokens * width + 1, np.int16)).value + width % 2 * 2)
@@ -91,11 +92,11 @@ class Exchange:
         sent, places, mailbox, answers = map(address_of, (self.sent, self.sent_places, self.mailbox, self.answers))
         row_bytes = self.sent[0].nbytes
         self.gpu.launch("hand_over", self.routes, self.input, sent, places, mailbox, self.count, self.LAYER, row_bytes)
-        stride, parts = self.answers.shape[1], []
-        for first, end in [(0, self.cut), (self.cut, stride)]:
+        stride = self.answers.shape[1]
+        for flag, first, end in [(self.IS_ACTIVATING, 0, self.cut), (self.IS_ASKING, self.cut, stride)]:
             starts = Address(answers.value + 4 * first * len(self.rows)), Address(self.output.value + 4 * first)
-            parts.append(structure(*starts, end - first, stride))
-        self.gpu.launch("collect", self.routes, mailbox, *parts)
+            if end > first:
+                self.gpu.launch("collect", self.routes, Address(mailbox.value + 4 * flag), *starts, end - first, stride)
 
     def products(self, x, places):
         padding = self.answers.shape[1] - x.shape[1]
@@ -105,11 +106,14 @@ class Exchange:
         while self.mailbox[1] != hand_overs:
             time.sleep(0.001)
         try:
+            first, second = np.hsplit(self.products(self.sent, self.sent_places), [self.cut])
             time.sleep(0.01)  # A GPU that did not wait would be done by now.
-            parts = np.hsplit(self.products(self.sent, self.sent_places), [self.cut])
-            self.answers.flat = np.concatenate(parts, axis=None)
+            self.answers.flat[: first.size] = first.ravel()
+            self.mailbox[self.IS_ACTIVATING] = 0
+            time.sleep(0.01)
+            self.answers.flat[first.size :] = second.ravel()
         finally:
-            self.mailbox[0] = 0
+            self.mailbox[[self.IS_ACTIVATING, self.IS_ASKING]] = 0
 
     def check(self, enqueue, hand_overs):
         x = np.random.default_rng(hand_overs).integers(1000, size=self.sent.shape, dtype=np.int16)
@@ -119,7 +123,7 @@ class Exchange:
         found, is_hosts = self.gpu.download(self.output, self.answers.shape, np.float32), self.places < self.host_places
         np.testing.assert_array_equal(found[self.rows], self.products(x, self.places) * is_hosts[:, None])
         request = [self.LAYER, len(x)] if is_hosts.any() else [0, 0]
-        np.testing.assert_array_equal(self.mailbox, [0, hand_overs, *request])
+        np.testing.assert_array_equal(self.mailbox, [0, hand_overs, *request, 0])
 
 
 @pytest.mark.parametrize(("tokens", "width", "host_places"), [(1, 520, 8), (3, 21, 4), (200, 24, 5), (2, 16, 0)])

@@ -1,3 +1,5 @@
+use std::cell::OnceCell;
+
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::TestRng;
@@ -152,7 +154,7 @@ impl Case {
 
     fn run(&self, experts: &Experts, threads: &dyn Threads) -> Vec<f32> {
         let mut answers = vec![UNTOUCHED; self.places.len() * self.stride()];
-        experts.run(threads, &self.x.bytes, &self.places, (Answer::OUTPUT, &mut answers)).unwrap();
+        experts.run(threads, &self.x.bytes, &self.places, &mut answers).unwrap();
         answers
     }
 
@@ -212,7 +214,11 @@ impl Case {
             let answer = Answer::skipping(&self.problem, share);
             let [first, second] = answer.widths(&self.problem);
             let mut answers = vec![UNTOUCHED; routes * (first + second)];
-            experts.run(&Pool(3), &self.x.bytes, &self.places, (answer, &mut answers)).unwrap();
+            let early = OnceCell::new();
+            let keep = |activations: &[f32]| early.set(activations.to_vec()).unwrap();
+            experts.answer(&Pool(3), &self.x.bytes, &self.places, (answer, &mut answers), &keep).unwrap();
+            assert_eq!(early.get().is_some(), self.places.iter().any(|&place| place < HOST_PLACES));
+            assert!(early.get().is_none_or(|early| bits(early) == bits(&answers[..routes * first])));
             let rest = outputs.chunks(self.stride()).flat_map(|output| &output[output.len() - second..]);
             assert!(bits(&answers.split_off(routes * first)) == bits(&Vec::from_iter(rest.copied())), "{answer:?}");
             answers
@@ -263,7 +269,7 @@ fn a_route_has_the_bits_that_it_has_alone() {
         let together = case.run(&experts, &Pool(3));
         for (route, x) in (0..10).step_by(2).zip(case.x.bytes.chunks(2 * 300)) {
             let mut alone = vec![UNTOUCHED; 2 * stride];
-            experts.run(&OneThread, x, &[case.places[route], HOST_PLACES], (Answer::OUTPUT, &mut alone)).unwrap();
+            experts.run(&OneThread, x, &[case.places[route], HOST_PLACES], &mut alone).unwrap();
             assert!(bits(&alone[..stride]) == bits(&together[route * stride..][..stride]), "{variant}: {kind:?}");
         }
     }
@@ -342,9 +348,6 @@ fn wrong_sizes_and_places_are_errors() {
     let case = Case::new(problem(16, 9), [INT4; 2], 1, false, 0);
     let (experts, x) = (case.experts(""), &case.x.bytes[..]);
     for (x, places, answers) in [(&x[2..], &[0, 1][..], 32), (x, &[0, 1, 2], 48), (x, &[0, 1], 31), (x, &[0, -1], 32)] {
-        assert!(matches!(
-            experts.run(&OneThread, x, places, (Answer::OUTPUT, &mut vec![0.0; answers])),
-            Err(Error::Invalid(_))
-        ));
+        assert!(matches!(experts.run(&OneThread, x, places, &mut vec![0.0; answers]), Err(Error::Invalid(_))));
     }
 }

@@ -1,5 +1,6 @@
 //! One layer's requests to the host: the device's launches, and the host's answer.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{ptr, slice};
@@ -70,19 +71,19 @@ impl Task {
 }
 
 impl Job for Task {
-    fn answer(&self, threads: &dyn Threads, tokens: usize) -> Result<()> {
+    fn answer(&self, threads: &dyn Threads, tokens: usize, has_activations: &dyn Fn()) -> Result<()> {
         let Answerer { experts, routes, tray: Tray { tokens: most, ranks, row_bytes, places, .. }, .. } =
             &*self.answerer;
         if !(1..=*most).contains(&tokens) {
             return Err(Error::Runtime(format!("the GPU has sent {tokens} tokens, where 1 to {most} fit")));
         }
-        // SAFETY: the arrays lie apart in the tray, which the device leaves alone until it has the answer.
+        // SAFETY: the arrays lie apart in the tray, which the device leaves alone until it is told that they are final.
         let (x, places, answers) = unsafe {
             let x = slice::from_raw_parts(self.array(0), tokens * row_bytes);
             (x, slice::from_raw_parts(self.array(*places), tokens * ranks), &mut *self.answers(tokens))
         };
         routes.fetch_add(places.iter().filter(|&&place| place < int(experts.count())).count(), Relaxed);
-        experts.run(threads, x, places, (self.answer, answers))
+        experts.answer(threads, x, places, (self.answer, answers), &|_| has_activations())
     }
 
     fn spoil(&self, tokens: usize) {
@@ -154,29 +155,56 @@ impl HandOver {
         unsafe { self.ask.launch(stream, &launch) }
     }
 
-    /// Fills the host's part of its routes' `outputs` and, after a fetch, their activations in `inner`.
+    /// Fills the rows of `inner` of the host's routes. The host may still be computing their outputs.
     ///
     /// # Safety
-    /// It follows [`Self::ask`] with the same routes, each of which has its rows. There is an `inner` if that fetches.
-    pub unsafe fn collect(
+    /// It follows an [`Self::ask`] that fetches, with the same routes, each of which has a row.
+    pub unsafe fn collect_activations(&self, stream: Stream, routes: abi::Routes, inner: Rows) -> Result<()> {
+        let [width, rest] = self.tasks[1].0.widths;
+        let flag = if rest > 0 { offset_of!(abi::Mailbox, is_activating) } else { offset_of!(abi::Mailbox, is_asking) };
+        // SAFETY: the caller's promise.
+        unsafe { self.collect(stream, routes, flag, (0, width), inner) }
+    }
+
+    /// Fills the channels of `outputs` that the host has computed. Every [`Self::ask`] ends with this.
+    ///
+    /// # Safety
+    /// It has the routes and the `fetches` of that, and each route has a row. With a fetch, the activations came first.
+    pub unsafe fn collect_outputs(
         &self,
         stream: Stream,
         routes: abi::Routes,
-        inner: Option<Rows>,
         outputs: Rows,
+        fetches: bool,
     ) -> Result<()> {
-        let Task { answer, widths, .. } = *self.tasks[usize::from(inner.is_some())].0;
-        let answers = self.answerer.memory.pointer().at(self.answerer.tray.answers);
-        let part = |index: usize, rows: Rows, [from, to]: [usize; 2]| abi::Answers {
-            answers: answers.at(from * size_of::<f32>()),
-            output: rows.pointer.at(to * size_of::<f32>()),
-            width: int(widths[index]),
-            stride: int(rows.stride),
-        };
-        let activations = inner.map(|inner| part(0, inner, [0, 0])).unwrap_or_default();
-        let parts =
-            [activations, part(1, outputs, [(routes.tokens * routes.top_k) as usize * widths[0], answer.skipped])];
+        let Task { answer, widths: [before, width], .. } = *self.tasks[usize::from(fetches)].0;
+        if width == 0 {
+            return Ok(());
+        }
+        let rest = Rows { pointer: outputs.pointer.at(answer.skipped * size_of::<f32>()), ..outputs };
+        let first = (routes.tokens * routes.top_k) as usize * before;
         // SAFETY: the caller's promise.
-        unsafe { self.collect.launch(stream, &abi::Collect { routes, mailbox: self.mailbox, parts }) }
+        unsafe { self.collect(stream, routes, offset_of!(abi::Mailbox, is_asking), (first, width), rest) }
+    }
+
+    /// Waits for the `flag` at that offset, and takes rows of `width` from the answers' value `first` on.
+    unsafe fn collect(
+        &self,
+        stream: Stream,
+        routes: abi::Routes,
+        flag: usize,
+        (first, width): (usize, usize),
+        to: Rows,
+    ) -> Result<()> {
+        let launch = abi::Collect {
+            routes,
+            flag: self.mailbox.at(flag),
+            answers: self.answerer.memory.pointer().at(self.answerer.tray.answers + first * size_of::<f32>()),
+            output: to.pointer,
+            width: int(width),
+            stride: int(to.stride),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.collect.launch(stream, &launch) }
     }
 }

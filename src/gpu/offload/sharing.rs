@@ -96,9 +96,9 @@ impl Free {
             self.twin.launch(stream, (tiles, route.tokens_of_rows), [pass.x, pass.outputs], |inner| {
                 let Some(fetch) = fetch else { return Ok(None) };
                 let fetched = fetch.launch(stream, tiles)?;
-                hand_over.collect(stream, routes, Some(inner), pass.outputs).map(|()| Some(fetched))
+                hand_over.collect_activations(stream, routes, inner).map(|()| Some(fetched))
             })?;
-            if fetch.is_some() { Ok(()) } else { hand_over.collect(stream, routes, None, pass.outputs) }
+            hand_over.collect_outputs(stream, routes, pass.outputs, fetch.is_some())
         }
     }
 }

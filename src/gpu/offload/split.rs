@@ -114,7 +114,7 @@ impl Split {
                     self.multiply_own(context, gemm, (input, grouping, to))
                 })?;
             }
-            self.hand_over.collect(context.stream, routes, None, pass.outputs)
+            self.hand_over.collect_outputs(context.stream, routes, pass.outputs, false)
         }
     }
 

@@ -20,7 +20,8 @@ const NAP: Duration = Duration::from_micros(100);
 
 /// What the host does for one layer.
 pub trait Job: Send + Sync {
-    fn answer(&self, threads: &dyn Threads, tokens: usize) -> Result<()>;
+    /// It may call `has_activations` once the device can take those.
+    fn answer(&self, threads: &dyn Threads, tokens: usize, has_activations: &dyn Fn()) -> Result<()>;
     /// Makes the answer NaN. It must not panic.
     fn spoil(&self, tokens: usize);
 }
@@ -32,6 +33,19 @@ struct Mailbox {
     hand_overs: AtomicU32,
     layer: AtomicI32,
     tokens: AtomicI32,
+    is_activating: AtomicU32,
+}
+
+impl Mailbox {
+    fn release_activations(&self) {
+        self.is_activating.store(0, Release);
+    }
+
+    /// The device may ask again at once, so `is_asking` comes last.
+    fn release_all(&self) {
+        self.release_activations();
+        self.is_asking.store(0, Release);
+    }
 }
 
 pub const MAILBOX_BYTES: usize = size_of::<abi::Mailbox>();
@@ -83,8 +97,9 @@ impl Desk {
         while latest.elapsed() < LINGERING && !self.is_closed.load(Relaxed) {
             let hand_overs = self.mailbox().hand_overs.load(Relaxed);
             if self.is_asked() {
-                self.request().and_then(|(job, tokens)| job.answer(threads, tokens))?;
-                self.mailbox().is_asking.store(0, Release);
+                let has_activations = || self.mailbox().release_activations();
+                self.request().and_then(|(job, tokens)| job.answer(threads, tokens, &has_activations))?;
+                self.mailbox().release_all();
             } else if hand_overs == count {
                 hint::spin_loop();
                 continue;
@@ -109,7 +124,7 @@ impl Desk {
         }
         let mut failures = lock(&self.failures);
         *failures = (failures.0 + 1, Some(cause.within("computing experts on the host")));
-        self.mailbox().is_asking.store(0, Release);
+        self.mailbox().release_all();
     }
 }
 
@@ -194,7 +209,7 @@ mod tests {
     }
 
     impl Job for Moody {
-        fn answer(&self, threads: &dyn Threads, tokens: usize) -> Result<()> {
+        fn answer(&self, threads: &dyn Threads, tokens: usize, _: &dyn Fn()) -> Result<()> {
             if tokens == 2 {
                 return Err(Error::OutOfMemory("no room".into()));
             }
@@ -215,11 +230,13 @@ mod tests {
         thread::sleep(delay);
         mailbox.layer.store(layer, Relaxed);
         mailbox.tokens.store(tokens, Relaxed);
+        mailbox.is_activating.store(1, Relaxed);
         mailbox.is_asking.store(1, Release);
         mailbox.hand_overs.fetch_add(1, Release);
         while worker.desk.is_asked() {
             thread::yield_now();
         }
+        assert_eq!(mailbox.is_activating.load(Relaxed), 0);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use super::weights::{Random, Storage, Weights};
 use crate::backend::{OneThread, Pointer, Transfer, abi};
-use crate::cpu::{Answer, Experts};
+use crate::cpu::Experts;
 use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::gpu::mixture::Mixture;
@@ -55,7 +55,7 @@ impl Sample {
 
         let mut expected = vec![0.0; TOKENS * HIDDEN];
         let experts = Experts::new(problem, [(&layouts[0].on_host(), fc1), (&layouts[1].on_host(), fc2)], &[])?;
-        experts.run(&OneThread, &x, &[0; TOKENS], (Answer::OUTPUT, &mut expected))?;
+        experts.run(&OneThread, &x, &[0; TOKENS], &mut expected)?;
 
         let upload = |layout, projection| weights::Weights::upload(device, layout, projection, true);
         let uploaded = [upload(&layouts[0], fc1)?, upload(&layouts[1], fc2)?];
