@@ -13,8 +13,8 @@ use crate::error::Result;
 use crate::problem::{self, Activation};
 use crate::quant::cpu::{PANEL, Packed, RUN};
 
-/// The values in a short piece. A core that has neighbours to share with then holds the others up for less.
-const SHORT_PIECE_BYTES: usize = 192 << 10;
+/// The values in a short piece, unless a unit has more. The threads then wait less for the round's last one.
+const SHORT_PIECE_BYTES: usize = 64 << 10;
 
 pub struct Round<'a> {
     pub weights: &'a Packed,

@@ -80,8 +80,10 @@ impl Host {
     }
 
     pub(super) fn fetched_share(&self, problem: &problem::Moe, layouts: &[Layout; 2], host_experts: usize) -> f64 {
-        let routes = (problem.top_k * host_experts) as f64 / problem.experts as f64;
-        self.settings.fetch_fc2.unwrap_or_else(|| self.rates.fetched_share(routes, expert_bytes(layouts)))
+        let chance = host_experts as f64 / problem.experts as f64;
+        self.settings
+            .fetch_fc2
+            .unwrap_or_else(|| self.rates.fetched_share(problem.top_k, chance, expert_bytes(layouts)))
     }
 
     /// Layers share it if they can, since one request is open at a time.

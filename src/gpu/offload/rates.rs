@@ -22,15 +22,19 @@ const PROBES: usize = 12;
 /// The bus is kept busy for this long, which covers the measure of the RAM.
 const BUSY_SECONDS: f64 = 0.15;
 /// A kernel reads across the bus at this share of the copy engine's rate.
-const KERNEL_SHARE: f64 = 0.85;
+const KERNEL_SHARE: f64 = 0.9;
 /// Once under way, the cores read so much faster than in the measure, which has a request's start and end in it.
 const STEADY_GAIN: f64 = 1.15;
 /// What the cores take for a request, beside reading the weights.
-const REQUEST_SECONDS: f64 = 35e-6;
-/// A fetch begins so long after the request.
-const FETCH_SECONDS: f64 = 10e-6;
-/// With a fetch, a layer's FC2 runs after the wait for the host.
-const FC2_SECONDS: f64 = 20e-6;
+const REQUEST_SECONDS: f64 = 28e-6;
+/// The same for a fetch.
+const FETCH_SECONDS: f64 = 30e-6;
+/// What the device takes for FC2, once it has the fetched weights and the host's activations.
+const FC2_SECONDS: f64 = 15e-6;
+/// If the host has a share of FC2 too, the device then waits for it once more.
+const WAIT_SECONDS: f64 = 6e-6;
+/// A fetched share is a multiple of one in so many.
+const SHARES: u8 = 20;
 
 /// All are per second.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -111,15 +115,27 @@ impl Rates {
         })
     }
 
-    /// The share of FC2 that the bus should take of so many `routes`: that with which it ends when the cores do, or
-    /// none if they are faster alone. The sizes are one expert's, here and below.
-    pub fn fetched_share(self, routes: f64, [fc1, fc2]: [f64; 2]) -> f64 {
-        let [alone, shared] = [self.ram_bytes, self.shared_ram_bytes].map(|rate| STEADY_GAIN * rate);
-        let cores = |bytes: f64, rate: f64| REQUEST_SECONDS + routes * bytes / rate;
-        let seconds_per_share = routes * fc2 * (1.0 / (KERNEL_SHARE * self.bus_bytes) + 1.0 / shared);
-        let share = ((cores(fc1 + fc2, shared) - FETCH_SECONDS) / seconds_per_share).min(1.0);
-        let together = cores(fc1 + (1.0 - share) * fc2, shared) + FC2_SECONDS;
-        if together < cores(fc1 + fc2, alone) { share } else { 0.0 }
+    /// The share of FC2 with which a token's layer is fastest on average, if each of its `top_k` routes is the host's
+    /// by this `chance`. The sizes are one expert's, here and below.
+    pub fn fetched_share(self, top_k: usize, chance: f64, sizes: [f64; 2]) -> f64 {
+        let odds = binomial(top_k, chance);
+        let mean =
+            |share| (0..).zip(&odds).map(|(routes, odds)| odds * self.seconds(routes, share, sizes)).sum::<f64>();
+        let shares = (0..=SHARES).map(|step| f64::from(step) / f64::from(SHARES));
+        shares.min_by(|&one, &other| mean(one).total_cmp(&mean(other))).unwrap_or_default()
+    }
+
+    /// From a request for so many `routes` until their outputs are whole, with that `share` of FC2 fetched.
+    fn seconds(self, routes: u32, share: f64, [fc1, fc2]: [f64; 2]) -> f64 {
+        let (routes, ram_bytes) = (f64::from(routes), if share > 0.0 { self.shared_ram_bytes } else { self.ram_bytes });
+        let cores = |bytes: f64| REQUEST_SECONDS + routes * bytes / (STEADY_GAIN * ram_bytes);
+        let fetch = FETCH_SECONDS + routes * share * fc2 / (KERNEL_SHARE * self.bus_bytes);
+        let (host, device) = (cores(fc1 + (1.0 - share) * fc2), fetch.max(cores(fc1)) + FC2_SECONDS);
+        match share {
+            0.0 => host,
+            1.0 => device,
+            _ => host.max(device + WAIT_SECONDS),
+        }
     }
 
     /// The host's share of the experts multiplies both times alike, so it does not matter. A lone token never streams.
@@ -136,6 +152,14 @@ impl Rates {
             .find(|&tokens| on_host(tokens) >= all_bytes / self.bus_bytes)
             .unwrap_or(MAX_STREAM_TOKENS)
     }
+}
+
+/// The odds of each number of successes.
+fn binomial(trials: usize, chance: f64) -> Vec<f64> {
+    (0..trials).fold(vec![1.0], |odds, _| {
+        let (failed, succeeded) = (odds.iter().chain(&[0.0]), [0.0].iter().chain(&odds));
+        failed.zip(succeeded).map(|(same, fewer)| same * (1.0 - chance) + fewer * chance).collect()
+    })
 }
 
 fn folder() -> Option<PathBuf> {
@@ -177,21 +201,19 @@ mod tests {
     #[test]
     fn the_bus_takes_what_it_can_fetch_while_the_cores_read_the_rest() {
         let roomy = Rates { shared_ram_bytes: 58e9, ..DESKTOP };
-        let slow_bus = Rates { bus_bytes: 13e9, ..roomy };
-        let fetched = slow_bus.fetched_share(2.0, EXPERT) * 2.0 * EXPERT[1];
-        let [bus, cores] = [
-            FETCH_SECONDS + fetched / (KERNEL_SHARE * 13e9),
-            REQUEST_SECONDS + (28e6 - fetched) / (STEADY_GAIN * 58e9),
-        ];
-        assert!((bus - cores).abs() < 1e-9, "{bus} and {cores}");
-        assert_eq!(Rates { bus_bytes: 50e9, ..roomy }.fetched_share(2.0, EXPERT), 1.0);
+        let share = |bus_bytes: f64| Rates { bus_bytes, ..roomy }.fetched_share(4, 1.0, EXPERT);
+        // With 0.4, the device takes 689 us for four routes and the cores 756. With 0.45, they take 769 and 742.
+        assert_eq!([share(13e9), share(50e9)], [0.4, 1.0]);
+        assert_eq!(binomial(3, 0.25), [27.0, 27.0, 9.0, 1.0].map(|ways| ways / 64.0));
     }
 
     #[test]
-    fn nothing_is_fetched_of_small_experts_or_where_the_cores_alone_fill_the_ram() {
-        assert_eq!(DESKTOP.fetched_share(2.0, EXPERT), 0.0);
+    fn nothing_is_fetched_of_small_or_rare_experts_or_where_the_cores_alone_fill_the_ram() {
         let roomy = Rates { shared_ram_bytes: 58e9, ..DESKTOP };
-        assert_eq!(roomy.fetched_share(2.0, EXPERT.map(|bytes| bytes / 10.0)), 0.0);
+        assert!(roomy.fetched_share(4, 0.5, EXPERT) > 0.0);
+        assert_eq!(roomy.fetched_share(4, 0.5, EXPERT.map(|bytes| bytes / 20.0)), 0.0);
+        assert_eq!(roomy.fetched_share(4, 0.05, EXPERT), 0.0);
+        assert_eq!(DESKTOP.fetched_share(4, 0.5, EXPERT), 0.0);
     }
 
     #[test]
