@@ -11,6 +11,8 @@ use super::isa::StandardFloats;
 use super::schedule::CORES;
 use crate::error::{Error, Result, contain};
 
+const FEW_PROCESSORS: usize = 6;
+
 type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// Its threads sleep between runs, and compute in the standard floating-point mode. A panic in a task is an error.
@@ -116,16 +118,22 @@ impl Drop for Crew {
     }
 }
 
-/// The physical cores that this process may use, within its quota. A core's second thread adds no bandwidth.
+/// One for each physical core that this process may use, within its quota. A core's second thread adds no bandwidth.
 pub fn default_threads() -> usize {
     let siblings = |processor| {
         let path = format!("/sys/devices/system/cpu/cpu{processor}/topology/thread_siblings_list");
         fs::read_to_string(path).unwrap_or_else(|_| format!("{processor}"))
     };
     match BTreeSet::from_iter(allowed_processors().into_iter().map(siblings)).len() {
-        0 => *CORES,
-        cores => cores.min(*CORES),
+        0 => threads_for(*CORES, *CORES),
+        cores => threads_for(cores, *CORES),
     }
+}
+
+/// The thread that queues the GPU's next step needs one of the `processors` for a millisecond or two. If it takes a
+/// worker's, all the others wait for that worker. That costs more than going without it, unless there are few.
+pub(super) fn threads_for(cores: usize, processors: usize) -> usize {
+    cores.min(processors - usize::from(processors > FEW_PROCESSORS))
 }
 
 /// None where the system does not say.

@@ -1,7 +1,7 @@
 //! Copies of tensors to, from and between devices.
 
 use super::factory::Family;
-use crate::backend::{Pointer, Stream};
+use crate::backend::{self, Pointer, Stream};
 use crate::error::{Error, Result};
 use crate::gpu::Device;
 use crate::ops::Tensor;
@@ -57,10 +57,14 @@ pub(super) unsafe fn copy(device: &Device, stream: Option<Stream>, from: &Tensor
     }
     let must_wait = stream.is_none() || from.on_host || to.on_host;
     let stream = stream.map_or_else(|| device.stream(), Ok)?;
+    let (to, from, bytes) = (to.address, from.address, from.bytes);
     // SAFETY: the caller's promise, and the wait.
     unsafe {
-        device.copy(stream, to.address, from.address, from.bytes)?;
-        if must_wait { device.synchronize(stream) } else { Ok(()) }
+        if must_wait {
+            device.copy_and_wait(stream, &[backend::Transfer { to, from, bytes }])
+        } else {
+            device.copy(stream, to, from, bytes)
+        }
     }
 }
 

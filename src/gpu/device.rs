@@ -264,13 +264,14 @@ impl Device {
     /// # Safety
     /// `stream` is a live stream of this device.
     pub unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
-        let wait = if offload::is_awaited() && self.kind == Kind::Cuda {
-            self.library.streams()?.stream_sleep
-        } else {
-            self.library.stream_synchronize
-        };
+        let wait =
+            if self.waits_asleep() { self.library.streams()?.stream_sleep } else { self.library.stream_synchronize };
         // SAFETY: the caller's promise.
         self.library.check(unsafe { wait(self.queue(stream)) })
+    }
+
+    fn waits_asleep(&self) -> bool {
+        self.kind == Kind::Cuda && offload::is_awaited()
     }
 
     /// Makes the later work of `follower` wait for all that is on `leader` now.
@@ -293,6 +294,10 @@ impl Device {
         }
         // SAFETY: the caller's promise.
         unsafe {
+            // In a copy to memory that is not pinned, the driver spins until the stream's earlier work is done.
+            if self.waits_asleep() {
+                self.synchronize(stream)?;
+            }
             copies
                 .try_for_each(|&Transfer { to, from, bytes }| self.copy(stream, to, from, bytes))
                 .and(self.synchronize(stream))

@@ -97,6 +97,15 @@ class Device {
     if (failure_) throw *std::exchange(failure_, std::nullopt);
   }
 
+  // As a driver waits that keeps a core busy meanwhile.
+  void spin_until_done(void* handle) {
+    is_spinning_ = true;
+    drain(stream(handle));
+    is_spinning_ = false;
+  }
+
+  bool is_spinning() const { return is_spinning_; }
+
   // Frees or unpins, once every stream is done.
   void release(const Work& work) {
     for (auto& [handle, queue] : streams_) drain(queue);
@@ -106,6 +115,7 @@ class Device {
 
  private:
   static constexpr size_t kMaxPending = 1024;
+  bool is_spinning_ = false;
 
   void keep_failure(const Work& work) {
     try {

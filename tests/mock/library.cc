@@ -28,6 +28,8 @@ struct State {
 State& state = *new State;
 thread_local char last_error[512];
 
+bool forbids_spinning() { return mock::setting("NIBBLE_MOCK_FORBID_SPINNING", 0); }
+
 int device_count() { return mock::setting("NIBBLE_MOCK_DEVICES", 1); }
 
 mock::Device& device(int index) {
@@ -169,10 +171,15 @@ NibbleStatus nibble_stream_create(int32_t index, void** stream) {
 }
 
 NibbleStatus nibble_stream_synchronize(NibbleQueue queue) {
-  return guarded([&] { slow_device(queue.device).synchronize(queue.stream); });
+  return guarded([&] {
+    if (forbids_spinning()) device(queue.device).spin_until_done(queue.stream);
+    slow_device(queue.device).synchronize(queue.stream);
+  });
 }
 
-NibbleStatus nibble_stream_sleep(NibbleQueue queue) { return nibble_stream_synchronize(queue); }
+NibbleStatus nibble_stream_sleep(NibbleQueue queue) {
+  return guarded([&] { slow_device(queue.device).synchronize(queue.stream); });
+}
 
 NibbleStatus nibble_stream_follow(NibbleQueue queue, void* leader_stream) {
   return guarded([&] { device(queue.device).follow(queue.stream, leader_stream); });
@@ -182,6 +189,7 @@ NibbleStatus nibble_copy(NibbleQueue queue, void* to, const void* from, size_t b
   return guarded([&] {
     mock::Device& gpu = device(queue.device);
     REQUIRE(!gpu.stream(queue.stream).recording || (gpu.memory.holds(to) && gpu.memory.holds(from)));
+    if (forbids_spinning() && !gpu.memory.holds(to)) gpu.spin_until_done(queue.stream);
     const mock::Work copy = [=](Memory& memory) {
       std::memmove(either_side(memory, "copy.to", to, bytes), either_side(memory, "copy.from", from, bytes), bytes);
     };

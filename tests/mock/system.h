@@ -14,6 +14,7 @@ namespace nibble {
 inline cudaError_t wait_until_cleared(const Target& target, const uint32_t* word) {
   target.device.enqueue(target.stream, [word, &device = target.device](mock::Memory& memory) {
     const uint32_t* flag = memory.view<uint32_t>("a wait's word", word, 1, sizeof *word);
+    if (device.is_spinning()) mock::broken("a thread spins while the host computes, and so takes one of its cores");
     // Naps are counted, and not time, so that a process may be stopped. Only the first wait in vain takes long.
     size_t naps = device.has_failed() ? 0 : mock::setting("NIBBLE_MOCK_WAIT_SECONDS", 15) * 10000;
     while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) != 0) {

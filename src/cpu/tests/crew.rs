@@ -2,6 +2,7 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::backend::Threads;
+use crate::cpu::crew::threads_for;
 use crate::cpu::schedule::CORES;
 use crate::cpu::{Crew, Rates, default_threads, lead};
 
@@ -48,6 +49,12 @@ fn the_leader_learns_of_a_follower_s_panic_with_that_offer() {
     };
     assert!(lead(&crew, |team| team.run(2, &task).inspect_err(|_| learnt.store(1, Relaxed))).is_err());
     assert_eq!(learnt.into_inner(), 1);
+}
+
+#[test]
+fn a_large_crew_leaves_a_processor_free() {
+    let machines = [(1, 1), (4, 4), (6, 6), (8, 8), (16, 16), (8, 16), (32, 12)];
+    assert_eq!(machines.map(|(cores, processors)| threads_for(cores, processors)), [1, 4, 6, 7, 15, 8, 11]);
 }
 
 #[test]
