@@ -93,7 +93,7 @@ def test_a_streamed_run_fails_while_the_gpu_is_full_and_works_afterwards(target)
     assert_matches(target, session, node, layer.feeds(rng, 20))
 
 
-def test_a_caller_sleeps_while_the_host_computes(target, exported, monkeypatch):
+def test_a_caller_sleeps_while_the_host_computes(target, exported):
     if target.backend != "mock":
         pytest.skip("only the mock knows how a thread waits")
     rng, layer = np.random.default_rng(0), Experts(hidden=64, inter=32, experts=8)
@@ -101,9 +101,9 @@ def test_a_caller_sleeps_while_the_host_computes(target, exported, monkeypatch):
     session = target.session(model_of(node, feeds), OFFLOADED)
     with load(exported, target, **OFFLOADED) as model:
         expected = model.generate([TOKENS[:3]], **EXACT)[0].token_ids
-        monkeypatch.setenv("NIBBLE_MOCK_FORBID_SPINNING", "1")
-        assert model.generate([TOKENS[:3]], **EXACT)[0].token_ids == expected
-        assert_matches(target, session, node, feeds)
+        with mock.patch.dict(os.environ, NIBBLE_MOCK_FORBID_SPINNING="1"):
+            assert model.generate([TOKENS[:3]], **EXACT)[0].token_ids == expected
+            assert_matches(target, session, node, feeds)
 
 
 @pytest.mark.alone

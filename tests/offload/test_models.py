@@ -60,7 +60,8 @@ def test_a_batch_gets_the_gpu_s_answers(target, folders):
 
 
 @pytest.mark.targets("mock-ep")
-def test_a_decode_step_is_still_one_replay_and_one_wait(target, folders):
+def test_a_decode_step_is_still_one_replay_and_one_read(target, folders):
+    """The read sleeps until the draw is there, and then waits for its copy."""
     stream = load(folders["plain"], target, host_experts="0.5").stream([1, 2], max_tokens=30, ignore_eos=True)
     for _ in range(5):
         next(stream)
@@ -68,4 +69,4 @@ def test_a_decode_step_is_still_one_replay_and_one_wait(target, folders):
     for step in range(1, 4):
         next(stream)
         found = mock_count("nibble_mock_slow_calls") - waits, mock_count("nibble_mock_replays") - replays
-        assert found == (step, step), found
+        assert found == (2 * step, step), found
