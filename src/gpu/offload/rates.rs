@@ -93,7 +93,9 @@ impl Rates {
             let shared = enqueued.and_then(|()| cpu::Rates::measure(crew));
             device.synchronize(stream).and(shared)
         }?;
-        Ok(Self { bus_bytes, ram_bytes, shared_ram_bytes: shared.bytes_per_second, products })
+        let shared_ram_bytes = shared.bytes_per_second;
+        // The bus cannot speed the cores up. If it seems to, another program has disturbed the first measure.
+        Ok(Self { bus_bytes, ram_bytes: ram_bytes.max(shared_ram_bytes), shared_ram_bytes, products })
     }
 
     fn read(file: &Path) -> Option<Self> {
