@@ -56,6 +56,15 @@ def beside_llama(rows: Rows) -> str:
     return markdown(["Tokens per second", "Step", "Nibble", "llama.cpp", "Times as fast", "Its flags", "Its GB"], body)
 
 
+def options(rows: Rows) -> str:
+    """Each row is a decode's, with one option."""
+    body = []
+    for row in rows:
+        option = "=".join([*row["settings"].items()][-1])
+        body.append([f"`{option}`", _speed(row), f"{min(row['samples']):,.0f}"])
+    return markdown(["Tokens per second", "Best", "Worst"], body)
+
+
 def speeds(rows: Rows) -> str:
     body = []
     for title, case in _cases(rows).items():

@@ -218,6 +218,7 @@ TABLES: dict[str, Callable[[], str]] = {
     ),
     **{name: partial(table, saved("h100-offload")) for name, table in offload_tables.TABLES.items()},
     "offload-llama-busy": partial(offload_tables.beside_llama, saved("h100-offload-busy")),
+    "offload-options": partial(offload_tables.options, saved("h100-offload-options")),
 }
 
 
