@@ -70,22 +70,19 @@ impl<'a, T: Send> Bands<'a, T> {
         state: impl Fn() -> Result<S> + Sync,
         work: impl Fn(&mut S, usize, Range<usize>, Window<T>) + Sync,
     ) -> Result<()> {
-        let matrix = self.shared(grid, None)?;
-        schedule::run(threads, grid, state, |state, job, units| {
-            work(state, job, units.clone(), matrix.window(job, &units));
-        })
+        self.fill_scattered(None, threads, grid, state, work)
     }
 
     /// The same, where the row that `starts` counts as `r` lies at row `places[r]` of the data.
     pub fn fill_scattered<S>(
         self,
-        places: &'a [u32],
+        places: Option<&'a [u32]>,
         threads: &dyn Threads,
         grid: Grid,
         state: impl Fn() -> Result<S> + Sync,
         work: impl Fn(&mut S, usize, Range<usize>, Window<T>) + Sync,
     ) -> Result<()> {
-        let matrix = self.shared(grid, Some(places))?;
+        let matrix = self.shared(grid, places)?;
         schedule::run(threads, grid, state, |state, job, units| {
             work(state, job, units.clone(), matrix.window(job, &units));
         })

@@ -235,7 +235,7 @@ impl Experts {
         let (stride, channels) = (answer.widths(&self.problem)[1], self.problem.hidden - answer.skipped);
         let rows = &collected(0..fc2.routes.tokens.len() as u32)?;
         Bands { data, stride, starts: &fc2.routes.starts, unit_columns: PANEL }.fill_scattered(
-            &fc2.routes.routes,
+            Some(&fc2.routes.routes),
             threads,
             fc2.grid,
             || fc2.tile(),

@@ -56,17 +56,23 @@ struct Answerer {
 struct Task {
     answerer: Arc<Answerer>,
     answer: Answer,
-    widths: [usize; 2],
 }
 
 impl Task {
+    fn widths(&self) -> [usize; 2] {
+        self.answer.widths(self.answerer.experts.problem())
+    }
+
     fn array<T>(&self, offset: usize) -> *mut T {
         ptr::with_exposed_provenance_mut(self.answerer.memory.pointer().at(offset).0)
     }
 
     fn answers(&self, tokens: usize) -> *mut [f32] {
         let Tray { tokens: most, ranks, answers, .. } = self.answerer.tray;
-        ptr::slice_from_raw_parts_mut(self.array(answers), tokens.min(most) * ranks * (self.widths[0] + self.widths[1]))
+        ptr::slice_from_raw_parts_mut(
+            self.array(answers),
+            tokens.min(most) * ranks * self.widths().iter().sum::<usize>(),
+        )
     }
 }
 
@@ -114,8 +120,7 @@ impl HandOver {
         // SAFETY: those are the functions' structures.
         let (ask, collect) = unsafe { (Function::named(device, "hand_over")?, Function::named(device, "collect")?) };
         let tasks = [Answer::OUTPUT, beside_fetch].map(|answer| {
-            let widths = answer.widths(answerer.experts.problem());
-            let task = Arc::new(Task { answerer: Arc::clone(&answerer), answer, widths });
+            let task = Arc::new(Task { answerer: Arc::clone(&answerer), answer });
             let number = host.worker.enrol(Arc::downgrade(&task) as _);
             (task, number)
         });
@@ -160,7 +165,7 @@ impl HandOver {
     /// # Safety
     /// It follows an [`Self::ask`] that fetches, with the same routes, each of which has a row.
     pub unsafe fn collect_activations(&self, stream: Stream, routes: abi::Routes, inner: Rows) -> Result<()> {
-        let [width, rest] = self.tasks[1].0.widths;
+        let [width, rest] = self.tasks[1].0.widths();
         let flag = if rest > 0 { offset_of!(abi::Mailbox, is_activating) } else { offset_of!(abi::Mailbox, is_asking) };
         // SAFETY: the caller's promise.
         unsafe { self.collect(stream, routes, flag, (0, width), inner) }
@@ -177,11 +182,12 @@ impl HandOver {
         outputs: Rows,
         fetches: bool,
     ) -> Result<()> {
-        let Task { answer, widths: [before, width], .. } = *self.tasks[usize::from(fetches)].0;
+        let task = &self.tasks[usize::from(fetches)].0;
+        let [before, width] = task.widths();
         if width == 0 {
             return Ok(());
         }
-        let rest = Rows { pointer: outputs.pointer.at(answer.skipped * size_of::<f32>()), ..outputs };
+        let rest = Rows { pointer: outputs.pointer.at(task.answer.skipped * size_of::<f32>()), ..outputs };
         let first = (routes.tokens * routes.top_k) as usize * before;
         // SAFETY: the caller's promise.
         unsafe { self.collect(stream, routes, offset_of!(abi::Mailbox, is_asking), (first, width), rest) }
