@@ -93,9 +93,8 @@ def test_a_streamed_run_fails_while_the_gpu_is_full_and_works_afterwards(target)
     assert_matches(target, session, node, layer.feeds(rng, 20))
 
 
+@pytest.mark.targets("mock-ep")
 def test_a_caller_sleeps_while_the_host_computes(target, exported):
-    if target.backend != "mock":
-        pytest.skip("only the mock knows how a thread waits")
     rng, layer = np.random.default_rng(0), Experts(hidden=64, inter=32, experts=8)
     node, feeds = layer.node(rng), layer.feeds(rng, 2)
     session = target.session(model_of(node, feeds), OFFLOADED)

@@ -213,7 +213,7 @@ mod tests {
     fn nothing_is_fetched_of_small_or_rare_experts_or_where_the_cores_alone_fill_the_ram() {
         let roomy = Rates { shared_ram_bytes: 58e9, ..DESKTOP };
         assert!(roomy.fetched_share(4, 0.5, EXPERT) > 0.0);
-        assert_eq!(roomy.fetched_share(4, 0.5, EXPERT.map(|bytes| bytes / 20.0)), 0.0);
+        assert_eq!(roomy.fetched_share(4, 0.5, EXPERT.map(|bytes| bytes / 10.0)), 0.0);
         assert_eq!(roomy.fetched_share(4, 0.05, EXPERT), 0.0);
         assert_eq!(DESKTOP.fetched_share(4, 0.5, EXPERT), 0.0);
     }
